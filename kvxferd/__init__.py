@@ -1,0 +1,25 @@
+"""Move an LLM's KV cache from prefill to decode nodes, layer by layer, while prefill still runs.
+
+The names below and `kvxferd.engines.transformers` are the whole public API. Everything whose name,
+or whose package's name, starts with an underscore may change in any release.
+"""
+
+from kvxferd._client.cache import Cache
+from kvxferd._client.engine import Engine, connect
+from kvxferd._client.step import Step
+from kvxferd._client.transfer import Send, Transfer
+from kvxferd._core.errors import DaemonError, TransferError
+from kvxferd._core.layout import Layout, Rank
+
+__all__ = [
+    "Cache",
+    "DaemonError",
+    "Engine",
+    "Layout",
+    "Rank",
+    "Send",
+    "Step",
+    "Transfer",
+    "TransferError",
+    "connect",
+]

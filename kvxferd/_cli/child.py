@@ -1,0 +1,82 @@
+"""Calls the methods of an object in a child process: one line of JSON each way, over pipes."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from kvxferd._cli.launch import die_with_parent
+
+
+class ChildError(RuntimeError):
+    pass
+
+
+class Child:
+    """`target` is "module:Class". Building the object counts as a call; `result` waits for it."""
+
+    def __init__(self, target: str, *arguments: Any, env: Mapping[str, str] | None = None) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", __name__, target],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, **(env or {})},
+            start_new_session=True,
+            preexec_fn=die_with_parent,
+        )
+        self.start("__init__", *arguments)
+
+    def start(self, method: str, *arguments: Any) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.write(json.dumps([method, arguments]) + "\n")
+        self.process.stdin.flush()
+
+    def result(self) -> Any:
+        assert self.process.stdout is not None
+        line = self.process.stdout.readline()
+        if not line:
+            raise ChildError(f"a child process ended with status {self.process.wait()}")
+        succeeded, value = json.loads(line)
+        if not succeeded:
+            raise ChildError(value)
+        return value
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self.start(method, *arguments)
+        return self.result()
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.process.kill()
+        self.process.communicate()
+
+
+def _serve(target: str) -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # what libraries print must not mix with the answers
+    module, _, name = target.partition(":")
+    subject = None
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        try:
+            if method == "__init__":
+                subject, value = getattr(importlib.import_module(module), name)(*arguments), None
+            else:
+                value = getattr(subject, method)(*arguments)
+        except Exception as error:  # noqa: BLE001 - the parent raises it
+            print(
+                json.dumps([False, traceback.format_exception_only(error)[0].strip()]), file=answers
+            )
+        else:
+            print(json.dumps([True, value]), file=answers)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

@@ -1,0 +1,80 @@
+"""Runs a private daemon as a child process, for the demo, the benchmarks and the tests."""
+
+import ctypes
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_START_SECONDS = 30.0
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+def die_with_parent() -> None:
+    """So that killing the command, even with SIGKILL, leaves no child behind."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class LocalDaemon:
+    """Listens on free loopback ports, unless `settings` (top-level config keys) say otherwise."""
+
+    def __init__(self, directory: Path, name: str, **settings: Any) -> None:
+        self.socket = str(directory / f"{name}.sock")
+        self.log_path = directory / f"{name}.log"
+        self._config_path = directory / f"{name}.yaml"
+        self._config = {
+            "socket": self.socket,
+            "listen": "127.0.0.1:0",
+            "drain_timeout_seconds": 0,
+            "metrics": {"listen": "127.0.0.1:0"},
+            "log": {"format": "json"},
+            **settings,
+        }
+        self.start()
+
+    def start(self) -> None:
+        """Starts it, or starts it again on the same port, and waits until it is ready."""
+        self._config_path.write_text(yaml.safe_dump(self._config))
+        command = [sys.executable, "-m", "kvxferd", "serve", "--config", self._config_path.name]
+        with self.log_path.open("wb") as log:
+            self.process = subprocess.Popen(
+                command,
+                cwd=self._config_path.parent,
+                stdin=subprocess.DEVNULL,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for our caller, which then stops us in order
+                preexec_fn=die_with_parent,
+            )
+        deadline = time.monotonic() + _START_SECONDS
+        while not (ready := [line for line in self.log() if line["message"] == "ready"]):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise RuntimeError(f"the daemon did not start: {self.log_path.read_text()}")
+            time.sleep(0.01)
+        self.address: str = ready[0]["listen"]
+        self.metrics_address: str = ready[0]["metrics"]
+        self._config["listen"] = self.address
+
+    def log(self) -> list[dict[str, Any]]:
+        lines = self.log_path.read_text().split("\n")[:-1]
+        return [json.loads(line) for line in lines if line.startswith("{")]
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(10)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def __enter__(self) -> "LocalDaemon":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()

@@ -1,0 +1,92 @@
+"""Parses the command line. Each command imports what it needs only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class CommandError(Exception):
+    """Ends the command with this text and a non-zero exit, and no traceback."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except CommandError as error:
+        print(f"kvxferd {options.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvxferd",
+        description="Moves an LLM's KV cache from prefill to decode nodes, layer by layer.",
+    )
+    parser.add_argument("--version", action="version", version=f"kvxferd {version('kvxferd')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    serve = commands.add_parser("serve", help="run the daemon")
+    serve.add_argument("--config", type=Path, metavar="FILE", help="YAML; every key has a default")
+    serve.set_defaults(run=_serve)
+
+    demo = commands.add_parser(
+        "demo", help="prefill a real model in one process, decode in another"
+    )
+    demo.add_argument("--prompt", help="what to ask (default: a question about a short text)")
+    demo.add_argument("--model", default=DEMO_MODEL, help="a name or folder (default: %(default)s)")
+    demo.add_argument(
+        "--max-new-tokens", type=_within(1, 4096), default=48, metavar="N", help="(default: 48)"
+    )
+    demo.set_defaults(run=_demo)
+
+    bench = commands.add_parser("bench", help="measure this installation; needs no model or torch")
+    bench.add_argument("--json", action="store_true", help="print the figures as JSON")
+    bench.add_argument(
+        "--mib", type=_within(8, 1 << 16), default=512, help="MiB per transfer (default: 512)"
+    )
+    bench.add_argument(
+        "--repeats", type=_within(1, 1000), default=5, metavar="N", help="(default: 5)"
+    )
+    bench.set_defaults(run=_bench)
+    return parser
+
+
+def _within(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"give an integer from {low} to {high}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _serve(options: argparse.Namespace) -> None:
+    from kvxferd._daemon.config import Config
+    from kvxferd._daemon.config_file import ConfigError, load_config
+    from kvxferd._daemon.server import serve
+    from kvxferd._daemon.sockets import StartError
+
+    try:
+        serve(load_config(options.config) if options.config else Config())
+    except (ConfigError, StartError) as error:
+        raise CommandError(error) from None
+
+
+def _demo(options: argparse.Namespace) -> None:
+    from kvxferd._cli.demo import run_demo
+
+    run_demo(options.model, options.prompt, options.max_new_tokens)
+
+
+def _bench(options: argparse.Namespace) -> None:
+    from kvxferd._cli.bench import run_bench
+
+    run_bench(options.mib, options.repeats, as_json=options.json)

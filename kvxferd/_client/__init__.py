@@ -1,0 +1,1 @@
+"""What an engine calls. It never imports the daemon."""

@@ -1,0 +1,248 @@
+"""The socket to the daemon: never blocks a caller, and comes back by itself when the daemon does."""
+
+import contextlib
+import logging
+import os
+import select
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
+
+from kvxferd._core import limits, messages
+from kvxferd._core.errors import DaemonError
+from kvxferd._core.liveness import Liveness, Verdict
+from kvxferd._core.messages import Message, ProtocolError
+from kvxferd._wire import Wire
+
+log = logging.getLogger("kvxferd")
+
+_HANDSHAKE_SECONDS = 10.0
+_RETRY_SECONDS = 0.1
+_CLOSE_SECONDS = 2.0
+
+
+class Owner(Protocol):
+    """Each of these is called with the lock held."""
+
+    def on_attached(self, attached: messages.Attached) -> None: ...
+
+    def on_message(self, message: Message) -> None: ...
+
+    def on_silent(self, detail: str) -> None:
+        """The daemon does not answer, but may still be running."""
+
+    def on_lost(self, detail: str) -> None:
+        """The daemon has closed its end or died. Either way it touches no block any more."""
+
+    def on_tick(self, now: float) -> float:
+        """Returns when it next has something to do."""
+
+    def on_closed(self) -> None: ...
+
+    def is_waiting(self) -> bool: ...
+
+
+class Connection:
+    def __init__(self, path: str, lock: threading.Lock) -> None:
+        self._path = path
+        self._lock = lock
+        self._wire: Wire | None = None
+        self._hung_up = False  # we send no more on this wire, and wait for the daemon's close
+        self._closing = False
+        self._bell = -1
+
+    def start(self, owner: Owner, hello: messages.Attach, fds: Sequence[int]) -> None:
+        self._owner, self._hello, self._fds = owner, hello, fds
+        self._attach()
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._thread = threading.Thread(target=self._run, name="kvxferd-client", daemon=True)
+        self._thread.start()
+        _connections.add(self)
+
+    @property
+    def up(self) -> bool:
+        return self._wire is not None and not self._hung_up
+
+    def post(self, message: Message, fds: Sequence[int] = ()) -> None:
+        """Needs the lock. Without a daemon the message is dropped: `on_lost` has dealt with it."""
+        if self._wire is None or self._hung_up:
+            return
+        backlog = self._wire.unsent_bytes
+        self._wire.queue(message, fds)
+        with contextlib.suppress(OSError):  # the thread reads the end of the connection next
+            if not backlog and not self._wire.flush():
+                self.wake()
+
+    def wake(self) -> None:
+        """Needs the lock."""
+        if self._bell >= 0:
+            os.eventfd_write(self._bell, 1)
+
+    def close(self) -> None:
+        """Waits briefly for the daemon to let go, so that the rank is free on return."""
+        with self._lock:
+            self._closing = True
+            self.wake()
+        if self._thread is not threading.current_thread():
+            self._thread.join(_CLOSE_SECONDS)
+
+    def _attach(self) -> None:
+        wire = Wire(_dial(self._path), messages.FROM_DAEMON)
+        try:
+            attached = self._greet(wire)
+            with self._lock:
+                self._wire, self._hung_up = wire, False
+                self._liveness = Liveness(attached.stall_seconds)
+                self._stall_seconds = attached.stall_seconds
+                try:
+                    self._owner.on_attached(attached)
+                except BaseException:
+                    self._wire = None
+                    raise
+        except BaseException:
+            wire.close()
+            raise
+
+    def _greet(self, wire: Wire) -> messages.Attached:
+        deadline = time.monotonic() + _HANDSHAKE_SECONDS
+        try:
+            wire.queue(self._hello, self._fds)
+            with contextlib.suppress(BrokenPipeError):  # a refusal may be waiting to be read
+                wire.flush()
+            while (reply := next(wire.messages(), None)) is None:
+                if self._closing or time.monotonic() > deadline:
+                    raise TimeoutError(f"no answer in {_HANDSHAKE_SECONDS:g} s")
+                _wait([(wire.socket.fileno(), select.POLLIN)], _RETRY_SECONDS)
+                wire.read()
+        except (OSError, EOFError, ProtocolError) as error:
+            raise DaemonError(f"cannot attach to the daemon at {self._path}: {error}") from None
+        if isinstance(reply, messages.Attached):
+            return reply
+        if isinstance(reply, messages.Refused):
+            raise refusal(reply)
+        raise DaemonError(f"{self._path} did not answer as a kvxferd daemon does")
+
+    def _run(self) -> None:
+        while self._wire is not None:
+            detail = self._serve(self._wire)
+            with self._lock:
+                self._wire.close()
+                self._wire = None
+                self._owner.on_lost(detail)
+            if not self._closing:
+                log.warning("lost the daemon at %s (%s); attaching again", self._path, detail)
+                self._attach_again()
+        with self._lock:
+            os.close(self._bell)
+            self._bell = -1
+            self._owner.on_closed()
+
+    def _attach_again(self) -> None:
+        last_problem = ""
+        while not self._closing:
+            try:
+                self._attach()
+            except (OSError, ValueError) as error:
+                if str(error) != last_problem:
+                    log.warning("%s", last_problem := str(error))
+                self._sleep([], _RETRY_SECONDS)
+            else:
+                log.info("attached to the daemon at %s again", self._path)
+                return
+
+    def _serve(self, wire: Wire) -> str:
+        """Returns only at the end of the connection: nothing less proves that the daemon let go."""
+        while True:
+            with self._lock:
+                try:
+                    wire.read()
+                except (EOFError, ConnectionError) as error:
+                    return str(error)
+                self._dispatch(wire)
+                now = time.monotonic()
+                self._watch(wire, now)
+                due = min(self._owner.on_tick(now), now + min(self._stall_seconds / 8, 1.0))
+                events = select.POLLIN | (0 if self._flush(wire) else select.POLLOUT)
+            self._sleep([(wire.socket.fileno(), events)], due - now)
+
+    def _dispatch(self, wire: Wire) -> None:
+        try:
+            for message in wire.messages():
+                self._liveness.heard()
+                if not isinstance(message, messages.Pong):
+                    self._owner.on_message(message)
+        except ProtocolError as error:
+            self._hang_up(wire)
+            self._owner.on_silent(str(error))
+
+    def _watch(self, wire: Wire, now: float) -> None:
+        verdict = self._liveness.check(now, self._owner.is_waiting())
+        if verdict is Verdict.ASK:
+            self.post(messages.Ping())
+        elif verdict is Verdict.SILENT:
+            self._owner.on_silent(f"the daemon has not answered for {self._stall_seconds:g} s")
+        if wire.unsent_bytes > limits.UNSENT_BYTES_MAX and not self._hung_up:
+            self._hang_up(wire)
+            self._owner.on_silent("the daemon has stopped reading")
+
+    def _flush(self, wire: Wire) -> bool:
+        """Returns whether there is nothing more to send."""
+        with contextlib.suppress(OSError):
+            if not self._hung_up and not wire.flush():
+                return False
+        if self._closing:
+            self._hang_up(wire)
+        return True
+
+    def _hang_up(self, wire: Wire) -> None:
+        self._hung_up = True
+        with contextlib.suppress(OSError):
+            wire.socket.shutdown(socket.SHUT_WR)
+
+    def _sleep(self, watched: list[tuple[int, int]], seconds: float) -> None:
+        if self._bell in _wait([*watched, (self._bell, select.POLLIN)], seconds):
+            os.eventfd_read(self._bell)
+
+
+def refusal(reply: messages.Refused) -> Exception:
+    return (ValueError if reply.wrong_argument else DaemonError)(reply.detail)
+
+
+def _wait(watched: list[tuple[int, int]], seconds: float) -> list[int]:
+    poll = select.poll()
+    for fd, events in watched:
+        poll.register(fd, events)
+    return [fd for fd, _ in poll.poll(max(seconds, 0) * 1000)]
+
+
+def _dial(path: str) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    sock.settimeout(_HANDSHAKE_SECONDS)
+    try:
+        sock.connect(path)
+    except OSError as error:
+        sock.close()
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            raise DaemonError(
+                f"no kvxferd daemon is running at {path}: start one with "
+                f"`kvxferd serve --config FILE`, with `socket: {path}` in that file"
+            ) from None
+        raise DaemonError(f"cannot reach the daemon at {path}: {error}") from None
+    return sock
+
+
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def _drop_sockets_in_child() -> None:
+    """A forked child that kept the socket would hide its parent's death from the daemon."""
+    for connection in _connections:
+        if connection._wire is not None:
+            connection._wire.close()
+            connection._wire = None
+
+
+os.register_at_fork(after_in_child=_drop_sockets_in_child)

@@ -1,0 +1,120 @@
+"""A rank's open transfers: their ids, slots and cells, and the one place where each ends.
+
+Every method needs `lock`.
+"""
+
+import itertools
+import math
+import threading
+from collections import deque
+from typing import TYPE_CHECKING
+
+from kvxferd import _native
+from kvxferd._client.connection import Connection
+from kvxferd._core import limits, messages
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.lifecycle import timed_out
+
+if TYPE_CHECKING:
+    from kvxferd._client.transfer import Send, Transfer
+
+
+class Ledger:
+    def __init__(self, lock: threading.Lock, connection: Connection, board: _native.Board) -> None:
+        self.lock = lock
+        self.connection = connection
+        self.board = board
+        self.tickets = itertools.count(1)
+        self.slots: dict[int, Send] = {}
+        self.finished: deque[Transfer] = deque(maxlen=limits.FINISHED_MAX)
+        self._open: dict[str, Transfer] = {}
+        # Transfers that the daemon still knows. Their cells are taken, even if they have ended.
+        self._posted: dict[int, Transfer] = {}
+        self._free_cells = list(reversed(range(_native.CELL_COUNT)))
+        self._next_deadline = math.inf
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def check_id(self, id: str) -> None:
+        if id in self._open and not self.poll(self._open[id]):
+            raise ValueError(f"request {id!r} is already open on this rank")
+
+    def check_slot(self, slot: int, claimant: "Send | None" = None) -> None:
+        holder = self.slots.get(slot, claimant)
+        if holder is not None and holder is not claimant:
+            raise ValueError(f"slot {slot} is held by request {holder.id!r}")
+
+    def open(self, transfer: "Transfer") -> bool:
+        """Gives the transfer a cell. If that cannot be, ends it and returns False."""
+        self._open[transfer.id] = transfer
+        if not self.connection.up:
+            self._end(transfer, Failure(Reason.DAEMON_LOST, "the daemon is not running"))
+            return False
+        if not self._free_cells:
+            detail = f"a rank may have {_native.CELL_COUNT} transfers open"
+            self._end(transfer, Failure(Reason.OVERLOADED, detail))
+            return False
+        transfer._handle, transfer._cell = next(self.tickets), self._free_cells.pop()
+        self._posted[transfer._handle] = transfer
+        self.board.open(transfer._cell, transfer._handle)
+        if transfer._deadline < self._next_deadline:
+            self._next_deadline = transfer._deadline
+            self.connection.wake()
+        return True
+
+    def poll(self, transfer: "Transfer") -> bool:
+        """Whether it has ended. A receive's success shows on the board before any message comes."""
+        if not transfer._ended and self.board.complete(transfer._cell):
+            self._end(transfer, None)
+        return transfer._ended
+
+    def abort(self, transfer: "Transfer", failure: Failure) -> None:
+        """Ends it now, unless a copy is under way: then the daemon's answer ends it."""
+        if self.poll(transfer):
+            return
+        fenced = self.board.revoke(transfer._cell)
+        if transfer._failure is None:
+            transfer._failure = failure
+            self.connection.post(messages.Cancel(transfer._handle, failure))
+        if fenced:
+            self._end_fenced(transfer, transfer._failure)
+
+    def abort_all(self, failure: Failure) -> None:
+        for transfer in list(self._open.values()):
+            self.abort(transfer, failure)
+
+    def release(self, handle: int, failure: Failure | None) -> None:
+        """The daemon has let go of this transfer."""
+        transfer = self._posted.pop(handle, None)
+        if transfer is None:
+            return
+        self.board.revoke(transfer._cell)  # a daemon on the same host may still be reading
+        if not transfer._ended:
+            self._end_fenced(transfer, failure and (transfer._failure or failure))
+        self._free_cells.append(transfer._cell)
+
+    def release_all(self, failure: Failure) -> None:
+        for handle in list(self._posted):
+            self.release(handle, failure)
+
+    def expire(self, now: float) -> float:
+        """Enforces hard timeouts here too, as the daemon may be frozen. Returns the next one."""
+        if now >= self._next_deadline:
+            for transfer in [t for t in self._open.values() if t._deadline <= now]:
+                self.abort(transfer, timed_out(transfer._timeout or 0.0))
+            later = (t._deadline for t in self._open.values() if t._deadline > now)
+            self._next_deadline = max(min(later, default=math.inf), now + 0.005)
+        return self._next_deadline
+
+    def _end_fenced(self, transfer: "Transfer", failure: Failure | None) -> None:
+        if not self.poll(transfer):
+            self._end(transfer, failure)
+        self.board.announce_end(transfer._cell)
+
+    def _end(self, transfer: "Transfer", failure: Failure | None) -> None:
+        transfer._failure = failure
+        transfer._ended = True
+        transfer._release_slot()
+        del self._open[transfer.id]
+        self.finished.append(transfer)

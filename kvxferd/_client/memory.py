@@ -1,0 +1,53 @@
+"""Shared memory that can be handed to the daemon."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+def sealed_memfd(name: str, size: int, *, commit: bool) -> int:
+    """With `commit`, the pages are taken now, so that a shortage is an error here, not a SIGBUS."""
+    if commit and size > (free := available_bytes()):
+        raise MemoryError(f"the pool needs {size} bytes of memory, and {free} are available")
+    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, size)
+        if commit:
+            os.posix_fallocate(fd, 0, size)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+    except OSError as error:
+        os.close(fd)
+        if error.errno in (errno.ENOMEM, errno.ENOSPC):
+            raise MemoryError(f"the system refused {size} bytes of shared memory") from error
+        raise
+    return fd
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """What this process can still take: the least that the host or any of its cgroups has left."""
+    host = _numbers(root / "proc/meminfo")["MemAvailable:"] * 1024
+    return min([host, *_cgroup_headroom(root)])
+
+
+def _cgroup_headroom(root: Path) -> Iterator[int]:
+    top = root / "sys/fs/cgroup"
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        if not line.startswith("0::"):
+            continue
+        own = Path(line[3:].lstrip("/"))
+        for group in (top / path for path in (own, *own.parents)):
+            try:
+                limit = int((group / "memory.max").read_text())
+                used = int((group / "memory.current").read_text())
+                stat = _numbers(group / "memory.stat")
+            except (OSError, ValueError):
+                continue  # no memory controller here, or no limit
+            yield limit - used + stat.get("active_file", 0) + stat.get("inactive_file", 0)
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    return {row[0]: int(row[1]) for row in map(str.split, path.read_text().splitlines())}

@@ -1,0 +1,129 @@
+"""One rank's standing with its daemon, which outlives any one connection to it."""
+
+import os
+import threading
+from concurrent import futures
+
+from kvxferd import _native
+from kvxferd._client.cache import Cache
+from kvxferd._client.connection import Connection, log, refusal
+from kvxferd._client.ledger import Ledger
+from kvxferd._client.memory import sealed_memfd
+from kvxferd._client.signals import Counters, KeyedQueue, OwnQueue, Signals
+from kvxferd._core import messages
+from kvxferd._core.errors import DaemonError, Failure, Reason
+
+_MAP_SECONDS = 30.0
+
+
+class Session:
+    def __init__(self, path: str, hello: messages.Attach, counter_suffix: str) -> None:
+        self.lock = threading.Lock()
+        self.cache: Cache | None = None
+        self.address = ""
+        self.closed = False
+        self._mapping: futures.Future[None] | None = None
+        self._connection = Connection(path, self.lock)
+        self.signals = Signals(self._connection)
+        self._board_fd = sealed_memfd("kvxferd-board", _native.BOARD_BYTES, commit=False)
+        try:
+            board = _native.Board(self._board_fd)
+            self.ledger = Ledger(self.lock, self._connection, board)
+            if hello.signals == "client":
+                self.signals = OwnQueue(self._connection)
+            elif hello.signals == "external":
+                self.signals = KeyedQueue(self._connection, board)
+            else:
+                self.signals = Counters(self._connection, counter_suffix)
+            self._connection.start(self, hello, [self._board_fd, *self.signals.fds])
+        except BaseException:
+            self.on_closed()
+            raise
+
+    def check_can_map(self) -> None:
+        if self.closed:
+            raise RuntimeError("the connection is closed")
+        if self.cache is not None:
+            raise ValueError("this rank has its cache already; a connection holds one")
+
+    def map(self, cache: Cache) -> None:
+        """Hands the pool to the daemon and waits for its answer. Owns the pool's descriptor."""
+        mapping: futures.Future[None] = futures.Future()
+        with self.lock:
+            try:
+                self.check_can_map()
+            except (RuntimeError, ValueError):
+                os.close(cache._fd)
+                raise
+            self.cache = cache
+            if not self._connection.up:
+                return  # it goes to the daemon when that is back
+            self._mapping = mapping
+            self._post_map(cache)
+        try:
+            mapping.result(_MAP_SECONDS)
+        except futures.TimeoutError:
+            log.warning("the daemon has not confirmed the pool in %g s", _MAP_SECONDS)
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            self.ledger.abort_all(Failure(Reason.CANCELLED, "an engine closed its connection"))
+        self._connection.close()
+
+    # What the connection calls.
+
+    def on_attached(self, attached: messages.Attached) -> None:
+        self.signals.attached(attached)
+        self.address = attached.address
+        if self.cache is not None:
+            self._post_map(self.cache)
+
+    def on_message(self, message: messages.Message) -> None:
+        if isinstance(message, messages.Ended):
+            self.ledger.release(message.handle, message.failure)
+        elif isinstance(message, messages.Mapped):
+            self._answer_map(None)
+        elif isinstance(message, messages.Refused):
+            self._answer_map(refusal(message))
+        else:
+            raise messages.unexpected(message)
+
+    def on_silent(self, detail: str) -> None:
+        self.ledger.abort_all(Failure(Reason.DAEMON_LOST, detail))
+
+    def on_lost(self, detail: str) -> None:
+        self.signals.lost()
+        self.ledger.release_all(Failure(Reason.DAEMON_LOST, f"the daemon is gone: {detail}"))
+        self._answer_map(DaemonError("the connection is closed") if self.closed else None)
+
+    def on_tick(self, now: float) -> float:
+        return self.ledger.expire(now)
+
+    def on_closed(self) -> None:
+        self.signals.close()
+        os.close(self._board_fd)
+        self._drop_cache()
+
+    def is_waiting(self) -> bool:
+        return bool(self.ledger)
+
+    def _post_map(self, cache: Cache) -> None:
+        self._connection.post(messages.Map(cache._party, cache.blocks), [cache._fd])
+        self.signals.mapped()
+
+    def _answer_map(self, error: Exception | None) -> None:
+        mapping, self._mapping = self._mapping, None
+        if mapping is None:
+            if error is not None and not self.closed:
+                log.error("%s", error)
+        elif error is None:
+            mapping.set_result(None)
+        else:
+            self._drop_cache()
+            mapping.set_exception(error)
+
+    def _drop_cache(self) -> None:
+        if self.cache is not None:
+            os.close(self.cache._fd)
+            self.cache = None

@@ -1,0 +1,183 @@
+"""The engine's end of each way to say that a layer is written. Every method needs the lock."""
+
+import contextlib
+import os
+import re
+import struct
+from dataclasses import dataclass
+
+import sysv_ipc
+
+from kvxferd import _native
+from kvxferd._client.connection import Connection
+from kvxferd._core import checks, limits, messages
+from kvxferd._core.errors import DaemonError
+from kvxferd._core.messages import Chunk
+
+_COUNTER = struct.Struct("=i")
+_COUNTER_PATH = "/dev/shm/splitwise_complete_prefilled_{kind}_{suffix}"
+_STEP_COUNTER_MODULUS = 100003
+
+
+@dataclass
+class OpenStep:
+    number: int
+    attachment: int  # 0 if the daemon was not told of it
+    signaller: _native.Signaller | None = None
+
+
+class Signals:
+    """Numbers the steps and declares them. Subclasses add the source of the per-layer signals."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.fds: list[int] = []  # what the daemon needs in order to listen
+        self._connection = connection
+        self._attachment = 0
+        self._last_step = 0
+        self._open_steps = 0
+
+    def attached(self, attached: messages.Attached) -> None:
+        self._attachment = attached.attachment
+
+    def mapped(self) -> None:
+        """The daemon has been given the pool, so steps may follow."""
+
+    def lost(self) -> None:
+        self._attachment = 0
+
+    def close(self) -> None:
+        while self.fds:
+            os.close(self.fds.pop())
+
+    def check_room(self) -> None:
+        if self._open_steps >= limits.OPEN_STEPS_MAX:
+            raise RuntimeError(f"a rank may have {limits.OPEN_STEPS_MAX} steps open")
+
+    def begin(self, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int) -> OpenStep:
+        """`chunks` are those with new tokens; `reaches` gives the tokens of each send in them."""
+        self._last_step += bool(chunks)
+        step = OpenStep(self._last_step, 0)
+        if self._attachment and (message := self._declare(step, chunks, reaches, layers)):
+            step.attachment = self._attachment
+            self._connection.post(message)
+        self._open_steps += 1
+        return step
+
+    def end(self, step: OpenStep) -> None:
+        self._open_steps -= 1
+        # When every layer's signal went, the daemon needs no message, and its Python stays asleep.
+        all_signalled = step.signaller is not None and step.signaller.all_sent()
+        if step.attachment and step.attachment == self._attachment and not all_signalled:
+            self._connection.post(messages.StepEnd(step.number))
+
+    def _declare(
+        self, step: OpenStep, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int
+    ) -> messages.StepBegin | None:
+        raise NotImplementedError
+
+
+class OwnQueue(Signals):
+    """`layer_written` sends to a queue that the daemon made for this attachment."""
+
+    def attached(self, attached: messages.Attached) -> None:
+        self._queue = _open_queue(attached)
+        super().attached(attached)
+
+    def lost(self) -> None:
+        super().lost()
+        with contextlib.suppress(sysv_ipc.Error):  # only a killed daemon leaves it behind
+            self._queue.remove()
+
+    def _declare(
+        self, step: OpenStep, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int
+    ) -> messages.StepBegin | None:
+        if not reaches:
+            return None
+        step.signaller = _native.Signaller(self._queue.id, step.number, layers, chunks)
+        return messages.StepBegin(step.number, reaches, [], None)
+
+
+class KeyedQueue(Signals):
+    """The engine's own code sends to the rank's keyed queue, and blocks when that is full."""
+
+    def __init__(self, connection: Connection, board: _native.Board) -> None:
+        super().__init__(connection)
+        self._board = board
+        self._guard: _native.QueueGuard | None = None
+
+    def attached(self, attached: messages.Attached) -> None:
+        self._queue_id = _open_queue(attached).id
+        self.close()
+        self._guard = _native.QueueGuard(self._board, self._queue_id)
+        super().attached(attached)
+
+    def mapped(self) -> None:
+        self._mark_if_idle()
+
+    def close(self) -> None:
+        if self._guard is not None:
+            self._guard.close()
+
+    def end(self, step: OpenStep) -> None:
+        super().end(step)
+        self._mark_if_idle()
+
+    def _mark_if_idle(self) -> None:
+        if self._attachment and not self._open_steps:
+            _native.send_barrier(self._queue_id, self._attachment, self._last_step)
+
+    def _declare(
+        self, step: OpenStep, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int
+    ) -> messages.StepBegin | None:
+        # Steps without a send are declared too: each has a run of messages to account for.
+        return messages.StepBegin(step.number, reaches, chunks, None) if chunks else None
+
+
+class Counters(Signals):
+    """The engine's own code keeps a step and a layer counter in POSIX shared memory."""
+
+    def __init__(self, connection: Connection, suffix: str) -> None:
+        super().__init__(connection)
+        if not isinstance(suffix, str) or not re.fullmatch(r"[\w.-]{1,200}", suffix, re.ASCII):
+            raise ValueError(
+                f"counter_suffix must be 1 to 200 letters, digits, dots, dashes or underscores, "
+                f"not {checks.brief(suffix)}"
+            )
+        try:
+            for kind in ("step", "layer"):
+                self.fds.append(_open_counter(_COUNTER_PATH.format(kind=kind, suffix=suffix)))
+        except OSError:
+            self.close()
+            raise
+
+    def _declare(
+        self, step: OpenStep, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int
+    ) -> messages.StepBegin | None:
+        if not reaches:
+            return None
+        # The next forward pass is this step's, unless an earlier step may still be running.
+        raw = os.pread(self.fds[0], _COUNTER.size, 0)
+        known = not self._open_steps and len(raw) == _COUNTER.size
+        counter = (_COUNTER.unpack(raw)[0] + 1) % _STEP_COUNTER_MODULUS if known else None
+        return messages.StepBegin(step.number, reaches, [], counter)
+
+
+def _open_queue(attached: messages.Attached) -> sysv_ipc.MessageQueue:
+    try:
+        return sysv_ipc.MessageQueue(attached.queue_key)
+    except sysv_ipc.Error as error:
+        raise DaemonError(
+            f"cannot open the daemon's signal queue ({error}): the engine and the daemon must "
+            f"share an IPC namespace"
+        ) from None
+
+
+def _open_counter(path: str) -> int:
+    """Opens a counter. A new one starts at -1, which is what the engine expects to find."""
+    flags = os.O_RDWR | os.O_CLOEXEC | os.O_NOFOLLOW
+    try:
+        fd = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        return os.open(path, flags)
+    os.write(fd, _COUNTER.pack(-1))
+    return fd

@@ -1,0 +1,75 @@
+"""Checks on what callers pass. Each returns the clean value or raises ValueError with its name."""
+
+import operator
+import reprlib
+from numbers import Real
+from typing import Any
+
+from kvxferd._core import limits
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or not low <= number <= high:
+        raise ValueError(f"{name} must be an integer from {low} to {high}, not {brief(value)}")
+    return number
+
+
+def text(name: str, value: Any) -> str:
+    try:
+        size = len(value.encode()) if isinstance(value, str) else 0
+    except UnicodeEncodeError:
+        size = 0
+    if not 1 <= size <= limits.NAME_BYTES_MAX:
+        raise ValueError(
+            f"{name} must be a string of 1 to {limits.NAME_BYTES_MAX} bytes of UTF-8, "
+            f"not {brief(value)}"
+        )
+    return str(value)
+
+
+def seconds(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, Real) or isinstance(value, bool) or not float(value) >= 0:
+        raise ValueError(f"{name} must be None or a number of seconds from 0, not {brief(value)}")
+    return min(float(value), limits.TIMEOUT_SECONDS_MAX)
+
+
+def tag(value: Any) -> bytes | None:
+    """A string stands for its UTF-8, and an integer for its decimal digits."""
+    if value is None:
+        return None
+    data = str(value).encode() if isinstance(value, str | int) else value
+    if not isinstance(data, bytes | bytearray) or len(data) > limits.TAG_BYTES_MAX:
+        raise ValueError(
+            f"tag must be None, or bytes, a string or an integer of at most "
+            f"{limits.TAG_BYTES_MAX} bytes, not {brief(value)}"
+        )
+    return bytes(data)
+
+
+def block_table(blocks: Any, pool_blocks: int) -> list[int]:
+    """Accepts any sequence of integers, an array or a tensor."""
+    if hasattr(blocks, "tolist"):
+        blocks = blocks.tolist()
+    try:
+        if isinstance(blocks, str | bytes | dict | set):
+            raise TypeError
+        if len(blocks) > limits.TABLE_BLOCKS_MAX:
+            raise ValueError(f"a block table holds at most {limits.TABLE_BLOCKS_MAX} blocks")
+        table = list(map(operator.index, blocks))
+    except TypeError:
+        raise ValueError(f"blocks must be a list of block ids, not {brief(blocks)}") from None
+    if table and not 0 <= min(table) <= max(table) < pool_blocks:
+        wrong = next(block for block in table if not 0 <= block < pool_blocks)
+        raise ValueError(f"block id {wrong} is out of range: the pool has {pool_blocks} blocks")
+    return table
+
+
+def brief(value: Any) -> str:
+    """A repr that is short and on one line, whatever the value."""
+    return reprlib.repr(value)

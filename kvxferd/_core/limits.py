@@ -1,0 +1,27 @@
+"""The limit on each input. docs/client.md and docs/protocol.md state them for users."""
+
+NAME_BYTES_MAX = 512  # a request id, a model, an engine's name
+TAG_BYTES_MAX = 256
+DETAIL_CHARS_MAX = 2000
+LAYERS_MAX = 512
+RANKS_MAX = 4096  # each of tp_size, pp_size and dp_size
+BLOCK_BYTES_MAX = 1 << 30  # one plane of one block
+POOL_BLOCKS_MAX = 1 << 28
+TABLE_BLOCKS_MAX = 1 << 20
+INT32_MAX = (1 << 31) - 1  # tokens and slots, as in the queue message
+SOURCES_MAX = 64
+STEP_CHUNKS_MAX = 1 << 16
+OPEN_STEPS_MAX = 1024
+FINISHED_MAX = 1 << 16
+TIMEOUT_SECONDS_MAX = 1e9
+
+ENGINE_CONNECTIONS_MAX = 1024
+PEERS_MAX = 4096  # in each direction
+GREETINGS_MAX = 1024  # peer connections that have not yet said what they are
+LANES_MAX = 16
+WANTS_PER_PEER_MAX = 1 << 17
+KEPT_OUTCOMES_MAX = 1 << 16
+
+CLIENT_MESSAGE_BYTES_MAX = 16 << 20
+PEER_MESSAGE_BYTES_MAX = 64 << 10
+UNSENT_BYTES_MAX = 64 << 20

@@ -1,0 +1,177 @@
+"""Where the sends and the receives of one request id find each other, on the sending daemon.
+
+Either side may come first, a rank at a time, and an id may be used again once it is done. So an id
+has a list of meetings, and a rank joins the oldest one that it has not been to. A meeting that has
+ended is kept, with its outcome, for the ranks that have not called yet.
+"""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from kvxferd._core import limits
+from kvxferd._core.errors import Failure
+from kvxferd._core.lifecycle import Life
+from kvxferd._core.party import EngineKey, Party, Shard
+
+
+@dataclass(eq=False, kw_only=True)
+class Send(Life):
+    meeting: "Meeting" = field(init=False)
+
+
+@dataclass(eq=False, kw_only=True)
+class Want:
+    """A receiving rank's request, known to its daemon as `transfer`."""
+
+    link: int
+    transfer: int
+    request: str
+    party: Party
+    have: int
+    tokens: int
+    tag: bytes | None
+    acknowledged: bool = field(default=False, init=False)
+    meeting: "Meeting" = field(init=False)
+
+
+Member = TypeVar("Member", Send, Want)
+
+
+@dataclass(eq=False)
+class Side(Generic[Member]):
+    engine: EngineKey | None = None
+    members: dict[Shard, Member] = field(default_factory=dict)
+    closed: bool = False  # no further rank may join
+
+
+@dataclass(eq=False)
+class Meeting:
+    request: str
+    senders: Side[Send] = field(default_factory=Side)
+    receivers: Side[Want] = field(default_factory=Side)
+    failure: Failure | None = None
+    delivered: bool = False  # every receiving rank has acknowledged
+
+    @property
+    def ended(self) -> bool:
+        return self.delivered or self.failure is not None
+
+    def sides(self, sending: bool) -> tuple[Side[Send] | Side[Want], Side[Send] | Side[Want]]:
+        """The caller's side, then the other."""
+        return (self.senders, self.receivers) if sending else (self.receivers, self.senders)
+
+
+class Meetings:
+    def __init__(self, keep_seconds: float) -> None:
+        self._keep_seconds = keep_seconds
+        self._by_request: dict[str, list[Meeting]] = {}
+        # Meetings in which nobody waits, oldest first, with the time to forget each.
+        self._idle: OrderedDict[Meeting, float] = OrderedDict()
+        self._local_ranks: Counter[EngineKey] = Counter()
+
+    def __len__(self) -> int:
+        return sum(map(len, self._by_request.values()))
+
+    def all(self) -> list[Meeting]:
+        return [meeting for meetings in self._by_request.values() for meeting in meetings]
+
+    def rank_attached(self, party: Party) -> None:
+        self._local_ranks[party.engine] += 1
+
+    def rank_detached(self, party: Party) -> None:
+        self._local_ranks -= Counter([party.engine])
+
+    def find(self, request: str, party: Party, sending: bool) -> Meeting | None:
+        """The meeting that this rank's call belongs to, if there is one already."""
+        meetings = self._by_request.get(request, [])
+        for meeting in list(meetings):
+            mine, other = meeting.sides(sending)
+            if mine.engine == party.engine and party.shard in mine.members:
+                # A retry. The other side never heard of that failure, and now it should not.
+                if meeting.failure is not None and not other.members:
+                    other.closed = True
+                    self._forget_if_told(meeting)
+            elif not mine.closed and (
+                mine.engine == party.engine
+                if mine.engine
+                else other.engine and other.engine[0] == party.model
+            ):
+                return meeting
+        return next((m for m in meetings if self._is_wrong_model(m, party, sending)), None)
+
+    def _is_wrong_model(self, meeting: Meeting, party: Party, sending: bool) -> bool:
+        """Ids are scoped by model. But a receiver that names a model which nobody here serves means
+        the send of that id, and both should hear why they do not fit."""
+        mine, other = meeting.sides(sending)
+        if meeting.ended or mine.members or other.engine is None:
+            return False
+        wanted = other.engine[0] if sending else party.model
+        return all(engine[0] != wanted for engine in self._local_ranks)
+
+    def is_taken(self, want: Want) -> bool:
+        """Whether another receiving engine is being served under this id."""
+        for meeting in self._by_request.get(want.request, []):
+            engine = meeting.receivers.engine
+            if meeting.ended or engine is None or engine[0] != want.party.model:
+                continue
+            twin = meeting.receivers.members.get(want.party.shard)
+            if engine != want.party.engine or (twin is not None and twin.link != want.link):
+                return True
+        return False
+
+    def start(self, request: str) -> Meeting:
+        meeting = Meeting(request)
+        self._by_request.setdefault(request, []).append(meeting)
+        return meeting
+
+    def review(self, meeting: Meeting, now: float) -> None:
+        """Call after each change: forgets a meeting that is of no more use, or starts its time."""
+        if self._forget_if_told(meeting):
+            return
+        waiting = not meeting.ended and (
+            bool(meeting.senders.members)
+            or not all(want.acknowledged for want in meeting.receivers.members.values())
+        )
+        if waiting:
+            self._idle.pop(meeting, None)
+            return
+        self._idle.setdefault(meeting, now + self._keep_seconds)
+        if len(self._idle) > limits.KEPT_OUTCOMES_MAX:
+            self._forget(next(iter(self._idle)))
+
+    def expire(self, now: float) -> None:
+        while self._idle and next(iter(self._idle.values())) <= now:
+            self._forget(next(iter(self._idle)))
+
+    def _forget_if_told(self, meeting: Meeting) -> bool:
+        senders, receivers = meeting.senders, meeting.receivers
+        told = (
+            meeting.ended
+            and (
+                senders.closed
+                or (
+                    senders.engine is not None
+                    and len(senders.members) >= self._local_ranks[senders.engine]
+                )
+            )
+            and (receivers.closed or all_present(receivers))
+        )
+        if told:
+            self._forget(meeting)
+        return told
+
+    def _forget(self, meeting: Meeting) -> None:
+        self._idle.pop(meeting, None)
+        meetings = self._by_request.get(meeting.request, [])
+        if meeting in meetings:
+            meetings.remove(meeting)
+            if not meetings:
+                del self._by_request[meeting.request]
+        # Members point back at their meeting; without this only the cycle collector frees them.
+        meeting.senders.members, meeting.receivers.members = {}, {}
+
+
+def all_present(receivers: Side[Want]) -> bool:
+    wants = receivers.members
+    return bool(wants) and len(wants) >= next(iter(wants.values())).party.shard_count

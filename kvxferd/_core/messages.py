@@ -1,0 +1,275 @@
+"""The control messages and their framing. docs/protocol.md is the reference for both.
+
+A message is a little-endian uint32 length and that much JSON. Readers ignore fields that they do
+not know, so a version may gain optional fields; anything else takes a new version.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from kvxferd._core import limits
+from kvxferd._core.errors import Failure
+from kvxferd._core.layout import Rank
+from kvxferd._core.party import Party
+
+CLIENT_VERSIONS = (1,)  # also covers the board and the client's queue messages
+PEER_VERSIONS = (1,)  # also covers the frames, and the board as a peer on the same host reads it
+
+Int32 = Annotated[int, Meta(ge=0, le=limits.INT32_MAX)]
+Serial = Annotated[int, Meta(ge=1, lt=1 << 47)]
+Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_BYTES_MAX)]
+Tag = Annotated[bytes, Meta(max_length=limits.TAG_BYTES_MAX)]
+Seconds = Annotated[float, Meta(ge=0, le=limits.TIMEOUT_SECONDS_MAX)]
+Table = Annotated[list[Int32], Meta(max_length=limits.TABLE_BLOCKS_MAX)]
+Versions = Annotated[tuple[Int32, ...], Meta(max_length=64)]
+Chunk = tuple[Int32, Int32, Int32]  # slot, tokens cached, tokens new
+SignalSource = Literal["client", "external", "counters"]
+
+
+class ProtocolError(Exception):
+    """The other end sent something that no version we speak allows."""
+
+
+class Message(msgspec.Struct, tag=str.lower, gc=False):
+    pass
+
+
+# Any connection.
+
+
+class Ping(Message):
+    pass
+
+
+class Pong(Message):
+    pass
+
+
+class Refused(Message):
+    detail: str
+    wrong_argument: bool = False
+
+
+# Client to daemon. A transfer's handle is its first ticket.
+
+
+class Attach(Message):
+    """Comes with the board and, for counters, the step and the layer counter."""
+
+    versions: Versions
+    model: Name
+    name: Name
+    rank: Rank
+    signals: SignalSource
+    queue_key: Annotated[int, Meta(ge=-(1 << 31), lt=1 << 32)] | None
+
+
+class Map(Message):
+    """Comes with the pool."""
+
+    party: Party
+    blocks: Int32
+
+
+class Send(Message):
+    handle: Serial
+    cell: Int32
+    request: Name
+    blocks: Table
+    tokens: Int32
+    written: Int32
+    tag: Tag | None
+    timeout: Seconds | None
+
+
+class Extend(Message):
+    handle: Serial
+    blocks: Table
+
+
+class Restart(Message):
+    handle: Serial
+    ticket: Serial
+
+
+class Receive(Message):
+    handle: Serial
+    cell: Int32
+    request: Name
+    sources: Annotated[list[Name], Meta(min_length=1, max_length=limits.SOURCES_MAX)]
+    blocks: Table
+    tokens: Int32
+    have: Int32
+    tag: Tag | None
+    timeout: Seconds | None
+
+
+class Cancel(Message):
+    handle: Serial
+    failure: Failure
+
+
+class StepBegin(Message):
+    step: Serial
+    reaches: list[tuple[Serial, Int32]]  # handle, tokens
+    chunks: list[Chunk]  # for pairing with a foreign sender's messages
+    counter: Int32 | None  # what the step counter will show during this step
+
+
+class StepEnd(Message):
+    step: Serial
+
+
+# Daemon to client.
+
+
+class Attached(Message):
+    version: int
+    attachment: Serial
+    address: str
+    queue_key: int | None
+    stall_seconds: float
+
+
+class Mapped(Message):
+    pass
+
+
+class Ended(Message):
+    """The daemon has fenced the transfer and forgotten it, so its cell may be used again."""
+
+    handle: Serial
+    failure: Failure | None
+
+
+# Receiving daemon to sending daemon.
+
+
+class Hello(Message):
+    versions: Versions
+    checksums: bool
+
+
+class Join(Message):
+    """Opens a lane. From here on the connection carries frames, from sender to receiver."""
+
+    token: Name
+
+
+class Want(Message):
+    transfer: Serial
+    request: Name
+    party: Party
+    have: Int32
+    tokens: Int32
+    tag: Tag | None
+
+
+class Ack(Message):
+    transfer: Serial
+
+
+class Shared(Message):
+    share: Serial
+
+
+# Sending daemon to receiving daemon.
+
+
+class Welcome(Message):
+    version: int
+    token: Name
+    checksums: bool
+    carries: bool  # whether KV may travel on this kind of connection
+    local_socket: Name | None  # an abstract Unix socket, for a daemon on the same host
+
+
+class Share(Message):
+    """Comes with an engine's pool and board, both read-only."""
+
+    share: Serial
+
+
+class Unshare(Message):
+    share: Serial
+
+
+# Between daemons, either way.
+
+
+class Fail(Message):
+    transfer: Serial
+    failure: Failure
+
+
+_FromClient = Attach | Map | Send | Extend | Restart | Receive | Cancel | StepBegin | StepEnd | Ping
+_FromDaemon = Attached | Refused | Mapped | Ended | Pong
+_FromReceiver = Hello | Join | Want | Ack | Shared | Fail | Ping | Pong
+_FromSender = Welcome | Refused | Share | Unshare | Fail | Ping | Pong
+
+_LENGTH = struct.Struct("<I")
+_ENCODER = msgspec.json.Encoder()
+
+
+def encode(message: Message) -> bytes:
+    body = _ENCODER.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Grammar:
+    """What one kind of party may say."""
+
+    def __init__(self, messages: Any, bytes_max: int) -> None:
+        self.decoder = msgspec.json.Decoder(messages)
+        self.bytes_max = bytes_max
+
+
+FROM_CLIENT = Grammar(_FromClient, limits.CLIENT_MESSAGE_BYTES_MAX)
+FROM_DAEMON = Grammar(_FromDaemon, limits.CLIENT_MESSAGE_BYTES_MAX)
+FROM_RECEIVER = Grammar(_FromReceiver, limits.PEER_MESSAGE_BYTES_MAX)
+FROM_SENDER = Grammar(_FromSender, limits.PEER_MESSAGE_BYTES_MAX)
+
+
+class Parser:
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def __iter__(self) -> Iterator[Message]:
+        """Takes out each whole message that has been fed."""
+        buffer, limit = self._buffer, self._grammar.bytes_max
+        while len(buffer) >= _LENGTH.size:
+            (size,) = _LENGTH.unpack_from(buffer)
+            if size > limit:
+                raise ProtocolError(f"a message of {size} bytes is over the limit of {limit}")
+            end = _LENGTH.size + size
+            if len(buffer) < end:
+                return
+            body = buffer[_LENGTH.size : end]
+            del buffer[:end]
+            try:
+                message: Message = self._grammar.decoder.decode(body)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ProtocolError(f"a message is malformed: {str(error)[:200]!r}") from None
+            yield message
+
+
+def agree(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    """The newest version that both ends speak."""
+    common = set(ours) & set(theirs)
+    if not common:
+        raise ProtocolError(
+            f"no common protocol version: the daemon speaks {list(ours)}, its caller {list(theirs)}"
+        )
+    return max(common)
+
+
+def unexpected(message: Message) -> ProtocolError:
+    return ProtocolError(f"a {type(message).__name__.lower()} message was not expected here")

@@ -1,0 +1,191 @@
+"""The sending daemon's state machine. It is the one judge of a request's outcome for all its ranks.
+
+Inputs are method calls with the time; outputs are calls on `SendEffects`, which must not call back.
+"""
+
+from typing import Protocol
+
+from kvxferd._core import limits
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.lifecycle import Event, Patience, Progress, State
+from kvxferd._core.meetings import Meeting, Meetings, Send, Want, all_present
+from kvxferd._core.messages import ProtocolError
+from kvxferd._core.party import Party, difference
+
+
+class SendEffects(Protocol):
+    def stream(self, send: Send, want: Want) -> None:
+        """Moves the wanted tokens of the send's current attempt, each layer once it is written."""
+
+    def progress(self, send: Send) -> Progress: ...
+
+    def end(self, send: Send, failure: Failure | None) -> None:
+        """Fences the send's blocks, and only then tells its engine."""
+
+    def refuse(self, want: Want, failure: Failure) -> None:
+        """Tells the receiver."""
+
+
+class SendTable:
+    def __init__(self, effects: SendEffects, patience: Patience) -> None:
+        self._effects = effects
+        self._patience = patience
+        self.meetings = Meetings(keep_seconds=patience.wait_seconds)
+        self.sends: dict[int, Send] = {}
+        self._wants: dict[int, dict[int, Want]] = {}  # unanswered ones, by link and transfer
+        self._refusal: Failure | None = None
+
+    # From this node's engines.
+
+    def attach(self, party: Party) -> None:
+        self.meetings.rank_attached(party)
+
+    def detach(self, party: Party, failure: Failure, now: float) -> None:
+        """The rank is gone, and with it every request of its engine."""
+        self.meetings.rank_detached(party)
+        for meeting in self.meetings.all():
+            if meeting.senders.engine == party.engine:
+                meeting.senders.closed = True
+                self._fail(meeting, failure, now)
+
+    def open(self, send: Send, now: float) -> None:
+        meeting = self.meetings.find(send.request, send.party, sending=True)
+        send.meeting = meeting = meeting or self._start(send.request)
+        meeting.senders.engine = send.party.engine
+        meeting.senders.members[send.party.shard] = send
+        self.sends[send.id] = send
+        self._proceed(meeting, [(send, want) for want in meeting.receivers.members.values()], now)
+
+    def restart(self, send: Send) -> None:
+        """The send has a new attempt. Its receiver stays open and gets everything again."""
+        send.advance(Event.RESTART)
+        want = send.meeting.receivers.members.get(send.party.shard)
+        if want is not None:
+            self._pair(send, want)
+
+    def cancel(self, send: Send, failure: Failure, now: float) -> None:
+        self._fail(send.meeting, failure, now)
+
+    # From receiving daemons.
+
+    def want(self, want: Want, now: float) -> None:
+        unanswered = self._wants.setdefault(want.link, {})
+        if want.transfer in unanswered:
+            raise ProtocolError("a transfer was asked for twice")
+        if len(unanswered) >= limits.WANTS_PER_PEER_MAX:
+            detail = f"a peer may have {limits.WANTS_PER_PEER_MAX} receives open at one source"
+            self._effects.refuse(want, Failure(Reason.OVERLOADED, detail))
+            return
+        meeting = self.meetings.find(want.request, want.party, sending=False)
+        if meeting is None and self.meetings.is_taken(want):
+            detail = "another engine is already receiving this request"
+            self._effects.refuse(want, Failure(Reason.TAKEN, detail))
+            return
+        want.meeting = meeting = meeting or self._start(want.request)
+        meeting.receivers.engine = want.party.engine
+        meeting.receivers.members[want.party.shard] = want
+        unanswered[want.transfer] = want
+        self._proceed(meeting, [(send, want) for send in meeting.senders.members.values()], now)
+
+    def acknowledge(self, link: int, transfer: int, now: float) -> None:
+        want = self._wants.get(link, {}).pop(transfer, None)
+        if want is None:
+            return  # it crossed a failure
+        want.acknowledged = True
+        receivers = want.meeting.receivers
+        if all_present(receivers) and all(w.acknowledged for w in receivers.members.values()):
+            want.meeting.delivered = True
+        self._proceed(want.meeting, [], now)
+
+    def give_up(self, link: int, transfer: int, failure: Failure, now: float) -> None:
+        want = self._wants.get(link, {}).pop(transfer, None)
+        if want is not None:
+            self._fail(want.meeting, failure, now)
+
+    def link_lost(self, link: int, failure: Failure, now: float) -> None:
+        for meeting in {want.meeting: None for want in self._wants.pop(link, {}).values()}:
+            # Its ranks on that link cannot ask any more; when they are back, they start afresh.
+            meeting.receivers.closed = True
+            self._fail(meeting, failure, now)
+
+    def depends_on(self, link: int) -> bool:
+        return bool(self._wants.get(link))
+
+    # From the daemon itself.
+
+    def tick(self, now: float) -> None:
+        self.meetings.expire(now)
+        for send in [send for send in self.sends.values() if send.check_at <= now]:
+            if send.open and (failure := self._overdue(send, now)):
+                self._fail(send.meeting, failure, now)
+
+    def refuse_new(self, failure: Failure) -> None:
+        """Requests that are known here go on; any other fails at once."""
+        self._refusal = failure
+
+    def fail_all(self, failure: Failure, now: float) -> None:
+        for meeting in self.meetings.all():
+            self._fail(meeting, failure, now)
+
+    def _start(self, request: str) -> Meeting:
+        meeting = self.meetings.start(request)
+        meeting.failure = self._refusal
+        return meeting
+
+    def _overdue(self, send: Send, now: float) -> Failure | None:
+        want = send.meeting.receivers.members.get(send.party.shard)
+        progress = self._effects.progress(send)
+        if want is None:
+            awaited = "the receiver to call"
+        elif want.acknowledged:
+            # This rank's part is over. It waits for as long as another rank may still get on.
+            others = (s for s in send.meeting.senders.members.values() if s.state is State.PAIRED)
+            latest = max((self._effects.progress(other).at for other in others), default=0.0)
+            progress = Progress(ready=False, at=max(progress.at, latest))
+            awaited = "the request's other ranks"
+        else:
+            awaited = "the engine to write the KV"
+        return send.overdue(now, progress, self._patience, awaited)
+
+    def _fail(self, meeting: Meeting, failure: Failure, now: float) -> None:
+        if not meeting.ended:
+            meeting.failure = failure
+        self._proceed(meeting, [], now)
+
+    def _proceed(self, meeting: Meeting, new_pairs: list[tuple[Send, Want]], now: float) -> None:
+        for send, want in new_pairs:
+            if meeting.failure is None and (problem := _misfit(send, want)):
+                meeting.failure = Failure(Reason.MISMATCH, problem)
+        if meeting.ended:
+            self._tell_everyone(meeting)
+        else:
+            for send, want in new_pairs:
+                if send.party.shard == want.party.shard:
+                    self._pair(send, want)
+        self.meetings.review(meeting, now)
+
+    def _pair(self, send: Send, want: Want) -> None:
+        if want.have < want.tokens and not want.acknowledged:
+            send.advance(Event.PAIR)
+            self._effects.stream(send, want)
+
+    def _tell_everyone(self, meeting: Meeting) -> None:
+        failure = meeting.failure
+        for send in meeting.senders.members.values():
+            if send.open:
+                send.advance(Event.COMPLETE if failure is None else Event.FAIL)
+                del self.sends[send.id]
+                self._effects.end(send, failure)
+        for want in meeting.receivers.members.values():
+            if failure is not None and self._wants.get(want.link, {}).pop(want.transfer, None):
+                self._effects.refuse(want, failure)
+
+
+def _misfit(send: Send, want: Want) -> str | None:
+    if problem := difference(send.party, want.party):
+        return problem
+    if send.tag is not None and want.tag is not None and send.tag != want.tag:
+        return "tag differs: the two sides mean different prompts"
+    if want.tokens > max(send.tokens, want.have):
+        return f"tokens differs: the sender has {send.tokens}, the receiver asks for {want.tokens}"
+    return None

@@ -1,0 +1,1 @@
+"""The daemon. It never imports the client or torch."""

@@ -1,0 +1,170 @@
+"""The daemon's settings: each key with its type, default and limits. See docs/configuration.md."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from kvxferd._core import limits
+from kvxferd._core.address import Address
+from kvxferd._core.checks import brief
+
+# Turns a scalar's text into its value, or raises ValueError. YAML's own guess at the type plays no
+# part, so a quoted number means what the plain one does.
+Parse = Callable[[str], Any]
+
+_NUMBER = r"\+?(?P<number>(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?) *(?P<unit>[A-Za-z/]*)"
+_SECONDS = {"": 1, "s": 1, "ms": Decimal("0.001"), "m": 60, "min": 60, "h": 3600}
+_BYTES: dict[str, int | Decimal] = {"": 1, "B": 1, "kB": 1000}
+for _power, _prefix in enumerate("KMGT", start=1):
+    _BYTES |= {_prefix: 1000**_power, f"{_prefix}B": 1000**_power}
+    _BYTES |= {f"{_prefix}i": 1024**_power, f"{_prefix}iB": 1024**_power}
+_RATES = _BYTES | {f"{unit}/s": factor for unit, factor in _BYTES.items() if unit.endswith("B")}
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower().replace("-", "_"), list(known), n=1)
+    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
+
+
+def _quantity(text: str, units: dict[str, Any], example: str) -> Decimal:
+    match = re.fullmatch(_NUMBER, text, re.ASCII)
+    if match is None or match["unit"] not in units:
+        raise ValueError(f"{brief(text)} is not understood; write {example}")
+    return Decimal(match["number"].replace("_", "")) * Decimal(units[match["unit"]])
+
+
+def _seconds(low: float) -> Parse:
+    def parse(text: str) -> float:
+        value = float(_quantity(text, _SECONDS, "seconds, such as 30, 0.5, 500ms or 5min"))
+        if not low <= value <= 1e6:
+            raise ValueError(f"{text} is out of range; give {low:g} to 1000000 seconds")
+        return value
+
+    return parse
+
+
+def _bytes(units: dict[str, Any], low: int) -> Parse:
+    def parse(text: str) -> int:
+        value = _quantity(text, units, "bytes, such as 1048576, 2GiB or 500MB")
+        if value != 0 and not low <= value <= 1 << 50:
+            raise ValueError(f"{text} is out of range; give 0, or {low} bytes to 1024TiB")
+        return int(value)
+
+    return parse
+
+
+def _integer(low: int, high: int) -> Parse:
+    def parse(text: str) -> int:
+        try:
+            value = int(re.sub(r"\.0*$", "", text), 16 if "x" in text.lower() else 10)
+        except ValueError:
+            value = None
+        if value is None or not low <= value <= high:
+            raise ValueError(f"{brief(text)} will not do; give an integer from {low} to {high}")
+        return value
+
+    return parse
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "on", "false", "no", "off"):
+        raise ValueError(f"{brief(text)} is not understood; write true or false")
+    return text.lower() in ("true", "yes", "on")
+
+
+def _choice(*words: str) -> Parse:
+    def parse(text: str) -> str:
+        if text.lower() not in words:
+            raise ValueError(f"{brief(text)} is not known; {suggestion(text, words)}")
+        return text.lower()
+
+    return parse
+
+
+def _transport(text: str) -> str:
+    if text.lower() == "mooncake":
+        raise ValueError("this version has no mooncake transport; use auto, tcp or shm")
+    return str(_choice("auto", "tcp", "shm")(text))
+
+
+def _path(bytes_max: int) -> Parse:
+    def parse(text: str) -> str:
+        if not text.isprintable() or not 0 < len(text.encode()) <= bytes_max:
+            raise ValueError(f"{brief(text)} will not do; give a path of 1 to {bytes_max} bytes")
+        return text
+
+    return parse
+
+
+_queue_key = _integer(-(1 << 31), (1 << 32) - 1)
+
+
+def _key(default: Any, parse: Parse) -> Any:
+    return field(default=default, metadata={"parse": parse})
+
+
+def _list(parse: Parse) -> Any:
+    return field(default=(), metadata={"parse": parse, "list": True})
+
+
+def _section(kind: type) -> Any:
+    return field(default_factory=kind, metadata={"section": kind})
+
+
+@dataclass(frozen=True)
+class QueueConfig:
+    path: str = _key("/opt/", _path(4095))
+    scheme: str = _key("ftok", _choice("ftok", "custom", "custom_shift"))
+    base_ids: tuple[int, ...] = _list(_integer(1, limits.INT32_MAX))
+    keys: tuple[int, ...] = _list(_queue_key)
+    dp_ranks_per_node: int = _key(0, _integer(0, limits.RANKS_MAX))
+
+
+@dataclass(frozen=True)
+class MetricsConfig:
+    listen: Address = _key(Address("127.0.0.1", 9440), Address.parse)
+
+
+@dataclass(frozen=True)
+class PoolConfig:
+    host_bytes: int = _key(0, _bytes(_BYTES, 1))
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    level: str = _key("info", _choice("debug", "info", "warning", "error"))
+    format: str = _key("text", _choice("text", "json"))
+
+
+@dataclass(frozen=True)
+class Config:
+    socket: str = _key("/run/kvxferd/kvxferd.sock", _path(107))
+    listen: Address = _key(Address("127.0.0.1", 7440), Address.parse)
+    advertise: Address | None = _key(None, Address.parse_dialable)
+    allow_unauthenticated_peers: bool = _key(False, _boolean)
+    transport: str = _key("auto", _transport)
+    checksums: bool = _key(True, _boolean)
+    send_rate_bytes_per_second: int = _key(0, _bytes(_RATES, 4096))
+    connections_per_peer: int = _key(2, _integer(1, limits.LANES_MAX))
+    data_threads: int = _key(2, _integer(1, 256))
+    stall_timeout_seconds: float = _key(30.0, _seconds(0.05))
+    wait_timeout_seconds: float = _key(300.0, _seconds(0.05))
+    drain_timeout_seconds: float = _key(20.0, _seconds(0))
+    queue: QueueConfig = _section(QueueConfig)
+    metrics: MetricsConfig = _section(MetricsConfig)
+    pool: PoolConfig = _section(PoolConfig)
+    log: LogConfig = _section(LogConfig)
+
+    def contradiction(self) -> tuple[str, str] | None:
+        """A key that does not fit the others, and what to do about it."""
+        if not self.listen.is_loopback and not self.allow_unauthenticated_peers:
+            return "listen", (
+                f"anyone who reaches {self.listen} could fetch KV, since peers are not "
+                f"authenticated; on a trusted network, set allow_unauthenticated_peers: true"
+            )
+        if self.queue.base_ids and self.queue.scheme != "custom_shift":
+            return "queue.base_ids", "only one scheme uses it; set queue.scheme: custom_shift"
+        return None

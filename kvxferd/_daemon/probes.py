@@ -1,0 +1,61 @@
+"""/metrics, /healthz and /readyz. They are served by the event loop, so an answer shows it turns."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from http import HTTPStatus
+
+from prometheus_client import CollectorRegistry, generate_latest
+
+REQUEST_BYTES_MAX = 16 << 10
+_CONNECTIONS_MAX = 64
+_REQUEST_SECONDS = 10.0
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Probes:
+    def __init__(self, registry: CollectorRegistry, is_ready: Callable[[], bool]) -> None:
+        self._registry = registry
+        self._is_ready = is_ready
+        self._open: dict[asyncio.StreamWriter, None] = {}
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Answers one request and closes."""
+        if len(self._open) >= _CONNECTIONS_MAX:
+            oldest = next(iter(self._open))  # idle callers must not lock a probe out
+            del self._open[oldest]
+            oldest.close()
+        self._open[writer] = None
+        try:
+            with contextlib.suppress(
+                OSError, EOFError, asyncio.LimitOverrunError, asyncio.TimeoutError
+            ):
+                head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _REQUEST_SECONDS)
+                writer.write(self._respond(head))
+        finally:
+            self._open.pop(writer, None)
+            writer.close()
+
+    def close(self) -> None:
+        for writer in self._open:
+            writer.close()
+
+    def _respond(self, head: bytes) -> bytes:
+        method, _, rest = head.partition(b" ")
+        status, body = self._page(method, rest.partition(b" ")[0].partition(b"?")[0])
+        header = (
+            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {_CONTENT_TYPE}\r\n"
+            f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+        )
+        return header.encode() + (b"" if method == b"HEAD" else body)
+
+    def _page(self, method: bytes, path: bytes) -> tuple[HTTPStatus, bytes]:
+        if method not in (b"GET", b"HEAD"):
+            return HTTPStatus.METHOD_NOT_ALLOWED, b"use GET\n"
+        if path == b"/metrics":
+            return HTTPStatus.OK, generate_latest(self._registry)
+        if path == b"/readyz" and not self._is_ready():
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"draining\n"
+        if path in (b"/healthz", b"/readyz"):
+            return HTTPStatus.OK, b"ok\n"
+        return HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n"

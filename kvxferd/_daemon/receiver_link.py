@@ -1,0 +1,167 @@
+"""The link that a sending daemon accepts, and the port at which it does."""
+
+import asyncio
+import os
+import secrets
+import socket
+import time
+import weakref
+
+from kvxferd import _native
+from kvxferd._core import limits, messages
+from kvxferd._core.address import Address
+from kvxferd._core.errors import Failure
+from kvxferd._core.meetings import Want
+from kvxferd._daemon import logs, sockets
+from kvxferd._daemon.channel import Channel
+from kvxferd._daemon.node import Node, Resident
+from kvxferd._daemon.peer_link import PeerLink
+from kvxferd._daemon.sends import Sends
+
+_GREETING_SECONDS = 10.0
+
+_Waiting = weakref.WeakKeyDictionary[_native.Outbound, tuple[int, _native.Plan]]
+
+
+class PeerPort:
+    """A new connection says whether it opens a link or is a lane of one."""
+
+    def __init__(self, node: Node, sends: Sends, local_socket: str | None) -> None:
+        self.links: dict[int, ReceiverLink] = {}
+        self._node = node
+        self._sends = sends
+        self._local_socket = local_socket
+        self._by_token: dict[str, ReceiverLink] = {}
+        self._greeting: dict[Channel, asyncio.TimerHandle] = {}
+
+    def adopt(self, sock: socket.socket) -> None:
+        if len(self._greeting) >= limits.GREETINGS_MAX:
+            self._drop(next(iter(self._greeting)))
+        channel: Channel = Channel(
+            sock,
+            messages.FROM_RECEIVER,
+            lambda message: self._greet(channel, message),
+            lambda failure: self._drop(channel),
+        )
+        loop = asyncio.get_running_loop()
+        self._greeting[channel] = loop.call_later(_GREETING_SECONDS, self._drop, channel)
+
+    def forget(self, link: "ReceiverLink") -> None:
+        del self.links[link.id], self._by_token[link.token], self._sends.outlets[link.id]
+
+    def _drop(self, channel: Channel) -> None:
+        if timer := self._greeting.pop(channel, None):
+            timer.cancel()
+        channel.close()
+
+    def _greet(self, channel: Channel, message: messages.Message) -> None:
+        try:
+            if isinstance(message, messages.Hello):
+                self._open_link(channel, message)
+                self._greeting.pop(channel).cancel()
+                return
+            if not isinstance(message, messages.Join) or message.token not in self._by_token:
+                raise messages.unexpected(message)
+            self._by_token[message.token].add_lane(channel.wire.socket)
+        except messages.ProtocolError as error:
+            logs.warning("refused a peer", detail=error)
+            channel.send(messages.Refused(str(error)))
+        self._drop(channel)
+
+    def _open_link(self, channel: Channel, hello: messages.Hello) -> None:
+        config, sock = self._node.config, channel.wire.socket
+        version = messages.agree(messages.PEER_VERSIONS, hello.versions)
+        if len(self.links) >= limits.PEERS_MAX:
+            raise messages.ProtocolError(f"a daemon serves {limits.PEERS_MAX} peers at most")
+        local = sock.family == socket.AF_UNIX
+        # Shared memory shows a peer the whole pool, so it is for those who could read it anyway.
+        if local and sockets.peer_uid(sock) not in (0, os.geteuid()):
+            raise messages.ProtocolError("the two daemons run as different users")
+        peer = "on this host" if local else str(Address(*sock.getpeername()[:2]))
+        checksums = config.checksums or hello.checksums
+        link = ReceiverLink(self._node, self._sends, self, peer, channel, checksums)
+        self.links[link.id] = self._by_token[link.token] = self._sends.outlets[link.id] = link
+        channel.send(
+            messages.Welcome(version, link.token, checksums, link.carries, self._local_socket)
+        )
+
+
+class ReceiverLink(PeerLink):
+    def __init__(
+        self, node: Node, sends: Sends, port: PeerPort, peer: str, channel: Channel, checksums: bool
+    ) -> None:
+        super().__init__(node, peer)
+        self._family = channel.wire.socket.family
+        transport = "shm" if self._family == socket.AF_UNIX else "tcp"
+        self.token = secrets.token_hex(16)
+        self.carries = node.config.transport in ("auto", transport)
+        self._table = sends.table
+        self._port = port
+        self._lanes = 0
+        # By resident: None once the peer has mapped its pool, and until then the waiting streams.
+        self._shares: dict[int, _Waiting | None] = {}
+        self._control = channel
+        self._link = self._establish(channel, transport, checksums)
+
+    def add_lane(self, sock: socket.socket) -> None:
+        if not self.carries or sock.family != self._family or self._lanes >= limits.LANES_MAX:
+            raise messages.ProtocolError("this link takes no further data connection")
+        self._lanes += 1
+        sockets.tune_send_lane(sock)
+        self._link.add_send_lane(self._node.workers, sock.fileno())
+
+    def tell(self, message: messages.Message) -> None:
+        self._control.send(message)
+
+    def stream(
+        self, resident: Resident, stream: _native.Outbound, transfer: int, plan: _native.Plan
+    ) -> None:
+        if self.transport == "shm" and resident.id not in self._shares:
+            self._share(resident)
+        waiting = self._shares.get(resident.id)
+        if waiting is None:
+            stream.start(self._link, transfer, resident.id, plan)
+        else:
+            waiting[stream] = transfer, plan
+
+    def unshare(self, resident: Resident) -> None:
+        if resident.id in self._shares:
+            del self._shares[resident.id]
+            self.tell(messages.Unshare(resident.id))
+
+    def _share(self, resident: Resident) -> None:
+        self._shares[resident.id] = weakref.WeakKeyDictionary()
+        self._control.send(messages.Share(resident.id), resident.read_only_fds)
+
+    def _on_message(self, message: messages.Message) -> None:
+        now = time.monotonic()
+        match message:
+            case messages.Want() if self.carries and message.have <= message.tokens:
+                want = Want(
+                    link=self.id,
+                    transfer=message.transfer,
+                    request=message.request,
+                    party=message.party,
+                    have=message.have,
+                    tokens=message.tokens,
+                    tag=message.tag,
+                )
+                self._table.want(want, now)
+            case messages.Ack(transfer):
+                self._table.acknowledge(self.id, transfer, now)
+            case messages.Fail(transfer, failure):
+                self._table.give_up(self.id, transfer, failure, now)
+            case messages.Shared(share):
+                if (waiting := self._shares.get(share)) is not None:
+                    self._shares[share] = None
+                    for stream, (transfer, plan) in waiting.items():
+                        stream.start(self._link, transfer, share, plan)
+            case _:
+                raise messages.unexpected(message)
+
+    def _on_lost(self, failure: Failure) -> None:
+        self._table.link_lost(self.id, failure, time.monotonic())
+        self._port.forget(self)
+
+    def _is_needed(self) -> bool:
+        return self._table.depends_on(self.id)

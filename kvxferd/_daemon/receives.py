@@ -1,0 +1,90 @@
+"""Carries out the receive table's decisions on native streams, and keeps the links to sources."""
+
+import time
+from dataclasses import dataclass
+
+from kvxferd import _native
+from kvxferd._core import limits, messages
+from kvxferd._core.address import Address
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.lifecycle import Progress
+from kvxferd._core.plan import plan
+from kvxferd._core.receive_table import Receive, ReceiveTable
+from kvxferd._daemon.node import Holding, Node, Resident
+from kvxferd._daemon.source_link import SourceLink
+
+
+@dataclass(eq=False)
+class _Incoming(Holding):
+    stream: _native.Inbound | None  # None if nothing is to be fetched
+
+
+class Receives:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.table = ReceiveTable(self, node.patience)
+        self.links: dict[int, SourceLink] = {}
+        self.holdings: dict[int, _Incoming] = {}
+        self._by_source: dict[str, SourceLink] = {}
+
+    def open(self, resident: Resident, call: messages.Receive) -> None:
+        node, party, id = self._node, resident.party, next(self._node.ids)
+        if call.have > call.tokens:
+            raise messages.ProtocolError("a receive has more tokens than it asks for")
+        stream = None
+        if call.have < call.tokens:
+            native_plan = _native.Plan(*plan(party.layout, party.rank, call.have, call.tokens))
+            stream = _native.Inbound(
+                node.hub, id, resident.pool, call.cell, call.handle, call.blocks, native_plan
+            )
+        sources = set(call.sources)
+        room = len(self.links) + len(sources - self._by_source.keys()) <= limits.PEERS_MAX
+        links = [self._link_to(source) for source in sources] if room else []
+        receive = Receive(
+            id=id,
+            party=party,
+            request=call.request,
+            tokens=call.tokens,
+            tag=call.tag,
+            opened_at=time.monotonic(),
+            timeout=call.timeout,
+            have=call.have,
+            links=[link.id for link in links],
+        )
+        resident.transfers[call.handle] = id
+        self.holdings[id] = _Incoming(resident, call.handle, len(call.blocks), stream)
+        if stream is not None:
+            for link in links:
+                link.listen(id, stream)
+        self.table.open(receive)
+        if not room:
+            detail = f"a daemon may fetch from {limits.PEERS_MAX} sources"
+            self.table.settle(id, Failure(Reason.OVERLOADED, detail))
+
+    def _link_to(self, source: str) -> SourceLink:
+        if source not in self._by_source:
+            link = SourceLink(self._node, self.table, Address.parse_dialable(source), self._forget)
+            self._by_source[source] = self.links[link.id] = link
+        return self._by_source[source]
+
+    def _forget(self, link: SourceLink) -> None:
+        del self.links[link.id]
+        self._by_source = {k: other for k, other in self._by_source.items() if other is not link}
+
+    # The table's effects.
+
+    def tell(self, link: int, message: messages.Message) -> None:
+        self.links[link].tell(message)
+
+    def progress(self, receive: Receive) -> Progress:
+        stream = self.holdings[receive.id].stream
+        assert stream is not None
+        return Progress(*stream.progress())
+
+    def fence(self, receive: Receive) -> bool:
+        stream = self.holdings[receive.id].stream
+        assert stream is not None
+        return stream.close()
+
+    def end(self, receive: Receive, failure: Failure | None) -> None:
+        self.holdings.pop(receive.id).release(self._node, "receive", receive, failure)

@@ -1,0 +1,199 @@
+"""Puts the daemon together, runs it, and drains it on SIGTERM."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import secrets
+import signal
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import prometheus_client
+
+from kvxferd import _native
+from kvxferd._core.address import Address
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.lifecycle import Life
+from kvxferd._daemon import logs, probes, sockets
+from kvxferd._daemon.attachments import Attachments
+from kvxferd._daemon.config import Config
+from kvxferd._daemon.metrics import Held, Reading
+from kvxferd._daemon.node import Holding, Node
+from kvxferd._daemon.peer_link import PeerLink
+from kvxferd._daemon.receiver_link import PeerPort
+from kvxferd._daemon.receives import Receives
+from kvxferd._daemon.sends import Sends
+
+_GOODBYE_SECONDS = 1.0
+_SHUTDOWN = Failure(Reason.SHUTDOWN, "a daemon is shutting down")
+# A complete receive ends in success whatever is given here; see ReceiveTable.settle.
+_RECEIVE_EVENTS = {
+    _native.EventKind.COMPLETE: Reason.PROTOCOL,
+    _native.EventKind.DAMAGED: Reason.CHECKSUM,
+    _native.EventKind.INVALID: Reason.PROTOCOL,
+}
+_LINK_EVENTS = {
+    _native.EventKind.LINK_CLOSED: Reason.PEER_LOST,
+    _native.EventKind.LINK_DAMAGED: Reason.CHECKSUM,
+}
+
+
+def serve(config: Config) -> None:
+    """Returns after a drain. Raises StartError if a socket cannot be had."""
+    logs.configure(config.log)
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    _, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files_max, files_max))
+    with contextlib.ExitStack() as stack:
+        engines = stack.enter_context(sockets.listen_unix(config.socket))
+        peers = stack.enter_context(sockets.listen_tcp(config.listen, "listen"))
+        pages = stack.enter_context(sockets.listen_tcp(config.metrics.listen, "metrics.listen"))
+        node = Node(config)
+        stack.callback(node.workers.stop)
+        gc.freeze()  # the collector need not walk the imports again
+        asyncio.run(_Daemon(node, sockets.bound_address(peers)).run(engines, peers, pages))
+
+
+class _Daemon:
+    def __init__(self, node: Node, bound: Address) -> None:
+        config = node.config
+        self._node = node
+        self._address = config.advertise or (
+            Address(socket.gethostname(), bound.port) if bound.is_wildcard else bound
+        )
+        self._local_socket = None if config.transport == "tcp" else secrets.token_hex(16)
+        self._sends = Sends(node)
+        self._receives = Receives(node)
+        self._port = PeerPort(node, self._sends, self._local_socket)
+        self._attachments = Attachments(node, self._sends, self._receives, str(self._address))
+        self._stops_asked = 0
+        self._crash: BaseException | None = None
+        node.metrics.watch(self._reading)
+
+    async def run(self, engines: socket.socket, peers: socket.socket, pages: socket.socket) -> None:
+        loop, node, config = asyncio.get_running_loop(), self._node, self._node.config
+        self._stop = asyncio.Event()
+        loop.set_exception_handler(self._on_bug)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._ask_to_stop)
+        loop.add_reader(node.hub.fileno(), self._take_events)
+        self._tick()
+        with contextlib.ExitStack() as stack:
+            doors = [(engines, self._attachments.adopt), (peers, self._port.adopt)]
+            if self._local_socket is not None:
+                local = stack.enter_context(sockets.listen_abstract(self._local_socket))
+                doors.append((local, self._port.adopt))
+            accepting = [asyncio.create_task(sockets.accept_forever(*door)) for door in doors]
+            site = probes.Probes(node.metrics.registry, lambda: not self._stops_asked)
+            stack.callback(site.close)
+            http = await asyncio.start_server(
+                site.serve, sock=pages, limit=probes.REQUEST_BYTES_MAX
+            )
+            stack.callback(http.close)
+            if config.pool.host_bytes:
+                logs.warning("pool.host_bytes has no effect: this version has no prefix pool")
+            logs.info(
+                "ready",
+                socket=config.socket,
+                listen=str(sockets.bound_address(peers)),
+                advertise=str(self._address),
+                metrics=str(sockets.bound_address(pages)),
+                kernels="/".join(_native.kernels()),
+            )
+            await self._stop.wait()
+            if self._crash is not None:
+                raise self._crash
+            await self._drain()
+            for task in accepting:
+                task.cancel()
+            await asyncio.wait(accepting)
+            await self._say_goodbye()
+        logs.info("stopped")
+
+    def _ask_to_stop(self) -> None:
+        self._stops_asked += 1
+        self._stop.set()
+
+    def _on_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """After a fault of our own the tables cannot be trusted. Exiting fails every transfer
+        cleanly, and the engines attach to the next daemon."""
+        if "handle" in context and "exception" in context:
+            self._crash = self._crash or context["exception"]
+            self._stop.set()
+        loop.default_exception_handler(context)
+
+    async def _drain(self) -> None:
+        """Lets open transfers finish, until the time is up or a second signal comes."""
+        sends, receives = self._sends.table, self._receives.table
+        logs.info("draining", transfers=len(sends.sends) + len(receives.receives))
+        sends.refuse_new(_SHUTDOWN)
+        receives.refuse_new(_SHUTDOWN)
+        await _until(
+            lambda: self._stops_asked > 1 or not (sends.sends or receives.receives),
+            self._node.config.drain_timeout_seconds,
+        )
+        sends.fail_all(_SHUTDOWN, time.monotonic())
+        receives.fail_all(_SHUTDOWN)
+
+    async def _say_goodbye(self) -> None:
+        """Closing outright could discard a last acknowledgement that a peer has yet to read."""
+        for attachment in list(self._attachments.all):
+            attachment.close(_SHUTDOWN)
+        for link in self._links():
+            link.finish()
+        await _until(lambda: not self._links(), _GOODBYE_SECONDS)
+        for link in self._links():
+            link.break_off(_SHUTDOWN)
+
+    def _links(self) -> list[PeerLink]:
+        return [*self._port.links.values(), *self._receives.links.values()]
+
+    def _take_events(self) -> None:
+        for kind, subject, detail in self._node.hub.take_events():
+            if kind in _RECEIVE_EVENTS:
+                self._receives.table.settle(subject, Failure(_RECEIVE_EVENTS[kind], detail))
+            elif link := self._port.links.get(subject) or self._receives.links.get(subject):
+                link.lane_failed(Failure(_LINK_EVENTS[kind], detail))
+
+    def _tick(self) -> None:
+        interval = min(min(self._node.patience) / 10, 0.25)
+        asyncio.get_running_loop().call_later(interval, self._tick)
+        now = time.monotonic()
+        self._sends.table.tick(now)
+        self._receives.table.tick(now)
+        for link in self._links():
+            link.tick(now)
+
+    def _reading(self) -> Reading:
+        sends, receives = self._sends, self._receives
+        attached = [(a.hello, a.source, a.steps) for a in self._attachments.all]
+        ranks = [(hello, source, steps) for hello, source, steps in attached if hello and source]
+        peers = Counter(("send", link.transport or "") for link in self._port.links.values())
+        peers.update(("receive", link.transport or "") for link in receives.links.values())
+        return Reading(
+            stats=self._node.hub.stats(),
+            held={
+                "send": _held(sends.table.sends, sends.holdings),
+                "receive": _held(receives.table.receives, receives.holdings),
+            },
+            peers=peers,
+            ranks=len(ranks),
+            ranks_in_doubt=sum(h.signals == "external" and s.in_doubt() for h, _, s in ranks),
+            queue_depth=max((source.depth() for _, source, _ in ranks), default=0),
+        )
+
+
+def _held(lives: Mapping[int, Life], holdings: Mapping[int, Holding]) -> Held:
+    oldest = next(iter(lives.values()), None)
+    age = time.monotonic() - oldest.opened_at if oldest else 0.0
+    return Held(len(lives), sum(held.blocks for held in holdings.values()), age)
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)

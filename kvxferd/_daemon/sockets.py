@@ -1,0 +1,142 @@
+"""Opening and tuning the daemon's sockets."""
+
+import asyncio
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import stat
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kvxferd._core.address import Address
+from kvxferd._daemon import logs
+
+LOCAL_PREFIX = "kvxferd-peer-"  # of the abstract socket for daemons on the same host
+_BACKLOG = 1024
+
+
+class StartError(Exception):
+    """The daemon cannot start. The text names the cause and the fix."""
+
+
+def listen_tcp(address: Address, key: str) -> socket.socket:
+    try:
+        family, _, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        both = address.host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(where, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            problem = f"port {address.port} is taken; stop what uses it, or change `{key}`"
+        else:
+            problem = f"{error}; check `{key}`"
+        raise StartError(f"cannot listen on {address}: {problem}") from None
+
+
+@contextlib.contextmanager
+def listen_unix(name: str) -> Iterator[socket.socket]:
+    """A lock beside the socket tells a running daemon's from one that a killed daemon left."""
+    path = Path(name)
+    with contextlib.ExitStack() as stack:
+        sock = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock = os.open(f"{name}.lock", os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _remove_stale_socket(path)
+            sock.bind(name)
+            stack.callback(path.unlink, missing_ok=True)
+            path.chmod(0o660)
+            sock.listen(_BACKLOG)
+        except BlockingIOError:
+            raise StartError(
+                f"the socket {name} is taken by a running daemon; stop it, or change `socket`"
+            ) from None
+        except OSError as error:
+            raise StartError(
+                f"cannot listen on {name}: {error.strerror or error}; set `socket` to a free path "
+                f"that this user may write"
+            ) from None
+        yield sock
+
+
+def _remove_stale_socket(path: Path) -> None:
+    if not os.path.lexists(path):
+        return
+    if not stat.S_ISSOCK(path.lstat().st_mode):
+        raise OSError("a file that is no socket is there")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(str(path)) != errno.ECONNREFUSED:
+            raise OSError("the socket is taken by another program")
+    path.unlink()
+
+
+def listen_abstract(name: str) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    sock.bind(f"\0{LOCAL_PREFIX}{name}")
+    sock.listen(_BACKLOG)
+    return sock
+
+
+def bound_address(sock: socket.socket) -> Address:
+    return Address(*sock.getsockname()[:2])
+
+
+def peer_uid(sock: socket.socket) -> int:
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("iII", credentials)[1])
+
+
+async def accept_forever(listener: socket.socket, adopt: Callable[[socket.socket], None]) -> None:
+    listener.setblocking(False)
+    loop = asyncio.get_running_loop()
+    while True:
+        try:
+            sock, _ = await loop.sock_accept(listener)
+            _tune(sock)
+            adopt(sock)
+        except OSError as error:
+            logs.warning("cannot accept a connection", error=error)
+            await asyncio.sleep(0.1)  # out of descriptors, most likely
+
+
+async def dial(family: int, where: Any) -> socket.socket:
+    sock = socket.socket(family, socket.SOCK_STREAM)
+    try:
+        sock.setblocking(False)
+        _tune(sock)
+        await asyncio.get_running_loop().sock_connect(sock, where)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def dial_tcp(address: Address) -> socket.socket:
+    """Tries each of the host's addresses in turn."""
+    try:
+        found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        found = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
+    for family, _, _, _, where in found[:-1]:
+        with contextlib.suppress(OSError):
+            return await dial(family, where)
+    return await dial(found[-1][0], found[-1][4])
+
+
+def tune_send_lane(sock: socket.socket) -> None:
+    """Keeps little unsent in the kernel, so that a new transfer gets its turn soon."""
+    if sock.family == socket.AF_UNIX:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 << 10)
+    else:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 20)
+
+
+def _tune(sock: socket.socket) -> None:
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,0 +1,182 @@
+"""The link that a receiving daemon dials: it chooses the transport and opens the lanes."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import weakref
+from collections.abc import Callable
+
+from kvxferd import _native
+from kvxferd._core import messages
+from kvxferd._core.address import Address
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.receive_table import ReceiveTable
+from kvxferd._daemon import logs, sockets
+from kvxferd._daemon.channel import Channel
+from kvxferd._daemon.node import Node, populate
+from kvxferd._daemon.peer_link import PeerLink
+
+_DIAL_SECONDS_MAX = 10.0
+
+
+class _DialError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class SourceLink(PeerLink):
+    def __init__(
+        self,
+        node: Node,
+        table: ReceiveTable,
+        address: Address,
+        forget: Callable[["SourceLink"], None],
+    ) -> None:
+        super().__init__(node, str(address))
+        self._table = table
+        self._address = address
+        self._forget = forget
+        # What waits for the link to be established.
+        self._early_messages: list[messages.Message] = []
+        self._early_streams = weakref.WeakValueDictionary[int, _native.Inbound]()
+        self._populating: dict[int, asyncio.Task[None]] = {}
+        self._dialling = asyncio.create_task(self._dial_in_time())
+
+    def listen(self, id: int, stream: _native.Inbound) -> None:
+        if self._native is None:
+            self._early_streams[id] = stream
+        else:
+            stream.listen(self._native)
+
+    def tell(self, message: messages.Message) -> None:
+        if self._channel is None:
+            self._early_messages.append(message)
+        else:
+            self._channel.send(message)
+
+    async def _dial_in_time(self) -> None:
+        seconds = min(self._node.patience.stall_seconds, _DIAL_SECONDS_MAX)
+        try:
+            await asyncio.wait_for(self._dial(), seconds)
+        except asyncio.TimeoutError:
+            self.break_off(Failure(Reason.UNREACHABLE, f"no answer in {seconds:g} s"))
+        except (OSError, UnicodeError) as error:
+            self.break_off(Failure(Reason.UNREACHABLE, _explained(error)))
+        except _DialError as error:
+            self.break_off(error.failure)
+
+    async def _dial(self) -> None:
+        config = self._node.config
+        with contextlib.ExitStack() as unused:
+            channel, welcome = await self._greet(await sockets.dial_tcp(self._address), unused)
+            transport, where = "tcp", channel.wire.socket.getpeername()
+            why = f"this daemon's transport is {config.transport}"
+            if config.transport != "tcp":
+                try:
+                    channel, welcome, where = await self._move_to_local(channel, welcome, unused)
+                    transport, why = "shm", "it is on this host"
+                except _DialError as error:
+                    why = error.failure.detail
+            if transport == "tcp" and (config.transport == "shm" or not welcome.carries):
+                whose = "this daemon" if config.transport == "shm" else "the source"
+                detail = f"transport is shm on {whose}, but {why}"
+                raise _DialError(Failure(Reason.MISMATCH, detail))
+            family = channel.wire.socket.family
+            lanes = [
+                unused.enter_context(await sockets.dial(family, where))
+                for _ in range(config.connections_per_peer)
+            ]
+            if channel.closed:
+                raise _DialError(Failure(Reason.PEER_LOST, "the connection was closed"))
+            native = self._establish(channel, transport, welcome.checksums)
+            for lane in lanes:
+                lane.send(messages.encode(messages.Join(welcome.token)), socket.MSG_NOSIGNAL)
+                native.add_receive_lane(self._node.workers, lane.fileno())
+                lane.close()
+            unused.pop_all()
+        logs.info("connected to a source", peer=self.peer, transport=transport, because=why)
+        for stream in self._early_streams.values():
+            stream.listen(native)
+        for message in self._early_messages:
+            channel.send(message)
+        self._early_messages.clear()
+
+    async def _move_to_local(
+        self, remote: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
+    ) -> tuple[Channel, messages.Welcome, str]:
+        """The socket's name is random and abstract, so reaching it proves that we share a host."""
+        if welcome.local_socket is None:
+            raise _DialError(Failure(Reason.MISMATCH, "the source's transport is tcp"))
+        where = f"\0{sockets.LOCAL_PREFIX}{welcome.local_socket}"
+        try:
+            sock = await sockets.dial(socket.AF_UNIX, where)
+        except OSError:
+            detail = "the source is on another host or in another network namespace"
+            raise _DialError(Failure(Reason.MISMATCH, detail)) from None
+        channel, welcome = await self._greet(sock, unused)
+        remote.close()
+        return channel, welcome, where
+
+    async def _greet(
+        self, sock: socket.socket, unused: contextlib.ExitStack
+    ) -> tuple[Channel, messages.Welcome]:
+        reply: asyncio.Future[messages.Message | Failure] = asyncio.Future()
+
+        def answer(outcome: messages.Message | Failure) -> None:
+            if reply.done() or not isinstance(outcome, messages.Welcome):
+                channel.close()
+            if not reply.done():
+                reply.set_result(outcome)
+
+        channel = Channel(sock, messages.FROM_SENDER, answer, answer)
+        unused.callback(channel.close)
+        channel.send(messages.Hello(messages.PEER_VERSIONS, self._node.config.checksums))
+        match await reply:
+            case messages.Welcome() as welcome if welcome.version in messages.PEER_VERSIONS:
+                return channel, welcome
+            case messages.Refused(detail):
+                raise _DialError(Failure(Reason.PROTOCOL, detail))
+            case Failure(reason, detail):
+                raise _DialError(Failure(reason, f"{detail}; is that a kvxferd's `listen` port?"))
+        raise _DialError(Failure(Reason.PROTOCOL, "it did not answer as a kvxferd daemon does"))
+
+    def _on_message(self, message: messages.Message) -> None:
+        assert self._native is not None
+        match message:
+            case messages.Fail(transfer, failure):
+                self._table.refused(self.id, transfer, failure)
+            case messages.Share(share) if self.transport == "shm":
+                self._map_share(share)
+            case messages.Unshare(share) if share in self._populating:
+                self._populating.pop(share).cancel()
+                self._native.drop_share(share)
+            case _:
+                raise messages.unexpected(message)
+
+    def _map_share(self, id: int) -> None:
+        assert self._native is not None
+        assert self._channel is not None
+        with contextlib.ExitStack() as fds:
+            fds.callback(os.close, pool_fd := self._channel.wire.take_fd())
+            fds.callback(os.close, board_fd := self._channel.wire.take_fd())
+            share = _native.Share(pool_fd, board_fd)
+        self._native.add_share(id, share)
+        self._populating[id] = asyncio.create_task(populate(share))
+        self._channel.send(messages.Shared(id))
+
+    def _on_lost(self, failure: Failure) -> None:
+        for task in (self._dialling, *self._populating.values()):
+            if task is not asyncio.current_task():
+                task.cancel()
+        self._table.link_lost(self.id, failure)
+        self._forget(self)
+
+    def _is_needed(self) -> bool:
+        return self._table.depends_on(self.id)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, ConnectionRefusedError):
+        return "the connection was refused; is `kvxferd serve` running there?"
+    return str(error)

@@ -1,0 +1,85 @@
+"""Control messages, and descriptors beside them, over a socket that never blocks."""
+
+import array
+import os
+import socket
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from kvxferd._core.messages import Grammar, Message, Parser, ProtocolError, encode
+
+_READ_BYTES = 64 << 10
+_FDS_MAX = 256  # received and not yet claimed by a message
+_FDS_SPACE = socket.CMSG_SPACE(4 * 4)
+
+
+class Wire:
+    def __init__(self, sock: socket.socket, grammar: Grammar) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.unsent_bytes = 0
+        self._parser = Parser(grammar)
+        self._outbox: deque[tuple[bytearray, list[int]]] = deque()
+        self._fds: deque[int] = deque()
+
+    def queue(self, message: Message, fds: Sequence[int] = ()) -> None:
+        """Takes copies of `fds`."""
+        if fds or not self._outbox:
+            self._outbox.append((bytearray(), [os.dup(fd) for fd in fds]))
+        data = encode(message)
+        self._outbox[-1][0].extend(data)
+        self.unsent_bytes += len(data)
+
+    def flush(self) -> bool:
+        """Sends what the socket takes now, and returns whether that was everything."""
+        while self._outbox:
+            data, fds = self._outbox[0]
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+            try:
+                sent = self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                return False
+            _close_all(fds)
+            del data[:sent]
+            self.unsent_bytes -= sent
+            if not data:
+                self._outbox.popleft()
+        return True
+
+    def read(self) -> bool:
+        """Reads once, and returns whether anything came. Raises EOFError at the end."""
+        try:
+            data, rights, _, _ = self.socket.recvmsg(
+                _READ_BYTES, _FDS_SPACE, socket.MSG_CMSG_CLOEXEC
+            )
+        except BlockingIOError:
+            return False
+        for level, kind, packed in rights:
+            if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+                self._fds.extend(array.array("i", packed))
+        if len(self._fds) > _FDS_MAX:
+            raise ProtocolError("descriptors came that no message asked for")
+        if not data:
+            raise EOFError("the connection was closed")
+        self._parser.feed(data)
+        return True
+
+    def messages(self) -> Iterator[Message]:
+        return iter(self._parser)
+
+    def take_fd(self) -> int:
+        """The next descriptor that came with a message. The caller closes it."""
+        if not self._fds:
+            raise ProtocolError("a message came without its descriptor")
+        return self._fds.popleft()
+
+    def close(self) -> None:
+        self.socket.close()
+        while self._outbox:
+            _close_all(self._outbox.pop()[1])
+        _close_all(self._fds)
+
+
+def _close_all(fds: list[int] | deque[int]) -> None:
+    while fds:
+        os.close(fds.pop())

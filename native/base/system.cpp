@@ -1,0 +1,96 @@
+#include "base/system.h"
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <csignal>
+#include <ctime>
+#include <stdexcept>
+#include <system_error>
+
+namespace kvxferd {
+
+namespace {
+constexpr int64_t kSecondNs = 1'000'000'000;
+constexpr int kMadvisePopulateRead = 22;  // missing from the headers of glibc before 2.35
+}  // namespace
+
+int64_t now_ns() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * kSecondNs + now.tv_nsec;
+}
+
+void throw_errno(const std::string& attempt) {
+  throw std::system_error(errno, std::generic_category(), attempt);
+}
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  return std::thread([name, body = std::move(body)] {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    pthread_setname_np(pthread_self(), name);
+    body();
+  });
+}
+
+void futex_wait(const std::atomic<uint32_t>& word, uint32_t seen, int64_t timeout_ns) {
+  const timespec timeout{timeout_ns / kSecondNs, timeout_ns % kSecondNs};
+  syscall(SYS_futex, &word, FUTEX_WAIT, seen, &timeout, nullptr, 0);
+}
+
+void futex_wake(const std::atomic<uint32_t>& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+Fd::Fd(int fd, const char* attempt) : fd_(fd) {
+  if (fd < 0) throw_errno(attempt);
+}
+
+Fd Fd::copy_of(int fd) { return Fd(fcntl(fd, F_DUPFD_CLOEXEC, 0), "copying a descriptor"); }
+
+void Fd::close() {
+  if (fd_ >= 0) ::close(std::exchange(fd_, -1));
+}
+
+Bell::Bell() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd") {}
+
+void Bell::ring() const { eventfd_write(fd(), 1); }
+
+void Bell::clear() const {
+  eventfd_t rings;
+  eventfd_read(fd(), &rings);
+}
+
+Mapping::Mapping(int fd, Access access) {
+  const int seals = fcntl(fd, F_GET_SEALS);
+  if (seals < 0 || !(seals & F_SEAL_SHRINK)) {
+    throw std::invalid_argument("shared memory must be a memfd that is sealed against shrinking");
+  }
+  struct stat status;
+  if (fstat(fd, &status) != 0) throw_errno("sizing shared memory");
+  size_ = static_cast<size_t>(status.st_size);
+  const int protection = access == Access::kWrite ? PROT_READ | PROT_WRITE : PROT_READ;
+  void* address = mmap(nullptr, size_, protection, MAP_SHARED, fd, 0);
+  if (address == MAP_FAILED) throw_errno("mapping " + std::to_string(size_) + " bytes");
+  data_ = static_cast<std::byte*>(address);
+  madvise(data_, size_, MADV_DONTDUMP);  // KV is users' prompts
+}
+
+Mapping::~Mapping() { munmap(data_, size_); }
+
+void Mapping::populate(size_t offset, size_t bytes) const {
+  if (offset < size_)
+    madvise(data_ + offset, std::min(bytes, size_ - offset), kMadvisePopulateRead);
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,212 @@
+// kvxferd._native. Its stub, kvxferd/_native.pyi, documents the Python view.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <system_error>
+#include <tuple>
+
+#include "signals/client.h"
+#include "signals/readers.h"
+#include "transfer/inbound.h"
+#include "transfer/outbound.h"
+
+namespace py = pybind11;
+
+namespace kvxferd {
+namespace {
+
+template <typename T>
+using Shared = py::class_<T, std::shared_ptr<T>>;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Python passes small records as tuples.
+template <typename Record, typename... Fields>
+std::vector<Record> records(const std::vector<std::tuple<Fields...>>& rows) {
+  std::vector<Record> out;
+  out.reserve(rows.size());
+  for (const auto& row : rows) {
+    out.push_back(std::apply([](const auto&... fields) { return Record{fields...}; }, row));
+  }
+  return out;
+}
+
+template <typename Record, typename Row>
+std::vector<std::vector<Record>> nested_records(const std::vector<std::vector<Row>>& groups) {
+  std::vector<std::vector<Record>> out;
+  for (const auto& rows : groups) out.push_back(records<Record>(rows));
+  return out;
+}
+
+using ChunkRows = std::vector<std::tuple<int32_t, int32_t, int32_t>>;
+using SiteRows = std::vector<std::tuple<uint64_t, uint32_t>>;
+using SpanRows =
+    std::vector<std::tuple<uint32_t, uint32_t, uint64_t, uint32_t, uint32_t, uint32_t>>;
+using BindingRows = std::vector<std::tuple<std::shared_ptr<Outbound>, uint32_t>>;
+
+template <typename Stream>
+std::pair<bool, double> progress_of(const Stream& stream) {
+  const Progress progress = stream.progress();
+  return {progress.ready, progress.at_ns * 1e-9};
+}
+
+void bind_board(py::module_& m) {
+  m.attr("BOARD_BYTES") = Board::kBytes;
+  m.attr("CELL_COUNT") = kCellCount;
+  m.attr("LAYERS_MAX") = kLayersMax;
+  Shared<Board>(m, "Board")
+      .def(py::init([](int fd) { return std::make_shared<Board>(fd, Access::kWrite); }))
+      .def("open", [](Board& b, uint32_t cell, uint64_t ticket) { b.cell(cell).open(ticket); })
+      .def("reissue",
+           [](Board& b, uint32_t cell, uint64_t ticket) { b.cell(cell).reissue(ticket); })
+      .def("revoke", [](Board& b, uint32_t cell) { return b.cell(cell).revoke(); })
+      .def("complete", [](Board& b, uint32_t cell) { return b.cell(cell).complete(); })
+      .def("has_layer",
+           [](Board& b, uint32_t cell, uint32_t layer) {
+             return layer < kLayersMax && b.cell(cell).has_layer(layer);
+           })
+      .def("announce_end", [](Board& b, uint32_t cell) { b.cell(cell).announce_end(); })
+      .def("changes", [](Board& b, uint32_t cell,
+                         bool per_layer) { return b.cell(cell).changes(per_layer).load(); })
+      .def(
+          "wait",
+          [](Board& b, uint32_t cell, bool per_layer, uint32_t seen, double seconds) {
+            futex_wait(b.cell(cell).changes(per_layer), seen, static_cast<int64_t>(seconds * 1e9));
+          },
+          WithoutGil());
+}
+
+void bind_hub(py::module_& m) {
+  py::enum_<EventKind>(m, "EventKind")
+      .value("COMPLETE", EventKind::kComplete)
+      .value("DAMAGED", EventKind::kDamaged)
+      .value("INVALID", EventKind::kInvalid)
+      .value("LINK_CLOSED", EventKind::kLinkClosed)
+      .value("LINK_DAMAGED", EventKind::kLinkDamaged);
+  m.attr("DELAY_BOUNDS_US") = Histogram::kBoundsUs;
+  py::class_<Stats>(m, "Stats")
+      .def_readonly("sent_bytes", &Stats::sent_bytes)
+      .def_readonly("received_bytes", &Stats::received_bytes)
+      .def_readonly("stale_frames", &Stats::stale_frames)
+      .def_readonly("signals_read", &Stats::signals_read)
+      .def_readonly("signals_ignored", &Stats::signals_ignored)
+      .def_readonly("signals_malformed", &Stats::signals_malformed)
+      .def_property_readonly("delay_counts", [](const Stats& s) { return s.signal_to_send.counts; })
+      .def_property_readonly("delay_seconds",
+                             [](const Stats& s) { return s.signal_to_send.sum_ns * 1e-9; });
+  Shared<Hub>(m, "Hub")
+      .def(py::init<uint64_t>())
+      .def("fileno", [](Hub& hub) { return hub.bell.fd(); })
+      .def("stats", &Hub::read_stats)
+      .def("take_events", [](Hub& hub) {
+        py::list out;
+        for (const Event& event : hub.take_events()) {
+          out.append(py::make_tuple(event.kind, event.subject, event.detail));
+        }
+        return out;
+      });
+  py::class_<Workers>(m, "Workers")
+      .def(py::init<uint32_t>())
+      .def("stop", &Workers::stop, WithoutGil());
+}
+
+void bind_links(py::module_& m) {
+  py::enum_<Carriage>(m, "Carriage")
+      .value("CHECKED", Carriage::kChecked)
+      .value("UNCHECKED", Carriage::kUnchecked)
+      .value("REFERENCE", Carriage::kReference);
+  Shared<Share>(m, "Share")
+      .def(py::init<int, int>())
+      .def_property_readonly("size", [](Share& share) { return share.pool.size(); })
+      .def(
+          "populate", [](Share& share, size_t at, size_t bytes) { share.pool.populate(at, bytes); },
+          WithoutGil());
+  Shared<Link>(m, "Link")
+      .def(py::init<std::shared_ptr<Hub>, uint64_t, Carriage>())
+      .def("add_send_lane", &Link::add_send_lane)
+      .def("add_receive_lane", &Link::add_receive_lane)
+      .def("add_share", &Link::add_share)
+      .def("drop_share", &Link::drop_share, WithoutGil())
+      .def("close", &Link::close, WithoutGil());
+}
+
+void bind_streams(py::module_& m) {
+  Shared<Pool>(m, "Pool")
+      .def(py::init([](int fd, std::shared_ptr<Board> board, uint32_t blocks,
+                       const std::vector<SiteRows>& sites) {
+        return std::make_shared<Pool>(fd, std::move(board), blocks, nested_records<Site>(sites));
+      }))
+      .def_property_readonly("size", [](Pool& pool) { return pool.mapping().size(); })
+      .def(
+          "populate",
+          [](Pool& pool, size_t at, size_t bytes) { pool.mapping().populate(at, bytes); },
+          WithoutGil());
+  py::class_<Plan>(m, "Plan").def(
+      py::init([](uint32_t tokens, uint32_t block_tokens, const std::vector<SpanRows>& planes) {
+        return Plan(tokens, block_tokens, nested_records<Span>(planes));
+      }));
+  Shared<Outbound>(m, "Outbound")
+      .def(py::init<std::shared_ptr<Hub>, std::shared_ptr<Pool>, uint32_t, uint64_t, BlockTable,
+                    uint32_t>())
+      .def("extend", &Outbound::extend)
+      .def("start", &Outbound::start)
+      .def("close", &Outbound::close)
+      .def("progress", &progress_of<Outbound>)
+      .def("written_at", [](const Outbound& stream) { return stream.written_ns() * 1e-9; });
+  Shared<Inbound>(m, "Inbound")
+      .def(py::init<std::shared_ptr<Hub>, uint64_t, std::shared_ptr<Pool>, uint32_t, uint64_t,
+                    BlockTable, Plan>())
+      .def("listen", &Inbound::listen)
+      .def("close", &Inbound::close)
+      .def("progress", &progress_of<Inbound>);
+}
+
+void bind_signals(py::module_& m) {
+  Shared<Steps>(m, "Steps")
+      .def(py::init<std::shared_ptr<Hub>>())
+      .def("declare",
+           [](Steps& steps, uint64_t step, uint32_t layers, const BindingRows& bindings,
+              const ChunkRows& chunks) {
+             steps.declare(step, layers, records<Binding>(bindings), records<Chunk>(chunks));
+           })
+      .def("end", &Steps::end)
+      .def("in_doubt", &Steps::in_doubt);
+  py::class_<QueueReader>(m, "QueueReader")
+      .def(py::init<std::shared_ptr<Steps>, std::shared_ptr<Board>, int, uint64_t>())
+      .def("close", &QueueReader::close, WithoutGil());
+  py::class_<CounterReader>(m, "CounterReader")
+      .def(py::init<std::shared_ptr<Steps>, int, int>())
+      .def("follow", &CounterReader::follow)
+      .def("unfollow", &CounterReader::unfollow)
+      .def("close", &CounterReader::close, WithoutGil());
+  py::class_<Signaller>(m, "Signaller")
+      .def(py::init([](int queue, uint64_t step, uint32_t layers, const ChunkRows& chunks) {
+        return std::make_unique<Signaller>(queue, step, layers, records<Chunk>(chunks));
+      }))
+      .def("signal", &Signaller::signal)
+      .def("all_sent", &Signaller::all_sent);
+  py::class_<QueueGuard>(m, "QueueGuard")
+      .def(py::init<std::shared_ptr<Board>, int>())
+      .def("close", &QueueGuard::close, WithoutGil());
+  m.def("send_barrier", &send_barrier);
+}
+
+}  // namespace
+}  // namespace kvxferd
+
+PYBIND11_MODULE(_native, m) {
+  using namespace kvxferd;
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const std::system_error& error) {
+      py::set_error(PyExc_OSError, py::make_tuple(error.code().value(), error.what()));
+    }
+  });
+  m.def("kernels",
+        [] { return std::pair(crc_kernels().front().name, store_kernels().front().name); });
+  bind_board(m);
+  bind_hub(m);
+  bind_links(m);
+  bind_streams(m);
+  bind_signals(m);
+}

@@ -1,0 +1,91 @@
+#include "kernels/copy.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace kvxferd {
+namespace {
+
+constexpr size_t kLine = 64;
+
+void copy_lines_portable(std::byte* to, const std::byte* from, size_t lines) {
+  std::memcpy(to, from, lines * kLine);
+}
+
+#if defined(__x86_64__)
+
+void copy_lines_sse2(std::byte* to, const std::byte* from, size_t lines) {
+  auto* out = reinterpret_cast<__m128i*>(to);
+  const auto* in = reinterpret_cast<const __m128i*>(from);
+  for (size_t i = 0; i < 4 * lines; ++i) _mm_stream_si128(out + i, _mm_loadu_si128(in + i));
+}
+
+[[gnu::target("avx2")]] void copy_lines_avx2(std::byte* to, const std::byte* from, size_t lines) {
+  auto* out = reinterpret_cast<__m256i*>(to);
+  const auto* in = reinterpret_cast<const __m256i*>(from);
+  for (size_t i = 0; i < 2 * lines; i += 2) {
+    _mm256_stream_si256(out + i, _mm256_loadu_si256(in + i));
+    _mm256_stream_si256(out + i + 1, _mm256_loadu_si256(in + i + 1));
+  }
+}
+
+#endif
+
+std::vector<StoreKernel> supported_kernels() {
+  std::vector<StoreKernel> kernels;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2")) kernels.push_back({"avx2", copy_lines_avx2});
+  kernels.push_back({"sse2", copy_lines_sse2});
+#endif
+  kernels.push_back({"portable", copy_lines_portable});
+  return kernels;
+}
+
+void store(std::byte* to, const std::byte* from, size_t bytes, const StoreKernel& kernel) {
+  const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
+  const size_t lines = (bytes - head) / kLine;
+  const size_t tail_at = head + lines * kLine;
+  if (head > 0) std::memcpy(to, from, head);
+  kernel.copy_lines(to + head, from + head, lines);
+  if (tail_at < bytes) std::memcpy(to + tail_at, from + tail_at, bytes - tail_at);
+}
+
+}  // namespace
+
+std::span<const StoreKernel> store_kernels() {
+  static const std::vector<StoreKernel> kernels = supported_kernels();
+  return kernels;
+}
+
+void gather(std::byte* buffer, const std::byte* pool, std::span<const Run> runs) {
+  for (const Run& run : runs) {
+    std::memcpy(buffer, pool + run.offset, run.bytes);
+    buffer += run.bytes;
+  }
+}
+
+void scatter(std::byte* to, std::span<const Run> to_runs, const std::byte* from,
+             std::span<const Run> from_runs, const StoreKernel& kernel) {
+  auto next_source = from_runs.begin();
+  Run source{};
+  for (Run target : to_runs) {
+    while (target.bytes > 0) {
+      if (source.bytes == 0) source = *next_source++;
+      const uint64_t bytes = std::min(target.bytes, source.bytes);
+      store(to + target.offset, from + source.offset, bytes, kernel);
+      target = {target.offset + bytes, target.bytes - bytes};
+      source = {source.offset + bytes, source.bytes - bytes};
+    }
+  }
+#if defined(__x86_64__)
+  _mm_sfence();  // ordinary fences do not order non-temporal stores
+#endif
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,159 @@
+#include "kernels/crc32c.h"
+
+#include <array>
+#include <cstring>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace kvxferd {
+namespace {
+
+// Polynomials are bit-reflected, as in the CRC itself: bit 31 is x^0.
+constexpr uint32_t kPolynomial = 0x82F63B78;
+
+constexpr uint32_t times_x(uint32_t value) { return value >> 1 ^ (value & 1 ? kPolynomial : 0); }
+
+uint64_t load64(const std::byte* at) {
+  uint64_t word;
+  std::memcpy(&word, at, sizeof word);
+  return word;
+}
+
+// kTables[k][b] is the remainder of byte b followed by k zero bytes.
+constexpr auto kTables = [] {
+  std::array<std::array<uint32_t, 256>, 8> tables{};
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    uint32_t value = byte;
+    for (auto& table : tables) {
+      for (int bit = 0; bit < 8; ++bit) value = times_x(value);
+      table[byte] = value;
+    }
+  }
+  return tables;
+}();
+
+uint32_t extend_portable(uint32_t crc, const std::byte* data, size_t bytes) {
+  uint32_t state = ~crc;
+  for (; bytes >= 8; data += 8, bytes -= 8) {
+    const uint64_t word = load64(data) ^ state;
+    state = 0;
+    for (int i = 0; i < 8; ++i) state ^= kTables[7 - i][word >> (8 * i) & 0xFF];
+  }
+  for (; bytes > 0; ++data, --bytes) {
+    state = state >> 8 ^ kTables[0][(state ^ std::to_integer<uint32_t>(*data)) & 0xFF];
+  }
+  return ~state;
+}
+
+#if defined(__x86_64__)
+
+// The factor that moves a value `bits` further from the end of the message. A carry-less multiply
+// of reflected operands and the reduction after it supply the other 33 powers of x.
+constexpr uint32_t shift_factor(size_t bits) {
+  uint32_t value = 0x80000000;
+  for (size_t i = 0; i < bits - 33; ++i) value = times_x(value);
+  return value;
+}
+
+// The state after `kBytes` more zero bytes.
+template <size_t kBytes>
+[[gnu::target("sse4.2,pclmul")]] uint64_t advance(uint64_t state) {
+  static constexpr uint32_t kFactor = shift_factor(8 * kBytes);
+  const __m128i product =
+      _mm_clmulepi64_si128(_mm_cvtsi64_si128(state), _mm_cvtsi64_si128(kFactor), 0);
+  return _mm_crc32_u64(0, _mm_cvtsi128_si64(product));
+}
+
+// The crc32 instruction takes three cycles but starts one per cycle, so three strands run at once.
+[[gnu::target("sse4.2,pclmul")]] uint32_t extend_sse42(uint32_t crc, const std::byte* data,
+                                                       size_t bytes) {
+  constexpr size_t kStrand = 336;
+  uint64_t state = ~crc;
+  for (; bytes >= 3 * kStrand; data += 3 * kStrand, bytes -= 3 * kStrand) {
+    uint64_t second = 0, third = 0;
+    for (size_t at = 0; at < kStrand; at += 8) {
+      state = _mm_crc32_u64(state, load64(data + at));
+      second = _mm_crc32_u64(second, load64(data + kStrand + at));
+      third = _mm_crc32_u64(third, load64(data + 2 * kStrand + at));
+    }
+    state = advance<2 * kStrand>(state) ^ advance<kStrand>(second) ^ third;
+  }
+  for (; bytes >= 8; data += 8, bytes -= 8) state = _mm_crc32_u64(state, load64(data));
+  for (; bytes > 0; ++data, --bytes) state = _mm_crc32_u8(state, std::to_integer<uint8_t>(*data));
+  return ~static_cast<uint32_t>(state);
+}
+
+#define KVXFERD_VPCLMUL gnu::target("avx2,vpclmulqdq,sse4.2,pclmul")
+
+// Moves both 128-bit halves of `value` on by `kBytes`, and adds the data that lies there.
+template <size_t kBytes>
+[[KVXFERD_VPCLMUL]] __m256i fold(__m256i value, __m256i data) {
+  static constexpr int64_t kLow = shift_factor(8 * kBytes + 64), kHigh = shift_factor(8 * kBytes);
+  const __m256i factors = _mm256_set_epi64x(kHigh, kLow, kHigh, kLow);
+  return _mm256_clmulepi64_epi128(value, factors, 0x00) ^
+         _mm256_clmulepi64_epi128(value, factors, 0x11) ^ data;
+}
+
+[[KVXFERD_VPCLMUL]] __m256i load256(const std::byte* at) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
+}
+
+// The multiplier and the crc32 unit work side by side: in each page, the first half is folded with
+// carry-less multiplies while four crc32 strands take the second.
+[[KVXFERD_VPCLMUL]] uint32_t extend_vpclmul(uint32_t crc, const std::byte* data, size_t bytes) {
+  constexpr size_t kPage = 4096, kHalf = kPage / 2, kStrand = kHalf / 4, kRounds = kHalf / 128;
+  uint64_t state = ~crc;
+  for (; bytes >= kPage; data += kPage, bytes -= kPage) {
+    __m256i folded[4] = {};
+    uint64_t strands[4] = {};
+#pragma GCC unroll 16
+    for (size_t round = 0; round < kRounds; ++round) {
+#pragma GCC unroll 4
+      for (size_t i = 0; i < 4; ++i) {
+        const __m256i next = load256(data + 128 * round + 32 * i);
+        folded[i] = round == 0 ? next : fold<128>(folded[i], next);
+#pragma GCC unroll 4
+        for (size_t s = 0; s < 4; ++s) {
+          const std::byte* word = data + kHalf + s * kStrand + 32 * round + 8 * i;
+          strands[s] = _mm_crc32_u64(strands[s], load64(word));
+        }
+      }
+    }
+    const __m256i rest = fold<64>(fold<32>(folded[0], folded[1]), fold<32>(folded[2], folded[3]));
+    uint64_t half = _mm_crc32_u64(0, _mm256_extract_epi64(rest, 0));
+    half = _mm_crc32_u64(half, _mm256_extract_epi64(rest, 1));
+    half = _mm_crc32_u64(half, _mm256_extract_epi64(rest, 2));
+    half = _mm_crc32_u64(half, _mm256_extract_epi64(rest, 3));
+    state = advance<kPage>(state) ^ advance<kHalf>(half) ^ advance<3 * kStrand>(strands[0]) ^
+            advance<2 * kStrand>(strands[1]) ^ advance<kStrand>(strands[2]) ^ strands[3];
+  }
+  return extend_sse42(~static_cast<uint32_t>(state), data, bytes);
+}
+
+#endif
+
+std::vector<CrcKernel> supported_kernels() {
+  std::vector<CrcKernel> kernels;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul")) {
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
+      kernels.push_back({"vpclmulqdq", extend_vpclmul});
+    }
+    kernels.push_back({"sse4.2", extend_sse42});
+  }
+#endif
+  kernels.push_back({"portable", extend_portable});
+  return kernels;
+}
+
+}  // namespace
+
+std::span<const CrcKernel> crc_kernels() {
+  static const std::vector<CrcKernel> kernels = supported_kernels();
+  return kernels;
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,81 @@
+#include "signals/client.h"
+
+#include <sys/msg.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace kvxferd {
+
+namespace {
+// The sender waits for at most twice this, once, when the daemon falls silent.
+constexpr int64_t kPatienceNs = 50'000'000;
+constexpr int64_t kDrainIntervalNs = 1'000'000;
+}  // namespace
+
+Signaller::Signaller(int queue, uint64_t step, uint32_t layers, const Chunks& chunks)
+    : queue_(queue), layers_(layers) {
+  if (layers > kLayersMax) throw std::invalid_argument("a step has too many layers");
+  message_.type = kStepTypeBase + step;
+  message_.count = std::min<size_t>(chunks.size(), kChunksMax);
+  std::copy_n(chunks.begin(), message_.count, message_.chunks);
+}
+
+void Signaller::signal(uint32_t layer) {
+  if (layer >= layers_) throw std::invalid_argument("no such layer");
+  if (!called_[layer]) unsent_.push_back(layer);
+  called_.set(layer);
+  auto next = unsent_.begin();
+  for (; next != unsent_.end(); ++next, ++sent_) {
+    message_.layer = *next;
+    if (msgsnd(queue_, &message_, LayerMessage::payload_bytes(message_.count), IPC_NOWAIT) != 0)
+      break;
+  }
+  unsent_.erase(unsent_.begin(), next);
+}
+
+bool send_barrier(int queue, uint64_t attachment, uint64_t step) {
+  const BarrierMessage barrier{BarrierMessage::kType, attachment, step};
+  return msgsnd(queue, &barrier, BarrierMessage::kPayloadBytes, IPC_NOWAIT) == 0;
+}
+
+QueueGuard::QueueGuard(std::shared_ptr<Board> board, int queue)
+    : board_(std::move(board)), queue_(queue), owner_(getpid()) {
+  thread_ = start_thread("kvxferd-guard", [this] { run(); });
+}
+
+void QueueGuard::close() {
+  if (stopping_.exchange(1)) return;
+  if (getpid() != owner_) return thread_.detach();  // a forked child has no such thread
+  futex_wake(stopping_);
+  thread_.join();
+}
+
+void QueueGuard::run() {
+  uint64_t read_before = 0;
+  bool backed_up = false, draining = false;
+  for (;;) {
+    futex_wait(stopping_, 0, draining ? kDrainIntervalNs : kPatienceNs);
+    if (stopping_) return;
+    const uint64_t read = board_->messages_read().load();
+    // Draining ends by itself: a reader that is back in msgrcv gets the next message first.
+    draining = (draining || backed_up) && read == read_before;
+    if (draining) drain();
+    backed_up = !draining && queue_has_messages();
+    read_before = read;
+  }
+}
+
+bool QueueGuard::queue_has_messages() const {
+  msqid_ds status;
+  return msgctl(queue_, IPC_STAT, &status) == 0 && status.msg_qnum > 0;
+}
+
+void QueueGuard::drain() const {
+  long type;
+  for (int i = 0; i < 1024 && msgrcv(queue_, &type, 0, 0, IPC_NOWAIT | MSG_NOERROR) >= 0; ++i) {
+  }
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,94 @@
+#include "signals/steps.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace kvxferd {
+
+void Steps::declare(uint64_t step, uint32_t layers, std::vector<Binding> bindings, Chunks chunks) {
+  Wakeups wakeups;
+  std::lock_guard lock(hub_->mutex);
+  if (step <= last_declared_) throw std::invalid_argument("steps are declared out of order");
+  if (layers > kLayersMax) throw std::invalid_argument("a step has too many layers");
+  if (open_.size() >= kOpenMax) throw std::invalid_argument("too many steps are open");
+  last_declared_ = step;
+  if (!bindings.empty()) open_[step] = {layers, std::move(bindings), {}};
+  if (const auto early = early_.find(step); early != early_.end()) {
+    write(step, early->second, wakeups);
+  }
+  early_.erase(early_.begin(), early_.upper_bound(step));
+  if (chunks.empty()) return;
+  if (const auto reached = pairing_.declare(step, std::move(chunks))) advance(*reached, wakeups);
+}
+
+void Steps::end(uint64_t step) {
+  Wakeups wakeups;
+  std::lock_guard lock(hub_->mutex);
+  write(step, ~Layers{}, wakeups);
+}
+
+bool Steps::in_doubt() const {
+  std::lock_guard lock(hub_->mutex);
+  return pairing_.in_doubt();
+}
+
+void Steps::own_signal(uint64_t step, uint32_t layer) {
+  if (layer >= kLayersMax) return count_malformed();
+  Wakeups wakeups;
+  std::lock_guard lock(hub_->mutex);
+  ++hub_->stats.signals_read;
+  if (step <= last_declared_) {
+    write(step, Layers{}.set(layer), wakeups);
+  } else if (early_.size() < kEarlyMax || early_.contains(step)) {
+    early_[step].set(layer);
+  } else {
+    ++hub_->stats.signals_ignored;
+  }
+}
+
+void Steps::foreign_signal(uint32_t counter, Chunks chunks) {
+  Wakeups wakeups;
+  std::lock_guard lock(hub_->mutex);
+  ++hub_->stats.signals_read;
+  if (chunks.empty()) return;
+  if (const auto reached = pairing_.signal(counter, std::move(chunks))) advance(*reached, wakeups);
+  if (pairing_.in_doubt()) ++hub_->stats.signals_ignored;
+}
+
+void Steps::barrier(uint64_t step) {
+  std::lock_guard lock(hub_->mutex);
+  pairing_.barrier(step);
+}
+
+void Steps::counter_reached(Reached reached) {
+  Wakeups wakeups;
+  std::lock_guard lock(hub_->mutex);
+  ++hub_->stats.signals_read;
+  advance(reached, wakeups);
+}
+
+void Steps::count_malformed() {
+  std::lock_guard lock(hub_->mutex);
+  ++hub_->stats.signals_malformed;
+}
+
+void Steps::advance(Reached reached, Wakeups& wakeups) {
+  write(reached.step, ~(~Layers{} << reached.layers), wakeups);
+}
+
+void Steps::write(uint64_t number, Layers layers, Wakeups& wakeups) {
+  const auto found = open_.find(number);
+  if (found == open_.end()) return;
+  Step& step = found->second;
+  const int64_t now = now_ns();
+  for (uint32_t layer = 0; layer < step.layers; ++layer) {
+    if (!layers[layer] || step.written[layer]) continue;
+    step.written.set(layer);
+    for (const Binding& binding : step.bindings) {
+      binding.stream->mark(layer, binding.tokens, now, wakeups);
+    }
+  }
+  if (step.written.count() == step.layers) open_.erase(found);
+}
+
+}  // namespace kvxferd

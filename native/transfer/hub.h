@@ -1,0 +1,108 @@
+// What the daemon's native threads share with each other and with its Python.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/system.h"
+
+namespace kvxferd {
+
+enum class EventKind {
+  kComplete,     // a receive has every byte
+  kDamaged,      // a frame of a receive failed its checksum
+  kInvalid,      // a frame of a receive contradicts its plan
+  kLinkClosed,   // a lane ended
+  kLinkDamaged,  // a lane lost its framing
+};
+
+struct Event {
+  EventKind kind;
+  uint64_t subject;  // a transfer's id or a link's
+  std::string detail;
+};
+
+// Whether a transfer has bytes that should be moving, and when it last got anywhere.
+struct Progress {
+  bool ready;
+  int64_t at_ns;
+};
+
+struct Histogram {
+  static constexpr std::array<int64_t, 12> kBoundsUs = {
+      25, 50, 100, 250, 500, 1'000, 2'500, 10'000, 50'000, 250'000, 1'000'000, 10'000'000};
+
+  void observe(int64_t ns) {
+    ++counts[std::ranges::lower_bound(kBoundsUs, ns / 1000) - kBoundsUs.begin()];
+    sum_ns += ns;
+  }
+
+  std::array<uint64_t, kBoundsUs.size() + 1> counts{};
+  int64_t sum_ns = 0;
+};
+
+struct Stats {
+  // KV bytes, indexed by whether they went by reference.
+  std::array<uint64_t, 2> sent_bytes{};
+  std::array<uint64_t, 2> received_bytes{};
+  uint64_t stale_frames = 0;
+  uint64_t signals_read = 0;
+  uint64_t signals_ignored = 0;
+  uint64_t signals_malformed = 0;
+  Histogram signal_to_send;
+};
+
+// Gives each frame its turn on a link of limited rate, first come first served.
+class RateLimit {
+ public:
+  explicit RateLimit(uint64_t bytes_per_second) : rate_(bytes_per_second) {}
+
+  // Keeps a frame near 5 ms of the link, so that transfers take turns on a slow one too.
+  uint64_t frame_bytes(uint64_t wanted) const {
+    return rate_ == 0 ? wanted : std::min(wanted, std::max<uint64_t>(rate_ / 200 & ~4095, 4096));
+  }
+  // Returns the time at which these bytes may go.
+  int64_t reserve(uint64_t bytes, int64_t now) {
+    if (rate_ == 0) return now;
+    free_at_ns_ = std::max(free_at_ns_, now - kCreditNs) + bytes * 1'000'000'000 / rate_;
+    return free_at_ns_;
+  }
+
+ private:
+  // Makes up for timers that fire late. It is also the largest burst.
+  static constexpr int64_t kCreditNs = 5'000'000;
+
+  uint64_t rate_;  // 0: no limit
+  int64_t free_at_ns_ = 0;
+};
+
+// One mutex guards the bookkeeping of every link, stream and step. It is never held across a copy,
+// a checksum or a system call, so whoever takes it (the queue reader above all) waits for no I/O.
+struct Hub {
+  explicit Hub(uint64_t send_bytes_per_second) : rate(send_bytes_per_second) {}
+
+  std::vector<Event> take_events() {
+    bell.clear();
+    std::lock_guard lock(mutex);
+    return std::exchange(events, {});
+  }
+  Stats read_stats() {
+    std::lock_guard lock(mutex);
+    return stats;
+  }
+
+  std::mutex mutex;
+  std::condition_variable copy_finished;
+  std::vector<Event> events;  // at most one per open receive and one per link
+  Bell bell;                  // rung after adding an event
+  Stats stats;
+  RateLimit rate;
+};
+
+}  // namespace kvxferd

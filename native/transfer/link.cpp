@@ -1,0 +1,86 @@
+#include "transfer/link.h"
+
+#include <algorithm>
+
+#include "transfer/receive_lane.h"
+#include "transfer/send_lane.h"
+
+namespace kvxferd {
+
+void Link::add_send_lane(Workers& workers, int socket) {
+  adopt(std::make_shared<SendLane>(workers.next(), Fd::copy_of(socket), shared_from_this()));
+}
+
+void Link::add_receive_lane(Workers& workers, int socket) {
+  adopt(std::make_shared<ReceiveLane>(workers.next(), Fd::copy_of(socket), shared_from_this()));
+}
+
+void Link::adopt(const std::shared_ptr<Lane>& lane) {
+  {
+    std::lock_guard lock(hub_->mutex);
+    if (ended_) return;
+    lanes_.push_back(lane);
+  }
+  lane->wake();
+}
+
+void Link::add_share(uint64_t id, std::shared_ptr<Share> share) {
+  std::lock_guard lock(hub_->mutex);
+  shares[id].swap(share);
+}
+
+void Link::drop_share(uint64_t id) {
+  decltype(shares)::node_type unmapped_after_the_unlock;
+  std::lock_guard lock(hub_->mutex);
+  unmapped_after_the_unlock = shares.extract(id);
+}
+
+void Link::close() {
+  decltype(shares) unmapped_after_the_unlock;
+  decltype(lanes_) lanes;
+  {
+    std::lock_guard lock(hub_->mutex);
+    ended_ = true;
+    unmapped_after_the_unlock.swap(shares);
+    lanes.swap(lanes_);
+    idle_lanes_.clear();
+    queue_.clear();
+    inbound.clear();
+  }
+  for (const auto& lane : lanes) lane->close();
+}
+
+void Link::report(EventKind kind, const std::string& detail) {
+  {
+    std::lock_guard lock(hub_->mutex);
+    if (std::exchange(ended_, true)) return;
+    hub_->events.push_back({kind, id_, detail});
+  }
+  hub_->bell.ring();
+}
+
+void Link::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
+  if (ended_) return;
+  queue_.push_back(std::move(stream));
+  recruit(wakeups);
+}
+
+std::shared_ptr<Outbound> Link::dequeue(const std::shared_ptr<Lane>& lane) {
+  std::erase(idle_lanes_, lane);
+  if (ended_) return nullptr;
+  if (queue_.empty()) {
+    idle_lanes_.push_back(lane);
+    return nullptr;
+  }
+  auto stream = std::move(queue_.front());
+  queue_.pop_front();
+  return stream;
+}
+
+void Link::recruit(Wakeups& wakeups) {
+  if (queue_.empty() || idle_lanes_.empty()) return;
+  wakeups.add(std::move(idle_lanes_.back()));
+  idle_lanes_.pop_back();
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,86 @@
+// The lanes between one sending daemon and one receiving daemon, and the streams that use them.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "base/board.h"
+#include "transfer/hub.h"
+#include "transfer/worker.h"
+
+namespace kvxferd {
+
+class Inbound;
+class Outbound;
+
+// How KV crosses a link.
+enum class Carriage {
+  kChecked,    // in the frames, with a checksum
+  kUnchecked,  // in the frames; only the header and the pieces have one
+  kReference,  // the frames point into a share
+};
+
+// A sending engine's memory as a daemon on the same host sees it.
+struct Share {
+  Share(int pool_fd, int board_fd) : pool(pool_fd, Access::kRead), board(board_fd, Access::kRead) {}
+
+  Mapping pool;
+  Board board;
+};
+
+class Link : public std::enable_shared_from_this<Link> {
+ public:
+  Link(std::shared_ptr<Hub> hub, uint64_t id, Carriage carriage)
+      : hub_(std::move(hub)), id_(id), carriage_(carriage) {}
+
+  // Both take a copy of the descriptor.
+  void add_send_lane(Workers& workers, int socket);
+  void add_receive_lane(Workers& workers, int socket);
+
+  void add_share(uint64_t id, std::shared_ptr<Share> share);
+  void drop_share(uint64_t id);
+  void close();
+
+  Hub& hub() const { return *hub_; }
+  uint64_t id() const { return id_; }
+  bool by_reference() const { return carriage_ == Carriage::kReference; }
+  // How many bytes of a frame's body its checksum covers.
+  size_t checked_bytes(const FrameHeader& header) const {
+    return header.pieces_bytes() + (carriage_ == Carriage::kUnchecked ? 0 : header.payload_bytes);
+  }
+
+  // Tells Python, once, that the link is of no more use.
+  void report(EventKind kind, const std::string& detail);
+
+  // When a socket last took bytes.
+  std::atomic<int64_t> moved_ns = 0;
+
+  // The rest needs the hub's lock.
+
+  // Streams with bytes to send take turns, a frame each.
+  void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups);
+  // Returns null if none has any, and then wakes `lane` when one does.
+  std::shared_ptr<Outbound> dequeue(const std::shared_ptr<Lane>& lane);
+  // Brings in one more lane if there is work left for it.
+  void recruit(Wakeups& wakeups);
+  size_t lane_count() const { return lanes_.size(); }
+
+  std::unordered_map<uint64_t, std::shared_ptr<Inbound>> inbound;
+  std::unordered_map<uint64_t, std::shared_ptr<Share>> shares;
+
+ private:
+  void adopt(const std::shared_ptr<Lane>& lane);
+
+  const std::shared_ptr<Hub> hub_;
+  const uint64_t id_;
+  const Carriage carriage_;
+  bool ended_ = false;
+  std::vector<std::shared_ptr<Lane>> lanes_;
+  std::vector<std::shared_ptr<Lane>> idle_lanes_;
+  std::deque<std::shared_ptr<Outbound>> queue_;
+};
+
+}  // namespace kvxferd

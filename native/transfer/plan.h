@@ -1,0 +1,88 @@
+// Where a transfer's bytes lie in a pool.
+//
+// Each plane of each layer travels as one byte stream. Python's planner describes that stream with
+// a few spans, the same for every layer; the block table turns them into runs here.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "base/board.h"
+#include "kernels/copy.h"
+
+namespace kvxferd {
+
+using BlockTable = std::vector<uint32_t>;
+
+// In each of the table's entries [first_block, first_block + blocks): `runs` runs of `run_bytes`,
+// the first at `offset` into the block and each `run_stride` after the one before.
+struct Span {
+  uint32_t first_block;
+  uint32_t blocks;
+  uint64_t offset;
+  uint32_t run_bytes;
+  uint32_t runs;
+  uint32_t run_stride;
+
+  uint64_t bytes_per_block() const { return uint64_t{run_bytes} * runs; }
+};
+
+// One plane of one layer in a pool: its block b starts at offset + b * block_bytes.
+struct Site {
+  uint64_t offset;
+  uint32_t block_bytes;
+};
+
+// An engine's mapped KV cache, with the board that guards it.
+class Pool {
+ public:
+  Pool(int fd, std::shared_ptr<Board> board, uint32_t blocks, std::vector<std::vector<Site>> sites);
+
+  const Mapping& mapping() const { return mapping_; }
+  Board& board() const { return *board_; }
+  uint32_t layers() const { return sites_.size(); }
+  uint32_t planes() const { return sites_.front().size(); }
+  const Site& site(uint32_t layer, uint32_t plane) const { return sites_[layer][plane]; }
+
+  // Throws unless every id names a block of this pool.
+  void check(const BlockTable& table) const;
+
+ private:
+  Mapping mapping_;
+  std::shared_ptr<Board> board_;
+  uint32_t blocks_;
+  std::vector<std::vector<Site>> sites_;
+};
+
+class Plan {
+ public:
+  Plan() = default;
+  Plan(uint32_t tokens, uint32_t block_tokens, std::vector<std::vector<Span>> planes);
+
+  // Throws if a span reaches outside a block of the pool.
+  void check(const Pool& pool) const;
+
+  // How many entries a table needs.
+  uint32_t blocks() const { return blocks_; }
+  // How many entries may be read when tokens [0, written) are final. A block that later tokens will
+  // add to is held back, so that the stream does not depend on how prefill was chunked.
+  uint32_t blocks_final(uint32_t written) const {
+    return written >= tokens_ ? blocks_ : written / block_tokens_;
+  }
+  // The length of a plane's stream: all of it, or the part in the table's first `blocks` entries.
+  uint64_t bytes(uint32_t plane, uint32_t blocks = UINT32_MAX) const;
+
+  // Appends the runs of stream bytes [from, from + bytes), merging those that are adjacent. Stops
+  // early when `out` holds `runs_max` runs. Returns how many bytes it covered.
+  uint64_t locate(uint32_t plane, const Site& site, const BlockTable& table, uint64_t from,
+                  uint64_t bytes, std::vector<Run>& out, size_t runs_max = SIZE_MAX) const;
+
+ private:
+  uint32_t tokens_ = 0;
+  uint32_t block_tokens_ = 1;
+  uint32_t blocks_ = 0;
+  std::vector<std::vector<Span>> planes_;
+};
+
+}  // namespace kvxferd

@@ -1,0 +1,34 @@
+// Reads frames from one socket. A frame reaches an engine's blocks only whole and checked.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "transfer/inbound.h"
+
+namespace kvxferd {
+
+class ReceiveLane final : public Lane {
+ public:
+  ReceiveLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Link> link);
+
+ private:
+  Next turn() override;
+  void fail(const std::string& problem) override { link_->report(EventKind::kLinkClosed, problem); }
+
+  bool take_frames();
+  void take(const FrameHeader& header, const std::byte* body);
+  bool find_source(const FrameHeader& header, const std::byte* payload, const Share* share,
+                   Delivery& delivery);
+
+  const std::shared_ptr<Link> link_;
+  std::unique_ptr<Buffer> buffer_;
+  size_t filled_ = 0;
+  size_t needed_ = sizeof(FrameHeader);  // for the frame at the start of the buffer
+
+  std::vector<Piece> pieces_;
+  std::vector<Run> source_runs_;
+  std::vector<Run> target_runs_;
+};
+
+}  // namespace kvxferd

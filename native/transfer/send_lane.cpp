@@ -1,0 +1,98 @@
+#include "transfer/send_lane.h"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+namespace kvxferd {
+namespace {
+
+// Below this, splitting a backlog among lanes costs more than it gains.
+constexpr uint64_t kSplitBytesMin = 128 << 10;
+
+}  // namespace
+
+SendLane::SendLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Link> link)
+    : Lane(std::move(worker), std::move(socket), EPOLLOUT), link_(std::move(link)) {}
+
+Lane::Next SendLane::turn() {
+  if (unsent_.empty()) {
+    if (!buffer_) buffer_ = worker_->take_buffer();
+    const auto stream = claim();
+    if (!stream) {
+      worker_->give_back(std::move(buffer_));
+      return Next::kSleep;
+    }
+    build(*stream);
+    if (unsent_.empty()) return Next::kAgain;
+  }
+  const int64_t now = now_ns();
+  if (now < due_ns_) return Next::kSleepUntilDue;
+  const ssize_t sent =
+      send(socket_.get(), unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (sent < 0) {
+    if (errno == EAGAIN) return Next::kSleep;
+    throw_errno("sending a frame");
+  }
+  link_->moved_ns.store(now, std::memory_order_relaxed);
+  unsent_ = unsent_.subspan(sent);
+  return Next::kAgain;
+}
+
+std::shared_ptr<Outbound> SendLane::claim() {
+  Hub& hub = link_->hub();
+  const uint64_t bytes_max = link_->by_reference() ? kReferencedBytesMax : kPayloadBytesMax;
+  const int64_t now = now_ns();
+  Wakeups wakeups;
+  std::lock_guard lock(hub.mutex);
+  while (auto stream = link_->dequeue(shared_from_this())) {
+    const uint64_t fair_share = stream->backlog_bytes() / link_->lane_count() & ~uint64_t{4095};
+    const uint64_t bytes = hub.rate.frame_bytes(std::clamp(fair_share, kSplitBytesMin, bytes_max));
+    if (!stream->claim(draft_, bytes, now, wakeups)) continue;
+    due_ns_ = hub.rate.reserve(draft_.kv_bytes, now);
+    link_->recruit(wakeups);
+    return stream;
+  }
+  return nullptr;
+}
+
+// Leaves unsent_ empty if the engine has taken the blocks back.
+void SendLane::build(Outbound& stream) {
+  FrameHeader& header = draft_.header;
+  header.magic = kFrameMagic;
+  header.pieces = draft_.pieces.size();
+  header.payload_bytes = link_->by_reference() ? draft_.runs.size() * sizeof(Run) : draft_.kv_bytes;
+
+  // The frame starts where its payload will lie on a cache line.
+  const size_t prefix = sizeof header + header.pieces_bytes();
+  std::byte* const frame = buffer_->bytes + -prefix % 64;
+  std::byte* const body = frame + sizeof header;
+  std::memcpy(body, draft_.pieces.data(), header.pieces_bytes());
+
+  const std::shared_ptr<Pool> pool = std::move(draft_.pool);
+  Cell& cell = pool->board().cell(header.cell);
+  bool owned = cell.pin(header.attempt);
+  if (owned) {
+    if (link_->by_reference()) {
+      std::memcpy(frame + prefix, draft_.runs.data(), header.payload_bytes);
+    } else {
+      gather(frame + prefix, pool->mapping().data(), draft_.runs);
+    }
+    owned = cell.unpin(header.attempt);
+  }
+  {
+    std::lock_guard lock(link_->hub().mutex);
+    stream.finish_read();
+    if (!owned) return;
+    link_->hub().stats.sent_bytes[link_->by_reference()] += draft_.kv_bytes;
+  }
+  header.body_crc = crc32c(body, link_->checked_bytes(header));
+  header.header_crc = header.expected_header_crc();
+  std::memcpy(frame, &header, sizeof header);
+  unsent_ = {frame, header.frame_bytes()};
+}
+
+}  // namespace kvxferd

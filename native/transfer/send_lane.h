@@ -1,0 +1,32 @@
+// Turns a link's ready streams into frames on one socket.
+//
+// KV is copied into a buffer of the lane's and goes out only if the engine still owned the blocks
+// after that copy. So no socket ever refers to an engine's pages, and a fence never waits for a
+// peer.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "transfer/outbound.h"
+
+namespace kvxferd {
+
+class SendLane final : public Lane {
+ public:
+  SendLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Link> link);
+
+ private:
+  Next turn() override;
+  void fail(const std::string& problem) override { link_->report(EventKind::kLinkClosed, problem); }
+
+  std::shared_ptr<Outbound> claim();
+  void build(Outbound& stream);
+
+  const std::shared_ptr<Link> link_;
+  Draft draft_;
+  std::unique_ptr<Buffer> buffer_;
+  std::span<const std::byte> unsent_;
+};
+
+}  // namespace kvxferd

@@ -1,0 +1,151 @@
+#include "transfer/worker.h"
+
+#include <sys/epoll.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace kvxferd {
+
+namespace {
+constexpr size_t kSpareBuffersMax = 4;
+constexpr int kEventsPerWait = 64;
+}  // namespace
+
+void Lane::wake() { worker_->wake(shared_from_this()); }
+
+void Lane::close() {
+  closing_ = true;
+  wake();
+}
+
+Worker::Worker() : epoll_(epoll_create1(EPOLL_CLOEXEC), "creating an epoll set") {
+  // Edge-triggered, so the bell never has to be cleared.
+  epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.ptr = nullptr}};
+  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, bell_.fd(), &event) != 0) throw_errno("epoll_ctl");
+  thread_ = start_thread("kvxferd-data", [this] { run(); });
+}
+
+void Worker::stop() {
+  {
+    std::lock_guard lock(mutex_);
+    if (std::exchange(stopping_, true)) return;
+  }
+  bell_.ring();
+  thread_.join();
+  woken_.clear();
+  runnable_.clear();
+  lanes_.clear();
+}
+
+void Worker::wake(std::shared_ptr<Lane> lane) {
+  {
+    std::lock_guard lock(mutex_);
+    if (stopping_) return;
+    woken_.push_back(std::move(lane));
+    if (!std::exchange(asleep_, false)) return;
+  }
+  bell_.ring();
+}
+
+std::unique_ptr<Buffer> Worker::take_buffer() {
+  if (spare_buffers_.empty()) return std::make_unique_for_overwrite<Buffer>();
+  auto buffer = std::move(spare_buffers_.back());
+  spare_buffers_.pop_back();
+  return buffer;
+}
+
+void Worker::give_back(std::unique_ptr<Buffer> buffer) {
+  if (spare_buffers_.size() < kSpareBuffersMax) spare_buffers_.push_back(std::move(buffer));
+}
+
+void Worker::run() {
+  std::vector<std::shared_ptr<Lane>> round;
+  while (collect_woken()) {
+    round.swap(runnable_);
+    for (const auto& lane : round) give_turn(lane);
+    round.clear();
+    wait_for_sockets();
+  }
+}
+
+// Returns false when the worker is to stop.
+bool Worker::collect_woken() {
+  std::lock_guard lock(mutex_);
+  asleep_ = false;
+  for (const auto& lane : woken_) make_runnable(lane);
+  woken_.clear();
+  return !stopping_;
+}
+
+void Worker::wait_for_sockets() {
+  int timeout_ms = 0;
+  if (runnable_.empty()) {
+    std::lock_guard lock(mutex_);
+    asleep_ = woken_.empty();
+    if (asleep_) timeout_ms = -1;
+  }
+  if (timeout_ms != 0 && !timers_.empty()) {
+    timeout_ms =
+        std::clamp<int64_t>((timers_.begin()->first - now_ns() + 999'999) / 1'000'000, 0, 1000);
+  }
+  epoll_event events[kEventsPerWait];
+  const int count = epoll_wait(epoll_.get(), events, kEventsPerWait, timeout_ms);
+  for (int i = 0; i < count; ++i) {
+    const auto found = lanes_.find(static_cast<Lane*>(events[i].data.ptr));
+    if (found != lanes_.end()) make_runnable(found->second);
+  }
+  while (!timers_.empty() && timers_.begin()->first <= now_ns()) {
+    if (auto lane = timers_.begin()->second.lock()) make_runnable(lane);
+    timers_.erase(timers_.begin());
+  }
+}
+
+void Worker::make_runnable(const std::shared_ptr<Lane>& lane) {
+  if (!std::exchange(lane->runnable_, true)) runnable_.push_back(lane);
+}
+
+void Worker::give_turn(const std::shared_ptr<Lane>& lane) {
+  lane->runnable_ = false;
+  Lane::Next next = Lane::Next::kClose;
+  try {
+    if (!lane->closing_) {
+      if (lanes_.try_emplace(lane.get(), lane).second) {
+        epoll_event event{.events = lane->epoll_events_ | EPOLLET, .data = {.ptr = lane.get()}};
+        if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, lane->socket_.get(), &event) != 0) {
+          throw_errno("watching a lane");
+        }
+      }
+      next = lane->turn();
+    }
+  } catch (const std::exception& error) {
+    lane->fail(error.what());
+  }
+  switch (next) {
+    case Lane::Next::kAgain:
+      make_runnable(lane);
+      break;
+    case Lane::Next::kSleep:
+      break;
+    case Lane::Next::kSleepUntilDue:
+      timers_.emplace(lane->due_ns_, lane);
+      break;
+    case Lane::Next::kClose:
+      lane->closing_ = true;
+      epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, lane->socket_.get(), nullptr);
+      lane->socket_.close();
+      lanes_.erase(lane.get());
+      break;
+  }
+}
+
+Workers::Workers(uint32_t count) {
+  if (count == 0) throw std::invalid_argument("at least one data thread is needed");
+  for (uint32_t i = 0; i < count; ++i) workers_.push_back(std::make_shared<Worker>());
+}
+
+void Workers::stop() {
+  for (const auto& worker : workers_) worker->stop();
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,122 @@
+// The threads that move bytes. Each serves many lanes and never blocks on one.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "base/system.h"
+#include "transfer/frame.h"
+
+namespace kvxferd {
+
+class Worker;
+
+// Room for one frame and the start of the next. A lane holds one only while a frame is under way.
+struct alignas(4096) Buffer {
+  static constexpr size_t kLookahead = 4096;
+  std::byte bytes[kFrameBytesMax + kLookahead];
+};
+
+// One socket that carries frames in one direction.
+class Lane : public std::enable_shared_from_this<Lane> {
+ public:
+  virtual ~Lane() = default;
+
+  // Both may be called from any thread.
+  void wake();
+  void close();
+
+ protected:
+  enum class Next { kAgain, kSleep, kSleepUntilDue, kClose };
+
+  Lane(std::shared_ptr<Worker> worker, Fd socket, uint32_t epoll_events)
+      : worker_(std::move(worker)), socket_(std::move(socket)), epoll_events_(epoll_events) {}
+
+  // Does at most one frame's work, so that the lanes of a worker take turns.
+  virtual Next turn() = 0;
+  virtual void fail(const std::string& problem) = 0;
+
+  std::shared_ptr<Worker> worker_;
+  Fd socket_;
+  int64_t due_ns_ = 0;
+
+ private:
+  friend class Worker;
+
+  const uint32_t epoll_events_;
+  std::atomic<bool> closing_ = false;
+  bool runnable_ = false;
+};
+
+class Worker {
+ public:
+  Worker();
+  ~Worker() { stop(); }
+
+  void stop();
+  void wake(std::shared_ptr<Lane> lane);
+
+  // For lanes, during their turn. The buffer given back last is taken first: it is in the cache.
+  std::unique_ptr<Buffer> take_buffer();
+  void give_back(std::unique_ptr<Buffer> buffer);
+
+ private:
+  void run();
+  bool collect_woken();
+  void wait_for_sockets();
+  void make_runnable(const std::shared_ptr<Lane>& lane);
+  void give_turn(const std::shared_ptr<Lane>& lane);
+
+  Fd epoll_;
+  Bell bell_;
+
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Lane>> woken_;
+  bool asleep_ = false;
+  bool stopping_ = false;
+
+  // The worker's own thread only.
+  std::unordered_map<Lane*, std::shared_ptr<Lane>> lanes_;
+  std::vector<std::shared_ptr<Lane>> runnable_;
+  std::multimap<int64_t, std::weak_ptr<Lane>> timers_;
+  std::vector<std::unique_ptr<Buffer>> spare_buffers_;
+
+  std::thread thread_;
+};
+
+// Hands out its workers in turn.
+class Workers {
+ public:
+  explicit Workers(uint32_t count);
+  ~Workers() { stop(); }
+
+  std::shared_ptr<Worker> next() { return workers_[turn_++ % workers_.size()]; }
+  void stop();
+
+ private:
+  std::vector<std::shared_ptr<Worker>> workers_;
+  std::atomic<size_t> turn_ = 0;
+};
+
+// Wakes lanes when it goes out of scope. Declared before a lock, it wakes them after the unlock:
+// woken earlier, their threads would only wait for that lock.
+class Wakeups {
+ public:
+  Wakeups() = default;
+  Wakeups(const Wakeups&) = delete;
+  ~Wakeups() {
+    for (const auto& lane : lanes_) lane->wake();
+  }
+
+  void add(std::shared_ptr<Lane> lane) { lanes_.push_back(std::move(lane)); }
+
+ private:
+  std::vector<std::shared_ptr<Lane>> lanes_;
+};
+
+}  // namespace kvxferd
