@@ -1,11 +1,9 @@
 """A rank's paged KV pool, in memory that the daemon maps too."""
 
-import mmap
-import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from kvxferd._client.memory import sealed_memfd
+from kvxferd._client.memory import new_pool
 from kvxferd._core import checks
 from kvxferd._core.layout import Layout, planes_of
 from kvxferd._core.party import Party
@@ -25,12 +23,7 @@ class Cache:
         self._party = party
         self._blocks = blocks
         self._sites, size = arrange(party.layout, party.rank, party.layer_count, blocks)
-        self._fd = sealed_memfd("kvxferd-pool", size, commit=True)
-        try:
-            self._map = mmap.mmap(self._fd, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        except OSError:
-            os.close(self._fd)
-            raise
+        self._fd, self._memory = new_pool(size)
         self._tensors: dict[int, dict[str, torch.Tensor]] = {}
 
     @property
@@ -53,7 +46,7 @@ class Cache:
             raise ValueError(f"plane must be one of {names}, not {checks.brief(plane)}")
         layer = checks.integer("layer", layer, self.layers[0], self.layers[-1])
         offset, block_bytes = self._sites[layer - self.layers[0]][names.index(plane)]
-        return memoryview(self._map)[offset : offset + self._blocks * block_bytes]
+        return self._memory[offset : offset + self._blocks * block_bytes]
 
     def __getitem__(self, layer: int) -> "dict[str, torch.Tensor]":
         if layer not in self._tensors:

@@ -6,25 +6,38 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from kvxferd import _native
+
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 
-def sealed_memfd(name: str, size: int, *, commit: bool) -> int:
-    """With `commit`, the pages are taken now, so that a shortage is an error here, not a SIGBUS."""
-    if commit and size > (free := available_bytes()):
-        raise MemoryError(f"the pool needs {size} bytes of memory, and {free} are available")
+def sealed_memfd(name: str, size: int) -> int:
     fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(fd, size)
-        if commit:
-            os.posix_fallocate(fd, 0, size)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def new_pool(size: int) -> tuple[int, memoryview]:
+    """Takes every page now, so that a shortage is an error here and not a SIGBUS later."""
+    if size > (free := available_bytes()):
+        raise MemoryError(f"the pool needs {size} bytes of memory, and {free} are available")
+    fd = sealed_memfd("kvxferd-pool", size)
+    try:
+        mapping = _native.Mapping(fd)
+        mapping.prefer_huge_pages()
+        os.posix_fallocate(fd, 0, size)
+        mapping.populate(0, size)
     except OSError as error:
         os.close(fd)
         if error.errno in (errno.ENOMEM, errno.ENOSPC):
             raise MemoryError(f"the system refused {size} bytes of shared memory") from error
         raise
-    return fd
+    return fd, memoryview(mapping)
 
 
 def available_bytes(root: Path = Path("/")) -> int:

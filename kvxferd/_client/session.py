@@ -25,7 +25,7 @@ class Session:
         self._mapping: futures.Future[None] | None = None
         self._connection = Connection(path, self.lock)
         self.signals = Signals(self._connection)
-        self._board_fd = sealed_memfd("kvxferd-board", _native.BOARD_BYTES, commit=False)
+        self._board_fd = sealed_memfd("kvxferd-board", _native.BOARD_BYTES)
         try:
             board = _native.Board(self._board_fd)
             self.ledger = Ledger(self.lock, self._connection, board)

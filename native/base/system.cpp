@@ -20,7 +20,29 @@ namespace kvxferd {
 
 namespace {
 constexpr int64_t kSecondNs = 1'000'000'000;
-constexpr int kMadvisePopulateRead = 22;  // missing from the headers of glibc before 2.35
+constexpr size_t kHugePageBytes = 2 << 20;
+// Older headers lack these two.
+constexpr int kMadvisePopulateRead = 22;
+constexpr int kMadviseCollapse = 25;
+
+// Huge pages can back a mapping only if it starts on their boundary.
+std::byte* map_aligned(size_t bytes, int protection, int flags, int fd) {
+  const size_t page = sysconf(_SC_PAGESIZE), length = (bytes + page - 1) / page * page;
+  void* area =
+      mmap(nullptr, length + kHugePageBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (area == MAP_FAILED) throw_errno("mapping " + std::to_string(bytes) + " bytes");
+  const size_t lead = -reinterpret_cast<uintptr_t>(area) % kHugePageBytes;
+  std::byte* const start = static_cast<std::byte*>(area) + lead;
+  if (lead > 0) munmap(area, lead);
+  munmap(start + length, kHugePageBytes - lead);
+  if (mmap(start, bytes, protection, flags | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    const int error = errno;
+    munmap(start, length);
+    errno = error;
+    throw_errno("mapping " + std::to_string(bytes) + " bytes");
+  }
+  return start;
+}
 }  // namespace
 
 int64_t now_ns() {
@@ -80,13 +102,20 @@ Mapping::Mapping(int fd, Access access) {
   if (fstat(fd, &status) != 0) throw_errno("sizing shared memory");
   size_ = static_cast<size_t>(status.st_size);
   const int protection = access == Access::kWrite ? PROT_READ | PROT_WRITE : PROT_READ;
-  void* address = mmap(nullptr, size_, protection, MAP_SHARED, fd, 0);
-  if (address == MAP_FAILED) throw_errno("mapping " + std::to_string(size_) + " bytes");
-  data_ = static_cast<std::byte*>(address);
+  data_ = map_aligned(size_, protection, MAP_SHARED, fd);
   madvise(data_, size_, MADV_DONTDUMP);  // KV is users' prompts
 }
 
 Mapping::~Mapping() { munmap(data_, size_); }
+
+void Mapping::prefer_huge_pages() const {
+  // Collapsing works even where huge pages for shared memory are off, but needs a page to start
+  // from.
+  for (size_t at = 0; size_ - at >= kHugePageBytes; at += kHugePageBytes) {
+    if (madvise(data_ + at, 1, kMadvisePopulateRead) != 0) return;
+    if (madvise(data_ + at, kHugePageBytes, kMadviseCollapse) != 0 && errno != EAGAIN) return;
+  }
+}
 
 void Mapping::populate(size_t offset, size_t bytes) const {
   if (offset < size_)

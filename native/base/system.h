@@ -67,6 +67,8 @@ class Mapping {
     return offset <= size_ && bytes <= size_ - offset;
   }
 
+  // Backs a new file with huge pages, as far as the system has them. Needs Linux 6.1.
+  void prefer_huge_pages() const;
   // Fills in page tables ahead of use. Does nothing before Linux 5.14.
   void populate(size_t offset, size_t bytes) const;
 

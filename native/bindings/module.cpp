@@ -49,6 +49,16 @@ std::pair<bool, double> progress_of(const Stream& stream) {
   return {progress.ready, progress.at_ns * 1e-9};
 }
 
+void bind_mapping(py::module_& m) {
+  py::class_<Mapping>(m, "Mapping", py::buffer_protocol())
+      .def(py::init([](int fd) { return std::make_unique<Mapping>(fd, Access::kWrite); }))
+      .def("prefer_huge_pages", &Mapping::prefer_huge_pages, WithoutGil())
+      .def("populate", &Mapping::populate, WithoutGil())
+      .def_buffer([](Mapping& mapping) {
+        return py::buffer_info(reinterpret_cast<uint8_t*>(mapping.data()), mapping.size());
+      });
+}
+
 void bind_board(py::module_& m) {
   m.attr("BOARD_BYTES") = Board::kBytes;
   m.attr("CELL_COUNT") = kCellCount;
@@ -204,6 +214,7 @@ PYBIND11_MODULE(_native, m) {
   });
   m.def("kernels",
         [] { return std::pair(crc_kernels().front().name, store_kernels().front().name); });
+  bind_mapping(m);
   bind_board(m);
   bind_hub(m);
   bind_links(m);
