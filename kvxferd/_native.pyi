@@ -11,7 +11,7 @@ DELAY_BOUNDS_US: list[int]
 def kernels() -> tuple[str, str]:
     """The names of the checksum and the store kernel chosen for this processor."""
 
-def send_barrier(queue: int, attachment: int, step: int, /) -> bool: ...
+def send_barrier(queue: int, attachment: int, runs: int, /) -> bool: ...
 
 class Mapping:
     def __init__(self, fd: int, /) -> None: ...
@@ -138,6 +138,7 @@ class Steps:
         step: int,
         layers: int,
         bindings: Sequence[tuple[Outbound, int]],
+        run: int,
         chunks: Sequence[tuple[int, int, int]],
         /,
     ) -> None: ...

@@ -104,7 +104,7 @@ class Decode(_Rank):
             self._cache.memory(*plane)[:] = zeros
 
     def verify(self, blocks: int) -> bool:
-        """Whether the table's first `blocks` entries hold the sender's bytes, and the rest zeros."""
+        """Whether the table's first `blocks` entries hold what was sent, and the rest zeros."""
         size = self._block_bytes
         pairs = list(zip(_shuffled(len(self._table), seed=1), self._table, strict=True))[:blocks]
         for index, plane in enumerate(_PLANES):

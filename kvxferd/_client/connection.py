@@ -1,4 +1,4 @@
-"""The socket to the daemon: never blocks a caller, and comes back by itself when the daemon does."""
+"""The socket to the daemon: never blocks a caller, and comes back when the daemon does."""
 
 import contextlib
 import logging
@@ -47,6 +47,7 @@ class Owner(Protocol):
 
 class Connection:
     def __init__(self, path: str, lock: threading.Lock) -> None:
+        self.inherited = False  # this is a forked child, and the connection is its parent's
         self._path = path
         self._lock = lock
         self._wire: Wire | None = None
@@ -240,6 +241,7 @@ _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 def _drop_sockets_in_child() -> None:
     """A forked child that kept the socket would hide its parent's death from the daemon."""
     for connection in _connections:
+        connection.inherited = True
         if connection._wire is not None:
             connection._wire.close()
             connection._wire = None

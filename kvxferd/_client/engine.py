@@ -112,10 +112,12 @@ class Engine:
         table = checks.block_table(blocks, cache.blocks)
         tokens = checks.integer("tokens", tokens, 0, limits.INT32_MAX)
         written = checks.integer("written", written, 0, tokens)
-        if slot is None:
+        if slot is not None:
+            slot = checks.integer("slot", slot, 0, limits.INT32_MAX)
+        elif written in (0, tokens):
             written = tokens
         else:
-            slot = checks.integer("slot", slot, 0, limits.INT32_MAX)
+            raise ValueError(f"only {written} of {tokens} tokens are written, so it needs a slot")
         ledger = self._ledger
         send = Send(ledger, id, cache, timeout, tokens=tokens, table_blocks=len(table), slot=slot)
         send._check_covers(written)
@@ -146,7 +148,7 @@ class Engine:
     ) -> Transfer:
         """Fetches tokens [have, tokens) of a request from the daemon, or daemons, at `source`.
 
-        `blocks` is the request's whole table. Its first `have` tokens are neither moved nor touched.
+        `blocks` is the request's whole table. Its first `have` tokens are left alone.
         """
         cache = self._cache()
         id, clean_tag = checks.text("id", id), checks.tag(tag)

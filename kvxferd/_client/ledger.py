@@ -70,10 +70,13 @@ class Ledger:
         return transfer._ended
 
     def abort(self, transfer: "Transfer", failure: Failure) -> None:
-        """Ends it now, unless a copy is under way: then the daemon's answer ends it."""
-        if self.poll(transfer):
+        """Ends it now, unless the daemon is in the middle of a write: then its answer ends it.
+
+        A read that is under way does not matter, since the daemon will discard it.
+        """
+        if self.connection.inherited or self.poll(transfer):
             return
-        fenced = self.board.revoke(transfer._cell)
+        fenced = self.board.revoke(transfer._cell) or transfer._side == "sender"
         if transfer._failure is None:
             transfer._failure = failure
             self.connection.post(messages.Cancel(transfer._handle, failure))

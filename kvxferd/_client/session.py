@@ -66,6 +66,8 @@ class Session:
             log.warning("the daemon has not confirmed the pool in %g s", _MAP_SECONDS)
 
     def close(self) -> None:
+        if self._connection.inherited:
+            return
         with self.lock:
             self.closed = True
             self.ledger.abort_all(Failure(Reason.CANCELLED, "an engine closed its connection"))

@@ -55,7 +55,7 @@ class Signals:
 
     def begin(self, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int) -> OpenStep:
         """`chunks` are those with new tokens; `reaches` gives the tokens of each send in them."""
-        self._last_step += bool(chunks)
+        self._last_step += 1
         step = OpenStep(self._last_step, 0)
         if self._attachment and (message := self._declare(step, chunks, reaches, layers)):
             step.attachment = self._attachment
@@ -94,7 +94,7 @@ class OwnQueue(Signals):
         if not reaches:
             return None
         step.signaller = _native.Signaller(self._queue.id, step.number, layers, chunks)
-        return messages.StepBegin(step.number, reaches, [], None)
+        return messages.StepBegin(step.number, reaches)
 
 
 class KeyedQueue(Signals):
@@ -103,6 +103,7 @@ class KeyedQueue(Signals):
     def __init__(self, connection: Connection, board: _native.Board) -> None:
         super().__init__(connection)
         self._board = board
+        self._runs = 0  # declared steps with new tokens
         self._guard: _native.QueueGuard | None = None
 
     def attached(self, attached: messages.Attached) -> None:
@@ -124,13 +125,16 @@ class KeyedQueue(Signals):
 
     def _mark_if_idle(self) -> None:
         if self._attachment and not self._open_steps:
-            _native.send_barrier(self._queue_id, self._attachment, self._last_step)
+            _native.send_barrier(self._queue_id, self._attachment, self._runs)
 
     def _declare(
         self, step: OpenStep, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int
     ) -> messages.StepBegin | None:
+        if not chunks:
+            return messages.StepBegin(step.number, reaches) if reaches else None
         # Steps without a send are declared too: each has a run of messages to account for.
-        return messages.StepBegin(step.number, reaches, chunks, None) if chunks else None
+        self._runs += 1
+        return messages.StepBegin(step.number, reaches, self._runs, chunks)
 
 
 class Counters(Signals):
@@ -157,9 +161,9 @@ class Counters(Signals):
             return None
         # The next forward pass is this step's, unless an earlier step may still be running.
         raw = os.pread(self.fds[0], _COUNTER.size, 0)
-        known = not self._open_steps and len(raw) == _COUNTER.size
+        known = chunks and not self._open_steps and len(raw) == _COUNTER.size
         counter = (_COUNTER.unpack(raw)[0] + 1) % _STEP_COUNTER_MODULUS if known else None
-        return messages.StepBegin(step.number, reaches, [], counter)
+        return messages.StepBegin(step.number, reaches, counter=counter)
 
 
 def _open_queue(attached: messages.Attached) -> sysv_ipc.MessageQueue:

@@ -47,7 +47,8 @@ class Step:
             self._used = True
             self._sends = [send for send, _ in reached]
             reaches = [(send._handle, tokens) for send, tokens in reached]
-            self._open = self._signals.begin(self._chunks, reaches, len(self._layers))
+            computed = [chunk for chunk in self._chunks if chunk[2] > 0]
+            self._open = self._signals.begin(computed, reaches, len(self._layers))
         return self
 
     def __exit__(
@@ -80,7 +81,7 @@ class Step:
             step.signaller.signal(layer - self._layers.start)
 
     def attention_start(self, layer: int) -> None:
-        """A timing hint for gated copies. No copy of a mapped pool is gated, so it has no effect."""
+        """A timing hint. This version gates no copy, so it only checks its argument."""
         self._checked(layer)
 
     def attention_end(self, layer: int) -> None:
@@ -95,10 +96,11 @@ class Step:
 
 
 def _checked_chunks(rows: Iterable[Any]) -> list[Chunk]:
-    """The rows that have new tokens."""
     chunks: dict[int, Chunk] = {}
     try:
         for row in rows:
+            if len(row) != 3:
+                raise TypeError
             slot, cached, new = row
             slot = checks.integer("a step's slot", slot, 0, limits.INT32_MAX)
             cached = checks.integer("a step's cached tokens", cached, 0, limits.INT32_MAX)
@@ -110,4 +112,4 @@ def _checked_chunks(rows: Iterable[Any]) -> list[Chunk]:
             chunks[slot] = (slot, cached, new)
     except TypeError:
         raise ValueError("a step is a list of (slot, tokens cached, tokens new)") from None
-    return [chunk for chunk in chunks.values() if chunk[2] > 0]
+    return list(chunks.values())

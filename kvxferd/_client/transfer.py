@@ -17,6 +17,8 @@ _WAIT_SLICE_SECONDS = 0.5
 class Transfer:
     """One rank's part in moving one request. It ends exactly once. All methods are thread-safe."""
 
+    _side = "receiver"
+
     def __init__(self, ledger: Ledger, id: str, layers: range, timeout: float | None) -> None:
         self._ledger = ledger
         self._id = id
@@ -43,7 +45,7 @@ class Transfer:
         return self._wait(None, timeout)
 
     def result(self, timeout: float | None = None) -> None:
-        """Returns on success. Raises TransferError on failure, and TimeoutError while it is open."""
+        """Returns on success. Raises TransferError on failure, TimeoutError while it is open."""
         if not self._wait(None, timeout):
             raise TimeoutError(f"request {self._id!r} is still open after {timeout} s")
         self._raise_if_failed()
@@ -60,9 +62,8 @@ class Transfer:
 
     def cancel(self) -> None:
         """Asks for the end. Safe at any time, and twice. The blocks stay held until `done()`."""
-        side = "sender" if isinstance(self, Send) else "receiver"
         with self._ledger.lock:
-            self._ledger.abort(self, Failure(Reason.CANCELLED, f"the {side} cancelled it"))
+            self._ledger.abort(self, Failure(Reason.CANCELLED, f"the {self._side} cancelled it"))
 
     def __repr__(self) -> str:
         if not self._ended:
@@ -97,6 +98,8 @@ class Transfer:
 
 class Send(Transfer):
     """A transfer whose block table may grow, and which can start over after a preemption."""
+
+    _side = "sender"
 
     def __init__(
         self,

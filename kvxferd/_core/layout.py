@@ -3,6 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+import msgspec
+
 from kvxferd._core import checks, limits
 
 DTYPE_BYTES = {
@@ -84,8 +86,7 @@ class Plane:
         return block_size * self.heads_on(rank) * self.head_bytes
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(msgspec.Struct, frozen=True, rename={"_planes": "planes"}):
     """The shape of a model's paged KV cache. Build one with `Layout.attention`."""
 
     layers: int
@@ -93,8 +94,9 @@ class Layout:
     _planes: tuple[Plane, ...]
 
     def __post_init__(self) -> None:
-        _set_integer(self, "layers", 1, limits.LAYERS_MAX)
-        _set_integer(self, "block_size", 1, 1 << 20)
+        for field, high in (("layers", limits.LAYERS_MAX), ("block_size", 1 << 20)):
+            value = checks.integer(field, getattr(self, field), 1, high)
+            msgspec.structs.force_setattr(self, field, value)
         checks.integer("the number of planes", len(self._planes), 1, _PLANES_MAX)
         for plane in self._planes:
             size = plane.block_bytes(Rank(), self.block_size)

@@ -44,6 +44,10 @@ class Side(Generic[Member]):
     members: dict[Shard, Member] = field(default_factory=dict)
     closed: bool = False  # no further rank may join
 
+    @property
+    def model(self) -> str | None:
+        return self.engine[0] if self.engine else None
+
 
 @dataclass(eq=False)
 class Meeting:
@@ -87,17 +91,17 @@ class Meetings:
         meetings = self._by_request.get(request, [])
         for meeting in list(meetings):
             mine, other = meeting.sides(sending)
-            if mine.engine == party.engine and party.shard in mine.members:
-                # A retry. The other side never heard of that failure, and now it should not.
-                if meeting.failure is not None and not other.members:
-                    other.closed = True
-                    self._forget_if_told(meeting)
-            elif not mine.closed and (
-                mine.engine == party.engine
-                if mine.engine
-                else other.engine and other.engine[0] == party.model
+            if mine.engine is None:
+                if not mine.closed and other.model == party.model:
+                    return meeting
+            elif (
+                mine.engine == party.engine and not mine.closed and party.shard not in mine.members
             ):
                 return meeting
+            elif mine.model == party.model and meeting.failure is not None and not other.members:
+                # A retry. The other side never heard of that failure, and now it should not.
+                other.closed = True
+                self._forget_if_told(meeting)
         return next((m for m in meetings if self._is_wrong_model(m, party, sending)), None)
 
     def _is_wrong_model(self, meeting: Meeting, party: Party, sending: bool) -> bool:
@@ -106,17 +110,17 @@ class Meetings:
         mine, other = meeting.sides(sending)
         if meeting.ended or mine.members or other.engine is None:
             return False
-        wanted = other.engine[0] if sending else party.model
+        wanted = other.model if sending else party.model
         return all(engine[0] != wanted for engine in self._local_ranks)
 
     def is_taken(self, want: Want) -> bool:
         """Whether another receiving engine is being served under this id."""
         for meeting in self._by_request.get(want.request, []):
-            engine = meeting.receivers.engine
-            if meeting.ended or engine is None or engine[0] != want.party.model:
+            receivers = meeting.receivers
+            if meeting.ended or receivers.model != want.party.model:
                 continue
-            twin = meeting.receivers.members.get(want.party.shard)
-            if engine != want.party.engine or (twin is not None and twin.link != want.link):
+            twin = receivers.members.get(want.party.shard)
+            if receivers.engine != want.party.engine or (twin and twin.link != want.link):
                 return True
         return False
 

@@ -116,8 +116,9 @@ class Cancel(Message):
 class StepBegin(Message):
     step: Serial
     reaches: list[tuple[Serial, Int32]]  # handle, tokens
-    chunks: list[Chunk]  # for pairing with a foreign sender's messages
-    counter: Int32 | None  # what the step counter will show during this step
+    run: Serial | None = None  # which run of a foreign sender's messages is this step's
+    chunks: list[Chunk] = []  # what those messages should say
+    counter: Int32 | None = None  # what the step counter will show during this step
 
 
 class StepEnd(Message):
@@ -173,6 +174,13 @@ class Ack(Message):
     transfer: Serial
 
 
+class Detached(Message):
+    """A receiving rank is gone, so a request that still waits for its call waits in vain."""
+
+    party: Party
+    failure: Failure
+
+
 class Shared(Message):
     share: Serial
 
@@ -206,10 +214,16 @@ class Fail(Message):
     failure: Failure
 
 
+class Goodbye(Message):
+    """The link ends, and with it every transfer on it."""
+
+    failure: Failure
+
+
 _FromClient = Attach | Map | Send | Extend | Restart | Receive | Cancel | StepBegin | StepEnd | Ping
 _FromDaemon = Attached | Refused | Mapped | Ended | Pong
-_FromReceiver = Hello | Join | Want | Ack | Shared | Fail | Ping | Pong
-_FromSender = Welcome | Refused | Share | Unshare | Fail | Ping | Pong
+_FromReceiver = Hello | Join | Want | Ack | Detached | Shared | Fail | Goodbye | Ping | Pong
+_FromSender = Welcome | Refused | Share | Unshare | Fail | Goodbye | Ping | Pong
 
 _LENGTH = struct.Struct("<I")
 _ENCODER = msgspec.json.Encoder()

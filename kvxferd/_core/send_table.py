@@ -25,6 +25,9 @@ class SendEffects(Protocol):
     def refuse(self, want: Want, failure: Failure) -> None:
         """Tells the receiver."""
 
+    def distrust(self, link: int, failure: Failure) -> None:
+        """Ends a link on which bytes do not move, so that the next request gets a new one."""
+
 
 class SendTable:
     def __init__(self, effects: SendEffects, patience: Patience) -> None:
@@ -95,6 +98,9 @@ class SendTable:
         receivers = want.meeting.receivers
         if all_present(receivers) and all(w.acknowledged for w in receivers.members.values()):
             want.meeting.delivered = True
+            # Bytes came, and none from here: this daemon was listed as a source and was not one.
+            if want.have < want.tokens and not want.meeting.senders.members:
+                want.meeting.senders.closed = True
         self._proceed(want.meeting, [], now)
 
     def give_up(self, link: int, transfer: int, failure: Failure, now: float) -> None:
@@ -102,11 +108,17 @@ class SendTable:
         if want is not None:
             self._fail(want.meeting, failure, now)
 
+    def receiver_detached(self, link: int, party: Party, failure: Failure, now: float) -> None:
+        for meeting in self._open_meetings_on(link):
+            receivers = meeting.receivers
+            if receivers.engine == party.engine and party.shard not in receivers.members:
+                self._abandon(meeting, failure, now)
+
     def link_lost(self, link: int, failure: Failure, now: float) -> None:
-        for meeting in {want.meeting: None for want in self._wants.pop(link, {}).values()}:
-            # Its ranks on that link cannot ask any more; when they are back, they start afresh.
-            meeting.receivers.closed = True
-            self._fail(meeting, failure, now)
+        unanswered = {want.meeting for want in self._wants.pop(link, {}).values()}
+        for meeting in self._open_meetings_on(link):
+            if meeting in unanswered or not all_present(meeting.receivers):
+                self._abandon(meeting, failure, now)
 
     def depends_on(self, link: int) -> bool:
         return bool(self._wants.get(link))
@@ -117,6 +129,9 @@ class SendTable:
         self.meetings.expire(now)
         for send in [send for send in self.sends.values() if send.check_at <= now]:
             if send.open and (failure := self._overdue(send, now)):
+                if failure.reason is Reason.STALLED:
+                    link = send.meeting.receivers.members[send.party.shard].link
+                    self._effects.distrust(link, failure)
                 self._fail(send.meeting, failure, now)
 
     def refuse_new(self, failure: Failure) -> None:
@@ -126,6 +141,18 @@ class SendTable:
     def fail_all(self, failure: Failure, now: float) -> None:
         for meeting in self.meetings.all():
             self._fail(meeting, failure, now)
+
+    def _open_meetings_on(self, link: int) -> list[Meeting]:
+        return [
+            meeting
+            for meeting in self.meetings.all()
+            if not meeting.ended and any(w.link == link for w in meeting.receivers.members.values())
+        ]
+
+    def _abandon(self, meeting: Meeting, failure: Failure, now: float) -> None:
+        """Some receiving ranks cannot call any more. When they are back, they all start afresh."""
+        meeting.receivers.closed = True
+        self._fail(meeting, failure, now)
 
     def _start(self, request: str) -> Meeting:
         meeting = self.meetings.start(request)
@@ -177,7 +204,9 @@ class SendTable:
                 del self.sends[send.id]
                 self._effects.end(send, failure)
         for want in meeting.receivers.members.values():
-            if failure is not None and self._wants.get(want.link, {}).pop(want.transfer, None):
+            unanswered = self._wants.get(want.link, {})
+            if failure is not None and unanswered.get(want.transfer) is want:
+                del unanswered[want.transfer]
                 self._effects.refuse(want, failure)
 
 

@@ -65,8 +65,7 @@ class Attachment:
         if resident := self._resident:
             self._resident = None
             self._sends.detach(resident, failure)
-            for id in list(resident.transfers.values()):
-                self._receives.table.settle(id, failure)
+            self._receives.detach(resident, failure)
         self._held.close()
         self._channel.close()
         self._house.all.discard(self)
@@ -153,7 +152,9 @@ class Attachment:
         try:
             if (party.model, party.name, party.rank) != (hello.model, hello.name, hello.rank):
                 raise messages.ProtocolError("the pool is that of another rank")
-            sites, _ = arrange(party.layout, party.rank, party.layer_count, call.blocks)
+            sites, size = arrange(party.layout, party.rank, party.layer_count, call.blocks)
+            if size > os.fstat(pool_fd).st_size:
+                raise messages.ProtocolError("the pool's memory is smaller than its layout")
             pool = _native.Pool(pool_fd, self._board, call.blocks, sites)
             read_only = [self._reopen_read_only(fd) for fd in (pool_fd, self._board_fd)]
         except OSError as error:
@@ -178,7 +179,8 @@ class Attachment:
                     if (id := ids.get(handle, 0)) in held
                 ]
                 party = resident.party
-                self.steps.declare(message.step, party.layer_count, bindings, message.chunks)
+                run, chunks = message.run or 0, message.chunks
+                self.steps.declare(message.step, party.layer_count, bindings, run, chunks)
                 self.source.begin(message, party.first_layer)
             case messages.StepEnd(step):
                 self.steps.end(step)

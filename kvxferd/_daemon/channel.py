@@ -60,6 +60,8 @@ class Channel:
         if self.closed:
             return
         self.closed = True
+        # The handlers' owner holds this channel in turn, and may hold mappings that should go now.
+        self.on_message, self.on_broken = lambda _: None, lambda _: None
         self._loop.remove_reader(self._fd)
         self._loop.remove_writer(self._fd)
         with contextlib.suppress(OSError):

@@ -50,6 +50,7 @@ class PeerLink:
         log("peer link ended", peer=self.peer, reason=failure.reason.value, detail=failure.detail)
         self._on_lost(Failure(failure.reason, f"peer {self.peer}: {failure.detail}"))
         if self._channel is not None:
+            self._channel.send(messages.Goodbye(failure))
             self._channel.close()
         if self._native is not None:
             self._native.close()
@@ -70,6 +71,9 @@ class PeerLink:
         self._liveness.heard()
         if isinstance(message, messages.Ping):
             self._channel.send(messages.Pong())
+        elif isinstance(message, messages.Goodbye):
+            self._channel.close()
+            self.break_off(message.failure)
         elif not isinstance(message, messages.Pong):
             self._on_message(message)
 

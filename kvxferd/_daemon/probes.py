@@ -1,4 +1,4 @@
-"""/metrics, /healthz and /readyz. They are served by the event loop, so an answer shows it turns."""
+"""/metrics, /healthz and /readyz. The event loop serves them, so an answer shows that it runs."""
 
 import asyncio
 import contextlib

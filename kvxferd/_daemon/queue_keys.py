@@ -34,7 +34,7 @@ def _scheme_key(config: QueueConfig, local_dp: int, index: int) -> int:
         status = os.stat(config.path)
     except OSError as error:
         raise ValueError(
-            f"queue.path {config.path} gives no key ({error.strerror}): create it, or pass queue_key"
+            f"queue.path {config.path} gives no key ({error.strerror}): create it or pass queue_key"
         ) from None
     if config.scheme == "ftok":
         id = _BASE_ID + index

@@ -136,7 +136,7 @@ class ReceiverLink(PeerLink):
     def _on_message(self, message: messages.Message) -> None:
         now = time.monotonic()
         match message:
-            case messages.Want() if self.carries and message.have <= message.tokens:
+            case messages.Want() if message.have <= message.tokens:
                 want = Want(
                     link=self.id,
                     transfer=message.transfer,
@@ -151,6 +151,8 @@ class ReceiverLink(PeerLink):
                 self._table.acknowledge(self.id, transfer, now)
             case messages.Fail(transfer, failure):
                 self._table.give_up(self.id, transfer, failure, now)
+            case messages.Detached(party, failure):
+                self._table.receiver_detached(self.id, party, failure, now)
             case messages.Shared(share):
                 if (waiting := self._shares.get(share)) is not None:
                     self._shares[share] = None

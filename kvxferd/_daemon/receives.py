@@ -61,6 +61,13 @@ class Receives:
             detail = f"a daemon may fetch from {limits.PEERS_MAX} sources"
             self.table.settle(id, Failure(Reason.OVERLOADED, detail))
 
+    def detach(self, resident: Resident, failure: Failure) -> None:
+        for id in list(resident.transfers.values()):
+            self.table.settle(id, failure)
+        if resident.party.shard_count > 1:
+            for link in self.links.values():
+                link.tell(messages.Detached(resident.party, failure))
+
     def _link_to(self, source: str) -> SourceLink:
         if source not in self._by_source:
             link = SourceLink(self._node, self.table, Address.parse_dialable(source), self._forget)

@@ -1,5 +1,6 @@
 """Carries out the send table's decisions on native streams."""
 
+import asyncio
 import time
 from dataclasses import dataclass
 from typing import Protocol
@@ -24,6 +25,8 @@ class Outlet(Protocol):
     def tell(self, message: messages.Message) -> None: ...
 
     def unshare(self, resident: Resident) -> None: ...
+
+    def break_off(self, failure: Failure) -> None: ...
 
 
 @dataclass(eq=False)
@@ -104,3 +107,6 @@ class Sends:
 
     def refuse(self, want: Want, failure: Failure) -> None:
         self.outlets[want.link].tell(messages.Fail(want.transfer, failure))
+
+    def distrust(self, link: int, failure: Failure) -> None:
+        asyncio.get_running_loop().call_soon(self.outlets[link].break_off, failure)

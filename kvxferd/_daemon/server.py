@@ -28,6 +28,7 @@ from kvxferd._daemon.receiver_link import PeerPort
 from kvxferd._daemon.receives import Receives
 from kvxferd._daemon.sends import Sends
 
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _GOODBYE_SECONDS = 1.0
 _SHUTDOWN = Failure(Reason.SHUTDOWN, "a daemon is shutting down")
 # A complete receive ends in success whatever is given here; see ReceiveTable.settle.
@@ -78,7 +79,7 @@ class _Daemon:
         loop, node, config = asyncio.get_running_loop(), self._node, self._node.config
         self._stop = asyncio.Event()
         loop.set_exception_handler(self._on_bug)
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in _STOP_SIGNALS:
             loop.add_signal_handler(number, self._ask_to_stop)
         loop.add_reader(node.hub.fileno(), self._take_events)
         self._tick()
@@ -112,6 +113,9 @@ class _Daemon:
                 task.cancel()
             await asyncio.wait(accepting)
             await self._say_goodbye()
+        signal.pthread_sigmask(
+            signal.SIG_BLOCK, _STOP_SIGNALS
+        )  # one more must not cut the exit short
         logs.info("stopped")
 
     def _ask_to_stop(self) -> None:

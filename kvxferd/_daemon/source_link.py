@@ -81,7 +81,10 @@ class SourceLink(PeerLink):
             if transport == "tcp" and (config.transport == "shm" or not welcome.carries):
                 whose = "this daemon" if config.transport == "shm" else "the source"
                 detail = f"transport is shm on {whose}, but {why}"
-                raise _DialError(Failure(Reason.MISMATCH, detail))
+                failure = Failure(Reason.MISMATCH, detail)
+                for message in (*self._early_messages, messages.Goodbye(failure)):
+                    channel.send(message)  # so that the senders hear of it too
+                raise _DialError(failure)
             family = channel.wire.socket.family
             lanes = [
                 unused.enter_context(await sockets.dial(family, where))

@@ -175,8 +175,8 @@ void bind_signals(py::module_& m) {
       .def(py::init<std::shared_ptr<Hub>>())
       .def("declare",
            [](Steps& steps, uint64_t step, uint32_t layers, const BindingRows& bindings,
-              const ChunkRows& chunks) {
-             steps.declare(step, layers, records<Binding>(bindings), records<Chunk>(chunks));
+              uint64_t run, const ChunkRows& chunks) {
+             steps.declare(step, layers, records<Binding>(bindings), run, records<Chunk>(chunks));
            })
       .def("end", &Steps::end)
       .def("in_doubt", &Steps::in_doubt);

@@ -35,8 +35,8 @@ void Signaller::signal(uint32_t layer) {
   unsent_.erase(unsent_.begin(), next);
 }
 
-bool send_barrier(int queue, uint64_t attachment, uint64_t step) {
-  const BarrierMessage barrier{BarrierMessage::kType, attachment, step};
+bool send_barrier(int queue, uint64_t attachment, uint64_t runs) {
+  const BarrierMessage barrier{BarrierMessage::kType, attachment, runs};
   return msgsnd(queue, &barrier, BarrierMessage::kPayloadBytes, IPC_NOWAIT) == 0;
 }
 

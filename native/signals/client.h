@@ -33,7 +33,7 @@ class Signaller {
 };
 
 // Returns whether the queue took it. A lost barrier only prolongs the daemon's doubt.
-bool send_barrier(int queue, uint64_t attachment, uint64_t step);
+bool send_barrier(int queue, uint64_t attachment, uint64_t runs);
 
 // Empties a foreign sender's queue while the daemon does not, since that sender would block. It is
 // a native thread because the blocked sender may be holding the GIL.

@@ -36,14 +36,14 @@ static_assert(sizeof(LayerMessage) == 6160 && offsetof(LayerMessage, count) == 8
 inline constexpr long kStepTypeBase = 1L << 48;
 
 // Our client puts this behind a foreign sender's messages whenever no step is open: all that came
-// before it belongs to steps up to `step`, and all that follows to later ones.
+// before it belongs to the first `runs` steps with new tokens, and all that follows to later ones.
 struct BarrierMessage {
   static constexpr long kType = 0x4B565801;
   static constexpr size_t kPayloadBytes = 16;
 
   long type;
   uint64_t attachment;
-  uint64_t step;
+  uint64_t runs;
 };
 
 // An empty message with which the daemon ends its own blocking read.

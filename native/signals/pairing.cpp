@@ -29,8 +29,13 @@ std::optional<Reached> Pairing::signal(uint32_t counter, Chunks chunks) {
 }
 
 void Pairing::barrier(uint64_t step) {
-  if (!in_doubt_ && step < next_run_ + kOwedMax) return;
+  // More runs than steps: one was never declared, and would put every later run a step too late.
+  // Fewer: a run is late, and must still find its own step, or it is lost.
+  const bool surplus = next_run_ > step + 1;
+  if (next_run_ == step + 1) level_at_ = step;
+  if (!in_doubt_ && !surplus && step < level_at_ + kOwedMax) return;
   in_doubt_ = false;
+  level_at_ = step;
   runs_.clear();
   next_run_ = step + 1;
 }

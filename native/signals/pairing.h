@@ -26,10 +26,10 @@ class Pairing {
  public:
   // Runs that may wait for their steps, and steps whose chunks are remembered.
   static constexpr size_t kPendingMax = 64;
-  // Steps that may end without a run before those runs are taken as lost, not late.
+  // After this many steps in a row have ended with a run owed, it is taken as lost, not late.
   static constexpr uint64_t kOwedMax = 8;
 
-  // Steps are numbered without gaps.
+  // Only steps that have a run are numbered here, without gaps.
   std::optional<Reached> declare(uint64_t step, Chunks chunks);
   std::optional<Reached> signal(uint32_t counter, Chunks chunks);
   void barrier(uint64_t step);
@@ -47,6 +47,7 @@ class Pairing {
 
   bool in_doubt_ = true;
   uint64_t next_run_ = 0;  // the step that the next run belongs to
+  uint64_t level_at_ = 0;  // the last barrier at which every step had had its run
   uint64_t last_declared_ = 0;
   std::map<uint64_t, Run> runs_;  // the current run, and earlier ones that await their step
   std::map<uint64_t, Chunks> steps_;

@@ -56,7 +56,7 @@ void QueueReader::take(const LayerMessage& message, size_t bytes) {
   if (message.type == BarrierMessage::kType && bytes == BarrierMessage::kPayloadBytes) {
     BarrierMessage barrier;
     std::memcpy(&barrier, &message, sizeof barrier);
-    if (barrier.attachment == attachment_) steps_->barrier(barrier.step);
+    if (barrier.attachment == attachment_) steps_->barrier(barrier.runs);
     return;
   }
   auto chunks = parse_chunks(message, bytes);

@@ -5,20 +5,20 @@
 
 namespace kvxferd {
 
-void Steps::declare(uint64_t step, uint32_t layers, std::vector<Binding> bindings, Chunks chunks) {
+void Steps::declare(uint64_t step, uint32_t layers, std::vector<Binding> bindings, uint64_t run,
+                    Chunks chunks) {
   Wakeups wakeups;
   std::lock_guard lock(hub_->mutex);
   if (step <= last_declared_) throw std::invalid_argument("steps are declared out of order");
   if (layers > kLayersMax) throw std::invalid_argument("a step has too many layers");
   if (open_.size() >= kOpenMax) throw std::invalid_argument("too many steps are open");
   last_declared_ = step;
-  if (!bindings.empty()) open_[step] = {layers, std::move(bindings), {}};
+  if (!bindings.empty()) open_[step] = {layers, std::move(bindings), chunks.empty() ? 0 : run, {}};
   if (const auto early = early_.find(step); early != early_.end()) {
     write(step, early->second, wakeups);
   }
   early_.erase(early_.begin(), early_.upper_bound(step));
-  if (chunks.empty()) return;
-  if (const auto reached = pairing_.declare(step, std::move(chunks))) advance(*reached, wakeups);
+  if (!chunks.empty()) advance_run(pairing_.declare(run, std::move(chunks)), wakeups);
 }
 
 void Steps::end(uint64_t step) {
@@ -51,13 +51,13 @@ void Steps::foreign_signal(uint32_t counter, Chunks chunks) {
   std::lock_guard lock(hub_->mutex);
   ++hub_->stats.signals_read;
   if (chunks.empty()) return;
-  if (const auto reached = pairing_.signal(counter, std::move(chunks))) advance(*reached, wakeups);
+  advance_run(pairing_.signal(counter, std::move(chunks)), wakeups);
   if (pairing_.in_doubt()) ++hub_->stats.signals_ignored;
 }
 
-void Steps::barrier(uint64_t step) {
+void Steps::barrier(uint64_t run) {
   std::lock_guard lock(hub_->mutex);
-  pairing_.barrier(step);
+  pairing_.barrier(run);
 }
 
 void Steps::counter_reached(Reached reached) {
@@ -70,6 +70,13 @@ void Steps::counter_reached(Reached reached) {
 void Steps::count_malformed() {
   std::lock_guard lock(hub_->mutex);
   ++hub_->stats.signals_malformed;
+}
+
+void Steps::advance_run(std::optional<Reached> reached, Wakeups& wakeups) {
+  if (!reached) return;
+  const auto found =
+      std::ranges::find(open_, reached->step, [](auto& entry) { return entry.second.run; });
+  if (found != open_.end()) advance({found->first, reached->layers}, wakeups);
 }
 
 void Steps::advance(Reached reached, Wakeups& wakeups) {

@@ -26,16 +26,17 @@ class Steps {
 
   explicit Steps(std::shared_ptr<Hub> hub) : hub_(std::move(hub)) {}
 
-  // From Python. Steps are declared in rising order; `chunks` is for pairing with a foreign sender.
-  // A step is forgotten once all its `layers` are written.
-  void declare(uint64_t step, uint32_t layers, std::vector<Binding> bindings, Chunks chunks);
+  // From Python. Steps are declared in rising order, and forgotten once all their `layers` are
+  // written. If a foreign sender will signal `chunks` for this step, that is its `run`-th run.
+  void declare(uint64_t step, uint32_t layers, std::vector<Binding> bindings, uint64_t run,
+               Chunks chunks);
   void end(uint64_t step);
   bool in_doubt() const;
 
   // From the readers. A signal may overtake its step's declaration.
   void own_signal(uint64_t step, uint32_t layer);
   void foreign_signal(uint32_t counter, Chunks chunks);
-  void barrier(uint64_t step);
+  void barrier(uint64_t run);
   void counter_reached(Reached reached);
   void count_malformed();
 
@@ -45,9 +46,11 @@ class Steps {
   struct Step {
     uint32_t layers;
     std::vector<Binding> bindings;
+    uint64_t run;
     Layers written;
   };
 
+  void advance_run(std::optional<Reached> reached, Wakeups& wakeups);
   void advance(Reached reached, Wakeups& wakeups);
   void write(uint64_t step, Layers layers, Wakeups& wakeups);
 

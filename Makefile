@@ -1,0 +1,75 @@
+# Each target sets up what it needs, in .venv and build/.
+PYTHON ?= python3
+ROUNDS ?= 5
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
+C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c)
+INSTALL := $(BIN)/pip install --quiet
+
+.PHONY: setup demo test test-sanitizers test-install lint format bench clean
+
+setup: .venv/kvxferd
+
+demo: .venv/kvxferd
+	$(BIN)/kvxferd demo $(ARGS)
+
+test: .venv/kvxferd
+	$(call native_tests,plain,)
+	$(BIN)/pytest $(ARGS)
+
+# Without address randomisation, since older ThreadSanitizers cannot run under a newer kernel's.
+test-sanitizers: .venv/tools
+	$(call native_tests,asan,address$(COMMA)undefined)
+	$(call native_tests,tsan,thread,setarch -R)
+
+# Installs the last commit from its git URL, as a wheel, and runs it away from the checkout.
+test-install:
+	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; cd "$$folder"; \
+	$(PYTHON) -m venv env; \
+	env/bin/pip wheel --quiet --no-deps "git+file://$(CURDIR)"; \
+	env/bin/pip install --quiet kvxferd-*.whl; \
+	env/bin/kvxferd bench --mib 8 --repeats 1
+
+lint: .venv/kvxferd
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+
+format: .venv/tools
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(C_SOURCES)
+
+# In a network namespace with loopback only, since Mooncake listens on every address.
+bench: .venv/kvxferd .venv/peers
+	unshare --map-root-user --net --ipc sh -c \
+	  'ip link set lo up && exec $(BIN)/python -m benchmarks --rounds $(ROUNDS) $(ARGS)'
+
+clean:
+	rm -rf .venv build
+
+COMMA := ,
+define native_tests
+cmake -S . -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo -DKVXFERD_SANITIZE=$(2) \
+  $(if $(CI),-DKVXFERD_WERROR=ON) --log-level=WARNING
+cmake --build build/$(1) -- --quiet
+$(3) build/$(1)/native/tests/native_tests
+endef
+
+.venv/tools: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+.venv/kvxferd: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE)
+	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/wheel --editable .
+	touch $@
+
+# NIXL's own requirements would bring in CUDA, which it does not need here.
+.venv/peers: .venv/tools pyproject.toml
+	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/wheel --editable '.[peers]'
+	$(INSTALL) --no-deps nixl==1.5.2 nixl-cu12==1.5.2
+	touch $@

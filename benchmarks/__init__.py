@@ -1,0 +1,1 @@
+"""`make bench`: kvxferd beside NIXL, Mooncake and plain C. docs/performance.md has the method."""

@@ -1,0 +1,49 @@
+"""Runs every contender in turn, round after round, and reports the ratios."""
+
+import argparse
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import contenders, report
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--out", type=Path, default=Path("build/bench"))
+    parser.add_argument(
+        "--only", default="", help="run the launches that start with this; no table"
+    )
+    options = parser.parse_args()
+    if any(map(_is_up, {name for _, name in socket.if_nameindex()} - {"lo"})):
+        sys.exit("Mooncake listens on every address: use `make bench`, which leaves only loopback")
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    limits = options.out / "limits"
+    source = Path(__file__).with_name("limits.c")
+    if subprocess.call(["cc", "-O3", "-march=native", "-o", limits, source, "-lisal"]):
+        sys.exit("the C program needs ISA-L; on Debian: apt-get install libisal-dev libibverbs1")
+
+    launches = {k: v for k, v in contenders.launches(limits).items() if k.startswith(options.only)}
+    results: report.Results = {name: [] for name in launches}
+    for round in range(options.rounds):
+        for name in launches if round % 2 == 0 else reversed(launches):
+            results[name].append(figures := launches[name]())
+            shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
+            print(f"round {round + 1}/{options.rounds}  {name}: {shown}", flush=True)
+    (options.out / "results.json").write_text(json.dumps(results, indent=1))
+    if not options.only:
+        print(f"\n{report.table(results)}")
+        report.plot(results, options.out / "performance.png")
+        print(f"\nThe figures and the plot are in {options.out}.")
+
+
+def _is_up(interface: str) -> bool:
+    return bool(subprocess.check_output(["ip", "link", "show", "up", "dev", interface]))
+
+
+if __name__ == "__main__":
+    main()

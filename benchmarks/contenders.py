@@ -1,0 +1,98 @@
+"""Every launch of one round. Each starts its own processes and ends them before the next begins."""
+
+import json
+import subprocess
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from benchmarks import peers
+from benchmarks.peers import Setting
+from kvxferd._cli.bench_rig import rig
+
+Figures = dict[str, float]
+KIB, MIB = 1 << 10, 1 << 20
+TOTAL = 512 * MIB
+_REPEATS = 5
+
+_UCX = {"UCX_NET_DEVICES": "lo", "NIXL_ERRORS": "peer"}
+_TCP = {**_UCX, "UCX_TLS": "tcp"}
+_SEGMENTS = {**_TCP, "UCX_TCP_TX_SEG_SIZE": "64k", "UCX_TCP_RX_SEG_SIZE": "64k"}
+_NIXL_TCP = {
+    "write": Setting("nixl", env=_TCP),
+    "write, 64 KiB segments": Setting("nixl", env=_SEGMENTS),
+    "read, 64 KiB segments": Setting("nixl", "read", env=_SEGMENTS),
+}
+_NIXL_TCP_DEEP = {"write, 4 layers in flight": Setting("nixl", layers_in_flight=4, env=_SEGMENTS)}
+_NIXL_CMA = {op: Setting("nixl", op, env={**_UCX, "UCX_TLS": "sm,tcp"}) for op in ("write", "read")}
+_MOONCAKE = Setting(
+    "mooncake",
+    env={
+        "MC_FORCE_TCP": "1",
+        "MC_TCP_BIND_ADDRESS": "127.0.0.1",
+        "MC_LOG_LEVEL": "ERROR",
+        "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+        "MC_TCP_LANES_PER_PEER": "16",
+        "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+    },
+)
+
+
+def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
+    """Named "case/contender/setting", and ordered so that what is compared runs close together."""
+    found: dict[str, Callable[[], Figures]] = {}
+    for case, block in (("tcp_32k", 32 * KIB), ("tcp_4k", 4 * KIB)):
+        found[f"{case}/kvxferd/"] = partial(_throughput, "tcp", block)
+        for name, setting in (_NIXL_TCP | _NIXL_TCP_DEEP).items():
+            found[f"{case}/NIXL/{name}"] = partial(peers.measure, setting, block, TOTAL, TOTAL, 3)
+        for mode in ("iov", "bounce"):
+            for chunk in (256 * KIB, MIB):
+                launch = partial(_c, limits, mode, block, chunk, TOTAL, _REPEATS)
+                found[f"{case}/C/{mode}, {chunk // KIB} KiB a call"] = launch
+        found[f"{case}/Mooncake/16 lanes"] = partial(
+            peers.measure, _MOONCAKE, block, TOTAL, TOTAL, 1
+        )
+    found["shm_32k/kvxferd/"] = partial(_throughput, "shm", 32 * KIB)
+    for name, setting in _NIXL_CMA.items():
+        found[f"shm_32k/NIXL/cma {name}"] = partial(
+            peers.measure, setting, 32 * KIB, TOTAL, TOTAL, 5
+        )
+    found["layer/C/msgsnd"] = partial(_c, limits, "msgsnd", 20, 2000)
+    found["layer/kvxferd/"] = _last_layer
+    for name, setting in _NIXL_TCP.items():
+        found[f"layer/NIXL/{name}"] = partial(peers.measure, setting, 32 * KIB, 8 * MIB, TOTAL, 30)
+    found["paced/kvxferd/"] = _paced_then_idle
+    found["scale/kvxferd/"] = _scale
+    return found
+
+
+def _c(program: Path, *arguments: object) -> Figures:
+    return dict(json.loads(subprocess.check_output([str(program), *map(str, arguments)])))
+
+
+def _throughput(transport: str, block_bytes: int) -> Figures:
+    with rig(transport, block_bytes, TOTAL) as ours:
+        return ours.throughput(TOTAL, _REPEATS)
+
+
+def _last_layer() -> Figures:
+    with rig("tcp", 32 * KIB, TOTAL) as ours:
+        return ours.last_layer(samples=200)
+
+
+def _paced_then_idle() -> Figures:
+    with rig("tcp", 32 * KIB, TOTAL) as ours:
+        return ours.paced(256 * MIB, _REPEATS) | ours.idle(seconds=3.0)
+
+
+def _scale() -> Figures:
+    """In GB/s. A block of the table is 256 KiB over all layers."""
+    block = 256 * KIB
+    with rig("tcp", 4 * KIB, 5000 * block) as ours:
+        figures = {}
+        for count in (500, 5000):
+            one = ours.throughput(count * block, _REPEATS)
+            many = ours.throughput(count * block, _REPEATS, requests=count)
+            figures[f"blocks_{count}"] = one["gb_per_second"]
+            figures[f"requests_{count}"] = many["gb_per_second"]
+        return figures

@@ -1,0 +1,128 @@
+"""Turns the rounds' figures into the table of targets and the plot."""
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.contenders import Figures
+
+Results = dict[str, list[Figures]]  # by launch, one entry per round
+_RATE, _TIME = "gb_per_second", "median_us"
+_CASES = {
+    "tcp_32k": "TCP, 32 KiB blocks",
+    "tcp_4k": "TCP, 4 KiB blocks",
+    "shm_32k": "Same host, 32 KiB blocks",
+}
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    values: list[float]
+    unit: str
+
+    def __str__(self) -> str:
+        value = statistics.median(self.values)
+        figure = f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+        return f"{self.label} {figure} {self.unit}".strip()
+
+
+def _series(results: Results, launch: str, key: str, unit: str, label: str = "") -> Series:
+    return Series(label, [figures[key] for figures in results[launch]], unit)
+
+
+def _best(results: Results, case: str, contender: str, key: str) -> Series:
+    """A contender at the setting whose median over the rounds is best."""
+    unit, pick = ("GB/s", max) if key == _RATE else ("µs", min)
+    found = [
+        _series(
+            results, launch, key, unit, f"{contender} ({launch.split('/')[2]})".replace(" ()", "")
+        )
+        for launch in results
+        if launch.startswith(f"{case}/{contender}/")
+    ]
+    return pick(found, key=lambda series: statistics.median(series.values))
+
+
+def _row(what: str, ours: Series, theirs: Series, low: float = 0, high: float = 0) -> str:
+    ratios = [a / b for a, b in zip(ours.values, theirs.values, strict=True)]
+    ratio = statistics.median(ratios)
+    target = f"at least {low:g}" if low else f"at most {high:g}" if high else ""
+    verdict = "" if not target else "met" if low <= ratio <= (high or ratio) else "**missed**"
+    spread = f"{ratio:.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
+    return f"| {what} | {ours} | {theirs} | {spread} | {target} | {verdict} |"
+
+
+def table(results: Results) -> str:
+    def ours(case: str, key: str, unit: str, label: str = "") -> Series:
+        return _series(results, f"{case}/kvxferd/", key, unit, label)
+
+    rows = ["| | kvxferd | Against | Ratio (range) | Target | |", "|---|---|---|---|---|---|"]
+    for case, contender, low in (
+        ("tcp_32k", "NIXL", 1.5),
+        ("tcp_32k", "C", 0.9),
+        ("tcp_32k", "Mooncake", 0),
+        ("tcp_4k", "NIXL", 6),
+        ("tcp_4k", "C", 0.9),
+        ("tcp_4k", "Mooncake", 0),
+        ("shm_32k", "NIXL", 2),
+    ):
+        theirs = _best(results, case, contender, _RATE)
+        rows.append(_row(_CASES[case], ours(case, _RATE, "GB/s"), theirs, low=low))
+    median, nixl = ours("layer", _TIME, "µs"), _best(results, "layer", "NIXL", _TIME)
+    rows.append(_row("Last `layer_written` to `result()`, 8 x 32 KiB", median, nixl, high=2))
+    p99, own_median = ours("layer", "p99_us", "µs"), ours("layer", _TIME, "µs", "its median")
+    rows.append(_row("The same, 99th percentile", p99, own_median))
+    paced = (
+        ours("paced", "layer_by_layer_ms", "ms"),
+        ours("paced", "afterwards_ms", "ms", "sent afterwards"),
+    )
+    rows.append(_row("The same for a paced prefill of 256 MiB", *paced, high=1 / 16))
+    cost = ours("layer", "layer_written_us", "µs"), _best(results, "layer", "C", _TIME)
+    rows.append(_row("Cost of `layer_written`", *cost, high=2))
+    for key, what in (("blocks", "blocks in one request"), ("requests", "open requests")):
+        many, few = (
+            ours("scale", f"{key}_5000", "GB/s"),
+            ours("scale", f"{key}_500", "GB/s", "500:"),
+        )
+        rows.append(_row(f"5,000 {what}", many, few, low=0.77))
+    for key, unit, limit in (("percent_of_a_core", "% of a core", 1), ("memory_mib", "MiB", 80)):
+        idle = ours("paced", key, unit)
+        verdict = "met" if max(idle.values) < limit else "**missed**"
+        rows.append(f"| Idle daemon | {idle} | | | under {limit} | {verdict} |")
+    cpu = ours("tcp_32k", "cpu_seconds_per_gb", "s/GB")
+    frugal = min(
+        (
+            _series(results, k, "cpu_seconds_per_gb", "s/GB", "NIXL")
+            for k in results
+            if k.startswith("tcp_32k/NIXL/")
+        ),
+        key=lambda series: statistics.median(series.values),
+    )
+    rows.append(_row("CPU time, TCP, 32 KiB blocks", cpu, frugal))
+    return "\n".join(rows)
+
+
+def plot(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 2.6), layout="constrained")
+    for axes, (case, title) in zip(figure.subplots(1, len(_CASES)), _CASES.items(), strict=True):
+        names = [
+            n
+            for n in ("Mooncake", "NIXL", "C", "kvxferd")
+            if any(k.startswith(f"{case}/{n}/") for k in results)
+        ]
+        for place, name in enumerate(names):
+            values = _best(results, case, name, _RATE).values
+            middle = statistics.median(values)
+            axes.barh(place, middle, color="#1f6fb2" if name == "kvxferd" else "#b5bcc4")
+            axes.plot(values, [place] * len(values), "k|", markersize=7)
+            axes.annotate(
+                f"{middle:.2f}", (max(values), place), (5, -3), textcoords="offset points"
+            )
+        axes.set_yticks(range(len(names)), [{"C": "C, one stream"}.get(n, n) for n in names])
+        axes.set(title=title, xlabel="GB/s (bar: median; ticks: launches)")
+        axes.margins(x=0.2)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)

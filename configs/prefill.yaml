@@ -1,0 +1,31 @@
+# kvxferd on a prefill node: kvxferd serve --config configs/prefill.yaml
+#
+# As it stands, this runs beside configs/decode.yaml on one machine, without root.
+# Every key has a default; docs/configuration.md lists them all.
+
+# Engines on this node pass this path to kvxferd.connect(). Under systemd or Kubernetes, use the
+# default, /run/kvxferd/kvxferd.sock.
+socket: /tmp/kvxferd-prefill.sock
+
+# Decode daemons dial this port. To serve other machines, on a network that you trust:
+#   listen: 0.0.0.0:7440
+#   advertise: 10.0.0.1:7440
+#   allow_unauthenticated_peers: true
+listen: 127.0.0.1:7440
+
+transport: auto                 # shared memory to daemons on this host, TCP to the others
+send_rate_bytes_per_second: 0   # a cap such as 2GiB leaves room on a shared link; 0 is no cap
+
+stall_timeout_seconds: 30       # bytes are ready and do not move
+wait_timeout_seconds: 300       # decode has not called, or the engine has not computed
+
+# Only for engines that write to the signal queue themselves (signals="external").
+queue:
+  path: /opt/                   # must be the same directory for the engine and the daemon
+  scheme: ftok                  # ftok | custom | custom_shift; see docs/signals.md
+
+metrics:
+  listen: 127.0.0.1:9440        # /metrics, /healthz, /readyz
+
+log:
+  format: text                  # text | json

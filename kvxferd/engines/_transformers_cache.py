@@ -1,0 +1,109 @@
+"""A transformers Cache for one sequence, whose K and V live in blocks of a kvxferd pool."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+import kvxferd
+
+_NOT_LLAMA_STYLE = "the adapter needs a decoder whose layers all keep K and V of one shape"
+
+
+def layout_of(model: PreTrainedModel, block_size: int) -> kvxferd.Layout:
+    config = model.config.get_text_config(decoder=True)
+    # A sliding-window layer keeps all its tokens here; the model's own mask hides the old ones.
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if (
+        kinds - {"full_attention", "sliding_attention"}
+        or model.config.is_encoder_decoder
+        or getattr(config, "kv_lora_rank", None)
+        or not getattr(config, "num_attention_heads", None)
+    ):
+        raise ValueError(f"{_NOT_LLAMA_STYLE}, and {config.model_type} is not one")
+    heads = config.num_attention_heads
+    return kvxferd.Layout.attention(
+        layers=config.num_hidden_layers,
+        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        block_size=block_size,
+        dtype=model.dtype,
+    )
+
+
+class PagedCache(Cache):
+    def __init__(self, pool: kvxferd.Cache, take_blocks: Callable[[int], list[int]]) -> None:
+        self.table: list[int] = []
+        self.on_written: Callable[[int], None] | None = None
+        self._block_size = pool.layout.block_size
+        self._take_blocks = take_blocks
+        self._rows = torch.empty(0, dtype=torch.long)
+        self._paged_layers = [_PagedLayer(self, layer, pool[layer]) for layer in pool.layers]
+        super().__init__(layers=list(self._paged_layers))
+
+    def reserve(self, tokens: int) -> torch.Tensor:
+        """Grows the table if need be. Returns each token's row in a plane seen as [tokens, ...]."""
+        size = self._block_size
+        if (missing := -(-tokens // size) - len(self.table)) > 0:
+            self.table += self._take_blocks(missing)
+            self._rows = (torch.tensor(self.table)[:, None] * size + torch.arange(size)).flatten()
+        return self._rows[:tokens]
+
+    def set_length(self, tokens: int) -> None:
+        for layer in self._paged_layers:
+            layer.length = tokens
+
+    def release(self) -> list[int]:
+        table, self.table = self.table, []
+        return table
+
+
+class _PagedLayer(CacheLayerMixin):
+    is_sliding = False
+
+    def __init__(self, cache: PagedCache, index: int, planes: dict[str, torch.Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.is_initialized = True
+        self.length = 0
+        self._cache = cache
+        self._index = index
+        self._planes = [planes[name].flatten(0, 1) for name in ("k", "v")]
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """States are [batch, heads, tokens, head size]. Returns those of the whole sequence."""
+        new = key_states.shape[-2]
+        expected = (1, self._planes[0].shape[1], new, self._planes[0].shape[2])
+        if key_states.shape[0] != 1:
+            raise ValueError("a request is one sequence: beams and batches are not supported")
+        if key_states.shape != expected or value_states.shape != expected:
+            raise ValueError(
+                f"{_NOT_LLAMA_STYLE}: layer {self._index} gave K {tuple(key_states.shape)} and "
+                f"V {tuple(value_states.shape)}, not {expected}"
+            )
+        rows = self._cache.reserve(self.length + new)
+        for plane, states in zip(self._planes, (key_states, value_states), strict=True):
+            plane.index_copy_(0, rows[self.length :], states[0].transpose(0, 1).to(plane))
+        self.length += new
+        if self._cache.on_written is not None:
+            self._cache.on_written(self._index)
+        keys, values = (
+            plane.index_select(0, rows).transpose(0, 1)[None].to(key_states).contiguous()
+            for plane in self._planes
+        )
+        return keys, values
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        """The pool exists before the first token."""
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.length + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return -1

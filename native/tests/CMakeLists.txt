@@ -1,0 +1,2 @@
+add_executable(native_tests main.cpp test_kernels.cpp test_signals.cpp test_transfer.cpp)
+target_link_libraries(native_tests PRIVATE kvxferd_core)

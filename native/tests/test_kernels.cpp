@@ -1,0 +1,97 @@
+#include <algorithm>
+#include <random>
+
+#include "check.h"
+#include "kernels/copy.h"
+#include "kernels/crc32c.h"
+#include "transfer/coverage.h"
+
+using namespace kvxferd;
+
+namespace {
+
+std::vector<std::byte> noise(size_t bytes, std::mt19937& random) {
+  std::vector<std::byte> data(bytes);
+  for (auto& byte : data) byte = static_cast<std::byte>(random());
+  return data;
+}
+
+uint32_t crc_bit_by_bit(const std::byte* data, size_t bytes) {
+  uint32_t state = ~0u;
+  for (size_t i = 0; i < bytes; ++i) {
+    state ^= std::to_integer<uint32_t>(data[i]);
+    for (int bit = 0; bit < 8; ++bit) state = state >> 1 ^ (state & 1 ? 0x82F63B78 : 0);
+  }
+  return ~state;
+}
+
+// Runs of random lengths that cover `bytes`, with random gaps between them.
+std::vector<Run> random_runs(uint64_t bytes, std::mt19937& random) {
+  std::vector<Run> runs;
+  for (uint64_t at = 0; bytes > 0; bytes -= runs.back().bytes) {
+    const uint64_t length = std::min<uint64_t>(bytes, 1 + random() % 700);
+    at += random() % (length + 1);
+    runs.push_back({at, length});
+    at += length;
+  }
+  std::ranges::shuffle(runs, random);
+  return runs;
+}
+
+}  // namespace
+
+TEST(every_crc_kernel_equals_the_definition_at_any_length_alignment_and_split) {
+  CHECK(crc32c("123456789", 9) == 0xE3069283);
+  std::mt19937 random(1);
+  for (int round = 0; round < 400; ++round) {
+    const size_t skip = random() % 64;
+    const size_t bytes = round < 20 ? 4096 * (round / 5) + round % 5 : random() % 20000;
+    const auto data = noise(skip + bytes, random);
+    const std::byte* start = data.data() + skip;
+    const uint32_t expected = crc_bit_by_bit(start, bytes);
+    const size_t split = random() % (bytes + 1);
+    for (const CrcKernel& kernel : crc_kernels()) {
+      CHECK(kernel.extend(0, start, bytes) == expected);
+      CHECK(kernel.extend(kernel.extend(0, start, split), start + split, bytes - split) ==
+            expected);
+    }
+  }
+}
+
+TEST(gather_and_every_scatter_kernel_equal_a_copy_byte_by_byte) {
+  std::mt19937 random(2);
+  for (int round = 0; round < 200; ++round) {
+    const size_t bytes = 1 + random() % 5000;
+    const auto source = noise(2 * bytes, random), before = noise(2 * bytes, random);
+    const auto from = random_runs(bytes, random), to = random_runs(bytes, random);
+    std::vector<std::byte> stream, expected = before, gathered(bytes);
+    for (const Run& run : from) {
+      for (uint64_t i = 0; i < run.bytes; ++i) stream.push_back(source[run.offset + i]);
+    }
+    auto next = stream.begin();
+    for (const Run& run : to) {
+      for (uint64_t i = 0; i < run.bytes; ++i) expected[run.offset + i] = *next++;
+    }
+    gather(gathered.data(), source.data(), from);
+    CHECK(gathered == stream);
+    for (const StoreKernel& kernel : store_kernels()) {
+      auto target = before;
+      scatter(target.data(), to, source.data(), from, kernel);
+      CHECK(target == expected);
+    }
+  }
+}
+
+TEST(coverage_takes_a_range_exactly_when_none_of_it_has_come) {
+  std::mt19937 random(3);
+  for (int round = 0; round < 300; ++round) {
+    Coverage coverage;
+    std::vector<int> seen(64);
+    for (int i = 0; i < 200; ++i) {
+      const size_t begin = random() % 60, end = begin + 1 + random() % 4;
+      const bool fresh = std::count(&seen[begin], &seen[end], 1) == 0;
+      CHECK(coverage.add(begin, end) == fresh);
+      if (fresh) std::fill(&seen[begin], &seen[end], 1);
+    }
+  }
+}

@@ -1,0 +1,136 @@
+import contextlib
+import os
+import secrets
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import sysv_ipc
+from hypothesis import settings
+from support.cluster import Cluster
+from support.foreign import ForeignSender
+from support.proxy import Proxy
+
+from kvxferd._cli.child import Child
+
+TESTS = Path(__file__).parent
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Users may lack what a test needs. CI may not."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report
+
+
+@contextlib.contextmanager
+def new_cluster():
+    # Not tmp_path: the path of a Unix socket may have 107 bytes at most.
+    with (
+        tempfile.TemporaryDirectory(prefix="kvxferd-") as folder,
+        contextlib.closing(Cluster(Path(folder))) as cluster,
+    ):
+        yield cluster
+
+
+@pytest.fixture
+def cluster():
+    with new_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module", params=["tcp", "shm"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def shared_daemons(transport):
+    with new_cluster() as cluster:
+        cluster.daemon(transport=transport)
+        cluster.daemon(transport=transport)
+        yield cluster
+
+
+class Nodes:
+    """Two daemons that a module's tests share. Each test's ranks have a model name of its own."""
+
+    def __init__(self, cluster):
+        self.near, self.far = cluster.daemons
+        self._cluster = cluster
+        self._model = f"test/{secrets.token_hex(4)}"
+
+    def prefill(self, **options):
+        return self._cluster.worker(self.near, **{"model": self._model, **options})
+
+    def decode(self, **options):
+        return self._cluster.worker(self.far, **{"model": self._model, **options})
+
+
+@pytest.fixture
+def nodes(shared_daemons):
+    """After the test, no block may still be held."""
+    nodes = Nodes(shared_daemons)
+    yield nodes
+    shared_daemons.close_workers()
+    for daemon in (nodes.near, nodes.far):
+        daemon.await_metric("held_blocks", 0)
+        daemon.await_metric("ranks", 0)
+
+
+@pytest.fixture
+def prefill(nodes):
+    return nodes.prefill()
+
+
+@pytest.fixture
+def decode(nodes):
+    return nodes.decode()
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def proxy_to(cleanup):
+    return lambda daemon: cleanup.enter_context(contextlib.closing(Proxy(daemon.address)))
+
+
+@pytest.fixture
+def doomed(cleanup):
+    def start(daemon):
+        child = Child("support.doomed:Doomed", daemon.socket, env={"PYTHONPATH": str(TESTS)})
+        cleanup.enter_context(child).result()
+        return child
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def sender_program(tmp_path_factory):
+    program = tmp_path_factory.mktemp("sender") / "sender"
+    subprocess.run(["cc", "-O1", "-o", program, TESTS / "support/sender.c", "-lrt"], check=True)
+    return program
+
+
+@pytest.fixture
+def sender(sender_program, cleanup):
+    return cleanup.enter_context(contextlib.closing(ForeignSender(sender_program)))
+
+
+@pytest.fixture
+def queue():
+    """A new keyed queue of the default size, in which two of the engine's messages fit."""
+    queue = sysv_ipc.MessageQueue(None, sysv_ipc.IPC_CREX, 0o666, max_message_size=8192)
+    yield queue
+    with contextlib.suppress(sysv_ipc.ExistentialError):
+        queue.remove()

@@ -1,0 +1,96 @@
+"""Real daemons, and the ranks attached to them."""
+
+import contextlib
+import http.client
+import signal
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvxferd._cli.launch import LocalDaemon
+from kvxferd._core.address import Address
+from support.kv import Worker
+from support.waiting import PATIENCE, eventually
+
+
+class Daemon(LocalDaemon):
+    killed = False
+
+    def get(self, path, method="GET"):
+        connection = http.client.HTTPConnection(*Address.parse(self.metrics_address), PATIENCE)
+        with contextlib.closing(connection):
+            connection.request(method, path)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def samples(self):
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        found = [s for s in self.samples() if s.name == f"kvxferd_{name}"]
+        assert found, f"no metric {name}"
+        return sum(s.value for s in found if labels.items() <= s.labels.items())
+
+    def await_metric(self, name, value, **labels):
+        eventually(lambda: self.metric(name, **labels) == value, f"{name}{labels} == {value}")
+
+    def proc(self, name):
+        return Path(f"/proc/{self.process.pid}/{name}")
+
+    def kill(self):
+        self.killed = True
+        self.process.kill()
+        self.process.wait()
+
+    def start(self):
+        self.killed = False
+        super().start()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        states = lambda: [t.read_text().split()[2] for t in self.proc("task").glob("*/stat")]  # noqa: E731
+        eventually(lambda: set(states()) == {"T"})
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+        self.daemons = []
+        self.workers = []
+
+    def daemon(self, **settings):
+        self.daemons.append(Daemon(self.folder, f"d{len(self.daemons)}", **settings))
+        return self.daemons[-1]
+
+    def worker(self, daemon, **options):
+        self.workers.append(Worker(daemon.socket, **options))
+        return self.workers[-1]
+
+    def pair(self, worker_options=(), **settings):
+        """A prefill rank and a decode rank, each on a daemon of its own."""
+        near, far = self.daemon(**settings), self.daemon(**settings)
+        options = dict(worker_options)
+        return near, far, self.worker(near, **options), self.worker(far, **options)
+
+    def close_workers(self):
+        while self.workers:
+            self.workers.pop().close()
+
+    def close(self):
+        """Also checks that every daemon ends cleanly: no crash, no sanitizer report."""
+        self.close_workers()
+        for daemon in self.daemons:
+            daemon.process.terminate()
+        for daemon in self.daemons:
+            daemon.stop()
+        for daemon in self.daemons:
+            log = daemon.log_path.read_text()
+            assert daemon.killed or daemon.process.returncode == 0, log
+            assert all(line.startswith("{") for line in log.splitlines()), log
+            assert not [line for line in daemon.log() if line["level"] == "error"], log

@@ -1,0 +1,83 @@
+"""An engine's rank with known KV, checked token by token with code that shares none with ours."""
+
+import zlib
+
+import numpy as np
+
+import kvxferd
+
+CANARY = 0xA5
+BLOCKS = 64
+SOURCE = [7, 3, 9, 12, 4, 30, 8]
+TARGET = [5, 1, 2, 9, 8, 0, 6]
+TOKENS = 100
+SHAPE = {"layers": 4, "kv_heads": 4, "head_dim": 32, "block_size": 16, "order": "NHD"}
+
+
+class Worker:
+    def __init__(self, socket, *, blocks=BLOCKS, shape=(), model="test/model", **options):
+        self.shape = {**SHAPE, **dict(shape)}
+        self.rank = options.setdefault("rank", kvxferd.Rank())
+        self.engine = kvxferd.connect(socket, model=model, **options)
+        self.cache = self.engine.allocate(kvxferd.Layout.attention(**self.shape), blocks)
+        self.layers = self.cache.layers
+        self.heads = max(self.shape["kv_heads"] // self.rank.tp_size, 1)
+        self.reset()
+
+    def __getattr__(self, name):
+        return getattr(self.engine, name)
+
+    def reset(self):
+        for layer, plane in self.planes():
+            self.view(layer, plane)[:] = CANARY
+
+    def planes(self):
+        return [(layer, plane) for layer in self.layers for plane in "kv"]
+
+    def view(self, layer, plane):
+        """Bytes as [blocks, tokens, heads, head bytes], whatever the order in memory."""
+        raw = np.frombuffer(self.cache.memory(layer, plane), np.uint8)
+        size = self.shape["block_size"]
+        if self.shape["order"] == "NHD":
+            return raw.reshape(self.cache.blocks, size, self.heads, -1)
+        return raw.reshape(self.cache.blocks, self.heads, size, -1).swapaxes(1, 2)
+
+    def write(self, request, table, begin=0, end=TOKENS, layers=None):
+        for layer, plane in self.planes():
+            if layers is None or layer in layers:
+                self._put(self.view(layer, plane), request, table, begin, end, layer, plane)
+
+    def assert_holds(self, *requests):
+        """Each is (request, table, begin, end). Every other byte must still be the canary."""
+        for layer, plane in self.planes():
+            found = self.view(layer, plane)
+            expected = np.full_like(found, CANARY)
+            for request in requests:
+                self._put(expected, *request, layer, plane)
+            wrong = np.argwhere((found != expected).any(axis=(2, 3)))
+            assert not len(wrong), (
+                f"layer {layer} {plane}: wrong (block, token) {wrong[:4].tolist()}"
+            )
+
+    def _put(self, view, request, table, begin, end, layer, plane):
+        seed = zlib.crc32(f"{request} {layer} {plane} {self.rank.tp}".encode())
+        values = np.frombuffer(np.random.default_rng(seed).bytes(end * view[0, 0].size), np.uint8)
+        tokens, size = np.arange(begin, end), self.shape["block_size"]
+        rows = np.asarray(table, int)[tokens // size], tokens % size
+        view[rows] = values.reshape(end, *view.shape[2:])[begin:]
+
+    def compute(self, request, table, cached=0, new=TOKENS, slot=0):
+        """One step that writes and signals each layer in turn."""
+        with self.step([(slot, cached, new)]) as step:
+            for layer in self.layers:
+                self.write(request, table, cached, cached + new, [layer])
+                step.layer_written(layer)
+
+    def offer(self, request, table=SOURCE, tokens=TOKENS, **options):
+        """Writes a request and sends it, with nothing left to compute."""
+        self.write(request, table, 0, tokens)
+        return self.send(request, blocks=table, tokens=tokens, **options)
+
+    def fetch(self, request, source, table=TARGET, tokens=TOKENS, **options):
+        source = getattr(source, "address", source)
+        return self.receive(request, source=source, blocks=table, tokens=tokens, **options)

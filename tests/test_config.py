@@ -1,0 +1,135 @@
+"""The YAML file: as people save it, and with the mistakes that they make."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from kvxferd._core.address import Address
+from kvxferd._daemon.config import Config
+from kvxferd._daemon.config_file import ConfigError, load_config
+
+ROOT = Path(__file__).parent.parent
+CLEAN = """\
+listen: 127.0.0.1:7000
+checksums: false
+stall_timeout_seconds: 90
+data_threads: 4
+send_rate_bytes_per_second: 2147483648
+queue:
+  keys: [16, 17]
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        path = tmp_path / "kvxferd.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_config(path)
+
+    return load
+
+
+def test_the_clean_file(load):
+    config = load(CLEAN)
+    assert config.listen == Address("127.0.0.1", 7000)
+    assert (config.checksums, config.stall_timeout_seconds, config.data_threads) == (False, 90, 4)
+    assert (config.send_rate_bytes_per_second, config.queue.keys) == (2**31, (16, 17))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("90", '"90"').replace(": 4", ": '4'").replace("false", '"False"'),
+        CLEAN.replace("2147483648", "2GiB"),
+        CLEAN.replace("2147483648", "2 Gi").replace("90", "1.5min").replace("false", "off"),
+        CLEAN.replace("2147483648", "2048MiB/s").replace("90", "9e1").replace(": 4", ": 4.0"),
+        CLEAN.replace("2147483648", "2_147_483_648").replace("[16, 17]", "\n  - 0x10\n  - '17'"),
+        CLEAN + "metrics:\npool: {}\nlog: ~\nadvertise: null\ntransport:\n",
+        f"# a comment\n---\n{CLEAN}\n...\n",
+        f"{CLEAN}---\n",
+        CLEAN.replace("\n", "  \n").rstrip(),
+    ],
+)
+def test_yaml_as_people_save_it_means_what_the_clean_file_does(load, saved):
+    assert load(saved) == load(CLEAN)
+
+
+@pytest.mark.parametrize("empty", ["", "# nothing\n", "---\n", "{}", b"\xef\xbb\xbf"])
+def test_an_empty_file_gives_the_defaults(load, empty):
+    assert load(empty) == Config()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("\nlisen: 127.0.0.1:1", ":2: lisen: unknown key; did you mean listen?"),
+        ("stall-timeout: 3", ":1: stall-timeout: unknown key; did you mean stall_timeout_seconds?"),
+        ("queue:\n  pth: /x", ":2: queue.pth: unknown key; did you mean path?"),
+        ("queue:\npath: /x", ":2: path: unknown key; write `path:` indented under `queue:`"),
+        ("log:\n  transport: tcp", ":2: log.transport: unknown key; it belongs at the top level"),
+        ("xyzzy: 1", ":1: xyzzy: unknown key; use one of socket, listen"),
+        (
+            "transport: tcp\n\ntransport: shm",
+            ":3: transport: duplicate key; keep it here or on line 1",
+        ),
+        ("log:\n  level: info\n  level: info", ":3: log.level: duplicate key"),
+        ("transport: tpc", ":1: transport: 'tpc' is not known; did you mean tcp?"),
+        ("transport: mooncake", ":1: transport: this version has no mooncake transport"),
+        ("listen: 7440", ":1: listen: '7440' is not an address: write host:port"),
+        ("listen: '::1:7440'", ":1: listen: '::1:7440' is not an address"),
+        ("listen: [::1]:7440", "quote a value that starts with ["),
+        ("listen: localhost:70000", "with a port up to 65535"),
+        ("\nlisten: 0.0.0.0:7440", ":2: listen: anyone who reaches 0.0.0.0:7440 could fetch KV"),
+        ("advertise: 0.0.0.0:7440", ":1: advertise: 0.0.0.0:7440 cannot be dialled"),
+        ("stall_timeout_seconds: -1", ":1: stall_timeout_seconds: '-1' is not understood"),
+        ("stall_timeout_seconds: 0", ":1: stall_timeout_seconds: 0 is out of range"),
+        ("stall_timeout_seconds: .nan", "is not understood"),
+        ("stall_timeout_seconds: 1,5", "is not understood"),
+        ("send_rate_bytes_per_second: 10Gb", "'10Gb' is not understood; write bytes"),
+        ("data_threads: 2.5", "give an integer from 1 to 256"),
+        ("checksums: maybe", "write true or false"),
+        ("socket: /" + "x" * 200, "give a path of 1 to 107 bytes"),
+        ("socket: [a]", ":1: socket: expected a single value"),
+        (
+            "metrics: 127.0.0.1:9440",
+            ":1: metrics: expected lines of `key: value`, such as `listen:",
+        ),
+        ("queue:\n  base_ids: 8002", ":2: queue.base_ids: only one scheme uses it"),
+        ("- a\n- b", ":1: expected lines of `key: value`"),
+        ("queue:\n\tpath: /x", "use spaces, not tabs"),
+        ("transport: tcp\n---\ntransport: shm", ":3: a second YAML document"),
+        (b"# a\n# caf\xe9\n", "save the file as UTF-8"),
+        ("a: " + "[" * 5000, "nested deeper than 16 levels"),
+        pytest.param("#" * (2**20 + 1), "1048576 bytes at most", id="huge"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place_and_a_way_out(load, content, message):
+    with pytest.raises(ConfigError, match=r"^\S+kvxferd\.yaml:") as caught:
+        load(content)
+    assert message in str(caught.value)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(ConfigError, match=r"absent\.yaml: No such file"):
+        load_config(tmp_path / "absent.yaml")
+
+
+def test_the_examples_can_run_side_by_side():
+    prefill, decode = (load_config(ROOT / f"configs/{role}.yaml") for role in ("prefill", "decode"))
+    assert prefill.socket != decode.socket
+    assert len({prefill.listen, prefill.metrics.listen, decode.listen, decode.metrics.listen}) == 4
+
+
+def test_the_reference_lists_exactly_the_keys():
+    keys = set()
+    for field in dataclasses.fields(Config):
+        inner = dataclasses.fields(field.metadata["section"]) if "section" in field.metadata else ()
+        keys |= {f"{field.name}.{key.name}" for key in inner} or {field.name}
+    reference = (ROOT / "docs/configuration.md").read_text()
+    assert set(re.findall(r"^\| `([a-z_.]+)` \|", reference, re.MULTILINE)) == keys

@@ -1,0 +1,211 @@
+"""Processes that die or freeze, and links that break or damage bytes."""
+
+import os
+import signal
+import socket
+import time
+
+import pytest
+import sysv_ipc
+from support.kv import SOURCE, TARGET, TOKENS
+from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
+
+WHOLE = ("r", TARGET, 0, TOKENS)
+
+
+def start_halfway(prefill, decode, source=None):
+    into = decode.fetch("open", source or prefill)
+    out = prefill.send("open", blocks=SOURCE, tokens=TOKENS, slot=0)
+    step = prefill.step([(0, 0, TOKENS)]).__enter__()
+    step.layer_written(0)
+    assert into.wait_layer(0, PATIENCE)
+    return out, into, step
+
+
+def own_queue_keys(daemon):
+    keys = (line["queue_key"] for line in daemon.log() if line["message"] == "rank attached")
+    return [int(key, 16) for key in keys]
+
+
+@pytest.mark.parametrize("victim", ["near", "far"])
+def test_a_killed_daemon_fails_its_transfers_and_its_engine_comes_back(cluster, transport, victim):
+    near, far, prefill, decode = cluster.pair(transport=transport)
+    out, into, step = start_halfway(prefill, decode)
+    daemon, mine, theirs = (near, out, into) if victim == "near" else (far, into, out)
+    (key,) = own_queue_keys(daemon)
+    daemon.kill()
+    fail("daemon_lost", mine)
+    with pytest.raises(Exception, match=r"peer_lost|daemon_lost"):
+        theirs.result(PATIENCE)
+    step.layer_written(1)
+    fail("daemon_lost", (prefill if victim == "near" else decode).offer("while it is down"))
+    with pytest.raises(sysv_ipc.ExistentialError):
+        sysv_ipc.MessageQueue(key)
+
+    decode.reset()
+    daemon.start()
+    daemon.await_metric("ranks", 1)
+    step.__exit__(None, None, None)
+    eventually(lambda: prefill._ledger.connection.up and decode._ledger.connection.up)
+    into = decode.fetch("r", prefill)
+    out = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0)
+    prefill.compute("r", SOURCE)
+    succeed(into, out)
+    decode.assert_holds(WHOLE)
+
+
+def test_a_killed_sending_engine_is_unmapped_everywhere(cluster, doomed, transport):
+    near, far = cluster.daemon(transport=transport), cluster.daemon(transport=transport)
+    decode = cluster.worker(far)
+    pools = lambda daemon: daemon.proc("maps").read_text().count("kvxferd-pool")  # noqa: E731
+    descriptors = set()
+    for round in range(3):
+        engine = doomed(near)
+        into = decode.fetch(f"r{round}", near)
+        engine.call("send_first_layer", f"r{round}")
+        assert into.wait_layer(0, PATIENCE)
+        assert pools(near) == 1
+        engine.process.kill()
+        fail("engine_lost", into)
+        eventually(lambda: (pools(near), pools(far)) == (0, 1))
+        eventually(lambda: "kvxferd-board" not in near.proc("maps").read_text())
+        descriptors.add(sum(len(os.listdir(daemon.proc("fd"))) for daemon in (near, far)))
+    assert len(descriptors) == 1
+    for key in own_queue_keys(near):
+        with pytest.raises(sysv_ipc.ExistentialError):
+            sysv_ipc.MessageQueue(key)
+
+
+def test_a_killed_receiving_engine_releases_the_sender_despite_its_forked_child(cluster, doomed):
+    near, far = cluster.daemon(), cluster.daemon()
+    prefill, engine = cluster.worker(near), doomed(far)
+    out = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0)
+    engine.call("receive", "r", near.address)
+    child = engine.call("fork")
+    try:
+        engine.process.kill()
+        fail("engine_lost", out)
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_a_forked_child_that_closes_leaves_its_parents_transfers_alone(cluster, doomed):
+    near, far = cluster.daemon(), cluster.daemon()
+    engine = doomed(far)
+    engine.call("receive", "r", near.address)
+    engine.call("close_in_a_child")
+    succeed(cluster.worker(near).offer("r"))
+
+
+@pytest.mark.parametrize("victim", ["near", "far"])
+def test_a_frozen_daemon_is_given_up_on_by_its_engine_and_its_peer(cluster, transport, victim):
+    near, far, prefill, decode = cluster.pair(transport=transport, stall_timeout_seconds=0.6)
+    out, into, step = start_halfway(prefill, decode)
+    daemon, mine, theirs = (near, out, into) if victim == "near" else (far, into, out)
+    time.sleep(0.05)
+    with daemon.frozen():
+        prefill.write("open", SOURCE)
+        step.__exit__(None, None, None)
+        fail("daemon_lost", mine, naming="not answered")
+        fail("stalled", theirs)
+        decode.reset()
+    daemon.await_metric("open_transfers", 0)
+    time.sleep(SETTLE)
+    decode.assert_holds()
+    succeed(prefill.offer("r"), decode.fetch("r", prefill))
+
+
+def test_no_call_waits_for_a_frozen_daemon(cluster):
+    near = cluster.daemon()
+    prefill = cluster.worker(near, blocks=2048, shape={"kv_heads": 1, "head_dim": 1, "layers": 64})
+    table = list(range(2048))
+    with near.frozen():  # enough to fill the socket and the signal queue many times over
+        outs = [prefill.send(f"r{i}", blocks=table, tokens=99, slot=i) for i in range(300)]
+        with prefill.step([(i, 0, 99) for i in range(300)]) as step:
+            for layer in range(64):
+                step.layer_written(layer)
+        fail("timeout", prefill.offer("hard limit", timeout=0.1))
+        outs[0].cancel()
+        assert outs[0].done()
+    decode = cluster.worker(cluster.daemon(), shape=prefill.shape)
+    succeed(decode.fetch("r299", prefill, tokens=99), outs[299])
+
+
+def test_a_peer_that_stops_reading_delays_only_itself(cluster, transport):
+    options = {"blocks": 256, "shape": {"kv_heads": 8, "head_dim": 128}}
+    _, stuck, prefill, victim = cluster.pair(options, transport=transport, data_threads=1)
+    healthy = cluster.worker(cluster.daemon(transport=transport), **options)
+    succeed(prefill.offer("warm"), victim.fetch("warm", prefill))
+    table = list(range(256))
+    out = prefill.send("big", blocks=table, tokens=4096, slot=0)
+    into = victim.fetch("big", prefill, table, 4096)
+    stuck.await_metric("open_transfers", 1)
+    time.sleep(0.05)
+    with stuck.frozen():
+        prefill.compute("big", table, 0, 4096)
+        for round in range(20):
+            small = prefill.send(f"r{round}", blocks=table, tokens=TOKENS)
+            succeed(healthy.fetch(f"r{round}", prefill), small)
+        assert not out.done()
+    succeed(into, out)
+    victim.assert_holds(("big", table, 0, 4096))
+
+
+@pytest.mark.parametrize(("place", "offset"), [("header", 18), ("pieces", 50), ("payload", 5000)])
+def test_a_flipped_bit_fails_the_transfer_and_never_reaches_the_pool(
+    cluster, proxy_to, place, offset
+):
+    near, _, prefill, decode = cluster.pair(transport="tcp", connections_per_peer=1)
+    proxy = proxy_to(near)
+    proxy.flip_at = offset
+    out, into = prefill.offer("r"), decode.fetch("r", proxy)
+    fail("checksum", into, out)
+    decode.assert_holds()
+    proxy.flip_at = None
+    succeed(prefill.offer("r"), decode.fetch("r", proxy))
+    decode.assert_holds(WHOLE)
+
+
+@pytest.mark.parametrize("unchecked", [{"near"}, {"far"}, {"near", "far"}])
+def test_checksums_are_off_only_if_both_sides_say_so(cluster, proxy_to, unchecked):
+    near, far = (
+        cluster.daemon(transport="tcp", checksums=n not in unchecked) for n in ("near", "far")
+    )
+    prefill, decode, proxy = cluster.worker(near), cluster.worker(far), proxy_to(near)
+    proxy.flip_at = 5000
+    out, into = prefill.offer("r"), decode.fetch("r", proxy)
+    if len(unchecked) == 2:
+        succeed(into, out)
+    else:
+        fail("checksum", into, out)
+
+
+def test_nothing_outside_the_requested_tokens_goes_on_the_wire(cluster, proxy_to):
+    near, _, prefill, decode = cluster.pair({"shape": {"order": "HND"}}, transport="tcp")
+    proxy = proxy_to(near)
+    prefill.write("r", SOURCE, 37, TOKENS)
+    succeed(prefill.send("r", blocks=SOURCE, tokens=TOKENS), decode.fetch("r", proxy, have=37))
+    assert len(proxy.lane_bytes) > 63 * 2048
+    assert b"\xa5" * 8 not in proxy.lane_bytes
+
+
+def test_a_broken_connection_costs_only_what_was_open(cluster, proxy_to):
+    near, _, prefill, decode = cluster.pair(transport="tcp")
+    proxy = proxy_to(near)
+    out, into, _ = start_halfway(prefill, decode, proxy)
+    proxy.cut()
+    fail("peer_lost", out, into)
+    for _ in range(200):
+        succeed(prefill.offer("r", tokens=16), decode.fetch("r", proxy, tokens=16))
+    assert proxy.connections == 2 * 3  # one for control and two for data, opened twice
+
+
+def test_a_source_that_is_not_there_is_named(cluster):
+    decode = cluster.worker(cluster.daemon(stall_timeout_seconds=0.3))
+    with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as mute:
+        closed.bind(("127.0.0.1", 0))
+        for sock, cause in ((closed, "refused"), (mute, "no answer")):
+            address = f"127.0.0.1:{sock.getsockname()[1]}"
+            into = decode.fetch("r", address)
+            fail("unreachable", into, naming=address)
+            fail("unreachable", into, naming=cause)
