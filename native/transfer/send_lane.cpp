@@ -12,6 +12,9 @@ namespace {
 
 // Below this, splitting a backlog among lanes costs more than it gains.
 constexpr uint64_t kSplitBytesMin = 128 << 10;
+// Large enough to spread the cost of a system call, and small enough for a core's own cache.
+constexpr uint64_t kPayloadBytes = 384 << 10;
+static_assert(kPayloadBytes <= kPayloadBytesMax);
 
 }  // namespace
 
@@ -44,7 +47,7 @@ Lane::Next SendLane::turn() {
 
 std::shared_ptr<Outbound> SendLane::claim() {
   Hub& hub = link_->hub();
-  const uint64_t bytes_max = link_->by_reference() ? kReferencedBytesMax : kPayloadBytesMax;
+  const uint64_t bytes_max = link_->by_reference() ? kReferencedBytesMax : kPayloadBytes;
   const int64_t now = now_ns();
   Wakeups wakeups;
   std::lock_guard lock(hub.mutex);
