@@ -15,7 +15,7 @@ KIB, MIB = 1 << 10, 1 << 20
 TOTAL = 512 * MIB
 _REPEATS = 5
 
-_UCX = {"UCX_NET_DEVICES": "lo", "NIXL_ERRORS": "peer"}
+_UCX = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "ERROR"}
 _TCP = {**_UCX, "UCX_TLS": "tcp"}
 _SEGMENTS = {**_TCP, "UCX_TCP_TX_SEG_SIZE": "64k", "UCX_TCP_RX_SEG_SIZE": "64k"}
 _NIXL_TCP = {

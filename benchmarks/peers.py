@@ -8,7 +8,6 @@ import base64
 import collections
 import contextlib
 import mmap
-import os
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -91,7 +90,7 @@ class _Nixl:
         # The active side drives UCX by polling. A second spinning thread would only slow it.
         config = nixl_agent_config(enable_prog_thread=not active, backends=[])
         self._agent = nixl_agent("active" if active else "passive", config)
-        self._agent.create_backend("UCX", {"ucx_error_handling_mode": os.environ["NIXL_ERRORS"]})
+        self._agent.create_backend("UCX", {"ucx_error_handling_mode": "peer"})
         self._agent.register_memory([(pool.address, pool.size, 0, "")], "DRAM")
         self._pool, self._operation = pool, operation.upper()
 

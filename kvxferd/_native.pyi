@@ -1,6 +1,6 @@
 """The native core. The headers under native/ explain each class; times are time.monotonic()."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 BOARD_BYTES: int
@@ -159,8 +159,12 @@ class Signaller:
     def __init__(
         self, queue: int, step: int, layers: int, chunks: Sequence[tuple[int, int, int]], /
     ) -> None: ...
-    def signal(self, layer: int, /) -> None: ...
-    def all_sent(self) -> bool: ...
+    def signal(self, layer: int, /) -> bool: ...
+    def fast_layer_written(
+        self, first_layer: int, otherwise: Callable[[int], None], /
+    ) -> Callable[[int], None]: ...
+    def finish(self) -> bool:
+        """Whether every layer's signal went."""
 
 class QueueGuard:
     def __init__(self, board: Board, queue: int, /) -> None: ...

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.kv import SHAPE, SOURCE, TARGET, TOKENS
-from support.waiting import fail, succeed
+from support.waiting import PATIENCE, fail, succeed
 
 import kvxferd
 from kvxferd import Layout, Rank
@@ -145,13 +145,23 @@ def test_step(prefill, chunks):
 
 def test_layers_have_the_models_global_numbers(nodes):
     prefill = nodes.prefill(rank=Rank(pp=1, pp_size=2))
-    with prefill.step([]) as step:
-        step.layer_written(np.int64(3))
+    into = nodes.decode(rank=prefill.rank).fetch("pp", prefill)
+    prefill.send("pp", blocks=SOURCE, tokens=TOKENS, slot=0)
+    with prefill.step([(0, 0, TOKENS)]) as step:
+        written = step.layer_written
+        for wrong in (4, -1, 2**70, True, 2.0):
+            with pytest.raises(ValueError, match="layer must be an integer from 2 to 3"):
+                written(wrong)
+        written(layer=np.int64(3))
+        assert into.wait_layer(3, PATIENCE)
+        assert not into.wait_layer(2, 0)
+        written(2)
+        succeed(into)
         for call in (step.layer_written, step.attention_start, prefill.offer("r").wait_layer):
             with pytest.raises(ValueError, match="layer must be an integer from 2 to 3, not 1"):
                 call(1)
     with pytest.raises(RuntimeError, match="not open"):
-        step.layer_written(2)
+        written(2)
     with pytest.raises(IndexError):
         prefill.cache[0]
 

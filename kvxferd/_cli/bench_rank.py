@@ -70,7 +70,8 @@ class Prefill(_Rank):
                 last_layer = time.monotonic()
                 if overlap:
                     step.layer_written(layer)
-                    costs.append(time.monotonic() - last_layer)
+                    signalled = time.monotonic()
+                    costs.append(signalled - last_layer)
         for send in sends:
             send.result()
         engine.finished()

@@ -66,7 +66,7 @@ class Signals:
     def end(self, step: OpenStep) -> None:
         self._open_steps -= 1
         # When every layer's signal went, the daemon needs no message, and its Python stays asleep.
-        all_signalled = step.signaller is not None and step.signaller.all_sent()
+        all_signalled = step.signaller is not None and step.signaller.finish()
         if step.attachment and step.attachment == self._attachment and not all_signalled:
             self._connection.post(messages.StepEnd(step.number))
 

@@ -49,6 +49,9 @@ class Step:
             reaches = [(send._handle, tokens) for send, tokens in reached]
             computed = [chunk for chunk in self._chunks if chunk[2] > 0]
             self._open = self._signals.begin(computed, reaches, len(self._layers))
+        if (signaller := self._open.signaller) is not None:
+            fast = signaller.fast_layer_written(self._layers.start, self.layer_written)
+            vars(self)["layer_written"] = fast
         return self
 
     def __exit__(
@@ -57,6 +60,7 @@ class Step:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        vars(self).pop("layer_written", None)
         with self._ledger.lock:
             step, self._open = self._open, None
             if step is None:
@@ -74,9 +78,7 @@ class Step:
         Layers may come in any order, and may be left out. Where the engine's own code signals, this
         only checks its argument.
         """
-        step = self._open
-        if step is None or type(layer) is not int or layer not in self._layers:
-            layer, step = self._checked(layer)
+        layer, step = self._checked(layer)
         if step.signaller is not None:
             step.signaller.signal(layer - self._layers.start)
 

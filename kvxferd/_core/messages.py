@@ -4,6 +4,7 @@ A message is a little-endian uint32 length and that much JSON. Readers ignore fi
 not know, so a version may gain optional fields; anything else takes a new version.
 """
 
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -164,7 +165,7 @@ class Join(Message):
 class Want(Message):
     transfer: Serial
     request: Name
-    party: Party
+    party: msgspec.Raw  # see pack_party
     have: Int32
     tokens: Int32
     tag: Tag | None
@@ -227,11 +228,32 @@ _FromSender = Welcome | Refused | Share | Unshare | Fail | Goodbye | Ping | Pong
 
 _LENGTH = struct.Struct("<I")
 _ENCODER = msgspec.json.Encoder()
+_PARTY_DECODER = msgspec.json.Decoder(Party)
 
 
 def encode(message: Message) -> bytes:
     body = _ENCODER.encode(message)
     return _LENGTH.pack(len(body)) + body
+
+
+def pack_party(party: Party) -> msgspec.Raw:
+    """Every want repeats its party. Kept as bytes, it is decoded and checked only once."""
+    return msgspec.Raw(_ENCODER.encode(party))
+
+
+@functools.lru_cache(maxsize=limits.PEERS_MAX)
+def unpack_party(packed: bytes) -> Party:
+    if len(packed) > limits.PARTY_BYTES_MAX:
+        raise ProtocolError(f"a party is over the limit of {limits.PARTY_BYTES_MAX} bytes")
+    party: Party = _decode(_PARTY_DECODER, packed)
+    return party
+
+
+def _decode(decoder: msgspec.json.Decoder[Any], body: bytes | bytearray) -> Any:
+    try:
+        return decoder.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProtocolError(f"a message is malformed: {str(error)[:200]!r}") from None
 
 
 class Grammar:
@@ -268,11 +290,7 @@ class Parser:
                 return
             body = buffer[_LENGTH.size : end]
             del buffer[:end]
-            try:
-                message: Message = self._grammar.decoder.decode(body)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                raise ProtocolError(f"a message is malformed: {str(error)[:200]!r}") from None
-            yield message
+            yield _decode(self._grammar.decoder, body)
 
 
 def agree(ours: Sequence[int], theirs: Sequence[int]) -> int:

@@ -40,8 +40,9 @@ class ReceiveTable:
 
     def open(self, receive: Receive) -> None:
         self.receives[receive.id] = receive
+        party = messages.pack_party(receive.party)
         want = messages.Want(
-            receive.id, receive.request, receive.party, receive.have, receive.tokens, receive.tag
+            receive.id, receive.request, party, receive.have, receive.tokens, receive.tag
         )
         for link in receive.links:
             self._by_link.setdefault(link, {})[receive.id] = receive

@@ -141,7 +141,7 @@ class ReceiverLink(PeerLink):
                     link=self.id,
                     transfer=message.transfer,
                     request=message.request,
-                    party=message.party,
+                    party=messages.unpack_party(bytes(message.party)),
                     have=message.have,
                     tokens=message.tokens,
                     tag=message.tag,

@@ -5,6 +5,7 @@
 #include <system_error>
 #include <tuple>
 
+#include "bindings/layer_written.h"
 #include "signals/client.h"
 #include "signals/readers.h"
 #include "transfer/inbound.h"
@@ -188,12 +189,13 @@ void bind_signals(py::module_& m) {
       .def("follow", &CounterReader::follow)
       .def("unfollow", &CounterReader::unfollow)
       .def("close", &CounterReader::close, WithoutGil());
-  py::class_<Signaller>(m, "Signaller")
+  Shared<Signaller>(m, "Signaller")
       .def(py::init([](int queue, uint64_t step, uint32_t layers, const ChunkRows& chunks) {
-        return std::make_unique<Signaller>(queue, step, layers, records<Chunk>(chunks));
+        return std::make_shared<Signaller>(queue, step, layers, records<Chunk>(chunks));
       }))
       .def("signal", &Signaller::signal)
-      .def("all_sent", &Signaller::all_sent);
+      .def("fast_layer_written", &fast_layer_written)
+      .def("finish", &Signaller::finish);
   py::class_<QueueGuard>(m, "QueueGuard")
       .def(py::init<std::shared_ptr<Board>, int>())
       .def("close", &QueueGuard::close, WithoutGil());

@@ -17,22 +17,24 @@ constexpr int64_t kDrainIntervalNs = 1'000'000;
 Signaller::Signaller(int queue, uint64_t step, uint32_t layers, const Chunks& chunks)
     : queue_(queue), layers_(layers) {
   if (layers > kLayersMax) throw std::invalid_argument("a step has too many layers");
+  unsent_.reserve(layers);
   message_.type = kStepTypeBase + step;
   message_.count = std::min<size_t>(chunks.size(), kChunksMax);
   std::copy_n(chunks.begin(), message_.count, message_.chunks);
 }
 
-void Signaller::signal(uint32_t layer) {
-  if (layer >= layers_) throw std::invalid_argument("no such layer");
+bool Signaller::signal(uint64_t layer) noexcept {
+  if (finished_ || layer >= layers_) return false;
   if (!called_[layer]) unsent_.push_back(layer);
-  called_.set(layer);
+  called_[layer] = true;
+  const size_t bytes = LayerMessage::payload_bytes(message_.count);
   auto next = unsent_.begin();
   for (; next != unsent_.end(); ++next, ++sent_) {
     message_.layer = *next;
-    if (msgsnd(queue_, &message_, LayerMessage::payload_bytes(message_.count), IPC_NOWAIT) != 0)
-      break;
+    if (msgsnd(queue_, &message_, bytes, IPC_NOWAIT) != 0) break;
   }
   unsent_.erase(unsent_.begin(), next);
+  return true;
 }
 
 bool send_barrier(int queue, uint64_t attachment, uint64_t runs) {

@@ -20,16 +20,22 @@ class Signaller {
   Signaller(int queue, uint64_t step, uint32_t layers, const Chunks& chunks);
 
   // `layer` counts from the rank's first. What a full queue refuses goes with the next call.
-  void signal(uint32_t layer);
-  bool all_sent() const { return sent_ == layers_; }
+  // Returns false if there is no such layer, or the step is over.
+  bool signal(uint64_t layer) noexcept;
+  // Ends the step. Returns whether every layer's signal went.
+  bool finish() {
+    finished_ = true;
+    return sent_ == layers_;
+  }
 
  private:
   const int queue_;
   const uint32_t layers_;
-  LayerMessage message_;
+  bool finished_ = false;
+  uint32_t sent_ = 0;
   std::bitset<kLayersMax> called_;
   std::vector<uint32_t> unsent_;
-  uint32_t sent_ = 0;
+  LayerMessage message_;
 };
 
 // Returns whether the queue took it. A lost barrier only prolongs the daemon's doubt.

@@ -137,7 +137,7 @@ TEST(signals_from_the_queue_carry_each_layer_across) {
         signaller.signal(layer);
       }
       pair.await_complete();
-      CHECK(signaller.all_sent() && into->close() && pair.equal());
+      CHECK(signaller.finish() && into->close() && pair.equal());
       out->close();
     }
     CHECK(pair.far.hub->take_events().size() == 20);
