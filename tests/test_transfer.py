@@ -219,6 +219,14 @@ def test_finished_reports_a_transfer_that_nobody_waited_for(prefill, decode):
     assert decode.finished() == []
 
 
+def test_finished_has_a_transfer_as_soon_as_its_result_returns(prefill, decode):
+    for _ in range(50):
+        out, into = prefill.offer("r", tokens=1), decode.fetch("r", prefill, tokens=1)
+        succeed(into)
+        assert decode.finished() == [into]
+        succeed(out)
+
+
 def test_threads_share_one_connection(prefill, decode):
     errors = []
 

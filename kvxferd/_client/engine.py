@@ -186,9 +186,7 @@ class Engine:
     def finished(self) -> list[Transfer]:
         """The transfers that ended since the last call, each exactly once."""
         with self._ledger.lock:
-            ended = list(self._ledger.finished)
-            self._ledger.finished.clear()
-        return ended
+            return self._ledger.take_finished()
 
     def close(self) -> None:
         """Cancels what is open and frees the rank. The cache's tensors stay usable."""

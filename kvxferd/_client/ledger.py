@@ -26,7 +26,8 @@ class Ledger:
         self.board = board
         self.tickets = itertools.count(1)
         self.slots: dict[int, Send] = {}
-        self.finished: deque[Transfer] = deque(maxlen=limits.FINISHED_MAX)
+        self.awaited: set[Transfer] = set()  # a waiter may have seen these succeed before we do
+        self._finished: deque[Transfer] = deque(maxlen=limits.FINISHED_MAX)
         self._open: dict[str, Transfer] = {}
         # Transfers that the daemon still knows. Their cells are taken, even if they have ended.
         self._posted: dict[int, Transfer] = {}
@@ -101,6 +102,13 @@ class Ledger:
         for handle in list(self._posted):
             self.release(handle, failure)
 
+    def take_finished(self) -> "list[Transfer]":
+        for transfer in list(self.awaited):
+            self.poll(transfer)
+        ended = list(self._finished)
+        self._finished.clear()
+        return ended
+
     def expire(self, now: float) -> float:
         """Enforces hard timeouts here too, as the daemon may be frozen. Returns the next one."""
         if now >= self._next_deadline:
@@ -120,4 +128,5 @@ class Ledger:
         transfer._ended = True
         transfer._release_slot()
         del self._open[transfer.id]
-        self.finished.append(transfer)
+        self.awaited.discard(transfer)
+        self._finished.append(transfer)

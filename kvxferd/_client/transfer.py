@@ -42,13 +42,12 @@ class Transfer:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits up to `timeout` seconds for `done()`, and returns it."""
-        return self._wait(None, timeout)
+        return self._wait(None, timeout, raising=False)
 
     def result(self, timeout: float | None = None) -> None:
         """Returns on success. Raises TransferError on failure, TimeoutError while it is open."""
-        if not self._wait(None, timeout):
+        if not self._wait(None, timeout, raising=True):
             raise TimeoutError(f"request {self._id!r} is still open after {timeout} s")
-        self._raise_if_failed()
 
     def wait_layer(self, layer: int, timeout: float | None = None) -> bool:
         """True once that layer has arrived and been checked; False if `timeout` passes first.
@@ -56,9 +55,7 @@ class Transfer:
         Raises TransferError on failure. A send learns of no single layer, so it waits for its end.
         """
         layer = checks.integer("layer", layer, self._layers[0], self._layers[-1])
-        arrived = self._wait(layer - self._layers[0], timeout)
-        self._raise_if_failed()
-        return arrived
+        return self._wait(layer - self._layers[0], timeout, raising=True)
 
     def cancel(self) -> None:
         """Asks for the end. Safe at any time, and twice. The blocks stay held until `done()`."""
@@ -72,25 +69,30 @@ class Transfer:
             state = "succeeded" if self._failure is None else self._failure.reason.value
         return f"<kvxferd.{type(self).__name__} {self._id!r} {state}>"
 
-    def _wait(self, layer_index: int | None, timeout: float | None) -> bool:
-        seconds = checks.seconds("timeout", timeout)
-        deadline = math.inf if seconds is None else time.monotonic() + seconds
+    def _wait(self, layer_index: int | None, timeout: float | None, raising: bool) -> bool:
+        deadline = math.inf
+        if timeout is not None:
+            deadline = time.monotonic() + (checks.seconds("timeout", timeout) or 0.0)
         ledger, board, per_layer = self._ledger, self._ledger.board, layer_index is not None
         while True:
             with ledger.lock:
                 seen = board.changes(self._cell, per_layer)
                 if ledger.poll(self):
-                    return True
+                    break
                 if layer_index is not None and board.has_layer(self._cell, layer_index):
                     return True
-            left = deadline - time.monotonic()
-            if left <= 0:
-                return False
-            board.wait(self._cell, per_layer, seen, min(left, _WAIT_SLICE_SECONDS))
-
-    def _raise_if_failed(self) -> None:
-        if self._ended and self._failure is not None:
+                left = deadline - time.monotonic()
+                if left <= 0:
+                    return False
+                ledger.awaited.add(self)
+            # What follows a wake-up is exposed time, and runs on cold caches. So the ledger's work
+            # is left for later. Until the transfer has ended there, the cell is still its own.
+            complete = board.wait(self._cell, per_layer, seen, min(left, _WAIT_SLICE_SECONDS))
+            if complete and not self._ended:
+                return True
+        if raising and self._failure is not None:
             raise TransferError(self._failure.reason.value, self._failure.detail)
+        return True
 
     def _release_slot(self) -> None:
         pass

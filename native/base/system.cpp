@@ -43,6 +43,25 @@ std::byte* map_aligned(size_t bytes, int protection, int flags, int fd) {
   }
   return start;
 }
+
+// From Linux 6.12, a thread that asks for short turns gets a core as soon as it wakes, even one
+// that the engine keeps busy. Its share of the CPU stays the same. Older kernels ignore the
+// request.
+void prefer_short_turns() {
+  // struct sched_attr, which glibc declares only from 2.41.
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime_ns, deadline_ns, period_ns;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
+  if (attributes.policy != SCHED_OTHER) return;  // the operator has chosen
+  attributes.runtime_ns = 200'000;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
 }  // namespace
 
 int64_t now_ns() {
@@ -61,6 +80,7 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
     pthread_setname_np(pthread_self(), name);
+    prefer_short_turns();
     body();
   });
 }

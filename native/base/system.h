@@ -17,7 +17,8 @@ int64_t now_ns();
 // Throws std::system_error for errno, prefixed with what was being tried.
 [[noreturn]] void throw_errno(const std::string& attempt);
 
-// Starts a named thread that takes no signals, so that they all reach Python's main thread.
+// Starts a named thread that is quick to wake. It takes no signals: they are for Python's main
+// thread.
 std::thread start_thread(const char* name, std::function<void()> body);
 
 // Both work across processes. A wait may return early; callers check their condition again.

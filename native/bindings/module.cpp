@@ -82,6 +82,7 @@ void bind_board(py::module_& m) {
           "wait",
           [](Board& b, uint32_t cell, bool per_layer, uint32_t seen, double seconds) {
             futex_wait(b.cell(cell).changes(per_layer), seen, static_cast<int64_t>(seconds * 1e9));
+            return b.cell(cell).complete();
           },
           WithoutGil());
 }

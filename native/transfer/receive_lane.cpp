@@ -30,7 +30,8 @@ ReceiveLane::ReceiveLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_
 Lane::Next ReceiveLane::turn() {
   if (!buffer_) buffer_ = worker_->take_buffer();
   // Reading a little past the frame brings the next header along, and leaves little to move down.
-  const size_t room = needed_ + Buffer::kLookahead - filled_;
+  // An empty buffer means that we had caught up, and then one call is likely to bring one frame.
+  const size_t room = filled_ == 0 ? sizeof buffer_->bytes : needed_ + Buffer::kLookahead - filled_;
   const ssize_t got = recv(socket_.get(), buffer_->bytes + filled_, room, MSG_DONTWAIT);
   if (got == 0) throw std::runtime_error("the peer closed a data connection");
   if (got < 0) {
