@@ -24,13 +24,14 @@ test-sanitizers: .venv/tools
 	$(call native_tests,asan,address$(COMMA)undefined)
 	$(call native_tests,tsan,thread,setarch -R)
 
-# Installs the last commit from its git URL, as a wheel, and runs it away from the checkout.
+# Installs the last commit from its git URL, as a wheel, and runs it outside and in the checkout.
 test-install:
 	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; cd "$$folder"; \
 	$(PYTHON) -m venv env; \
 	env/bin/pip wheel --quiet --no-deps "git+file://$(CURDIR)"; \
 	env/bin/pip install --quiet kvxferd-*.whl; \
-	env/bin/kvxferd bench --mib 8 --repeats 1
+	env/bin/kvxferd bench --mib 8 --repeats 1; \
+	cd "$(CURDIR)"; "$$folder/env/bin/kvxferd" bench --mib 8 --repeats 1
 
 lint: .venv/kvxferd
 	$(BIN)/ruff check .

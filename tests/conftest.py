@@ -108,7 +108,7 @@ def proxy_to(cleanup):
 @pytest.fixture
 def doomed(cleanup):
     def start(daemon):
-        child = Child("support.doomed:Doomed", daemon.socket, env={"PYTHONPATH": str(TESTS)})
+        child = Child("support.doomed:Doomed", daemon.socket)
         cleanup.enter_context(child).result()
         return child
 

@@ -23,6 +23,8 @@ def test_a_daemon_that_is_not_running_gets_an_error_that_says_how_to_start_it(cl
     with pytest.raises(kvxferd.DaemonError, match=r"absent\.sock: start one with `kvxferd serve"):
         kvxferd.connect(cluster.folder / "absent.sock", model="m")
     daemon = cluster.daemon()
+    with pytest.raises(ValueError, match="path of the daemon's Unix socket"):
+        kvxferd.connect(daemon.address, model="m")
     daemon.kill()
     with pytest.raises(ConnectionError, match="kvxferd serve"):
         kvxferd.connect(daemon.socket, model="m")

@@ -5,8 +5,11 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
+from support.waiting import PATIENCE, eventually
 
 from kvxferd._cli.bench_rig import WrongBytesError, rig
 
@@ -29,7 +32,11 @@ def test_the_demo_answers_with_the_tokens_of_a_single_process(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "named"),
-    [(["--model", "."], "with model '.'"), (["--prompt", " "], "--prompt is empty")],
+    [
+        (["--model", "."], "with model '.'"),
+        (["--model", "./absent"], "no folder"),
+        (["--prompt", " "], "--prompt is empty"),
+    ],
 )
 def test_the_demo_names_bad_input(tmp_path, arguments, named):
     result = kvxferd("demo", *arguments, cwd=tmp_path)
@@ -57,3 +64,20 @@ def test_bench_notices_wrong_bytes():
             file.write(b"wrong")
         with pytest.raises(WrongBytesError):
             bench.throughput(1 << 20, repeats=1)
+
+
+def test_bench_cleans_up_after_sigterm_and_names_a_daemon_that_cannot_start():
+    with tempfile.TemporaryDirectory() as name:
+        folder, command = Path(name), [sys.executable, "-m", "kvxferd", "bench", "--mib", "8"]
+        with subprocess.Popen(command, cwd=folder, env={**os.environ, "TMPDIR": name}) as bench:
+            eventually(lambda: any("attached" in log.read_text() for log in folder.glob("*/*.log")))
+            bench.terminate()
+            assert bench.wait(PATIENCE) == 143
+        assert list(folder.iterdir()) == []
+        (deep := folder / ("x" * 100)).mkdir()
+        result = kvxferd("bench", cwd=folder, env={"TMPDIR": str(deep)})
+    assert (result.returncode, "TMPDIR" in result.stderr, "Traceback" in result.stderr) == (
+        1,
+        True,
+        False,
+    )

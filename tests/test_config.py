@@ -102,6 +102,7 @@ def test_an_empty_file_gives_the_defaults(load, empty):
         ),
         ("queue:\n  base_ids: 8002", ":2: queue.base_ids: only one scheme uses it"),
         ("- a\n- b", ":1: expected lines of `key: value`"),
+        ("listen:\xa0localhost:1\ntransport: tcp", ":1: a no-break space"),
         ("queue:\n\tpath: /x", "use spaces, not tabs"),
         ("transport: tcp\n---\ntransport: shm", ":3: a second YAML document"),
         (b"# a\n# caf\xe9\n", "save the file as UTF-8"),

@@ -251,3 +251,13 @@ def test_a_retry_from_another_dp_rank_replaces_a_kept_failure(nodes, prefill):
     into = second.fetch("r", prefill)
     assert not into.wait(SETTLE)
     succeed(prefill.offer("r"), into)
+
+
+@pytest.mark.parametrize("first_use", ["needs nothing", "cancelled"])
+def test_an_outcome_kept_for_one_prompt_does_not_meet_another(prefill, decode, first_use):
+    decode.fetch("r", prefill, have=TOKENS * (first_use == "needs nothing"), tag="old").cancel()
+    time.sleep(SETTLE)
+    out = prefill.offer("r", tag="new")
+    assert not out.wait(SETTLE)
+    succeed(decode.fetch("r", prefill, tag="new"), out)
+    decode.assert_holds(WHOLE)

@@ -21,6 +21,15 @@ TINY = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+LONG = {
+    "rope_type": "longrope",
+    "rope_theta": 100.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 32,
+    "short_factor": [1.0] * 4,
+    "long_factor": [5.0] * 4,
+}
 PROMPT = [(7 * i * i + 3) % 97 for i in range(50)]
 
 
@@ -71,6 +80,8 @@ def disaggregated(nodes, prefill, decode, prompt, damage=None, **options):
         ("mistral", {"num_key_value_heads": 2, "sliding_window": 20}),
         ("gemma2", {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 20}),
         ("gpt2", {}),
+        ("llama", {"max_position_embeddings": 32, "rope_parameters": DYNAMIC}),
+        ("llama", {"max_position_embeddings": 128, "rope_parameters": LONG}),
     ],
 )
 def test_model_families_at_block_edges_and_in_chunks(nodes, sides, kind, options):
@@ -78,7 +89,8 @@ def test_model_families_at_block_edges_and_in_chunks(nodes, sides, kind, options
     prefill, decode = sides(model)
     for length, chunk_tokens in ((1, 64), (2, 64), (17, 64), (33, 16), (50, 7)):
         found = disaggregated(nodes, prefill, decode, PROMPT[:length], chunk_tokens=chunk_tokens)
-        assert found == alone(model, PROMPT[:length])
+        assert found == alone(tiny(kind, **options), PROMPT[:length])
+        model(torch.tensor([[1]]))  # dynamic RoPE remembers its longest pass until a short one
     assert prefill.free_blocks == decode.free_blocks == 16
 
 
@@ -112,8 +124,10 @@ def test_another_prompt_under_the_same_id_fails_and_leaks_no_block(nodes, sides)
 
 def test_a_request_that_receives_nothing_computes_its_prompt(sides):
     model = tiny("llama")
+    expected = alone(model, PROMPT)
+    model.generation_config.cache_implementation = "static"
     with sides(model)[0].request("r", PROMPT) as request:
-        assert request.generate(**GREEDY) == alone(model, PROMPT)
+        assert request.generate(use_cache=True, **GREEDY) == expected
 
 
 def test_a_model_without_k_and_v_is_refused(sides):

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from kvxferd import _native
 from kvxferd._cli.bench_rig import WrongBytesError, rig
-from kvxferd._cli.child import ChildError
+from kvxferd._cli.launch import ChildError
 from kvxferd._cli.main import CommandError
 
 _FORMAT_VERSION = 1

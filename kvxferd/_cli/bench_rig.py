@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from kvxferd._cli.bench_rank import LAYERS
 from kvxferd._cli.child import Child
-from kvxferd._cli.launch import LocalDaemon
+from kvxferd._cli.launch import ChildError, LocalDaemon
 
 _PLANES = 2 * LAYERS
 _HEAD_START_SECONDS = 0.002  # for both engines to get their orders
@@ -124,7 +124,7 @@ class Rig:
 def cpu_seconds(pid: int) -> float:
     clock = ctypes.c_int()
     if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
-        raise ProcessLookupError(f"process {pid} has ended")
+        raise ChildError(f"process {pid} has ended")
     return time.clock_gettime(clock.value)
 
 

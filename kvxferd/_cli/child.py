@@ -1,5 +1,6 @@
 """Calls the methods of an object in a child process: one line of JSON each way, over pipes."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -9,11 +10,11 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from kvxferd._cli.launch import die_with_parent
+from kvxferd._cli.launch import ChildError, die_with_parent
 
-
-class ChildError(RuntimeError):
-    pass
+# The child takes our import path. With `-m` it would take the current folder, and in a clone that
+# holds the package without its compiled part.
+_BOOT = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as c; c.serve(sys.argv[1])"
 
 
 class Child:
@@ -21,7 +22,7 @@ class Child:
 
     def __init__(self, target: str, *arguments: Any, env: Mapping[str, str] | None = None) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, "-m", __name__, target],
+            [sys.executable, "-c", _BOOT, target, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -33,8 +34,9 @@ class Child:
 
     def start(self, method: str, *arguments: Any) -> None:
         assert self.process.stdin is not None
-        self.process.stdin.write(json.dumps([method, arguments]) + "\n")
-        self.process.stdin.flush()
+        with contextlib.suppress(BrokenPipeError):  # `result` reports a child that has ended
+            self.process.stdin.write(json.dumps([method, arguments]) + "\n")
+            self.process.stdin.flush()
 
     def result(self) -> Any:
         assert self.process.stdout is not None
@@ -58,7 +60,7 @@ class Child:
         self.process.communicate()
 
 
-def _serve(target: str) -> None:
+def serve(target: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what libraries print must not mix with the answers
     module, _, name = target.partition(":")
@@ -76,7 +78,3 @@ def _serve(target: str) -> None:
             )
         else:
             print(json.dumps([True, value]), file=answers)
-
-
-if __name__ == "__main__":
-    _serve(sys.argv[1])

@@ -7,8 +7,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from kvxferd._cli.child import Child, ChildError
-from kvxferd._cli.launch import LocalDaemon
+from kvxferd._cli.child import Child
+from kvxferd._cli.launch import ChildError, LocalDaemon
 from kvxferd._cli.main import CommandError
 
 _PROMPT = (
@@ -26,6 +26,8 @@ _BAR_WIDTH = 48
 def run_demo(model: str, prompt: str | None, new_tokens: int) -> None:
     if prompt is not None and not prompt.strip():
         raise CommandError("--prompt is empty")
+    if model.startswith((".", "/", "~")) and not Path(model).is_dir():
+        raise CommandError(f"--model: there is no folder {model!r}")
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise CommandError(
             "the demo needs torch and transformers: in a clone, run `make demo`, or "

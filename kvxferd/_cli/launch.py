@@ -16,6 +16,10 @@ _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
+class ChildError(RuntimeError):
+    """A child process has failed."""
+
+
 def die_with_parent() -> None:
     """So that killing the command, even with SIGKILL, leaves no child behind."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -55,7 +59,8 @@ class LocalDaemon:
         while not (ready := [line for line in self.log() if line["message"] == "ready"]):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
-                raise RuntimeError(f"the daemon did not start: {self.log_path.read_text()}")
+                said = self.log_path.read_text().strip()
+                raise ChildError(f"a daemon did not start in the temporary folder (TMPDIR): {said}")
             time.sleep(0.01)
         self.address: str = ready[0]["listen"]
         self.metrics_address: str = ready[0]["metrics"]

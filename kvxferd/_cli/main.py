@@ -1,6 +1,7 @@
 """Parses the command line. Each command imports what it needs only when it runs."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -15,6 +16,11 @@ class CommandError(Exception):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if (
+        options.command != "serve"
+    ):  # these stop their children and remove their files on the way out
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         options.run(options)
     except CommandError as error:

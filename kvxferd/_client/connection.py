@@ -226,6 +226,10 @@ def _dial(path: str) -> socket.socket:
         sock.connect(path)
     except OSError as error:
         sock.close()
+        if "/" not in path and path.rpartition(":")[2].isdigit():
+            raise ValueError(
+                f"connect takes the path of the daemon's Unix socket, not {path}"
+            ) from None
         if isinstance(error, FileNotFoundError | ConnectionRefusedError):
             raise DaemonError(
                 f"no kvxferd daemon is running at {path}: start one with "

@@ -48,6 +48,13 @@ class Side(Generic[Member]):
     def model(self) -> str | None:
         return self.engine[0] if self.engine else None
 
+    def admits(self, party: Party) -> bool:
+        joined = party.shard in self.members
+        return self.engine in (None, party.engine) and not joined and not self.closed
+
+    def fits(self, tag: bytes | None) -> bool:
+        return tag is None or all(member.tag in (None, tag) for member in self.members.values())
+
 
 @dataclass(eq=False)
 class Meeting:
@@ -86,23 +93,22 @@ class Meetings:
     def rank_detached(self, party: Party) -> None:
         self._local_ranks -= Counter([party.engine])
 
-    def find(self, request: str, party: Party, sending: bool) -> Meeting | None:
+    def find(self, caller: Send | Want) -> Meeting | None:
         """The meeting that this rank's call belongs to, if there is one already."""
-        meetings = self._by_request.get(request, [])
+        party, sending = caller.party, isinstance(caller, Send)
+        meetings = self._by_request.get(caller.request, [])
         for meeting in list(meetings):
             mine, other = meeting.sides(sending)
-            if mine.engine is None:
-                if not mine.closed and other.model == party.model:
+            if mine.admits(party) and (mine.engine or other.model == party.model):
+                # An outcome that was kept for another prompt is not this caller's.
+                if not meeting.ended or mine.members or other.fits(caller.tag):
                     return meeting
-            elif (
-                mine.engine == party.engine and not mine.closed and party.shard not in mine.members
-            ):
-                return meeting
             elif mine.model == party.model and meeting.failure is not None and not other.members:
                 # A retry. The other side never heard of that failure, and now it should not.
                 other.closed = True
                 self._forget_if_told(meeting)
-        return next((m for m in meetings if self._is_wrong_model(m, party, sending)), None)
+        strays = (m for m in meetings if self._is_wrong_model(m, party, sending))
+        return next(strays, None)
 
     def _is_wrong_model(self, meeting: Meeting, party: Party, sending: bool) -> bool:
         """Ids are scoped by model. But a receiver that names a model which nobody here serves means

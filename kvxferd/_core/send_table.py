@@ -52,7 +52,7 @@ class SendTable:
                 self._fail(meeting, failure, now)
 
     def open(self, send: Send, now: float) -> None:
-        meeting = self.meetings.find(send.request, send.party, sending=True)
+        meeting = self.meetings.find(send)
         send.meeting = meeting = meeting or self._start(send.request)
         meeting.senders.engine = send.party.engine
         meeting.senders.members[send.party.shard] = send
@@ -79,7 +79,7 @@ class SendTable:
             detail = f"a peer may have {limits.WANTS_PER_PEER_MAX} receives open at one source"
             self._effects.refuse(want, Failure(Reason.OVERLOADED, detail))
             return
-        meeting = self.meetings.find(want.request, want.party, sending=False)
+        meeting = self.meetings.find(want)
         if meeting is None and self.meetings.is_taken(want):
             detail = "another engine is already receiving this request"
             self._effects.refuse(want, Failure(Reason.TAKEN, detail))

@@ -50,7 +50,7 @@ class _Reader:
                     raise self._error(event, "", f"nested deeper than {_DEPTH_MAX} levels")
             documents = [n for n in yaml.compose_all(data, yaml.SafeLoader) if n.tag != _NULL]
         except yaml.MarkedYAMLError as error:
-            raise self._syntax_error(error) from None
+            raise self._syntax_error(error, data) from None
         except yaml.reader.ReaderError as error:
             line = data[: error.position].count(b"\n") + 1
             raise ConfigError(
@@ -60,7 +60,10 @@ class _Reader:
             raise self._error(documents[1], "", "a second YAML document; remove the --- before it")
         return documents[0] if documents else None
 
-    def _syntax_error(self, error: yaml.MarkedYAMLError) -> ConfigError:
+    def _syntax_error(self, error: yaml.MarkedYAMLError, data: bytes) -> ConfigError:
+        for number, line in enumerate(data.splitlines(), start=1):
+            if "\N{NO-BREAK SPACE}".encode() in line.partition(b"#")[0]:
+                return ConfigError(f"{self._path}:{number}: a no-break space; use a plain one")
         mark = error.problem_mark
         if "'\\t'" in str(error.problem):
             hint = "use spaces, not tabs"

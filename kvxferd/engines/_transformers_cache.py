@@ -33,6 +33,23 @@ def layout_of(model: PreTrainedModel, block_size: int) -> kvxferd.Layout:
     )
 
 
+def portable_part(model: PreTrainedModel, prompt_tokens: int) -> tuple[int, bool]:
+    """How many tokens prefill can compute as a pass over the whole prompt would, and whether it may
+    do so in chunks. Some kinds of RoPE change their frequencies with the length of the pass."""
+    config = model.config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    tokens, in_chunks = prompt_tokens - 1, True
+    for kind in [entry for entry in rope.values() if isinstance(entry, dict)] or [rope]:
+        name = str(kind.get("rope_type"))
+        if "dynamic" in name and prompt_tokens > config.max_position_embeddings:
+            return 0, False
+        if name == "longrope" and tokens >= (switch := kind["original_max_position_embeddings"]):
+            if tokens == switch:
+                return 0, False
+            in_chunks = False
+    return tokens, in_chunks
+
+
 class PagedCache(Cache):
     def __init__(self, pool: kvxferd.Cache, take_blocks: Callable[[int], list[int]]) -> None:
         self.table: list[int] = []

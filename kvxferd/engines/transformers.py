@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 import kvxferd
 from kvxferd._core import checks, limits
-from kvxferd.engines._transformers_cache import PagedCache, layout_of
+from kvxferd.engines._transformers_cache import PagedCache, layout_of, portable_part
 
 __all__ = ["PagedModel", "Request"]
 
@@ -74,7 +74,7 @@ class Request:
         self._owner = owner
         self._id = id
         self._prompt = _checked_prompt(prompt, owner._model)
-        self._tokens = len(self._prompt) - 1
+        self._tokens, self._in_chunks = portable_part(owner._model, len(self._prompt))
         self._tag = hashlib.sha256(array.array("q", self._prompt)).digest()
         self._kv = PagedCache(owner.cache, owner._take)
         self._using_kv: dict[str, Any] = {owner._cache_keyword: self._kv, "use_cache": True}
@@ -98,6 +98,8 @@ class Request:
         Returns when the computing is over. `on_layer(layer)` is called just before each signal.
         """
         chunk_tokens = checks.integer("chunk_tokens", chunk_tokens, 1, limits.INT32_MAX)
+        if not self._in_chunks:
+            chunk_tokens = len(self._prompt)
         self._reserve()
         engine, model, slot = self._owner._engine, self._owner._model, next(self._owner._slots)
         self._transfer = send = engine.send(
@@ -153,12 +155,8 @@ class Request:
         self._kv.set_length(0 if self._transfer is None else self._tokens)
         model: Any = self._owner._model
         ids = torch.tensor([self._prompt], device=model.device)
-        output = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            **self._using_kv,
-            **options,
-        )
+        options = {"attention_mask": torch.ones_like(ids), **options, **self._using_kv}
+        output = model.generate(ids, **options | {"cache_implementation": None})
         return list(getattr(output, "sequences", output)[0, len(self._prompt) :].tolist())
 
     def close(self) -> None:
