@@ -1,6 +1,7 @@
 """Sets up the native reader for one rank's layer signals."""
 
 import contextlib
+import secrets
 from pathlib import Path
 
 import sysv_ipc
@@ -52,10 +53,7 @@ class OwnQueue(_Queue):
     """A new queue for our own client, removed with its attachment."""
 
     def __init__(self, steps: _native.Steps, board: _native.Board, client_uid: int) -> None:
-        try:
-            queue = sysv_ipc.MessageQueue(None, sysv_ipc.IPC_CREX, 0o600)
-        except sysv_ipc.Error as error:
-            raise OSError(f"cannot create a signal queue: {error}") from None
+        queue = _new_private_queue()
         try:
             queue.uid = client_uid  # as its creator we keep our own rights
             super().__init__(queue, _native.QueueReader(steps, board, queue.id, 0))
@@ -67,6 +65,18 @@ class OwnQueue(_Queue):
         super().close()
         with contextlib.suppress(sysv_ipc.Error):
             self._queue.remove()
+
+
+def _new_private_queue() -> sysv_ipc.MessageQueue:
+    """sysv_ipc's own random keys have 15 bits, which an engine's chosen key could easily hit."""
+    while True:
+        key = 1 << 30 | secrets.randbits(30)
+        try:
+            return sysv_ipc.MessageQueue(key, sysv_ipc.IPC_CREX, 0o600)
+        except sysv_ipc.ExistentialError:
+            continue
+        except (sysv_ipc.Error, OSError) as error:
+            raise OSError(f"cannot create a signal queue ({error}); see `ipcs -l`") from None
 
 
 class KeyedQueue(_Queue):
