@@ -1,9 +1,10 @@
 #include "kernels/copy.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <vector>
+
+#include "kernels/crc32c.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -68,6 +69,17 @@ void gather(std::byte* buffer, const std::byte* pool, std::span<const Run> runs)
     std::memcpy(buffer, pool + run.offset, run.bytes);
     buffer += run.bytes;
   }
+}
+
+uint32_t gather_crc32c(std::byte* buffer, const std::byte* pool, std::span<const Run> runs,
+                       uint32_t crc) {
+  const CrcKernel& kernel = crc_kernels().front();
+  for (const Run& run : runs) {
+    const Run& next = &run == &runs.back() ? run : (&run)[1];
+    crc = kernel.copy(crc, buffer, pool + run.offset, run.bytes, pool + next.offset);
+    buffer += run.bytes;
+  }
+  return crc;
 }
 
 void scatter(std::byte* to, std::span<const Run> to_runs, const std::byte* from,

@@ -24,6 +24,9 @@ std::span<const StoreKernel> store_kernels();
 
 // Pool to buffer. The buffer stays in the cache, for the checksum and the socket.
 void gather(std::byte* buffer, const std::byte* pool, std::span<const Run> runs);
+// The same, continuing the checksum `crc` over the bytes.
+uint32_t gather_crc32c(std::byte* buffer, const std::byte* pool, std::span<const Run> runs,
+                       uint32_t crc);
 
 // Pool to pool; both lists cover equally many bytes. The destination bypasses the cache, since this
 // core will not read it. The bytes are visible to other cores on return.

@@ -1,5 +1,6 @@
 #include "kernels/crc32c.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <vector>
@@ -46,6 +47,13 @@ uint32_t extend_portable(uint32_t crc, const std::byte* data, size_t bytes) {
     state = state >> 8 ^ kTables[0][(state ^ std::to_integer<uint32_t>(*data)) & 0xFF];
   }
   return ~state;
+}
+
+template <auto kExtend>
+uint32_t copy_then(uint32_t crc, std::byte* to, const std::byte* from, size_t bytes,
+                   const std::byte*) {
+  std::memcpy(to, from, bytes);
+  return kExtend(crc, to, bytes);
 }
 
 #if defined(__x86_64__)
@@ -101,6 +109,21 @@ template <size_t kBytes>
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
 }
 
+[[KVXFERD_VPCLMUL]] __m256i move256(std::byte* to, const std::byte* from) {
+  const __m256i value = load256(from);
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), value);
+  return value;
+}
+
+// The state that 128 folded bytes stand for.
+[[KVXFERD_VPCLMUL]] inline uint64_t reduce(const __m256i (&folded)[4]) {
+  const __m256i rest = fold<64>(fold<32>(folded[0], folded[1]), fold<32>(folded[2], folded[3]));
+  uint64_t state = _mm_crc32_u64(0, _mm256_extract_epi64(rest, 0));
+  state = _mm_crc32_u64(state, _mm256_extract_epi64(rest, 1));
+  state = _mm_crc32_u64(state, _mm256_extract_epi64(rest, 2));
+  return _mm_crc32_u64(state, _mm256_extract_epi64(rest, 3));
+}
+
 // The multiplier and the crc32 unit work side by side: in each page, the first half is folded with
 // carry-less multiplies while four crc32 strands take the second.
 [[KVXFERD_VPCLMUL]] uint32_t extend_vpclmul(uint32_t crc, const std::byte* data, size_t bytes) {
@@ -122,15 +145,42 @@ template <size_t kBytes>
         }
       }
     }
-    const __m256i rest = fold<64>(fold<32>(folded[0], folded[1]), fold<32>(folded[2], folded[3]));
-    uint64_t half = _mm_crc32_u64(0, _mm256_extract_epi64(rest, 0));
-    half = _mm_crc32_u64(half, _mm256_extract_epi64(rest, 1));
-    half = _mm_crc32_u64(half, _mm256_extract_epi64(rest, 2));
-    half = _mm_crc32_u64(half, _mm256_extract_epi64(rest, 3));
-    state = advance<kPage>(state) ^ advance<kHalf>(half) ^ advance<3 * kStrand>(strands[0]) ^
-            advance<2 * kStrand>(strands[1]) ^ advance<kStrand>(strands[2]) ^ strands[3];
+    state = advance<kPage>(state) ^ advance<kHalf>(reduce(folded)) ^
+            advance<3 * kStrand>(strands[0]) ^ advance<2 * kStrand>(strands[1]) ^
+            advance<kStrand>(strands[2]) ^ strands[3];
   }
   return extend_sse42(~static_cast<uint32_t>(state), data, bytes);
+}
+
+// A copy from memory mostly waits, and the folding fits into that wait. The prefetches run a
+// page ahead, into the next block, where the processor's own prefetcher cannot guess its way.
+[[KVXFERD_VPCLMUL]] uint32_t copy_vpclmul(uint32_t crc, std::byte* to, const std::byte* from,
+                                          size_t bytes, const std::byte* next) {
+  const size_t whole = bytes / 128 * 128;
+  const size_t lead = std::min<size_t>(whole, 4096);
+  const auto prefetch = [&](size_t at) {
+    const std::byte* ahead = at + lead < whole ? from + at + lead : next + (at + lead - whole);
+    __builtin_prefetch(ahead);
+    __builtin_prefetch(ahead + 64);
+  };
+  if (whole > 0) {
+    prefetch(0);
+    __m256i folded[4];
+#pragma GCC unroll 4
+    for (size_t i = 0; i < 4; ++i) folded[i] = move256(to + 32 * i, from + 32 * i);
+    folded[0] ^= _mm256_set_epi64x(0, 0, 0, ~crc);
+    for (size_t at = 128; at < whole; at += 128) {
+      prefetch(at);
+#pragma GCC unroll 4
+      for (size_t i = 0; i < 4; ++i) {
+        folded[i] = fold<128>(folded[i], move256(to + at + 32 * i, from + at + 32 * i));
+      }
+    }
+    crc = ~static_cast<uint32_t>(reduce(folded));
+  }
+  return whole == bytes
+             ? crc
+             : copy_then<extend_sse42>(crc, to + whole, from + whole, bytes - whole, next);
 }
 
 #endif
@@ -140,12 +190,12 @@ std::vector<CrcKernel> supported_kernels() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul")) {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
-      kernels.push_back({"vpclmulqdq", extend_vpclmul});
+      kernels.push_back({"vpclmulqdq", extend_vpclmul, copy_vpclmul});
     }
-    kernels.push_back({"sse4.2", extend_sse42});
+    kernels.push_back({"sse4.2", extend_sse42, copy_then<extend_sse42>});
   }
 #endif
-  kernels.push_back({"portable", extend_portable});
+  kernels.push_back({"portable", extend_portable, copy_then<extend_portable>});
   return kernels;
 }
 

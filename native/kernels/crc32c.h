@@ -11,6 +11,10 @@ struct CrcKernel {
   const char* name;
   // Continues the checksum `crc` of earlier bytes; the checksum of no bytes is 0.
   uint32_t (*extend)(uint32_t crc, const std::byte* data, size_t bytes);
+  // The same while copying the bytes. The checksum is that of the copy, even if the source changes.
+  // `next` is where the following copy will read; it is only prefetched.
+  uint32_t (*copy)(uint32_t crc, std::byte* to, const std::byte* from, size_t bytes,
+                   const std::byte* next);
 };
 
 // The kernels that this processor supports, fastest first.

@@ -44,7 +44,7 @@ TEST(every_crc_kernel_equals_the_definition_at_any_length_alignment_and_split) {
   CHECK(crc32c("123456789", 9) == 0xE3069283);
   std::mt19937 random(1);
   for (int round = 0; round < 400; ++round) {
-    const size_t skip = random() % 64;
+    const size_t skip = 1 + random() % 64;
     const size_t bytes = round < 20 ? 4096 * (round / 5) + round % 5 : random() % 20000;
     const auto data = noise(skip + bytes, random);
     const std::byte* start = data.data() + skip;
@@ -52,6 +52,11 @@ TEST(every_crc_kernel_equals_the_definition_at_any_length_alignment_and_split) {
     const size_t split = random() % (bytes + 1);
     for (const CrcKernel& kernel : crc_kernels()) {
       CHECK(kernel.extend(0, start, bytes) == expected);
+      std::vector<std::byte> copy(bytes + 1);
+      const uint32_t head = kernel.copy(0, copy.data(), start, split, start);
+      CHECK(kernel.copy(head, copy.data() + split, start + split, bytes - split, start) ==
+            expected);
+      CHECK(std::equal(start, start + bytes, copy.begin()) && copy.back() == std::byte{0});
       CHECK(kernel.extend(kernel.extend(0, start, split), start + split, bytes - split) ==
             expected);
     }
@@ -73,6 +78,10 @@ TEST(gather_and_every_scatter_kernel_equal_a_copy_byte_by_byte) {
       for (uint64_t i = 0; i < run.bytes; ++i) expected[run.offset + i] = *next++;
     }
     gather(gathered.data(), source.data(), from);
+    CHECK(gathered == stream);
+    gathered.assign(bytes, {});
+    CHECK(gather_crc32c(gathered.data(), source.data(), from, 7) ==
+          crc32c(stream.data(), bytes, 7));
     CHECK(gathered == stream);
     for (const StoreKernel& kernel : store_kernels()) {
       auto target = before;

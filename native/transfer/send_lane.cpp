@@ -12,9 +12,6 @@ namespace {
 
 // Below this, splitting a backlog among lanes costs more than it gains.
 constexpr uint64_t kSplitBytesMin = 128 << 10;
-// Large enough to spread the cost of a system call, and small enough for a core's own cache.
-constexpr uint64_t kPayloadBytes = 384 << 10;
-static_assert(kPayloadBytes <= kPayloadBytesMax);
 
 }  // namespace
 
@@ -47,7 +44,7 @@ Lane::Next SendLane::turn() {
 
 std::shared_ptr<Outbound> SendLane::claim() {
   Hub& hub = link_->hub();
-  const uint64_t bytes_max = link_->by_reference() ? kReferencedBytesMax : kPayloadBytes;
+  const uint64_t bytes_max = link_->by_reference() ? kReferencedBytesMax : kPayloadBytesMax;
   const int64_t now = now_ns();
   Wakeups wakeups;
   std::lock_guard lock(hub.mutex);
@@ -75,12 +72,18 @@ void SendLane::build(Outbound& stream) {
   std::byte* const body = frame + sizeof header;
   std::memcpy(body, draft_.pieces.data(), header.pieces_bytes());
 
+  header.body_crc = crc32c(body, header.pieces_bytes());
+
   const std::shared_ptr<Pool> pool = std::move(draft_.pool);
   Cell& cell = pool->board().cell(header.cell);
   bool owned = cell.pin(header.attempt);
   if (owned) {
     if (link_->by_reference()) {
       std::memcpy(frame + prefix, draft_.runs.data(), header.payload_bytes);
+      header.body_crc = crc32c(frame + prefix, header.payload_bytes, header.body_crc);
+    } else if (link_->checked_bytes(header) > header.pieces_bytes()) {
+      header.body_crc =
+          gather_crc32c(frame + prefix, pool->mapping().data(), draft_.runs, header.body_crc);
     } else {
       gather(frame + prefix, pool->mapping().data(), draft_.runs);
     }
@@ -92,7 +95,6 @@ void SendLane::build(Outbound& stream) {
     if (!owned) return;
     link_->hub().stats.sent_bytes[link_->by_reference()] += draft_.kv_bytes;
   }
-  header.body_crc = crc32c(body, link_->checked_bytes(header));
   header.header_crc = header.expected_header_crc();
   std::memcpy(frame, &header, sizeof header);
   unsent_ = {frame, header.frame_bytes()};
