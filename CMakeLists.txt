@@ -19,28 +19,17 @@ if(KVXFERD_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-add_library(kvxferd_core STATIC
-  native/base/system.cpp
-  native/kernels/copy.cpp
-  native/kernels/crc32c.cpp
-  native/signals/client.cpp
-  native/signals/pairing.cpp
-  native/signals/readers.cpp
-  native/signals/steps.cpp
-  native/transfer/inbound.cpp
-  native/transfer/link.cpp
-  native/transfer/outbound.cpp
-  native/transfer/plan.cpp
-  native/transfer/receive_lane.cpp
-  native/transfer/send_lane.cpp
-  native/transfer/worker.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS native/*/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/native/(bindings|tests)/[^/]*$")
+add_library(kvxferd_core STATIC ${core_sources})
 target_include_directories(kvxferd_core PUBLIC native)
-target_link_libraries(kvxferd_core PUBLIC Threads::Threads)
+target_link_libraries(kvxferd_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(SKBUILD)
   set(PYBIND11_FINDPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_native NO_EXTRAS native/bindings/module.cpp)
+  file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
+  pybind11_add_module(_native NO_EXTRAS ${binding_sources})
   target_link_libraries(_native PRIVATE kvxferd_core)
   install(TARGETS _native DESTINATION kvxferd)
 else()

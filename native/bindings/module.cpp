@@ -1,42 +1,16 @@
 // kvxferd._native. Its stub, kvxferd/_native.pyi, documents the Python view.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include <system_error>
 #include <tuple>
 
+#include "bindings/common.h"
 #include "bindings/layer_written.h"
 #include "signals/client.h"
 #include "signals/readers.h"
 #include "transfer/inbound.h"
 #include "transfer/outbound.h"
 
-namespace py = pybind11;
-
 namespace kvxferd {
 namespace {
-
-template <typename T>
-using Shared = py::class_<T, std::shared_ptr<T>>;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-// Python passes small records as tuples.
-template <typename Record, typename... Fields>
-std::vector<Record> records(const std::vector<std::tuple<Fields...>>& rows) {
-  std::vector<Record> out;
-  out.reserve(rows.size());
-  for (const auto& row : rows) {
-    out.push_back(std::apply([](const auto&... fields) { return Record{fields...}; }, row));
-  }
-  return out;
-}
-
-template <typename Record, typename Row>
-std::vector<std::vector<Record>> nested_records(const std::vector<std::vector<Row>>& groups) {
-  std::vector<std::vector<Record>> out;
-  for (const auto& rows : groups) out.push_back(records<Record>(rows));
-  return out;
-}
 
 using ChunkRows = std::vector<std::tuple<int32_t, int32_t, int32_t>>;
 using SiteRows = std::vector<std::tuple<uint64_t, uint32_t>>;
@@ -218,6 +192,7 @@ PYBIND11_MODULE(_native, m) {
   m.def("kernels",
         [] { return std::pair(crc_kernels().front().name, store_kernels().front().name); });
   bind_mapping(m);
+  bind_devices(m);
   bind_board(m);
   bind_hub(m);
   bind_links(m);

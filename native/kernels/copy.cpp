@@ -48,15 +48,6 @@ std::vector<StoreKernel> supported_kernels() {
   return kernels;
 }
 
-void store(std::byte* to, const std::byte* from, size_t bytes, const StoreKernel& kernel) {
-  const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
-  const size_t lines = (bytes - head) / kLine;
-  const size_t tail_at = head + lines * kLine;
-  if (head > 0) std::memcpy(to, from, head);
-  kernel.copy_lines(to + head, from + head, lines);
-  if (tail_at < bytes) std::memcpy(to + tail_at, from + tail_at, bytes - tail_at);
-}
-
 }  // namespace
 
 std::span<const StoreKernel> store_kernels() {
@@ -82,6 +73,21 @@ uint32_t gather_crc32c(std::byte* buffer, const std::byte* pool, std::span<const
   return crc;
 }
 
+void store(std::byte* to, const std::byte* from, size_t bytes, const StoreKernel& kernel) {
+  const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
+  const size_t lines = (bytes - head) / kLine;
+  const size_t tail_at = head + lines * kLine;
+  if (head > 0) std::memcpy(to, from, head);
+  kernel.copy_lines(to + head, from + head, lines);
+  if (tail_at < bytes) std::memcpy(to + tail_at, from + tail_at, bytes - tail_at);
+}
+
+void finish_stores() {
+#if defined(__x86_64__)
+  _mm_sfence();  // ordinary fences do not order non-temporal stores
+#endif
+}
+
 void scatter(std::byte* to, std::span<const Run> to_runs, const std::byte* from,
              std::span<const Run> from_runs, const StoreKernel& kernel) {
   auto next_source = from_runs.begin();
@@ -95,9 +101,7 @@ void scatter(std::byte* to, std::span<const Run> to_runs, const std::byte* from,
       source = {source.offset + bytes, source.bytes - bytes};
     }
   }
-#if defined(__x86_64__)
-  _mm_sfence();  // ordinary fences do not order non-temporal stores
-#endif
+  finish_stores();
 }
 
 }  // namespace kvxferd

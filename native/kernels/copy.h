@@ -28,6 +28,11 @@ void gather(std::byte* buffer, const std::byte* pool, std::span<const Run> runs)
 uint32_t gather_crc32c(std::byte* buffer, const std::byte* pool, std::span<const Run> runs,
                        uint32_t crc);
 
+// Copies past the cache. Other cores see the bytes only after finish_stores().
+void store(std::byte* to, const std::byte* from, size_t bytes,
+           const StoreKernel& kernel = store_kernels().front());
+void finish_stores();
+
 // Pool to pool; both lists cover equally many bytes. The destination bypasses the cache, since this
 // core will not read it. The bytes are visible to other cores on return.
 void scatter(std::byte* to, std::span<const Run> to_runs, const std::byte* from,

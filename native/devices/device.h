@@ -1,0 +1,67 @@
+// What the engine's native threads need from an accelerator. Any thread may call any method, and
+// finds its own device context unchanged afterwards. A failure is a std::runtime_error that names
+// the vendor's call and its error.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace kvxferd {
+
+// The vendor's handle.
+using Stream = uintptr_t;
+
+enum class Direction { kToHost, kToDevice };
+
+// `rows` runs of `bytes`: back to back in pinned host memory, and `pitch` apart on the device.
+// With several rows, pitch > bytes.
+struct Copy {
+  std::byte* host;
+  uintptr_t device;
+  size_t bytes;
+  size_t rows;
+  size_t pitch;
+};
+
+// One point in one stream. It is recorded once, so it never stands for an earlier or later point.
+class DeviceEvent {
+ public:
+  virtual ~DeviceEvent() = default;
+
+  virtual bool reached() = 0;
+  virtual void wait() = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // Whether work is finished by the time its call returns, so that events need no waiting for.
+  virtual bool synchronous() const = 0;
+
+  // The memory is whole pages.
+  virtual void pin(std::span<std::byte> memory) = 0;
+  virtual void unpin(std::span<std::byte> memory) noexcept = 0;
+
+  // A stream that waits for no other, the default stream included.
+  virtual Stream create_stream() = 0;
+  virtual void destroy_stream(Stream stream) noexcept = 0;
+
+  // Null if the stream is being captured into a graph, where nothing runs. The event keeps the
+  // device alive.
+  virtual std::unique_ptr<DeviceEvent> record(Stream stream) = 0;
+
+  // Queues the copies, which run in any order among themselves. After a failure, some may be
+  // queued.
+  virtual void copy(Stream stream, Direction direction, std::span<const Copy> copies) = 0;
+};
+
+std::shared_ptr<Device> open_cpu();
+// `library` is the vendor's, and is loaded only now.
+std::shared_ptr<Device> open_cuda(const std::string& library, int index);
+std::shared_ptr<Device> open_npu(const std::string& library, int index);
+
+}  // namespace kvxferd
