@@ -1,11 +1,67 @@
+#include <algorithm>
+#include <chrono>
+#include <limits>
+#include <thread>
+
 #include "bindings/common.h"
 #include "devices/device.h"
 
 namespace kvxferd {
+namespace {
+
+using CopyRows = std::vector<std::tuple<uintptr_t, uintptr_t, size_t, size_t, size_t>>;
+
+std::byte* at(uintptr_t address) { return reinterpret_cast<std::byte*>(address); }
+
+// The pauses grow with the time waited, so a short wait ends promptly and a long one costs little.
+bool wait_for(DeviceEvent& event, double seconds) {
+  if (seconds == std::numeric_limits<double>::infinity()) {
+    event.wait();
+    return true;
+  }
+  using Seconds = std::chrono::duration<double>;
+  const auto start = std::chrono::steady_clock::now();
+  while (!event.reached()) {
+    const double waited = Seconds(std::chrono::steady_clock::now() - start).count();
+    if (!(waited < seconds)) return false;
+    std::this_thread::sleep_for(Seconds(std::clamp(waited / 32, 10e-6, 1e-3)));
+  }
+  return true;
+}
+
+template <Direction direction>
+void queue_copies(Device& device, Stream stream, const CopyRows& rows) {
+  std::vector<Copy> copies;
+  for (const auto& [host, address, bytes, count, pitch] : rows) {
+    copies.push_back({at(host), address, bytes, count, pitch});
+  }
+  device.copy(stream, direction, copies);
+}
+
+}  // namespace
 
 void bind_devices(py::module_& m) {
-  Shared<Device>(m, "Device");
+  Shared<DeviceEvent>(m, "DeviceEvent")
+      .def("reached", &DeviceEvent::reached)
+      .def("wait", &wait_for, WithoutGil());
+  Shared<Device>(m, "Device")
+      .def_property_readonly("synchronous", &Device::synchronous)
+      .def(
+          "pin", [](Device& d, uintptr_t address, size_t size) { d.pin({at(address), size}); },
+          WithoutGil())
+      .def(
+          "unpin", [](Device& d, uintptr_t address, size_t size) { d.unpin({at(address), size}); },
+          WithoutGil())
+      .def("create_stream", &Device::create_stream, WithoutGil())
+      .def("destroy_stream", &Device::destroy_stream, WithoutGil())
+      // With the GIL: the call is short, and the engine's thread might wait long to get it back.
+      .def("record",
+           [](Device& d, Stream stream) { return std::shared_ptr<DeviceEvent>(d.record(stream)); })
+      .def("copy_to_host", &queue_copies<Direction::kToHost>, WithoutGil())
+      .def("copy_to_device", &queue_copies<Direction::kToDevice>, WithoutGil());
   m.def("open_cpu", &open_cpu);
+  m.def("open_cuda", &open_cuda, WithoutGil());
+  m.def("open_npu", &open_npu, WithoutGil());
 }
 
 }  // namespace kvxferd
