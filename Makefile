@@ -5,7 +5,8 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
-C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c)
+C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c) \
+  $(wildcard tests/support/late_device/*.h tests/support/late_device/*.cpp)
 INSTALL := $(BIN)/pip install --quiet
 
 .PHONY: setup demo test test-sanitizers test-install lint format bench clean
@@ -15,7 +16,7 @@ setup: .venv/kvxferd
 demo: .venv/kvxferd
 	$(BIN)/kvxferd demo $(ARGS)
 
-test: .venv/kvxferd
+test: .venv/kvxferd build/vendor/fetched
 	$(call native_tests,plain,)
 	$(BIN)/pytest $(ARGS)
 
@@ -67,6 +68,11 @@ endef
 
 .venv/kvxferd: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE)
 	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/wheel --editable .
+	touch $@
+
+# The vendors' headers, which the test device is compiled against, and torch_npu's sources.
+build/vendor/fetched: tests/support/late_device/vendor.py | .venv/tools
+	$(BIN)/python $<
 	touch $@
 
 # NIXL's own requirements would bring in CUDA, which it does not need here.

@@ -9,6 +9,7 @@ import pytest
 import sysv_ipc
 from hypothesis import settings
 from support.cluster import Cluster
+from support.devices import HARDWARE, device, late_device  # noqa: F401
 from support.foreign import ForeignSender
 from support.proxy import Proxy
 
@@ -22,9 +23,9 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """Users may lack what a test needs. CI may not."""
+    """Users may lack what a test needs. CI may not, unless it is a matter of hardware."""
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and HARDWARE not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report
 

@@ -1,0 +1,125 @@
+// The engine's side of the test device, and the tests' levers. library.py calls these.
+#include <sys/mman.h>
+
+#include <cstring>
+#include <utility>
+
+#include "state.h"
+
+using namespace late;
+
+namespace {
+
+template <typename Change>
+void change(Change body) {
+  const Lock lock(state().mutex);
+  body(state());
+  state().changed.notify_all();
+}
+
+}  // namespace
+
+extern "C" {
+
+uintptr_t late_allocate(size_t bytes, int device) {
+  // One byte more, so that two allocations never touch.
+  void* const area = mmap(nullptr, bytes + 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const auto address = reinterpret_cast<uintptr_t>(area);
+  const auto allocation =
+      std::make_shared<Allocation>(Allocation{device, std::vector<char>(bytes)});
+  change([&](State& s) { s.allocations[address] = allocation; });
+  return address;
+}
+
+// The addresses stay reserved, so that a stale one never leads to other memory.
+void late_free(uintptr_t address) {
+  change([&](State& s) { s.allocations.erase(address); });
+}
+
+void late_read(uintptr_t address, char* out) {
+  const Lock lock(state().mutex);
+  const auto& bytes = state().allocations.at(address)->bytes;
+  std::memcpy(out, bytes.data(), bytes.size());
+}
+
+void late_write(Handle handle, uintptr_t address, size_t offset, const char* data, size_t bytes) {
+  const Lock lock(state().mutex);
+  Stream& stream = *state().streams.at(handle);
+  if (stream.capturing) return;
+  enqueue(stream, [to = state().allocations.at(address), offset, from = std::string(data, bytes)] {
+    std::memcpy(to->bytes.data() + offset, from.data(), from.size());
+  });
+}
+
+// Makes one of the engine's streams, unless it exists.
+void late_open_stream(Handle handle, int device) {
+  const Lock lock(state().mutex);
+  if (!state().streams.contains(handle)) start_stream(handle, device, true);
+}
+
+void late_synchronize(Handle handle) {
+  Lock lock(state().mutex);
+  const auto stream = state().streams.at(handle);
+  state().changed.wait(lock, [&] { return stream->queue.empty(); });
+}
+
+// Makes `waiter` run nothing more until `other` has run what it has now.
+void late_order(Handle waiter, Handle other) {
+  const Lock lock(state().mutex);
+  const Mark mark = std::make_shared<Status>(Status::kNotReady);
+  enqueue(*state().streams.at(other), nullptr, mark);
+  Stream& stream = *state().streams.at(waiter);
+  enqueue(stream, nullptr);
+  stream.queue.back().after = mark;
+}
+
+void late_stall(Handle stream, bool on) {
+  change([&](State& s) { s.streams.at(stream)->stalled = on; });
+}
+
+void late_stall_copies(bool on) {
+  change([&](State& s) { s.copies_stalled = on; });
+}
+
+void late_capture(Handle stream, bool on) {
+  change([&](State& s) {
+    s.streams.at(stream)->capturing = on;
+    s.captures += on ? 1 : -1;
+  });
+}
+
+// Queued copies are lost, and every event under way fails for good. The engine's writes go on, so
+// that a test knows what the memory holds afterwards.
+void late_break(bool on) {
+  change([&](State& s) {
+    s.broken = on;
+    if (!on) return;
+    for (const auto& [handle, stream] : s.streams) {
+      for (Operation& operation : stream->queue) {
+        if (operation.mark) *std::exchange(operation.mark, nullptr) = Status::kFault;
+      }
+      if (!stream->engine) stream->queue.clear();
+    }
+  });
+}
+
+void late_refuse(const char* call, bool on) {
+  change([&](State& s) { on ? void(s.refused.insert(call)) : void(s.refused.erase(call)); });
+}
+
+size_t late_calls(const char* call) {
+  const Lock lock(state().mutex);
+  return state().calls[call];
+}
+
+const char* late_take_misuse() {
+  thread_local std::string taken;
+  change([&](State& s) { taken = std::exchange(s.misuse, {}); });
+  return taken.c_str();
+}
+
+void late_set_device(int device) { current_device() = device; }
+int late_device() { return current_device(); }
+bool late_relaxed() { return relaxed(); }
+
+}  // extern "C"

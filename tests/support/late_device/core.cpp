@@ -1,0 +1,252 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "state.h"
+
+namespace late {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Clock::duration kEngineDelay = 3ms, kCopyDelay = 500us;
+// The time over which the runs of one call land.
+constexpr Clock::duration kCopySpread = 300us;
+
+bool stalled(const Stream& stream) {
+  return stream.engine ? stream.stalled : state().copies_stalled;
+}
+
+bool blocked(const Stream& stream, const Operation& next) {
+  return (next.held && stalled(stream)) || (next.after && *next.after == Status::kNotReady);
+}
+
+void serve(std::shared_ptr<Stream> stream) {
+  State& s = state();
+  Lock lock(s.mutex);
+  auto& queue = stream->queue;
+  while (!(stream->destroyed && queue.empty())) {
+    if (queue.empty() || blocked(*stream, queue.front())) {
+      s.changed.wait(lock);
+    } else if (const auto due = queue.front().due; Clock::now() < due) {
+      s.changed.wait_until(lock, due);
+    } else {
+      const Operation operation = std::move(queue.front());
+      queue.pop_front();
+      if (operation.run) operation.run();
+      if (operation.mark) *operation.mark = Status::kOk;
+      if (operation.mark || queue.empty()) s.changed.notify_all();
+    }
+  }
+}
+
+void report(const char* misuse) {
+  if (state().misuse.empty()) state().misuse = misuse;
+}
+
+Status ready() {
+  if (current_device() < 0) return Status::kNoContext;
+  return state().broken ? Status::kFault : Status::kOk;
+}
+
+// For the calls that are unsafe while any thread captures a graph.
+Status ready_for_unsafe_call() {
+  if (state().captures > 0 && !relaxed()) {
+    report("a call outside the relaxed mode ruined a capture");
+    return Status::kCapturing;
+  }
+  return ready();
+}
+
+Stream* find_stream(Handle handle) {
+  const auto found = state().streams.find(handle);
+  const bool ours = found != state().streams.end() && found->second->device == current_device();
+  return ours ? found->second.get() : nullptr;
+}
+
+Event* find_event(Handle handle) {
+  const auto found = state().events.find(handle);
+  const bool ours = found != state().events.end() && found->second.device == current_device();
+  return ours ? &found->second : nullptr;
+}
+
+Status accepts_work(const Stream* stream) {
+  if (const Status status = ready(); status != Status::kOk) return status;
+  if (stream == nullptr) return Status::kInvalid;
+  if (!stream->capturing) return Status::kOk;
+  report("work was added to the engine's graph");
+  return Status::kCapturing;
+}
+
+bool is_pinned(uintptr_t address, size_t bytes) {
+  auto after = state().pinned.upper_bound(address);
+  if (after == state().pinned.begin()) return false;
+  const auto [start, size] = *--after;
+  return address + bytes <= start + size;
+}
+
+void move_bytes(Run run, Direction direction, int device) {
+  char* const there = backing(run.device, run.bytes, device);
+  char* const here = reinterpret_cast<char*>(run.host);
+  if (there == nullptr) return report("device memory was freed under a copy");
+  if (!is_pinned(run.host, run.bytes)) return report("host memory was unpinned under a copy");
+  const bool to_host = direction == Direction::kToHost;
+  std::memcpy(to_host ? here : there, to_host ? there : here, run.bytes);
+}
+
+}  // namespace
+
+State& state() {
+  static State* const state = new State;  // never destroyed: its threads run until the exit
+  return *state;
+}
+
+int& current_device() {
+  thread_local int device = -1;
+  return device;
+}
+
+bool& relaxed() {
+  thread_local bool relaxed = false;
+  return relaxed;
+}
+
+void start_stream(Handle handle, int device, bool engine) {
+  const auto stream = std::make_shared<Stream>(Stream{device, engine});
+  state().streams[handle] = stream;
+  std::thread(serve, stream).detach();
+}
+
+void enqueue(Stream& stream, std::function<void()> run, Mark mark, Clock::duration extra_delay) {
+  const auto due = Clock::now() + (stream.engine ? kEngineDelay : kCopyDelay) + extra_delay;
+  if (stream.queue.empty()) state().changed.notify_all();
+  stream.queue.push_back({due, stalled(stream), std::move(run), std::move(mark)});
+}
+
+char* backing(uintptr_t address, size_t bytes, int device) {
+  auto after = state().allocations.upper_bound(address);
+  if (after == state().allocations.begin()) return nullptr;
+  const auto& [start, allocation] = *--after;
+  const bool inside = address + bytes <= start + allocation->bytes.size();
+  return inside && allocation->device == device ? &allocation->bytes[address - start] : nullptr;
+}
+
+bool refused(const char* call) {
+  const Lock lock(state().mutex);
+  ++state().calls[call];
+  return state().refused.contains(call);
+}
+
+Status pin(void* memory, size_t bytes) {
+  const Lock lock(state().mutex);
+  if (const Status status = ready_for_unsafe_call(); status != Status::kOk) return status;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(memory), page = sysconf(_SC_PAGESIZE);
+  if (bytes == 0 || start % page != 0 || bytes % page != 0) return Status::kInvalid;
+  for (const auto [other, size] : state().pinned) {
+    if (other < start + bytes && start < other + size) return Status::kInvalid;
+  }
+  state().pinned[start] = bytes;
+  return Status::kOk;
+}
+
+// What is released during a fault is gone all the same, since later tests use this device too.
+Status unpin(void* memory) {
+  const Lock lock(state().mutex);
+  const Status status = ready_for_unsafe_call();
+  if (status != Status::kOk && status != Status::kFault) return status;
+  return state().pinned.erase(reinterpret_cast<uintptr_t>(memory)) ? status : Status::kInvalid;
+}
+
+Status create_stream(Handle* stream) {
+  const Lock lock(state().mutex);
+  if (const Status status = ready(); status != Status::kOk) return status;
+  start_stream(*stream = state().next_handle++, current_device(), false);
+  return Status::kOk;
+}
+
+Status destroy_stream(Handle handle) {
+  const Lock lock(state().mutex);
+  Stream* const stream = find_stream(handle);
+  if (stream == nullptr || stream->engine) {
+    report("a stream was destroyed twice, or by another than its owner");
+    return Status::kInvalid;
+  }
+  stream->destroyed = true;
+  state().streams.erase(handle);
+  state().changed.notify_all();
+  return ready();
+}
+
+Status is_capturing(Handle handle, bool* capturing) {
+  const Lock lock(state().mutex);
+  if (const Status status = ready(); status != Status::kOk) return status;
+  const Stream* const stream = find_stream(handle);
+  if (stream == nullptr) return Status::kInvalid;
+  *capturing = stream->capturing;
+  return Status::kOk;
+}
+
+Status create_event(Handle* event) {
+  const Lock lock(state().mutex);
+  if (const Status status = ready(); status != Status::kOk) return status;
+  *event = state().next_handle++;
+  // Until it is recorded, an event counts as complete.
+  state().events[*event] = {current_device(), std::make_shared<Status>(Status::kOk)};
+  return Status::kOk;
+}
+
+Status destroy_event(Handle event) {
+  const Lock lock(state().mutex);
+  if (find_event(event) == nullptr) return Status::kInvalid;
+  state().events.erase(event);
+  return ready();
+}
+
+Status record(Handle event_handle, Handle stream_handle) {
+  const Lock lock(state().mutex);
+  Stream* const stream = find_stream(stream_handle);
+  Event* const event = find_event(event_handle);
+  if (const Status status = accepts_work(stream); status != Status::kOk) return status;
+  if (event == nullptr) return Status::kInvalid;
+  event->mark = std::make_shared<Status>(Status::kNotReady);
+  enqueue(*stream, nullptr, event->mark);
+  return Status::kOk;
+}
+
+Status query(Handle handle) {
+  const Lock lock(state().mutex);
+  if (const Status status = ready_for_unsafe_call(); status != Status::kOk) return status;
+  const Event* const event = find_event(handle);
+  return event ? *event->mark : Status::kInvalid;
+}
+
+Status wait(Handle handle) {
+  Lock lock(state().mutex);
+  if (const Status status = ready_for_unsafe_call(); status != Status::kOk) return status;
+  const Event* const event = find_event(handle);
+  if (event == nullptr) return Status::kInvalid;
+  const Mark mark = event->mark;
+  state().changed.wait(lock, [&] { return *mark != Status::kNotReady; });
+  return *mark;
+}
+
+Status copy(Handle handle, Direction direction, std::vector<Run> runs) {
+  const Lock lock(state().mutex);
+  Stream* const stream = find_stream(handle);
+  if (const Status status = accepts_work(stream); status != Status::kOk) return status;
+  const int device = stream->device;
+  for (const Run& run : runs) {
+    const bool valid = is_pinned(run.host, run.bytes) && backing(run.device, run.bytes, device);
+    if (!valid || run.bytes == 0) return Status::kInvalid;
+  }
+  std::shuffle(runs.begin(), runs.end(), state().random);
+  for (size_t i = 0; i < runs.size(); ++i) {
+    const auto move = [run = runs[i], direction, device] { move_bytes(run, direction, device); };
+    enqueue(*stream, move, nullptr, kCopySpread * i / runs.size());
+  }
+  return Status::kOk;
+}
+
+}  // namespace late
