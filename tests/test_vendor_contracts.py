@@ -1,0 +1,195 @@
+"""Holds our code, and the test device, to the headers and sources that the vendors publish."""
+
+import ast
+import inspect
+import math
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.devices import late_accelerator
+from support.late_device import frameworks, library
+from support.late_device.rig import PIECES, open_rig
+from support.late_device.vendor import NEWEST, WHEELS
+
+from kvxferd._devices import cuda, npu
+
+KINDS_OF_COPY = ("batch", "pitched", "copy")
+each_wheel = pytest.mark.parametrize("wheel", WHEELS, ids=str)
+
+
+def calls_for(rig, name):
+    """How many calls of each kind it takes to copy some pieces one way."""
+    before = [rig.device.calls(kind) for kind in KINDS_OF_COPY]
+    rig.check_both_ways(PIECES[name])
+    after = [rig.device.calls(kind) for kind in KINDS_OF_COPY]
+    return {k: (a - b) / 2 for k, a, b in zip(KINDS_OF_COPY, after, before, strict=True) if a > b}
+
+
+@each_wheel
+def test_the_native_code_uses_what_each_header_declares(wheel):
+    with late_accelerator(wheel) as device, open_rig(device) as rig:
+        assert calls_for(rig, "one") == {"copy": 1}
+        assert calls_for(rig, "mixed") == {"batch": 1, "pitched": 1}
+        assert calls_for(rig, "several batches") == {"batch": 3}
+        wide = {"batch": 1} if wheel.kind == "cuda" else {"pitched": 1}
+        assert calls_for(rig, "wide pitch") == wide
+        with device.capturing():
+            assert rig.engine_event() is None
+            assert rig.native.record(rig.stream).wait(math.inf)
+        with device.stalled():
+            event = rig.engine_event()
+            assert not event.reached()
+        assert event.wait(math.inf)
+        assert event.reached()
+
+
+@each_wheel
+def test_a_library_without_batches_gets_single_copies(wheel):
+    with late_accelerator(wheel, old=True) as device, open_rig(device) as rig:
+        assert calls_for(rig, "mixed") == {"copy": 2, "pitched": 1}
+
+
+def reopen(device):
+    """A device remembers what its library has refused, so this one must not be shared."""
+    {"cuda": cuda, "npu": npu}[device.kind]._open_native.cache_clear()
+
+
+@pytest.fixture(params=NEWEST)
+def unshared(request):
+    with late_accelerator(NEWEST[request.param]) as device:
+        reopen(device)
+        yield device
+        reopen(device)
+
+
+def test_a_refused_batch_is_not_tried_again(unshared):
+    with open_rig(unshared) as rig, unshared.refusing("batch"):
+        assert calls_for(rig, "scattered") == {"batch": 0.5, "copy": 4}
+        assert calls_for(rig, "scattered") == {"copy": 4}
+
+
+def test_a_refused_pitched_copy_goes_row_by_row(unshared):
+    with open_rig(unshared) as rig, unshared.refusing("pitched"):
+        assert calls_for(rig, "pitched")["batch"] == 1
+
+
+def test_cuda_copies_on_the_default_stream_which_takes_no_batch():
+    with late_accelerator(NEWEST["cuda"]) as device, open_rig(device) as rig:
+        own, rig.stream = rig.stream, 0
+        assert calls_for(rig, "scattered")["copy"] == 4
+        rig.stream = own
+        assert calls_for(rig, "scattered") == {"batch": 1}
+
+
+def test_cuda_records_nothing_on_a_stream_that_a_capture_blocks():
+    with (
+        late_accelerator(NEWEST["cuda"]) as device,
+        open_rig(device) as rig,
+        device.refusing("capture_status"),
+    ):
+        assert rig.engine_event() is None
+
+
+@pytest.mark.parametrize("call", ["register_v2", "capture_mode", "capture_status"])
+def test_an_npu_model_that_lacks_a_feature(call):
+    with late_accelerator(NEWEST["npu"]) as device, device.refusing(call), open_rig(device) as rig:
+        rig.check_both_ways(PIECES["mixed"])
+
+
+def test_torch_cuda_has_what_the_test_device_replaces():
+    assert list(inspect.signature(torch.cuda.current_stream).parameters) == ["device"]
+    assert not inspect.signature(torch.cuda.current_device).parameters
+    assert not inspect.signature(torch.cuda.is_initialized).parameters
+    identity = {"stream_id", "device_index", "device_type"}
+    assert {"device", *identity} <= set(dir(torch.Stream))
+    # A build without CUDA has the class only in its stub.
+    stub = ast.parse((Path(torch.__file__).parent / "_C/__init__.pyi").read_text())
+    (base,) = [node for node in stub.body if getattr(node, "name", "") == "_CudaStreamBase"]
+    assert identity <= {node.arg for node in ast.walk(base) if isinstance(node, ast.arg)}
+    assert "cuda_stream: " in ast.unparse(base)
+
+
+class TorchNpu:
+    """The Python sources in a wheel."""
+
+    def __init__(self, wheel):
+        self._folder = library.published(wheel) / "torch_npu"
+
+    def text(self, path):
+        return (self._folder / path).read_text()
+
+    def defined(self, path, name):
+        body = ast.parse(self.text(path)).body
+        return [node for node in body if getattr(node, "name", None) == name]
+
+    def exported(self, name):
+        """The definition of torch_npu.npu.<name>."""
+        for node in ast.parse(self.text("npu/__init__.py")).body:
+            if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
+                return self.defined(f"npu/{node.module}.py", name)[-1]
+        return self.defined("npu/__init__.py", name)[-1]
+
+    def signature(self, name):
+        node = self.exported(name)
+        is_class = isinstance(node, ast.ClassDef)
+        if is_class:
+            node = next(n for n in node.body if getattr(n, "name", "") in ("__new__", "__init__"))
+        scope = {}
+        exec(f"def copy({ast.unparse(node.args)}): pass", scope)
+        parameters = list(inspect.signature(scope["copy"]).parameters.values())
+        return inspect.Signature(parameters[is_class:])
+
+    def formats(self):
+        (enum,) = self.defined("npu/_format.py", "Format")
+        members = [node for node in enum.body if isinstance(node, ast.Assign)]
+        return {node.targets[0].id: ast.literal_eval(node.value) for node in members}
+
+
+@pytest.fixture(params=[wheel for wheel in WHEELS if wheel.kind == "npu"], ids=str)
+def torch_npu(request):
+    return TorchNpu(request.param)
+
+
+def our_calls():
+    """Every call into torch_npu in the package, by its dotted name below that."""
+    nodes = ast.walk(ast.parse(Path(npu.__file__).read_text()))
+    calls = [(ast.unparse(node.func), node) for node in nodes if isinstance(node, ast.Call)]
+    return [(name.partition(".")[2], n) for name, n in calls if name.startswith("torch_npu.")]
+
+
+def test_the_test_device_has_just_the_names_that_we_call():
+    with late_accelerator(NEWEST["npu"]):
+        offered = {f"npu.{name}" for name in vars(sys.modules["torch_npu"].npu)}
+    assert {name for name, _ in our_calls()} == {*offered, "get_npu_format"}
+
+
+def test_our_calls_fit_the_signatures(torch_npu):
+    for name, call in our_calls():
+        if name != "get_npu_format":
+            signature = torch_npu.signature(name.removeprefix("npu."))
+            signature.bind(*call.args, **{keyword.arg: None for keyword in call.keywords})
+
+
+@pytest.mark.parametrize("name", frameworks.TorchNpu.FUNCTIONS)
+def test_the_test_device_has_the_same_signatures(torch_npu, name):
+    fake = getattr(frameworks.TorchNpu(None), name)
+    assert inspect.signature(fake) == torch_npu.signature(name)
+
+
+def test_streams_are_made_and_read_as_we_do_it(torch_npu):
+    made = ast.unparse(torch_npu.exported("current_stream"))
+    assert re.search(r"npu\.Stream\(stream_id=.*, device_index=.*, device_type=.*\)", made)
+    assert "c_void_p(self.npu_stream)" in ast.unparse(torch_npu.exported("Stream"))
+    methods = {getattr(node, "name", None) for node in torch_npu.exported("device").body}
+    assert {"__enter__", "__exit__"} <= methods
+
+
+def test_formats_are_asked_for_and_numbered_as_we_do_it(torch_npu):
+    schemas = torch_npu.text("csrc/aten/npu_native_functions.yaml")
+    assert "func: get_npu_format(Tensor self) -> int" in schemas
+    assert "torch_npu.get_npu_format = " in torch_npu.text("utils/custom_ops.py")
+    assert npu.PLAIN_FORMATS.items() <= torch_npu.formats().items()
+    assert frameworks.Format.__members__.items() <= torch_npu.formats().items()
