@@ -105,11 +105,9 @@ def test_torch_cuda_has_what_the_test_device_replaces():
     assert not inspect.signature(torch.cuda.is_initialized).parameters
     identity = {"stream_id", "device_index", "device_type"}
     assert {"device", *identity} <= set(dir(torch.Stream))
-    # A build without CUDA has the class only in its stub.
-    stub = ast.parse((Path(torch.__file__).parent / "_C/__init__.pyi").read_text())
-    (base,) = [node for node in stub.body if getattr(node, "name", "") == "_CudaStreamBase"]
-    assert identity <= {node.arg for node in ast.walk(base) if isinstance(node, ast.arg)}
-    assert "cuda_stream: " in ast.unparse(base)
+    made = ast.parse(inspect.getsource(torch.cuda.current_stream))
+    assert identity <= {node.arg for node in ast.walk(made) if isinstance(node, ast.keyword)}
+    assert "self.cuda_stream" in inspect.getsource(torch.cuda.Stream)
 
 
 class TorchNpu:
