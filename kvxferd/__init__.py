@@ -4,6 +4,7 @@ The names below and `kvxferd.engines.transformers` are the whole public API. Eve
 or whose package's name, starts with an underscore may change in any release.
 """
 
+from kvxferd import gate
 from kvxferd._client.cache import Cache
 from kvxferd._client.engine import Engine, connect
 from kvxferd._client.step import Step
@@ -22,4 +23,5 @@ __all__ = [
     "Transfer",
     "TransferError",
     "connect",
+    "gate",
 ]

@@ -11,7 +11,7 @@ from support.waiting import PATIENCE, fail, succeed
 
 import kvxferd
 from kvxferd import Layout, Rank
-from kvxferd._client.memory import available_bytes
+from kvxferd._memory import available_bytes
 
 
 @pytest.fixture(scope="module")

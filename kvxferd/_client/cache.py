@@ -1,9 +1,11 @@
-"""A rank's paged KV pool, in memory that the daemon maps too."""
+"""A rank's paged KV pool. This one is in memory that the daemon maps too."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from kvxferd._client.memory import new_pool
+from kvxferd import _native
+from kvxferd._devices import CPU
+from kvxferd._memory import new_shared
 from kvxferd._core import checks
 from kvxferd._core.layout import Layout, planes_of
 from kvxferd._core.party import Party
@@ -23,7 +25,10 @@ class Cache:
         self._party = party
         self._blocks = blocks
         self._sites, size = arrange(party.layout, party.rank, party.layer_count, blocks)
-        self._fd, self._memory = new_pool(size)
+        self._device = CPU
+        self._ring_bytes: int | None = None
+        self._fd, mapping = new_shared("pool", size)  # what the daemon is given
+        self._memory = memoryview(mapping)
         self._tensors: dict[int, dict[str, torch.Tensor]] = {}
 
     @property
@@ -60,6 +65,9 @@ class Cache:
 
     def __len__(self) -> int:
         return len(self.layers)
+
+    def _start_mover(self, board: _native.Board, pulse: _native.Pulse) -> _native.Mover | None:
+        return None
 
     def _view(self, layer: int) -> "dict[str, torch.Tensor]":
         try:

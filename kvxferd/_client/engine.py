@@ -1,10 +1,13 @@
 """`connect`, and the calls that an engine's rank makes."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 from kvxferd._client.cache import Cache
+from kvxferd._client.pacer import Pacer
+from kvxferd._client.prefix import Load, Save, checked_blocks, packed_keys
+from kvxferd._client.registered import Registered
 from kvxferd._client.session import Session
 from kvxferd._client.step import Step
 from kvxferd._client.transfer import Send, Transfer
@@ -20,7 +23,7 @@ def connect(
     socket: str | os.PathLike[str] = "/run/kvxferd/kvxferd.sock",
     *,
     model: str,
-    rank: Rank = _SINGLE_RANK,
+    rank: Rank | None = _SINGLE_RANK,
     name: str = "default",
     signals: str = "client",
     queue_key: int | None = None,
@@ -32,34 +35,38 @@ def connect(
     on a daemon. `signals` says who reports written layers: "client" (`Step.layer_written`),
     "external" (the engine's own code, to the queue that the daemon's config or `queue_key` names)
     or "counters" (the engine's own code, in the shared memory that ends in `counter_suffix`).
+    With `rank=None` the connection holds no cache: it is for an engine's scheduler to call `lookup`.
 
     Raises DaemonError if no daemon answers, and ValueError if the rank or its queue is taken.
     """
     if not isinstance(socket, str | os.PathLike):
         raise ValueError(f"socket must be a path, not {checks.brief(socket)}")
-    if not isinstance(rank, Rank):
-        raise ValueError(f"rank must be a kvxferd.Rank, not {checks.brief(rank)}")
+    if not isinstance(rank, Rank | None):
+        raise ValueError(f"rank must be a kvxferd.Rank or None, not {checks.brief(rank)}")
     source: Any = signals
     if source not in (known := get_args(messages.SignalSource)):
         raise ValueError(f"signals must be one of {known}, not {checks.brief(signals)}")
+    if rank is None and source != "client":
+        raise ValueError("a connection without a rank has no signals")
     if queue_key is not None:
         if source != "external":
             raise ValueError('queue_key goes with signals="external"')
         queue_key = checks.integer("queue_key", queue_key, -(1 << 31), (1 << 32) - 1)
     if counter_suffix is None:
-        counter_suffix = "{0}.{0}".format(rank.dp * rank.tp_size + rank.tp)
+        counter_suffix = "{0}.{0}".format(rank.dp * rank.tp_size + rank.tp if rank else 0)
     elif source != "counters":
         raise ValueError('counter_suffix goes with signals="counters"')
     model, name = checks.text("model", model), checks.text("name", name)
-    hello = messages.Attach(messages.CLIENT_VERSIONS, model, name, rank, source, queue_key)
+    hello = messages.Attach(messages.CLIENT_VERSIONS[-1:], model, name, rank, source, queue_key)
     return Engine(Session(os.fspath(socket), hello, counter_suffix), hello)
 
 
 class Engine:
     """One rank's connection; `connect` makes one. A context manager, and thread-safe.
 
-    Only `allocate`, `close` and a transfer's waits ever wait for the daemon. If it dies, open
-    transfers fail and the connection comes back by itself.
+    Only `allocate`, `register`, `lookup`, `close` and a transfer's waits ever wait for the daemon.
+    If it dies, open transfers fail and the connection comes back by itself. A transfer is ordered
+    after what its caller has queued on the current stream.
     """
 
     def __init__(self, session: Session, hello: messages.Attach) -> None:
@@ -78,15 +85,20 @@ class Engine:
         `layers` are those of this pipeline stage, by default an even share. Raises MemoryError if
         the host or the cgroup has too little left.
         """
-        if not isinstance(layout, Layout):
-            raise ValueError(f"layout must be a kvxferd.Layout, not {checks.brief(layout)}")
-        blocks = checks.integer("blocks", blocks, 1, limits.POOL_BLOCKS_MAX)
-        hello = self._hello
-        held = stage_layers(layout, hello.rank, layers)
-        self._session.check_can_map()
-        cache = Cache(
-            Party(hello.model, hello.name, hello.rank, layout, held[0], len(held)), blocks
-        )
+        party = self._party(layout, layers)
+        cache = Cache(party, checks.integer("blocks", blocks, 1, limits.POOL_BLOCKS_MAX))
+        self._session.map(cache)
+        return cache
+
+    def register(
+        self, layout: Layout, tensors: Sequence[Mapping[str, Any]], *, layers: range | None = None
+    ) -> Cache:
+        """Takes the engine's own tensors as the rank's KV pool: `[{"k": ..., "v": ...}, ...]`.
+
+        They may be on any one device, and be views at any offset and stride. Their KV passes through
+        a ring of pinned memory; MemoryError means that the host or the cgroup has no room for it.
+        """
+        cache = Registered(self._party(layout, layers), tensors, self._session.ring_bytes)
         self._session.map(cache)
         return cache
 
@@ -106,7 +118,7 @@ class Engine:
         `slot` is the request's label in later steps, and `written` counts the tokens that are final
         in every layer already. Without a slot, all of them are.
         """
-        cache = self._cache()
+        cache, pacer = self._held()
         id, clean_tag = checks.text("id", id), checks.tag(tag)
         timeout = checks.seconds("timeout", timeout)
         table = checks.block_table(blocks, cache.blocks)
@@ -119,20 +131,21 @@ class Engine:
         else:
             raise ValueError(f"only {written} of {tokens} tokens are written, so it needs a slot")
         ledger = self._ledger
-        send = Send(ledger, id, cache, timeout, tokens=tokens, table_blocks=len(table), slot=slot)
+        send = Send(ledger, id, cache, timeout, table, slot, tokens)
         send._check_covers(written)
+        after = pacer.mark()
         with ledger.lock:
             ledger.check_id(id)
             if slot is not None:
                 ledger.check_slot(slot)
-            if ledger.open(send):
+            if ledger.open_request(send):
                 if slot is not None and written < tokens:
                     ledger.slots[slot] = send
-                ledger.connection.post(
-                    messages.Send(
-                        send._handle, send._cell, id, table, tokens, written, clean_tag, timeout
-                    )
-                )
+                ledger.fillings.readers[send] = None
+                loads = send._follow(ledger.fillings.loads_of(table))
+                call = (id, table, tokens, written, clean_tag, timeout, after, loads)
+                ledger.connection.post(messages.Send(send._handle, send._cell, *call))
+                send._fail_with_loads()
         return send
 
     def receive(
@@ -150,7 +163,7 @@ class Engine:
 
         `blocks` is the request's whole table. Its first `have` tokens are left alone.
         """
-        cache = self._cache()
+        cache, pacer = self._held()
         id, clean_tag = checks.text("id", id), checks.tag(tag)
         timeout = checks.seconds("timeout", timeout)
         sources = _checked_sources(source)
@@ -159,29 +172,89 @@ class Engine:
         table = _checked_destination(checks.block_table(blocks, cache.blocks), cache, have, tokens)
         ledger = self._ledger
         into = Transfer(ledger, id, cache.layers, timeout)
+        after = pacer.mark()
         with ledger.lock:
             ledger.check_id(id)
-            if ledger.open(into):
-                ledger.connection.post(
-                    messages.Receive(
-                        into._handle,
-                        into._cell,
-                        id,
-                        sources,
-                        table,
-                        tokens,
-                        have,
-                        clean_tag,
-                        timeout,
-                    )
-                )
+            if ledger.open_request(into):
+                call = (id, sources, table, tokens, have, clean_tag, timeout, after)
+                ledger.connection.post(messages.Receive(into._handle, into._cell, *call))
         return into
+
+    def save(
+        self,
+        keys: Sequence[bytes],
+        *,
+        blocks: Sequence[int],
+        first_block: int = 0,
+        slot: int | None = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Copies full blocks into the daemon's prefix pool, each under a hash of its whole prefix.
+
+        `blocks[0]` is block number `first_block` of its request. With a `slot`, each layer goes as
+        the steps of that slot write it. Without one, the blocks are final already.
+        """
+        cache, pacer = self._held()
+        packed, timeout = packed_keys(keys), checks.seconds("timeout", timeout)
+        table, first_block = checked_blocks(packed, blocks, first_block, cache)
+        if slot is not None:
+            slot = checks.integer("slot", slot, 0, limits.INT32_MAX)
+        ledger, after = self._ledger, pacer.mark()
+        with ledger.lock:
+            save = Save(ledger, cache, timeout, table, first_block, slot)
+            if ledger.open(save, empty=not table):
+                if slot is not None:
+                    ledger.saves.setdefault(slot, []).append(save)
+                ledger.fillings.readers[save] = None
+                loads = save._follow(ledger.fillings.loads_of(table))
+                call = (packed, table, first_block, slot, timeout, after, loads)
+                ledger.connection.post(messages.Save(save._handle, save._cell, *call))
+                save._fail_with_loads()
+        return save
+
+    def lookup(self, keys: Sequence[bytes]) -> int:
+        """How many leading keys the prefix pool holds whole; 0 if the daemon gives no quick answer.
+
+        They may still be evicted before a `load`.
+        """
+        self._check_open()
+        return self._session.lookups.ask(packed_keys(keys))
+
+    def load(
+        self,
+        keys: Sequence[bytes],
+        *,
+        blocks: Sequence[int],
+        first_block: int = 0,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Fills each block with what the prefix pool holds under its key, layer by layer.
+
+        Call `wait_layer` before attention reads a layer. If the pool lacks a key, the load fails as
+        `evicted` before it writes anything.
+        """
+        cache, pacer = self._held()
+        packed, timeout = packed_keys(keys), checks.seconds("timeout", timeout)
+        table, _ = checked_blocks(packed, blocks, first_block, cache)
+        ledger, after = self._ledger, pacer.mark()
+        with ledger.lock:
+            load = Load(ledger, cache, timeout, table)
+            ledger.fillings.add(load, table)
+            readers = ledger.fillings.readers_of(table)
+            if ledger.open(load, empty=not table):
+                call = (packed, table, timeout, after, [reader._handle for reader in readers])
+                ledger.connection.post(messages.Load(load._handle, load._cell, *call))
+            for reader in readers:
+                reader._follow([load])
+                reader._fail_with_loads()
+        return load
 
     def step(self, chunks: Iterable[tuple[int, int, int]], metadata: None = None) -> Step:
         """A forward pass over these (slot, tokens cached, tokens new). Use it in a `with`."""
         if metadata is not None:
             raise ValueError("metadata must be None: transfers are sized from the chunks")
-        return Step(self._ledger, self._session.signals, self._cache().layers, chunks)
+        cache, pacer = self._held()
+        return Step(self._ledger, self._session.signals, pacer, cache.layers, chunks)
 
     def finished(self) -> list[Transfer]:
         """The transfers that ended since the last call, each exactly once."""
@@ -198,13 +271,28 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _cache(self) -> Cache:
-        cache = self._session.cache
+    def _check_open(self) -> None:
         if self._session.closed:
             raise RuntimeError("the connection is closed")
-        if cache is None:
-            raise RuntimeError("this rank has no cache yet: call allocate() first")
-        return cache
+
+    def _party(self, layout: Layout, layers: range | None) -> Party:
+        hello = self._hello
+        if not isinstance(layout, Layout):
+            raise ValueError(f"layout must be a kvxferd.Layout, not {checks.brief(layout)}")
+        if hello.rank is None:
+            raise RuntimeError("a connection without a rank holds no cache")
+        held = stage_layers(layout, hello.rank, layers)
+        self._session.check_can_map()
+        return Party(hello.model, hello.name, hello.rank, layout, held[0], len(held))
+
+    def _held(self) -> tuple[Cache, Pacer]:
+        cache, pacer = self._session.cache, self._session.pacer
+        self._check_open()
+        if self._hello.rank is None:
+            raise RuntimeError("a connection without a rank can only call lookup()")
+        if cache is None or pacer is None:
+            raise RuntimeError("this rank has no cache yet: call allocate() or register() first")
+        return cache, pacer
 
 
 def _checked_sources(source: Any) -> list[str]:

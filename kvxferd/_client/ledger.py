@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING
 
 from kvxferd import _native
 from kvxferd._client.connection import Connection
+from kvxferd._client.fillings import Fillings
 from kvxferd._core import limits, messages
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import timed_out
 
 if TYPE_CHECKING:
+    from kvxferd._client.prefix import Save
     from kvxferd._client.transfer import Send, Transfer
 
 
@@ -25,12 +27,20 @@ class Ledger:
         self.connection = connection
         self.board = board
         self.tickets = itertools.count(1)
+        self.labels = itertools.count(1)  # of saves and loads
+        self.pulse: _native.Pulse | None = None
+        self.mover: _native.Mover | None = None  # of a registered cache
+        self.requests: dict[str, Transfer] = {}  # the open sends and receives
         self.slots: dict[int, Send] = {}
+        self.saves: dict[int, list[Save]] = {}  # by slot
+        self.fillings = Fillings()
         self.awaited: set[Transfer] = set()  # a waiter may have seen these succeed before we do
         self._finished: deque[Transfer] = deque(maxlen=limits.FINISHED_MAX)
-        self._open: dict[str, Transfer] = {}
+        self._open: dict[Transfer, None] = {}
+        self._draining: set[Transfer] = set()  # revoked, while the mover still writes their blocks
         # Transfers that the daemon still knows. Their cells are taken, even if they have ended.
         self._posted: dict[int, Transfer] = {}
+        self._unposted: set[Transfer] = set()  # draining ones that the daemon has let go of
         self._free_cells = list(reversed(range(_native.CELL_COUNT)))
         self._next_deadline = math.inf
 
@@ -38,7 +48,7 @@ class Ledger:
         return bool(self._open)
 
     def check_id(self, id: str) -> None:
-        if id in self._open and not self.poll(self._open[id]):
+        if id in self.requests and not self.poll(self.requests[id]):
             raise ValueError(f"request {id!r} is already open on this rank")
 
     def check_slot(self, slot: int, claimant: "Send | None" = None) -> None:
@@ -46,9 +56,12 @@ class Ledger:
         if holder is not None and holder is not claimant:
             raise ValueError(f"slot {slot} is held by request {holder.id!r}")
 
-    def open(self, transfer: "Transfer") -> bool:
-        """Gives the transfer a cell. If that cannot be, ends it and returns False."""
-        self._open[transfer.id] = transfer
+    def open(self, transfer: "Transfer", empty: bool = False) -> bool:
+        """Gives the transfer a cell. If it needs none or gets none, ends it and returns False."""
+        self._open[transfer] = None
+        if empty:
+            self._end(transfer, None)
+            return False
         if not self.connection.up:
             self._end(transfer, Failure(Reason.DAEMON_LOST, "the daemon is not running"))
             return False
@@ -64,28 +77,40 @@ class Ledger:
             self.connection.wake()
         return True
 
+    def open_request(self, transfer: "Transfer") -> bool:
+        self.requests[transfer.id] = transfer
+        return self.open(transfer)
+
     def poll(self, transfer: "Transfer") -> bool:
         """Whether it has ended. A receive's success shows on the board before any message comes."""
         if not transfer._ended and self.board.complete(transfer._cell):
             self._end(transfer, None)
+        elif transfer in self._draining and not self._mover_writes(transfer):
+            self._end(transfer, transfer._failure)
+            self.board.announce_end(transfer._cell)
         return transfer._ended
 
+    def show_awaited(self, transfer: "Transfer", layers: int) -> None:
+        self.board.await_layers(transfer._cell, layers)
+        if self.pulse is not None:
+            self.pulse.nudge()
+
     def abort(self, transfer: "Transfer", failure: Failure) -> None:
-        """Ends it now, unless the daemon is in the middle of a write: then its answer ends it.
+        """Ends it now, unless the daemon or the mover is in the middle of a write to its blocks.
 
         A read that is under way does not matter, since the daemon will discard it.
         """
         if self.connection.inherited or self.poll(transfer):
             return
-        fenced = self.board.revoke(transfer._cell) or transfer._side == "sender"
+        daemon_copies = not self.board.revoke(transfer._cell)
         if transfer._failure is None:
             transfer._failure = failure
             self.connection.post(messages.Cancel(transfer._handle, failure))
-        if fenced:
+        if not (daemon_copies and transfer._writes and self.mover is None):
             self._end_fenced(transfer, transfer._failure)
 
     def abort_all(self, failure: Failure) -> None:
-        for transfer in list(self._open.values()):
+        for transfer in list(self._open):
             self.abort(transfer, failure)
 
     def release(self, handle: int, failure: Failure | None) -> None:
@@ -96,37 +121,58 @@ class Ledger:
         self.board.revoke(transfer._cell)  # a daemon on the same host may still be reading
         if not transfer._ended:
             self._end_fenced(transfer, failure and (transfer._failure or failure))
-        self._free_cells.append(transfer._cell)
+        if transfer._ended:
+            self._free_cells.append(transfer._cell)
+        else:
+            self._unposted.add(transfer)
 
     def release_all(self, failure: Failure) -> None:
         for handle in list(self._posted):
             self.release(handle, failure)
 
     def take_finished(self) -> "list[Transfer]":
-        for transfer in list(self.awaited):
+        for transfer in [*self.awaited, *self._draining]:
             self.poll(transfer)
         ended = list(self._finished)
         self._finished.clear()
+        for transfer in ended:
+            transfer._on_told()
         return ended
 
     def expire(self, now: float) -> float:
         """Enforces hard timeouts here too, as the daemon may be frozen. Returns the next one."""
+        for transfer in list(self._draining):
+            self.poll(transfer)
         if now >= self._next_deadline:
-            for transfer in [t for t in self._open.values() if t._deadline <= now]:
+            for transfer in [t for t in self._open if t._deadline <= now]:
                 self.abort(transfer, timed_out(transfer._timeout or 0.0))
-            later = (t._deadline for t in self._open.values() if t._deadline > now)
+            later = (t._deadline for t in self._open if t._deadline > now)
             self._next_deadline = max(min(later, default=math.inf), now + 0.005)
         return self._next_deadline
 
+    def _mover_writes(self, transfer: "Transfer") -> bool:
+        return transfer._writes and self.mover is not None and self.mover.writes(transfer._cell)
+
     def _end_fenced(self, transfer: "Transfer", failure: Failure | None) -> None:
+        """Call when the lease is revoked and the daemon writes no more."""
         if not self.poll(transfer):
-            self._end(transfer, failure)
+            if failure is not None and self._mover_writes(transfer):
+                transfer._failure = failure
+                self._draining.add(transfer)  # the mover wakes its waiters
+            else:
+                self._end(transfer, failure)
         self.board.announce_end(transfer._cell)
 
     def _end(self, transfer: "Transfer", failure: Failure | None) -> None:
         transfer._failure = failure
         transfer._ended = True
-        transfer._release_slot()
-        del self._open[transfer.id]
+        transfer._on_end()
+        del self._open[transfer]
+        if self.requests.get(transfer.id) is transfer:
+            del self.requests[transfer.id]
         self.awaited.discard(transfer)
+        self._draining.discard(transfer)
+        if transfer in self._unposted:
+            self._unposted.remove(transfer)
+            self._free_cells.append(transfer._cell)
         self._finished.append(transfer)

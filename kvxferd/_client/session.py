@@ -1,5 +1,6 @@
 """One rank's standing with its daemon, which outlives any one connection to it."""
 
+import contextlib
 import os
 import threading
 from concurrent import futures
@@ -8,7 +9,9 @@ from kvxferd import _native
 from kvxferd._client.cache import Cache
 from kvxferd._client.connection import Connection, log, refusal
 from kvxferd._client.ledger import Ledger
-from kvxferd._client.memory import sealed_memfd
+from kvxferd._memory import sealed_memfd
+from kvxferd._client.pacer import Pacer
+from kvxferd._client.prefix import Lookups
 from kvxferd._client.signals import Counters, KeyedQueue, OwnQueue, Signals
 from kvxferd._core import messages
 from kvxferd._core.errors import DaemonError, Failure, Reason
@@ -20,16 +23,21 @@ class Session:
     def __init__(self, path: str, hello: messages.Attach, counter_suffix: str) -> None:
         self.lock = threading.Lock()
         self.cache: Cache | None = None
+        self.pacer: Pacer | None = None  # comes and goes with the cache
         self.address = ""
+        self.ring_bytes = 0
         self.closed = False
         self._mapping: futures.Future[None] | None = None
         self._connection = Connection(path, self.lock)
         self.signals = Signals(self._connection)
+        self.lookups = Lookups(self.lock, self._connection)
         self._board_fd = sealed_memfd("kvxferd-board", _native.BOARD_BYTES)
         try:
             board = _native.Board(self._board_fd)
             self.ledger = Ledger(self.lock, self._connection, board)
-            if hello.signals == "client":
+            if hello.rank is None:
+                pass  # it only looks up
+            elif hello.signals == "client":
                 self.signals = OwnQueue(self._connection)
             elif hello.signals == "external":
                 self.signals = KeyedQueue(self._connection, board)
@@ -49,17 +57,19 @@ class Session:
     def map(self, cache: Cache) -> None:
         """Hands the pool to the daemon and waits for its answer. Owns the pool's descriptor."""
         mapping: futures.Future[None] = futures.Future()
-        with self.lock:
-            try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.close, cache._fd)
+            pacer = Pacer(cache, self.ledger.board)
+            undo.callback(pacer.close)
+            with self.lock:
                 self.check_can_map()
-            except (RuntimeError, ValueError):
-                os.close(cache._fd)
-                raise
-            self.cache = cache
-            if not self._connection.up:
-                return  # it goes to the daemon when that is back
-            self._mapping = mapping
-            self._post_map(cache)
+                undo.pop_all()
+                self.cache, self.pacer = cache, pacer
+                self.ledger.pulse, self.ledger.mover = pacer.pulse, pacer.mover
+                self._post_map(cache, pacer)
+                if not self._connection.up:
+                    return  # it goes to the daemon when that is back
+                self._mapping = mapping
         try:
             mapping.result(_MAP_SECONDS)
         except futures.TimeoutError:
@@ -77,13 +87,15 @@ class Session:
 
     def on_attached(self, attached: messages.Attached) -> None:
         self.signals.attached(attached)
-        self.address = attached.address
-        if self.cache is not None:
-            self._post_map(self.cache)
+        self.address, self.ring_bytes = attached.address, attached.ring_bytes
+        if self.cache is not None and self.pacer is not None:
+            self._post_map(self.cache, self.pacer)
 
     def on_message(self, message: messages.Message) -> None:
         if isinstance(message, messages.Ended):
             self.ledger.release(message.handle, message.failure)
+        elif isinstance(message, messages.Found):
+            self.lookups.answer(message.number, message.blocks)
         elif isinstance(message, messages.Mapped):
             self._answer_map(None)
         elif isinstance(message, messages.Refused):
@@ -96,6 +108,7 @@ class Session:
 
     def on_lost(self, detail: str) -> None:
         self.signals.lost()
+        self.lookups.lost()
         self.ledger.release_all(Failure(Reason.DAEMON_LOST, f"the daemon is gone: {detail}"))
         self._answer_map(DaemonError("the connection is closed") if self.closed else None)
 
@@ -110,9 +123,10 @@ class Session:
     def is_waiting(self) -> bool:
         return bool(self.ledger)
 
-    def _post_map(self, cache: Cache) -> None:
-        self._connection.post(messages.Map(cache._party, cache.blocks), [cache._fd])
-        self.signals.mapped()
+    def _post_map(self, cache: Cache, pacer: Pacer) -> None:
+        call = messages.Map(cache._party, cache.blocks, cache._ring_bytes)
+        self._connection.post(call, [cache._fd, pacer.pulse_fd])
+        self.signals.mapped(pacer)
 
     def _answer_map(self, error: Exception | None) -> None:
         mapping, self._mapping = self._mapping, None
@@ -126,6 +140,7 @@ class Session:
             mapping.set_exception(error)
 
     def _drop_cache(self) -> None:
-        if self.cache is not None:
+        if self.cache is not None and self.pacer is not None:
+            self.pacer.close()
             os.close(self.cache._fd)
-            self.cache = None
+            self.cache = self.pacer = None

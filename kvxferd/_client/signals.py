@@ -10,6 +10,7 @@ import sysv_ipc
 
 from kvxferd import _native
 from kvxferd._client.connection import Connection
+from kvxferd._client.pacer import Pacer
 from kvxferd._core import checks, limits, messages
 from kvxferd._core.errors import DaemonError
 from kvxferd._core.messages import Chunk
@@ -35,12 +36,14 @@ class Signals:
         self._attachment = 0
         self._last_step = 0
         self._open_steps = 0
+        self._last_mark = 0  # of the end of a step
 
     def attached(self, attached: messages.Attached) -> None:
         self._attachment = attached.attachment
 
-    def mapped(self) -> None:
+    def mapped(self, pacer: Pacer) -> None:
         """The daemon has been given the pool, so steps may follow."""
+        self._pacer = pacer
 
     def lost(self) -> None:
         self._attachment = 0
@@ -63,12 +66,16 @@ class Signals:
         self._open_steps += 1
         return step
 
-    def end(self, step: OpenStep) -> None:
+    def end(self, step: OpenStep, mark: int) -> None:
+        """The step's writes are finished when the device has passed `mark`."""
         self._open_steps -= 1
+        self._last_mark = max(self._last_mark, mark)
         # When every layer's signal went, the daemon needs no message, and its Python stays asleep.
-        all_signalled = step.signaller is not None and step.signaller.finish()
+        # On a device, that is not known yet.
+        signaller = step.signaller
+        all_signalled = signaller is not None and self._pacer.synchronous and signaller.finish()
         if step.attachment and step.attachment == self._attachment and not all_signalled:
-            self._connection.post(messages.StepEnd(step.number))
+            self._connection.post(messages.StepEnd(step.number, mark))
 
     def _declare(
         self, step: OpenStep, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int
@@ -112,20 +119,21 @@ class KeyedQueue(Signals):
         self._guard = _native.QueueGuard(self._board, self._queue_id)
         super().attached(attached)
 
-    def mapped(self) -> None:
+    def mapped(self, pacer: Pacer) -> None:
+        super().mapped(pacer)
         self._mark_if_idle()
 
     def close(self) -> None:
         if self._guard is not None:
             self._guard.close()
 
-    def end(self, step: OpenStep) -> None:
-        super().end(step)
+    def end(self, step: OpenStep, mark: int) -> None:
+        super().end(step, mark)
         self._mark_if_idle()
 
     def _mark_if_idle(self) -> None:
         if self._attachment and not self._open_steps:
-            _native.send_barrier(self._queue_id, self._attachment, self._runs)
+            self._pacer.timeline.barrier(self._queue_id, self._attachment, self._runs)
 
     def _declare(
         self, step: OpenStep, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int
@@ -160,8 +168,9 @@ class Counters(Signals):
         if not reaches:
             return None
         # The next forward pass is this step's, unless an earlier step may still be running.
+        idle = not self._open_steps and self._pacer.has_passed(self._last_mark)
         raw = os.pread(self.fds[0], _COUNTER.size, 0)
-        known = chunks and not self._open_steps and len(raw) == _COUNTER.size
+        known = chunks and idle and len(raw) == _COUNTER.size
         counter = (_COUNTER.unpack(raw)[0] + 1) % _STEP_COUNTER_MODULUS if known else None
         return messages.StepBegin(step.number, reaches, counter=counter)
 

@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any
 
+from kvxferd._client import open_steps
 from kvxferd._client.ledger import Ledger
+from kvxferd._client.pacer import Pacer
 from kvxferd._client.signals import OpenStep, Signals
-from kvxferd._client.transfer import Send
+from kvxferd._client.transfer import Reader
 from kvxferd._core import checks, limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.messages import Chunk
@@ -16,41 +18,39 @@ class Step:
     """A context manager around a forward pass; `Engine.step` makes one.
 
     Leaving the block marks every layer as written, so leave it only when the step's writes are
-    finished. Leaving it by an exception fails the step's transfers.
+    finished or queued on the current stream. Leaving it by an exception fails the step's transfers.
     """
 
-    def __init__(self, ledger: Ledger, signals: Signals, layers: range, chunks: Any) -> None:
+    def __init__(
+        self, ledger: Ledger, signals: Signals, pacer: Pacer, layers: range, chunks: Any
+    ) -> None:
         self._ledger = ledger
         self._signals = signals
+        self._pacer = pacer
         self._layers = layers
         self._chunks = _checked_chunks(chunks)
-        self._sends: list[Send] = []
+        self._readers: list[Reader] = []
         self._open: OpenStep | None = None
         self._used = False
+        # For record_attention_compute_start(), which names no layer.
+        self._gates: list[object | None] = []
+        self._named_by_engine = False
 
     def __enter__(self) -> "Step":
-        ledger = self._ledger
-        with ledger.lock:
+        with self._ledger.lock:
             if self._used:
                 raise RuntimeError("a step can be entered only once")
             self._signals.check_room()
-            reached = [
-                (send, min(cached + new, send._tokens))
-                for slot, cached, new in self._chunks
-                if (send := ledger.slots.get(slot)) is not None
-            ]
-            for send, tokens in reached:
-                send._check_covers(tokens)
-            for send, tokens in reached:
-                if tokens == send._tokens:
-                    send._release_slot()
+            reached = self._reach()
             self._used = True
-            self._sends = [send for send, _ in reached]
-            reaches = [(send._handle, tokens) for send, tokens in reached]
+            self._readers = [reader for reader, _ in reached]
+            reaches = [(reader._handle, tokens) for reader, tokens in reached]
             computed = [chunk for chunk in self._chunks if chunk[2] > 0]
-            self._open = self._signals.begin(computed, reaches, len(self._layers))
-        if (signaller := self._open.signaller) is not None:
-            fast = signaller.fast_layer_written(self._layers.start, self.layer_written)
+            self._open = step = self._signals.begin(computed, reaches, len(self._layers))
+            self._pacer.timeline.begin_step(step.number)
+        open_steps.add(self._attention_recorded)
+        if step.signaller is not None and self._pacer.synchronous:
+            fast = step.signaller.fast_layer_written(self._layers.start, self.layer_written)
             vars(self)["layer_written"] = fast
         return self
 
@@ -61,40 +61,90 @@ class Step:
         traceback: TracebackType | None,
     ) -> None:
         vars(self).pop("layer_written", None)
-        with self._ledger.lock:
-            step, self._open = self._open, None
-            if step is None:
-                return
-            if kind is not None:
-                # The exception's text may quote a prompt, so only its type travels.
-                failure = Failure(Reason.STEP_FAILED, f"the sender's step raised {kind.__name__}")
-                for send in self._sends:
-                    self._ledger.abort(send, failure)
-            self._signals.end(step)
+        open_steps.discard(self._attention_recorded)
+        step, self._open = self._open, None
+        if step is None:
+            return
+        # An exception's text may quote a prompt, so only its type travels.
+        problem = kind and f"raised {kind.__name__}"
+        stream = 0
+        try:
+            stream = self._pacer.current_stream()
+        except BaseException as raised:
+            problem = f"raised {type(raised).__name__}"
+            raise
+        finally:
+            mark = self._pacer.timeline.end_step(stream, step.number)
+            self._end(step, mark or 0, "was only captured" if mark is None else problem)
 
     def layer_written(self, layer: int) -> None:
-        """Says that tokens [0, cached + new) of this layer are final. Never blocks.
+        """Says that tokens [0, cached + new) of this layer are final once the current stream has
+        got this far. Never blocks.
 
         Layers may come in any order, and may be left out. Where the engine's own code signals, this
         only checks its argument.
         """
-        layer, step = self._checked(layer)
+        index, step = self._checked(layer)
         if step.signaller is not None:
-            step.signaller.signal(layer - self._layers.start)
+            self._pacer.timeline.layer_written(self._pacer.current_stream(), step.signaller, index)
 
     def attention_start(self, layer: int) -> None:
-        """A timing hint. This version gates no copy, so it only checks its argument."""
-        self._checked(layer)
+        """Opens this layer's window for gated copies when the current stream gets here."""
+        index, step = self._checked(layer)
+        self._named_by_engine = True
+        self._pacer.timeline.attention(self._pacer.current_stream(), step.number, index, True)
 
     def attention_end(self, layer: int) -> None:
-        """The end of the window that `attention_start` opened; likewise only a hint."""
-        self._checked(layer)
+        """Closes that window, ahead of a collective. Without it, it lasts until the next one."""
+        index, step = self._checked(layer)
+        self._pacer.timeline.attention(self._pacer.current_stream(), step.number, index, False)
+
+    def _attention_recorded(self, gate: object | None) -> None:
+        """Each record stands for the next layer. But an engine that resets its gate for each layer
+        may record on it twice."""
+        step, gates = self._open, self._gates
+        repeated = len(gates) > 1 and gate is gates[-1] and gate is not gates[0]
+        if step is None or self._named_by_engine or repeated or len(gates) == len(self._layers):
+            return
+        gates.append(gate)
+        stream = self._pacer.current_stream()
+        self._pacer.timeline.attention(stream, step.number, len(gates) - 1, True)
+
+    def _reach(self) -> list[tuple[Reader, int]]:
+        """The sends and saves in this step, and how many tokens of each it makes final."""
+        ledger = self._ledger
+        sends = [
+            (send, min(cached + new, send._tokens))
+            for slot, cached, new in self._chunks
+            if (send := ledger.slots.get(slot)) is not None
+        ]
+        for send, tokens in sends:
+            send._check_covers(tokens)
+        for send, tokens in sends:
+            if tokens == send._tokens:
+                send._release_slot()
+        reached: list[tuple[Reader, int]] = [*sends]
+        if ledger.saves:
+            for slot, cached, new in self._chunks:
+                for save in list(ledger.saves.get(slot, ())):
+                    if (final := save._enter_step(cached, new)) is not None:
+                        reached.append((save, final))
+        return reached
+
+    def _end(self, step: OpenStep, mark: int, problem: str | None) -> None:
+        with self._ledger.lock:
+            if problem is not None:
+                failure = Failure(Reason.STEP_FAILED, f"the sender's step {problem}")
+                for reader in self._readers:
+                    self._ledger.abort(reader, failure)
+            self._signals.end(step, mark)
 
     def _checked(self, layer: Any) -> tuple[int, OpenStep]:
-        step = self._open
+        """The layer's number from the rank's first."""
+        step, layers = self._open, self._layers
         if step is None:
             raise RuntimeError("the step is not open: call this inside its `with` block")
-        return checks.integer("layer", layer, self._layers[0], self._layers[-1]), step
+        return checks.integer("layer", layer, layers[0], layers[-1]) - layers[0], step
 
 
 def _checked_chunks(rows: Iterable[Any]) -> list[Chunk]:

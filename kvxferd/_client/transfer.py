@@ -1,4 +1,4 @@
-"""The handles that `send` and `receive` return."""
+"""The handles that `send`, `receive`, `save` and `load` return."""
 
 import math
 import time
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kvxferd._client.cache import Cache
 from kvxferd._client.ledger import Ledger
 from kvxferd._core import checks, limits, messages
-from kvxferd._core.errors import Failure, Reason, TransferError
+from kvxferd._core.errors import Failure, Reason, TransferError, failed_load
 from kvxferd._core.layout import blocks_for
 
 # Python runs signal handlers between two waits, also those for signals that another thread took.
@@ -18,6 +18,8 @@ class Transfer:
     """One rank's part in moving one request. It ends exactly once. All methods are thread-safe."""
 
     _side = "receiver"
+    _writes = True  # to its blocks
+    _gated = False  # whether the daemon should hear of waits for it
 
     def __init__(self, ledger: Ledger, id: str, layers: range, timeout: float | None) -> None:
         self._ledger = ledger
@@ -29,16 +31,19 @@ class Transfer:
         self._cell = 0
         self._ended = False
         self._failure: Failure | None = None  # set before the end while the fence is awaited
+        self._waits: list[int] = []  # how many leading layers each waiting thread needs
 
     @property
     def id(self) -> str:
-        """The request's id."""
+        """The request's id. A save or load has a label, such as "load-3"."""
         return self._id
 
     def done(self) -> bool:
         """True once it has ended, in success or failure, and the blocks are the caller's again."""
         with self._ledger.lock:
-            return self._ledger.poll(self)
+            if ended := self._ledger.poll(self):
+                self._on_told()
+            return ended
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits up to `timeout` seconds for `done()`, and returns it."""
@@ -52,7 +57,8 @@ class Transfer:
     def wait_layer(self, layer: int, timeout: float | None = None) -> bool:
         """True once that layer has arrived and been checked; False if `timeout` passes first.
 
-        Raises TransferError on failure. A send learns of no single layer, so it waits for its end.
+        Raises TransferError on failure. A send or save learns of no single layer, so it waits
+        for its end.
         """
         layer = checks.integer("layer", layer, self._layers[0], self._layers[-1])
         return self._wait(layer - self._layers[0], timeout, raising=True)
@@ -67,23 +73,32 @@ class Transfer:
             state = "open"
         else:
             state = "succeeded" if self._failure is None else self._failure.reason.value
-        return f"<kvxferd.{type(self).__name__} {self._id!r} {state}>"
+        kind = "Send" if isinstance(self, Send) else "Transfer"
+        return f"<kvxferd.{kind} {self._id!r} {state}>"
 
     def _wait(self, layer_index: int | None, timeout: float | None, raising: bool) -> bool:
         deadline = math.inf
         if timeout is not None:
             deadline = time.monotonic() + (checks.seconds("timeout", timeout) or 0.0)
         ledger, board, per_layer = self._ledger, self._ledger.board, layer_index is not None
+        # What has arrived stays awaited, so only a wait that gives up has anything to take back.
+        needed = len(self._layers) if layer_index is None else layer_index + 1
+        urged = not self._gated
         while True:
             with ledger.lock:
                 seen = board.changes(self._cell, per_layer)
                 if ledger.poll(self):
+                    self._on_told()
                     break
                 if layer_index is not None and board.has_layer(self._cell, layer_index):
                     return True
                 left = deadline - time.monotonic()
                 if left <= 0:
+                    if urged and self._gated:
+                        self._urge(needed, False)
                     return False
+                if not urged:
+                    self._urge(needed, urged := True)
                 ledger.awaited.add(self)
             # What follows a wake-up is exposed time, and runs on cold caches. So the ledger's work
             # is left for later. Until the transfer has ended there, the cell is still its own.
@@ -94,11 +109,72 @@ class Transfer:
             raise TransferError(self._failure.reason.value, self._failure.detail)
         return True
 
-    def _release_slot(self) -> None:
+    def _urge(self, layers: int, waiting: bool) -> None:
+        """A copy that the engine is blocked on is never gated."""
+        self._waits.append(layers) if waiting else self._waits.remove(layers)
+        if not self._ended:
+            self._ledger.show_awaited(self, max(self._waits, default=0))
+
+    def _on_end(self) -> None:
         pass
 
+    def _on_told(self) -> None:
+        """The engine has seen that it has ended."""
 
-class Send(Transfer):
+
+class Reader(Transfer):
+    """A send or a save. Methods that start with an underscore need the ledger's lock."""
+
+    _writes = False
+    _gated = True
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        id: str,
+        cache: Cache,
+        timeout: float | None,
+        table: list[int],
+        slot: int | None,
+    ) -> None:
+        super().__init__(ledger, id, cache.layers, timeout)
+        self._table = table
+        self._slot = slot
+        self._loads: list[Transfer] = []  # that were filling its blocks
+
+    def _follow(self, loads: Sequence[Transfer]) -> list[int]:
+        """Returns their handles. If one has failed, nothing may be read from now on; the caller
+        tells the daemon of the blocks, and then calls `_fail_with_loads`."""
+        for load in loads:
+            self._loads.append(load)
+            if load._failure is not None:
+                self._ledger.board.revoke(self._cell)
+            elif self._waits:
+                load._urge(len(self._layers), True)
+        return [load._handle for load in loads if not load._ended]
+
+    def _fail_with_loads(self) -> None:
+        for load in self._loads:
+            if (failure := load._failure) is not None:
+                self._ledger.abort(self, failed_load(failure))
+
+    def _urge(self, layers: int, waiting: bool) -> None:
+        was_waiting = bool(self._waits)
+        super()._urge(layers, waiting)
+        if was_waiting != bool(self._waits):
+            for load in self._loads:
+                if waiting or len(self._layers) in load._waits:
+                    load._urge(len(self._layers), waiting)
+
+    def _on_end(self) -> None:
+        self._release_slot()
+        self._ledger.fillings.readers.pop(self, None)
+
+    def _release_slot(self) -> None:
+        raise NotImplementedError
+
+
+class Send(Reader):
     """A transfer whose block table may grow, and which can start over after a preemption."""
 
     _side = "sender"
@@ -109,33 +185,32 @@ class Send(Transfer):
         id: str,
         cache: Cache,
         timeout: float | None,
-        *,
-        tokens: int,
-        table_blocks: int,
+        table: list[int],
         slot: int | None,
+        tokens: int,
     ) -> None:
-        super().__init__(ledger, id, cache.layers, timeout)
+        super().__init__(ledger, id, cache, timeout, table, slot)
         self._layout = cache.layout
         self._pool_blocks = cache.blocks
         self._tokens = tokens
-        self._table_blocks = table_blocks
-        self._slot = slot
 
     def extend(self, blocks: Sequence[int]) -> None:
         """Appends blocks to the table. Does nothing once the send has ended."""
         table = checks.block_table(blocks, self._pool_blocks)
         with self._ledger.lock:
-            if self._table_blocks + len(table) > limits.TABLE_BLOCKS_MAX:
+            if len(self._table) + len(table) > limits.TABLE_BLOCKS_MAX:
                 raise ValueError(f"a block table holds at most {limits.TABLE_BLOCKS_MAX} blocks")
-            self._table_blocks += len(table)
+            self._table += table
             if not self._ended:
-                self._ledger.connection.post(messages.Extend(self._handle, table))
+                loads = self._follow(self._ledger.fillings.loads_of(table))
+                self._ledger.connection.post(messages.Extend(self._handle, table, loads))
+                self._fail_with_loads()
 
     def restart(self, slot: int | None = None) -> None:
         """Starts over: the blocks are the engine's again at once, and the receiver stays open.
 
         `extend` gives the new table, and later steps send everything again. They name the request
-        by `slot`, by default the one that it had.
+        by `slot`, by default the one that it had. Saves of its blocks under that slot are cancelled.
         """
         slot = self._slot if slot is None else checks.integer("slot", slot, 0, limits.INT32_MAX)
         ledger = self._ledger
@@ -148,16 +223,19 @@ class Send(Transfer):
             ticket = next(ledger.tickets)
             ledger.board.reissue(self._cell, ticket)
             self._release_slot()
-            self._slot, self._table_blocks = slot, 0
+            for reader in ledger.fillings.readers_of(self._table):
+                if not isinstance(reader, Send) and reader._slot == self._slot:
+                    ledger.abort(reader, Failure(Reason.CANCELLED, "its slot's send restarted"))
+            self._slot, self._table, self._loads = slot, [], []
             ledger.slots[slot] = self
             ledger.connection.post(messages.Restart(self._handle, ticket))
 
     def _check_covers(self, tokens: int) -> None:
         needed = blocks_for(self._layout, tokens)
-        if self._table_blocks < needed:
+        if len(self._table) < needed:
             raise ValueError(
                 f"the block table of {self._id!r} is too short: {tokens} tokens need {needed} "
-                f"blocks, and it has {self._table_blocks}"
+                f"blocks, and it has {len(self._table)}"
             )
 
     def _release_slot(self) -> None:

@@ -23,6 +23,9 @@ class Reason(Enum):
     STEP_FAILED = "step_failed"
     SHUTDOWN = "shutdown"
     OVERLOADED = "overloaded"
+    DEVICE = "device"
+    EVICTED = "evicted"
+    POOL_FULL = "pool_full"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Failure:
         if not detail.isprintable():
             detail = "".join(c if c.isprintable() else "?" for c in detail)
         object.__setattr__(self, "detail", detail)
+
+
+def failed_load(failure: Failure) -> Failure:
+    """What a send or save fails with when a load of its blocks has."""
+    return Failure(failure.reason, f"the load of its blocks failed: {failure.detail}")
 
 
 class TransferError(Exception):

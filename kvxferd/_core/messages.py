@@ -13,12 +13,13 @@ import msgspec
 from msgspec import Meta
 
 from kvxferd._core import limits
-from kvxferd._core.errors import Failure
+from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout import Rank
 from kvxferd._core.party import Party
 
-CLIENT_VERSIONS = (1,)  # also covers the board and the client's queue messages
-PEER_VERSIONS = (1,)  # also covers the frames, and the board as a peer on the same host reads it
+CLIENT_VERSIONS = (1, 2)  # also cover the board, the pulse, the ring and our own queue messages
+OPERATOR_VERSIONS = (1,)
+PEER_VERSIONS = (1, 2)  # also cover the frames, and the board as a peer on the same host reads it
 
 Int32 = Annotated[int, Meta(ge=0, le=limits.INT32_MAX)]
 Serial = Annotated[int, Meta(ge=1, lt=1 << 47)]
@@ -26,6 +27,8 @@ Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_BYTES_MAX)]
 Tag = Annotated[bytes, Meta(max_length=limits.TAG_BYTES_MAX)]
 Seconds = Annotated[float, Meta(ge=0, le=limits.TIMEOUT_SECONDS_MAX)]
 Table = Annotated[list[Int32], Meta(max_length=limits.TABLE_BLOCKS_MAX)]
+Keys = Annotated[bytes, Meta(max_length=limits.KEYS_MAX * limits.KEY_DIGEST_BYTES)]
+Mark = Annotated[int, Meta(ge=0, lt=1 << 63)]  # the call counts once the pulse has passed it
 Versions = Annotated[tuple[Int32, ...], Meta(max_length=64)]
 Chunk = tuple[Int32, Int32, Int32]  # slot, tokens cached, tokens new
 SignalSource = Literal["client", "external", "counters"]
@@ -64,16 +67,19 @@ class Attach(Message):
     versions: Versions
     model: Name
     name: Name
-    rank: Rank
+    rank: Rank | None
     signals: SignalSource
     queue_key: Annotated[int, Meta(ge=-(1 << 31), lt=1 << 32)] | None
 
 
 class Map(Message):
-    """Comes with the pool."""
+    """Comes with the pool, or the ring if it has a size. From version 2, the pulse follows."""
 
     party: Party
     blocks: Int32
+    ring_bytes: Annotated[int, Meta(ge=limits.RING_BYTES_MIN, le=limits.RING_BYTES_MAX)] | None = (
+        None
+    )
 
 
 class Send(Message):
@@ -85,11 +91,14 @@ class Send(Message):
     written: Int32
     tag: Tag | None
     timeout: Seconds | None
+    after: Mark = 0
+    loads: list[Serial] = []  # that are filling its blocks
 
 
 class Extend(Message):
     handle: Serial
     blocks: Table
+    loads: list[Serial] = []
 
 
 class Restart(Message):
@@ -107,6 +116,34 @@ class Receive(Message):
     have: Int32
     tag: Tag | None
     timeout: Seconds | None
+    after: Mark = 0
+
+
+class Save(Message):
+    handle: Serial
+    cell: Int32
+    keys: Keys
+    blocks: Table
+    first_block: Int32
+    slot: Int32 | None
+    timeout: Seconds | None
+    after: Mark
+    loads: list[Serial]
+
+
+class Load(Message):
+    handle: Serial
+    cell: Int32
+    keys: Keys
+    blocks: Table
+    timeout: Seconds | None
+    after: Mark
+    readers: list[Serial]  # the open sends and saves of its blocks
+
+
+class Lookup(Message):
+    number: Serial
+    keys: Keys
 
 
 class Cancel(Message):
@@ -124,6 +161,7 @@ class StepBegin(Message):
 
 class StepEnd(Message):
     step: Serial
+    after: Mark = 0
 
 
 # Daemon to client.
@@ -135,6 +173,7 @@ class Attached(Message):
     address: str
     queue_key: int | None
     stall_seconds: float
+    ring_bytes: int
 
 
 class Mapped(Message):
@@ -146,6 +185,48 @@ class Ended(Message):
 
     handle: Serial
     failure: Failure | None
+
+
+class Found(Message):
+    number: Serial
+    blocks: Int32
+
+
+# An operator's command to the daemon, and the answers.
+
+
+class Flush(Message):
+    versions: Versions
+    model: Name
+
+
+class Flushed(Message):
+    blocks: int
+    size: int
+    other_models: list[str]
+
+
+class Record(Message):
+    versions: Versions
+    seconds: Annotated[float, Meta(gt=0, le=limits.TRACE_SECONDS_MAX)]
+
+
+class Recording(Message):
+    began: float  # on the monotonic clock, as the spans are
+
+
+class Traced(Message):
+    resident: int
+    party: Party
+
+
+class Spans(Message):
+    rows: list[tuple[int, int, int, int, int, int]]  # as TraceSpan in native/transfer/trace.h
+    dropped: int
+
+
+class Recorded(Message):
+    pass
 
 
 # Receiving daemon to sending daemon.
@@ -221,11 +302,14 @@ class Goodbye(Message):
     failure: Failure
 
 
-_FromClient = Attach | Map | Send | Extend | Restart | Receive | Cancel | StepBegin | StepEnd | Ping
-_FromDaemon = Attached | Refused | Mapped | Ended | Pong
+_Call = Send | Extend | Restart | Receive | Save | Load | Cancel | StepBegin | StepEnd
+_FromClient = Attach | Map | Lookup | _Call | Flush | Record | Ping
+_FromDaemon = Attached | Refused | Mapped | Ended | Found | Pong
+_ToOperator = Flushed | Recording | Traced | Spans | Recorded | Refused
 _FromReceiver = Hello | Join | Want | Ack | Detached | Shared | Fail | Goodbye | Ping | Pong
 _FromSender = Welcome | Refused | Share | Unshare | Fail | Goodbye | Ping | Pong
 
+_REASONS_FROM_VERSION_2 = (Reason.DEVICE, Reason.EVICTED, Reason.POOL_FULL)
 _LENGTH = struct.Struct("<I")
 _ENCODER = msgspec.json.Encoder()
 _PARTY_DECODER = msgspec.json.Decoder(Party)
@@ -234,6 +318,15 @@ _PARTY_DECODER = msgspec.json.Decoder(Party)
 def encode(message: Message) -> bytes:
     body = _ENCODER.encode(message)
     return _LENGTH.pack(len(body)) + body
+
+
+def for_version_1(message: Message) -> Message:
+    """Version 1 lacks some reasons, and a reader of it would end the connection at one."""
+    failure = getattr(message, "failure", None)
+    if failure is None or failure.reason not in _REASONS_FROM_VERSION_2:
+        return message
+    older = Failure(Reason.STEP_FAILED, f"{failure.reason.value}: {failure.detail}")
+    return msgspec.structs.replace(message, failure=older)
 
 
 def pack_party(party: Party) -> msgspec.Raw:
@@ -266,6 +359,7 @@ class Grammar:
 
 FROM_CLIENT = Grammar(_FromClient, limits.CLIENT_MESSAGE_BYTES_MAX)
 FROM_DAEMON = Grammar(_FromDaemon, limits.CLIENT_MESSAGE_BYTES_MAX)
+TO_OPERATOR = Grammar(_ToOperator, limits.CLIENT_MESSAGE_BYTES_MAX)
 FROM_RECEIVER = Grammar(_FromReceiver, limits.PEER_MESSAGE_BYTES_MAX)
 FROM_SENDER = Grammar(_FromSender, limits.PEER_MESSAGE_BYTES_MAX)
 

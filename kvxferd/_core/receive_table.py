@@ -16,6 +16,7 @@ from kvxferd._core.lifecycle import Event, Life, Patience, Progress
 class Receive(Life):
     have: int
     links: list[int]
+    asked: bool = False  # whether its sources have heard of it
 
 
 class ReceiveEffects(Protocol):
@@ -39,20 +40,27 @@ class ReceiveTable:
         self._refusal: Failure | None = None
 
     def open(self, receive: Receive) -> None:
+        """Nothing comes until `ask`, so that nothing is written before the device allows it."""
         self.receives[receive.id] = receive
-        party = messages.pack_party(receive.party)
-        want = messages.Want(
-            receive.id, receive.request, party, receive.have, receive.tokens, receive.tag
-        )
         for link in receive.links:
             self._by_link.setdefault(link, {})[receive.id] = receive
-            self._effects.tell(link, want)
         if receive.have == receive.tokens:
-            self._end(receive, None)  # the sources still hear of it, so that they let go
+            self._end(receive, None)
         elif self._refusal is not None:
             self.settle(receive.id, self._refusal)
         else:
             receive.advance(Event.PAIR)
+
+    def ask(self, id: int) -> None:
+        receive = self.receives.get(id)
+        if receive is None or receive.asked:
+            return
+        receive.asked = True
+        party = messages.pack_party(receive.party)
+        want = messages.Want(id, receive.request, party, receive.have, receive.tokens, receive.tag)
+        for link in receive.links:
+            if link in self._by_link:
+                self._effects.tell(link, want)
 
     def settle(self, id: int, failure: Failure) -> None:
         """Ends a receive: in success if it has every byte, whatever prompted the call."""
@@ -74,7 +82,8 @@ class ReceiveTable:
     def tick(self, now: float) -> None:
         for receive in [r for r in self.receives.values() if r.check_at <= now]:
             progress = self._effects.progress(receive)
-            if failure := receive.overdue(now, progress, self._patience, "the sender's KV"):
+            awaited = "the sender's KV" if receive.asked else "the device's earlier work"
+            if failure := receive.overdue(now, progress, self._patience, awaited):
                 self.settle(receive.id, failure)
 
     def refuse_new(self, failure: Failure) -> None:
@@ -85,6 +94,7 @@ class ReceiveTable:
             self.settle(id, failure)
 
     def _end(self, receive: Receive, failure: Failure | None) -> None:
+        self.ask(receive.id)  # a source must hear of it in order to let go
         receive.advance(Event.COMPLETE if failure is None else Event.FAIL)
         del self.receives[receive.id]
         answer = messages.Ack(receive.id) if failure is None else messages.Fail(receive.id, failure)

@@ -10,26 +10,70 @@ from collections.abc import Hashable, Iterator
 from kvxferd import _native
 from kvxferd._core import limits, messages
 from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.layout import Layout, Rank
+from kvxferd._core.party import Party
 from kvxferd._core.plan import arrange
 from kvxferd._daemon import logs, signal_sources, sockets
+from kvxferd._daemon.calls import Calls
 from kvxferd._daemon.channel import Channel
-from kvxferd._daemon.node import Node, Resident, populate
+from kvxferd._daemon.node import Node
+from kvxferd._daemon.operators import Operators
+from kvxferd._daemon.prefix_pool import PrefixPool
+from kvxferd._daemon.resident import Resident, populate
+from kvxferd._memory import sealed_memfd
 from kvxferd._daemon.queue_keys import queue_key, shown
 from kvxferd._daemon.receives import Receives
 from kvxferd._daemon.sends import Sends
 
 
 class Attachments:
-    def __init__(self, node: Node, sends: Sends, receives: Receives, address: str) -> None:
+    def __init__(
+        self, node: Node, sends: Sends, receives: Receives, pool: PrefixPool, address: str
+    ) -> None:
         self.node = node
         self.sends = sends
         self.receives = receives
         self.address = address
+        self.pool = pool
+        self.operators = Operators(node, pool, lambda: [c.resident for c in self.served.values()])
         self.all: set[Attachment] = set()
+        self.served: dict[int, Calls] = {}  # by resident
+        # By model and name, for lookups without a cache. They outlast a restart of the ranks.
+        self.layouts: dict[tuple[str, str], Layout] = {}
         self._claims: dict[Hashable, Attachment] = {}
 
     def adopt(self, sock: socket.socket) -> None:
         self.all.add(Attachment(self, sock))
+
+    def admit(self, calls: Calls) -> None:
+        party = calls.resident.party
+        self.served[calls.resident.id] = calls
+        self.layouts.pop((party.model, party.name), None)
+        self.layouts[party.model, party.name] = party.layout
+        if len(self.layouts) > 2 * limits.ENGINE_CONNECTIONS_MAX:
+            del self.layouts[next(iter(self.layouts))]
+        self.sends.table.attach(party)
+        self.operators.introduce(calls.resident)
+        self._seat(party)
+
+    def dismiss(self, calls: Calls, failure: Failure) -> None:
+        del self.served[calls.resident.id]
+        calls.close(failure)
+        self._seat(calls.resident.party)
+
+    def tick(self) -> None:
+        for calls in self.served.values():
+            resident = calls.resident
+            if resident.staged and resident.transfers and (failure := resident.device_failure()):
+                calls.cancel_all(failure)
+
+    def _seat(self, party: Party) -> None:
+        """Numbers this engine's ranks on this node, for the stagger of their windows."""
+        residents = (calls.resident for calls in self.served.values())
+        fellows = [r for r in residents if r.party.engine[:2] == party.engine[:2]]
+        fellows.sort(key=lambda fellow: (fellow.party.rank.dp, fellow.party.shard))
+        for seat, fellow in enumerate(fellows):
+            fellow.scheduler.seat(seat, len(fellows))
 
     @contextlib.contextmanager
     def claim(self, thing: Hashable, claimant: "Attachment", problem: str) -> Iterator[None]:
@@ -51,21 +95,20 @@ class Attachment:
         self.source: signal_sources.SignalSource | None = None
         self.steps = _native.Steps(house.node.hub)
         self.hello: messages.Attach | None = None
+        self.calls: Calls | None = None  # once it has a cache
         self._house = house
-        self._node, self._sends, self._receives = house.node, house.sends, house.receives
-        self._resident: Resident | None = None
+        self._node = house.node
         self._held = contextlib.ExitStack()
-        self._channel = Channel(sock, messages.FROM_CLIENT, self._attach, self._lost)
+        self._channel = Channel(sock, messages.FROM_CLIENT, self._greet, self._lost)
 
     def catch_up(self) -> None:
         self._channel.catch_up()
 
     def close(self, failure: Failure) -> None:
         """Fences before it closes the socket: the client takes the close as that promise."""
-        if resident := self._resident:
-            self._resident = None
-            self._sends.detach(resident, failure)
-            self._receives.detach(resident, failure)
+        if calls := self.calls:
+            self.calls = None
+            self._house.dismiss(calls, failure)
         self._held.close()
         self._channel.close()
         self._house.all.discard(self)
@@ -78,47 +121,63 @@ class Attachment:
             self._channel.send(messages.Refused(failure.detail))
         self.close(Failure(Reason.ENGINE_LOST, f"{self.title} is gone"))
 
-    def _attach(self, hello: messages.Message) -> None:
-        if not isinstance(hello, messages.Attach):
-            raise messages.unexpected(hello)
-        version = messages.agree(messages.CLIENT_VERSIONS, hello.versions)
+    def _greet(self, hello: messages.Message) -> None:
         if len(self._house.all) > limits.ENGINE_CONNECTIONS_MAX:
             raise messages.ProtocolError(f"a daemon serves {limits.ENGINE_CONNECTIONS_MAX} ranks")
+        if isinstance(hello, messages.Attach):
+            self._attach(hello)
+        elif isinstance(hello, messages.Flush | messages.Record):
+            self.title = "an operator's command"
+            self._house.operators.serve(hello, self._channel)
+        else:
+            raise messages.unexpected(hello)
+
+    def _attach(self, hello: messages.Attach) -> None:
+        self._channel.version = version = messages.agree(messages.CLIENT_VERSIONS, hello.versions)
         rank = hello.rank
-        self.title = (
-            f"rank tp={rank.tp} pp={rank.pp} dp={rank.dp} of {hello.model!r} ({hello.name!r})"
-        )
+        who = "the scheduler" if rank is None else f"rank tp={rank.tp} pp={rank.pp} dp={rank.dp}"
+        self.title = f"{who} of {hello.model!r} ({hello.name!r})"
         # Random, so that a barrier left in a keyed queue never passes for a later attachment's.
         attachment = 1 + secrets.randbits(46)
         try:
-            self._claim(
-                (hello.model, hello.name, rank.tp, rank.pp, rank.dp),
-                "{holder} is taken; give a second engine of this model another name",
-            )
             self._board_fd = self._take_fd()
-            self._board = _native.Board(self._board_fd)
-            self.source = self._listen(hello, attachment)
+            if rank is not None:
+                self._claim(
+                    (hello.model, hello.name, rank.tp, rank.pp, rank.dp),
+                    "{holder} is taken; give a second engine of this model another name",
+                )
+                self._board = _native.Board(self._board_fd)
+                self.source = self._listen(hello, rank, attachment)
         except (ValueError, OSError) as error:
             logs.warning("refused a rank", rank=self.title, detail=error)
             self._channel.send(messages.Refused(str(error), isinstance(error, ValueError)))
             self.close(Failure(Reason.ENGINE_LOST, "refused"))
             return
-        self.hello, key = hello, self.source.key
-        stall_seconds = self._node.patience.stall_seconds
+        self.hello, key = hello, self.source.key if self.source else None
+        config = self._node.config
         self._channel.on_message = self._serve
         self._channel.send(
-            messages.Attached(version, attachment, self._house.address, key, stall_seconds)
+            messages.Attached(
+                version,
+                attachment,
+                self._house.address,
+                key,
+                config.stall_timeout_seconds,
+                config.staging.ring_bytes,
+            )
         )
         queue = {} if key is None else {"queue_key": shown(key)}
         logs.info("rank attached", rank=self.title, signals=hello.signals, **queue)
 
-    def _listen(self, hello: messages.Attach, attachment: int) -> signal_sources.SignalSource:
+    def _listen(
+        self, hello: messages.Attach, rank: Rank, attachment: int
+    ) -> signal_sources.SignalSource:
         source: signal_sources.SignalSource
         if hello.signals == "client":
             uid = sockets.peer_uid(self._channel.wire.socket)
             source = signal_sources.OwnQueue(self.steps, self._board, uid)
         elif hello.signals == "external":
-            key = queue_key(self._node.config.queue, hello.rank, hello.queue_key)
+            key = queue_key(self._node.config.queue, rank, hello.queue_key)
             self._claim(
                 key,
                 f"queue key {shown(key)} collides with that of {{holder}}; "
@@ -137,68 +196,59 @@ class Attachment:
         return source
 
     def _serve(self, message: messages.Message) -> None:
+        assert self.hello is not None
         if isinstance(message, messages.Ping):
             self._channel.send(messages.Pong())
-        elif self._resident is not None:
-            self._serve_resident(self._resident, message)
+        elif isinstance(message, messages.Lookup):
+            model, name = self.hello.model, self.hello.name
+            layouts = self._house.layouts
+            layout = self.calls.resident.party.layout if self.calls else layouts.get((model, name))
+            found = self._house.pool.lookup(model, layout, message.keys)
+            self._channel.send(messages.Found(message.number, found))
+        elif self.calls is not None:
+            self.calls.serve(message)
         elif isinstance(message, messages.Map):
-            self._map(message)
+            self._map(self.hello, message)
         else:
             raise messages.unexpected(message)
 
-    def _map(self, call: messages.Map) -> None:
-        party, hello, pool_fd = call.party, self.hello, self._channel.wire.take_fd()
-        assert hello is not None
-        try:
-            if (party.model, party.name, party.rank) != (hello.model, hello.name, hello.rank):
-                raise messages.ProtocolError("the pool is that of another rank")
-            sites, size = arrange(party.layout, party.rank, party.layer_count, call.blocks)
-            if size > os.fstat(pool_fd).st_size:
-                raise messages.ProtocolError("the pool's memory is smaller than its layout")
-            pool = _native.Pool(pool_fd, self._board, call.blocks, sites)
-            read_only = [self._reopen_read_only(fd) for fd in (pool_fd, self._board_fd)]
-        except OSError as error:
-            self._channel.send(messages.Refused(f"the daemon cannot map the pool: {error}"))
-            return
-        finally:
-            os.close(pool_fd)
-        self._held.callback(asyncio.create_task(populate(pool)).cancel)
-        self._resident = Resident(next(self._node.ids), party, pool, read_only, self._channel.send)
-        self._sends.table.attach(party)
+    def _map(self, hello: messages.Attach, call: messages.Map) -> None:
+        party, house = call.party, self._house
+        if (party.model, party.name, party.rank) != (hello.model, hello.name, hello.rank):
+            raise messages.ProtocolError("the pool is that of another rank")
+        with contextlib.ExitStack() as fds:
+            fds.callback(os.close, memory_fd := self._channel.wire.take_fd())
+            if self._channel.version == 1:  # it has no pulse, so it is always idle
+                pulse_fd = sealed_memfd("kvxferd-pulse", _native.PULSE_BYTES)
+            else:
+                pulse_fd = self._channel.wire.take_fd()
+            fds.callback(os.close, pulse_fd)
+            try:
+                resident = self._settle(call, memory_fd, _native.Pulse(pulse_fd))
+            except (OSError, RuntimeError) as error:
+                self._channel.send(messages.Refused(f"the daemon cannot map the pool: {error}"))
+                return
+        assert self.source is not None
+        self.calls = Calls(
+            resident, self.steps, self.source, house.sends, house.receives, house.pool
+        )
+        house.admit(self.calls)
         self._channel.send(messages.Mapped())
 
-    def _serve_resident(self, resident: Resident, message: messages.Message) -> None:
-        assert self.source is not None
-        ids = resident.transfers
-        match message:
-            case messages.StepBegin():
-                held = self._sends.holdings
-                bindings = [
-                    (held[id].stream, tokens)
-                    for handle, tokens in message.reaches
-                    if (id := ids.get(handle, 0)) in held
-                ]
-                party = resident.party
-                run, chunks = message.run or 0, message.chunks
-                self.steps.declare(message.step, party.layer_count, bindings, run, chunks)
-                self.source.begin(message, party.first_layer)
-            case messages.StepEnd(step):
-                self.steps.end(step)
-                self.source.end(step)
-            case messages.Send(handle) if handle not in ids:
-                self._sends.open(resident, message)
-            case messages.Receive(handle) if handle not in ids:
-                self._receives.open(resident, message)
-            case messages.Extend(handle, blocks):
-                self._sends.extend(ids.get(handle, 0), blocks)
-            case messages.Restart(handle, ticket):
-                self._sends.restart(ids.get(handle, 0), ticket)
-            case messages.Cancel(handle, failure):
-                id = ids.get(handle, 0)
-                self._sends.cancel(id, failure)
-                self._receives.table.settle(id, failure)
-            case _:
-                raise messages.unexpected(message)
+    def _settle(self, call: messages.Map, memory_fd: int, pulse: _native.Pulse) -> Resident:
+        party = call.party
+        sites, size = arrange(party.layout, party.rank, party.layer_count, call.blocks)
+        ring, lent = None, []
+        if call.ring_bytes is not None:
+            ring = _native.Ring(memory_fd, call.ring_bytes)
+            pool = _native.Pool(None, self._board, call.blocks, sites)
+        elif size > os.fstat(memory_fd).st_size:
+            raise messages.ProtocolError("the pool's memory is smaller than its layout")
+        else:
+            pool = _native.Pool(memory_fd, self._board, call.blocks, sites)
+            lent = [self._reopen_read_only(fd) for fd in (memory_fd, self._board_fd)]
+        self._held.callback(asyncio.create_task(populate(ring or pool)).cancel)
+        return Resident(self._node, party, pool, pulse, ring, lent, self._channel.send)
 
     def _claim(self, thing: Hashable, problem: str) -> None:
         self._held.enter_context(self._house.claim(thing, self, problem))

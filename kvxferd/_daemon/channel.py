@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.messages import Grammar, Message, ProtocolError
+from kvxferd._core.messages import Grammar, Message, ProtocolError, for_version_1
 from kvxferd._wire import Wire
 
 
@@ -29,6 +29,7 @@ class Channel:
         self.on_message = on_message
         self.on_broken = on_broken
         self.closed = False
+        self.version: int | None = None  # once it is agreed
         self._loop = asyncio.get_running_loop()
         self._fd = sock.fileno()
         self._flush_is_due = False
@@ -39,7 +40,7 @@ class Channel:
         """Never calls back. What one turn of the loop sends goes out in one write."""
         if self.closed:
             return
-        self.wire.queue(message, fds)
+        self.wire.queue(for_version_1(message) if self.version == 1 else message, fds)
         if not self._flush_is_due:
             self._flush_is_due = True
             self._loop.call_soon(self._flush)

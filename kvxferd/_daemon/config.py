@@ -15,8 +15,16 @@ from kvxferd._core.checks import brief
 # part, so a quoted number means what the plain one does.
 Parse = Callable[[str], Any]
 
-_NUMBER = r"\+?(?P<number>(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?) *(?P<unit>[A-Za-z/]*)"
-_SECONDS = {"": 1, "s": 1, "ms": Decimal("0.001"), "m": 60, "min": 60, "h": 3600}
+_NUMBER = r"\+?(?P<number>(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?) *(?P<unit>[A-Za-z/%]*)"
+_SECONDS = {
+    "": 1,
+    "s": 1,
+    "us": Decimal("1e-6"),
+    "ms": Decimal("0.001"),
+    "m": 60,
+    "min": 60,
+    "h": 3600,
+}
 _BYTES: dict[str, int | Decimal] = {"": 1, "B": 1, "kB": 1000}
 for _power, _prefix in enumerate("KMGT", start=1):
     _BYTES |= {_prefix: 1000**_power, f"{_prefix}B": 1000**_power}
@@ -36,11 +44,11 @@ def _quantity(text: str, units: dict[str, Any], example: str) -> Decimal:
     return Decimal(match["number"].replace("_", "")) * Decimal(units[match["unit"]])
 
 
-def _seconds(low: float) -> Parse:
+def _seconds(low: float, high: float = 1e6) -> Parse:
     def parse(text: str) -> float:
         value = float(_quantity(text, _SECONDS, "seconds, such as 30, 0.5, 500ms or 5min"))
-        if not low <= value <= 1e6:
-            raise ValueError(f"{text} is out of range; give {low:g} to 1000000 seconds")
+        if not low <= value <= high:
+            raise ValueError(f"{text} is out of range; give {low:g} to {high:.0f} seconds")
         return value
 
     return parse
@@ -54,6 +62,20 @@ def _bytes(units: dict[str, Any], low: int) -> Parse:
         return int(value)
 
     return parse
+
+
+def _ring_bytes(text: str) -> int:
+    value = _quantity(text, _BYTES, "bytes, such as 67108864 or 64MiB")
+    if not limits.RING_BYTES_MIN <= value <= limits.RING_BYTES_MAX:
+        raise ValueError(f"{text} is out of range; give 64KiB to 4GiB")
+    return int(value)
+
+
+def _share(text: str) -> float:
+    value = _quantity(text, {"": 1, "%": Decimal("0.01")}, "a share, such as 0.5 or 50%")
+    if value > 1:
+        raise ValueError(f"{text} is out of range; give 0 to 1")
+    return float(value)
 
 
 def _integer(low: int, high: int) -> Parse:
@@ -131,6 +153,24 @@ class MetricsConfig:
 @dataclass(frozen=True)
 class PoolConfig:
     host_bytes: int = _key(0, _bytes(_BYTES, 1))
+    load_rate_bytes_per_second: int = _key(0, _bytes(_RATES, 4096))
+
+
+@dataclass(frozen=True)
+class StagingConfig:
+    ring_bytes: int = _key(64 << 20, _ring_bytes)
+
+
+@dataclass(frozen=True)
+class GateConfig:
+    loads: bool = _key(True, _boolean)
+    saves: bool = _key(True, _boolean)
+    sends: bool = _key(False, _boolean)
+    window_bytes: int = _key(0, _bytes(_BYTES, 4096))
+    prefetch_layers: int = _key(2, _integer(0, limits.LAYERS_MAX))
+    prefetch_share: float = _key(1.0, _share)
+    stagger_seconds: float = _key(0.0, _seconds(0, 1))
+    deadline_seconds: float = _key(0.25, _seconds(0.001))
 
 
 @dataclass(frozen=True)
@@ -156,6 +196,8 @@ class Config:
     queue: QueueConfig = _section(QueueConfig)
     metrics: MetricsConfig = _section(MetricsConfig)
     pool: PoolConfig = _section(PoolConfig)
+    staging: StagingConfig = _section(StagingConfig)
+    gate: GateConfig = _section(GateConfig)
     log: LogConfig = _section(LogConfig)
 
     def contradiction(self) -> tuple[str, str] | None:

@@ -12,9 +12,13 @@ from prometheus_client.utils import floatToGoString
 
 from kvxferd import _native
 from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.prefix_index import PrefixIndex
 
 DIRECTIONS = ("send", "receive")
-TRANSPORTS = ("tcp", "shm")  # in the order of the native counters
+# These three are in the order of the native counters.
+TRANSPORTS = ("tcp", "shm")
+_GATED = ("load", "save", "send")
+_RING_DIRECTIONS = ("to_host", "to_device")
 _EXPOSED_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
@@ -35,6 +39,8 @@ class Reading:
     ranks: int
     ranks_in_doubt: int
     queue_depth: int
+    rings: list[list[int]]  # per rank: bytes in use in each direction, and what each has
+    index: PrefixIndex
 
 
 class Metrics:
@@ -51,7 +57,7 @@ class Metrics:
             (direction, reason): transfers.labels(
                 direction, "failure" if reason else "success", reason.value if reason else "none"
             )
-            for direction in DIRECTIONS
+            for direction in (*DIRECTIONS, "save", "load")
             for reason in (None, *Reason)
         }
         self.exposed = Histogram(
@@ -60,6 +66,17 @@ class Metrics:
             buckets=_EXPOSED_BOUNDS,
             registry=self.registry,
         )
+        looked_up = Counter(
+            "kvxferd_pool_lookup_blocks",
+            "Keys that lookups asked for.",
+            ["outcome"],
+            registry=self.registry,
+        )
+        self._hits, self._misses = looked_up.labels("hit"), looked_up.labels("miss")
+
+    def count_lookup(self, hits: int, misses: int) -> None:
+        self._hits.inc(hits)
+        self._misses.inc(misses)
 
     def count_end(self, direction: str, failure: Failure | None) -> None:
         self._ends[direction, failure.reason if failure else None].inc()
@@ -77,13 +94,18 @@ class _StateCollector(Collector):
         yield from _traffic(reading.stats)
         yield from _signals(reading)
         yield from _state(reading)
+        yield from _gate(reading.stats)
+        yield from _rings(reading)
+        yield from _pool(reading)
 
 
 def _traffic(stats: _native.Stats) -> Iterator[Metric]:
     moved = CounterMetricFamily(
         "kvxferd_bytes", "KV bytes moved, without framing.", labels=["direction", "transport"]
     )
-    for direction, counts in zip(DIRECTIONS, (stats.sent_bytes, stats.received_bytes), strict=True):
+    for direction, counts in zip(
+        DIRECTIONS, (stats.sent_bytes, stats.inbound_bytes[:2]), strict=True
+    ):
         for transport, count in zip(TRANSPORTS, counts, strict=True):
             moved.add_metric([direction, transport], count)
     yield moved
@@ -101,12 +123,11 @@ def _signals(reading: Reading) -> Iterator[Metric]:
     signals.add_metric(["ignored"], stats.signals_ignored)
     signals.add_metric(["malformed"], stats.signals_malformed)
     yield signals
-    bounds = [floatToGoString(us / 1e6) for us in _native.DELAY_BOUNDS_US]  # type: ignore[no-untyped-call]
     yield HistogramMetricFamily(
         "kvxferd_signal_to_send_seconds",
         "From reading a layer's signal to starting on its bytes, where a receiver was waiting.",
-        list(zip([*bounds, "+Inf"], itertools.accumulate(stats.delay_counts), strict=True)),
-        stats.delay_seconds,
+        _buckets(stats.signal_to_send),
+        stats.signal_to_send.seconds,
     )
     yield GaugeMetricFamily(
         "kvxferd_queue_depth", "Messages in the fullest signal queue.", reading.queue_depth
@@ -135,3 +156,51 @@ def _state(reading: Reading) -> Iterator[Metric]:
         for direction, held in reading.held.items():
             gauge.add_metric([direction], getattr(held, field))
         yield gauge
+
+
+def _gate(stats: _native.Stats) -> Iterator[Metric]:
+    waits = HistogramMetricFamily(
+        "kvxferd_gate_wait_seconds",
+        "From a gated layer being ready to its first bytes passing the gate.",
+        labels=["direction"],
+    )
+    late = CounterMetricFamily(
+        "kvxferd_gate_deadlines",
+        "Layers that went outside a window, since their deadline had passed.",
+        labels=["direction"],
+    )
+    for direction, wait, count in zip(_GATED, stats.gate_waits, stats.gate_deadlines, strict=True):
+        waits.add_metric([direction], _buckets(wait), wait.seconds)
+        late.add_metric([direction], count)
+    yield from (waits, late)
+
+
+def _rings(reading: Reading) -> Iterator[Metric]:
+    labels = ["direction"]
+    size = GaugeMetricFamily("kvxferd_ring_capacity_bytes", "Of all staging rings.", labels=labels)
+    used = GaugeMetricFamily("kvxferd_ring_used_bytes", "Of slots in use.", labels=labels)
+    waits = CounterMetricFamily("kvxferd_ring_waits", "Waits for a free slot.", labels=labels)
+    for side, direction in enumerate(_RING_DIRECTIONS):
+        size.add_metric([direction], sum(ring[-1] for ring in reading.rings))
+        used.add_metric([direction], sum(ring[side] for ring in reading.rings))
+        waits.add_metric([direction], reading.stats.ring_waits[side])
+    yield from (size, used, waits)
+
+
+def _pool(reading: Reading) -> Iterator[Metric]:
+    index, stats = reading.index, reading.stats
+    yield GaugeMetricFamily("kvxferd_pool_capacity_bytes", "Of the prefix pool.", index.size)
+    yield GaugeMetricFamily("kvxferd_pool_used_bytes", "Taken by its blocks.", index.used_bytes)
+    yield GaugeMetricFamily("kvxferd_pool_blocks", "Blocks in it, whole or not.", len(index))
+    yield CounterMetricFamily("kvxferd_pool_evictions", "Blocks evicted.", index.evictions)
+    copied = CounterMetricFamily(
+        "kvxferd_pool_bytes", "KV bytes copied to and from it.", labels=["direction"]
+    )
+    copied.add_metric(["save"], stats.saved_bytes)
+    copied.add_metric(["load"], stats.inbound_bytes[2])
+    yield copied
+
+
+def _buckets(histogram: _native.Histogram) -> list[tuple[str, float]]:
+    bounds = [floatToGoString(us / 1e6) for us in _native.DELAY_BOUNDS_US]  # type: ignore[no-untyped-call]
+    return list(zip([*bounds, "+Inf"], itertools.accumulate(histogram.counts), strict=True))

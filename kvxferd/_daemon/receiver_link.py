@@ -10,15 +10,20 @@ import weakref
 from kvxferd import _native
 from kvxferd._core import limits, messages
 from kvxferd._core.address import Address
-from kvxferd._core.errors import Failure
+from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.meetings import Want
 from kvxferd._daemon import logs, sockets
 from kvxferd._daemon.channel import Channel
-from kvxferd._daemon.node import Node, Resident
+from kvxferd._daemon.node import Node
 from kvxferd._daemon.peer_link import PeerLink
+from kvxferd._daemon.resident import Resident
 from kvxferd._daemon.sends import Sends
 
 _GREETING_SECONDS = 10.0
+_TOO_OLD = (
+    "the receiving daemon speaks protocol 1, which cannot take a registered cache's KV on one host: "
+    "upgrade it, or set transport: tcp"
+)
 
 _Waiting = weakref.WeakKeyDictionary[_native.Outbound, tuple[int, _native.Plan]]
 
@@ -70,7 +75,7 @@ class PeerPort:
 
     def _open_link(self, channel: Channel, hello: messages.Hello) -> None:
         config, sock = self._node.config, channel.wire.socket
-        version = messages.agree(messages.PEER_VERSIONS, hello.versions)
+        channel.version = version = messages.agree(messages.PEER_VERSIONS, hello.versions)
         if len(self.links) >= limits.PEERS_MAX:
             raise messages.ProtocolError(f"a daemon serves {limits.PEERS_MAX} peers at most")
         local = sock.family == socket.AF_UNIX
@@ -115,7 +120,13 @@ class ReceiverLink(PeerLink):
 
     def stream(
         self, resident: Resident, stream: _native.Outbound, transfer: int, plan: _native.Plan
-    ) -> None:
+    ) -> Failure | None:
+        if self.transport == "shm" and resident.staged:
+            # There is no pool to lend, so its frames hold their KV.
+            if self._control.version == 1:
+                return Failure(Reason.MISMATCH, _TOO_OLD)
+            stream.start(self._link, transfer, 0, plan)
+            return None
         if self.transport == "shm" and resident.id not in self._shares:
             self._share(resident)
         waiting = self._shares.get(resident.id)
@@ -123,6 +134,7 @@ class ReceiverLink(PeerLink):
             stream.start(self._link, transfer, resident.id, plan)
         else:
             waiting[stream] = transfer, plan
+        return None
 
     def unshare(self, resident: Resident) -> None:
         if resident.id in self._shares:

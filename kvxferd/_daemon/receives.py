@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from kvxferd import _native
 from kvxferd._core import limits, messages
@@ -10,7 +11,8 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import Progress
 from kvxferd._core.plan import plan
 from kvxferd._core.receive_table import Receive, ReceiveTable
-from kvxferd._daemon.node import Holding, Node, Resident
+from kvxferd._daemon.node import Node
+from kvxferd._daemon.resident import Holding, Resident
 from kvxferd._daemon.source_link import SourceLink
 
 
@@ -28,14 +30,14 @@ class Receives:
         self._by_source: dict[str, SourceLink] = {}
 
     def open(self, resident: Resident, call: messages.Receive) -> None:
-        node, party, id = self._node, resident.party, next(self._node.ids)
+        party, id = resident.party, next(self._node.ids)
         if call.have > call.tokens:
             raise messages.ProtocolError("a receive has more tokens than it asks for")
         stream = None
         if call.have < call.tokens:
             native_plan = _native.Plan(*plan(party.layout, party.rank, call.have, call.tokens))
             stream = _native.Inbound(
-                node.hub, id, resident.pool, call.cell, call.handle, call.blocks, native_plan
+                resident.native, id, call.cell, call.handle, call.blocks, native_plan
             )
         sources = set(call.sources)
         room = len(self.links) + len(sources - self._by_source.keys()) <= limits.PEERS_MAX
@@ -57,6 +59,7 @@ class Receives:
             for link in links:
                 link.listen(id, stream)
         self.table.open(receive)
+        resident.after(call.after, partial(self.table.ask, id))
         if not room:
             detail = f"a daemon may fetch from {limits.PEERS_MAX} sources"
             self.table.settle(id, Failure(Reason.OVERLOADED, detail))

@@ -12,7 +12,10 @@ from kvxferd._core.lifecycle import Progress
 from kvxferd._core.meetings import Send, Want
 from kvxferd._core.plan import plan
 from kvxferd._core.send_table import SendTable
-from kvxferd._daemon.node import Holding, Node, Resident
+from kvxferd._daemon.node import Node
+from kvxferd._daemon.resident import Holding, Resident
+
+_SEND = _native.Traffic.SEND
 
 
 class Outlet(Protocol):
@@ -20,7 +23,8 @@ class Outlet(Protocol):
 
     def stream(
         self, resident: Resident, stream: _native.Outbound, transfer: int, plan: _native.Plan
-    ) -> None: ...
+    ) -> Failure | None:
+        """Returns why not, if this link cannot carry the stream."""
 
     def tell(self, message: messages.Message) -> None: ...
 
@@ -44,11 +48,14 @@ class Sends:
 
     # From an engine. A message about a send that has ended meanwhile means nothing.
 
-    def open(self, resident: Resident, call: messages.Send) -> None:
+    def open(self, resident: Resident, call: messages.Send, held: bool) -> None:
+        """Nothing of a `held` stream is read until the caller releases it."""
         node, now = self._node, time.monotonic()
         stream = _native.Outbound(
-            node.hub, resident.pool, call.cell, call.handle, call.blocks, call.written
+            resident.native, _SEND, call.cell, call.handle, call.blocks, call.written
         )
+        if held:
+            stream.hold()
         send = Send(
             id=next(node.ids),
             party=resident.party,
@@ -74,8 +81,7 @@ class Sends:
     def restart(self, id: int, ticket: int) -> None:
         if held := self.holdings.get(id):
             held.stream.close()
-            pool = held.resident.pool
-            held.stream = _native.Outbound(self._node.hub, pool, held.cell, ticket, [], 0)
+            held.stream = _native.Outbound(held.resident.native, _SEND, held.cell, ticket, [], 0)
             held.blocks = 0
             self.table.restart(self.table.sends[id])
 
@@ -93,7 +99,9 @@ class Sends:
     def stream(self, send: Send, want: Want) -> None:
         held, party = self.holdings[send.id], send.party
         native_plan = _native.Plan(*plan(party.layout, party.rank, want.have, want.tokens))
-        self.outlets[want.link].stream(held.resident, held.stream, want.transfer, native_plan)
+        outlet = self.outlets[want.link]
+        if failure := outlet.stream(held.resident, held.stream, want.transfer, native_plan):
+            asyncio.get_running_loop().call_soon(self.cancel, send.id, failure)
 
     def progress(self, send: Send) -> Progress:
         return Progress(*self.holdings[send.id].stream.progress())

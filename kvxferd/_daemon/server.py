@@ -22,7 +22,10 @@ from kvxferd._daemon import logs, probes, sockets
 from kvxferd._daemon.attachments import Attachments
 from kvxferd._daemon.config import Config
 from kvxferd._daemon.metrics import Held, Reading
-from kvxferd._daemon.node import Holding, Node
+from kvxferd._daemon.node import Node
+from kvxferd._daemon.prefix_pool import PrefixPool
+from kvxferd._daemon.resident import Holding
+from kvxferd._memory import host_available_bytes
 from kvxferd._daemon.peer_link import PeerLink
 from kvxferd._daemon.receiver_link import PeerPort
 from kvxferd._daemon.receives import Receives
@@ -31,7 +34,7 @@ from kvxferd._daemon.sends import Sends
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _GOODBYE_SECONDS = 1.0
 _SHUTDOWN = Failure(Reason.SHUTDOWN, "a daemon is shutting down")
-# A complete receive ends in success whatever is given here; see ReceiveTable.settle.
+# A complete receive or load ends in success whatever is given here; see ReceiveTable.settle.
 _RECEIVE_EVENTS = {
     _native.EventKind.COMPLETE: Reason.PROTOCOL,
     _native.EventKind.DAMAGED: Reason.CHECKSUM,
@@ -44,7 +47,7 @@ _LINK_EVENTS = {
 
 
 def serve(config: Config) -> None:
-    """Returns after a drain. Raises StartError if a socket cannot be had."""
+    """Returns after a drain. Raises StartError if a socket or the memory cannot be had."""
     logs.configure(config.log)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     _, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -55,22 +58,37 @@ def serve(config: Config) -> None:
         pages = stack.enter_context(sockets.listen_tcp(config.metrics.listen, "metrics.listen"))
         node = Node(config)
         stack.callback(node.workers.stop)
+        daemon = _Daemon(node, _reserve_memory(node), sockets.bound_address(peers))
         gc.freeze()  # the collector need not walk the imports again
-        asyncio.run(_Daemon(node, sockets.bound_address(peers)).run(engines, peers, pages))
+        asyncio.run(daemon.run(engines, peers, pages))
+
+
+def _reserve_memory(node: Node) -> PrefixPool:
+    try:
+        pool = PrefixPool(node)
+    except MemoryError as error:
+        raise sockets.StartError(f"pool.host_bytes: {error}") from None
+    # A ring counts against its engine's cgroup, which `register` checks.
+    if (ring := node.config.staging.ring_bytes) > (free := host_available_bytes()):
+        raise sockets.StartError(
+            f"staging.ring_bytes: each ring needs {ring} bytes of memory, and {free} are available"
+        )
+    return pool
 
 
 class _Daemon:
-    def __init__(self, node: Node, bound: Address) -> None:
+    def __init__(self, node: Node, pool: PrefixPool, bound: Address) -> None:
         config = node.config
         self._node = node
         self._address = config.advertise or (
             Address(socket.gethostname(), bound.port) if bound.is_wildcard else bound
         )
         self._local_socket = None if config.transport == "tcp" else secrets.token_hex(16)
+        self._pool = pool
         self._sends = Sends(node)
         self._receives = Receives(node)
         self._port = PeerPort(node, self._sends, self._local_socket)
-        self._attachments = Attachments(node, self._sends, self._receives, str(self._address))
+        self._attachments = Attachments(node, self._sends, self._receives, pool, str(self._address))
         self._stops_asked = 0
         self._crash: BaseException | None = None
         node.metrics.watch(self._reading)
@@ -95,8 +113,6 @@ class _Daemon:
                 site.serve, sock=pages, limit=probes.REQUEST_BYTES_MAX
             )
             stack.callback(http.close)
-            if config.pool.host_bytes:
-                logs.warning("pool.host_bytes has no effect: this version has no prefix pool")
             logs.info(
                 "ready",
                 socket=config.socket,
@@ -132,16 +148,18 @@ class _Daemon:
 
     async def _drain(self) -> None:
         """Lets open transfers finish, until the time is up or a second signal comes."""
-        sends, receives = self._sends.table, self._receives.table
-        logs.info("draining", transfers=len(sends.sends) + len(receives.receives))
+        sends, receives, pool = self._sends.table, self._receives.table, self._pool
+        logs.info("draining", transfers=len(sends.sends) + len(receives.receives) + len(pool.jobs))
+        pool.refuse_new(_SHUTDOWN)
         sends.refuse_new(_SHUTDOWN)
         receives.refuse_new(_SHUTDOWN)
         await _until(
-            lambda: self._stops_asked > 1 or not (sends.sends or receives.receives),
+            lambda: self._stops_asked > 1 or not (sends.sends or receives.receives or pool.jobs),
             self._node.config.drain_timeout_seconds,
         )
         sends.fail_all(_SHUTDOWN, time.monotonic())
         receives.fail_all(_SHUTDOWN)
+        pool.fail_all(_SHUTDOWN)
 
     async def _say_goodbye(self) -> None:
         """Closing outright could discard a last acknowledgement that a peer has yet to read."""
@@ -159,7 +177,14 @@ class _Daemon:
     def _take_events(self) -> None:
         for kind, subject, detail in self._node.hub.take_events():
             if kind in _RECEIVE_EVENTS:
-                self._receives.table.settle(subject, Failure(_RECEIVE_EVENTS[kind], detail))
+                failure = Failure(_RECEIVE_EVENTS[kind], detail)
+                self._receives.table.settle(subject, failure)
+                self._pool.end(subject, failure)
+            elif kind == _native.EventKind.SAVED:
+                self._pool.saved(subject)
+            elif kind == _native.EventKind.PASSED:
+                if calls := self._attachments.served.get(subject):
+                    calls.resident.catch_up()
             elif link := self._port.links.get(subject) or self._receives.links.get(subject):
                 link.lane_failed(Failure(_LINK_EVENTS[kind], detail))
 
@@ -167,6 +192,8 @@ class _Daemon:
         interval = min(min(self._node.patience) / 10, 0.25)
         asyncio.get_running_loop().call_later(interval, self._tick)
         now = time.monotonic()
+        self._attachments.tick()
+        self._pool.tick(now)
         self._sends.table.tick(now)
         self._receives.table.tick(now)
         for link in self._links():
@@ -183,11 +210,17 @@ class _Daemon:
             held={
                 "send": _held(sends.table.sends, sends.holdings),
                 "receive": _held(receives.table.receives, receives.holdings),
+                **{
+                    direction: _held({id: job.life for id, job in jobs.items()}, jobs)
+                    for direction, jobs in self._pool.jobs_by_direction().items()
+                },
             },
             peers=peers,
             ranks=len(ranks),
             ranks_in_doubt=sum(h.signals == "external" and s.in_doubt() for h, _, s in ranks),
             queue_depth=max((source.depth() for _, source, _ in ranks), default=0),
+            rings=[c.resident.scheduler.ring_bytes() for c in self._attachments.served.values()],
+            index=self._pool.index,
         )
 
 

@@ -14,8 +14,9 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.receive_table import ReceiveTable
 from kvxferd._daemon import logs, sockets
 from kvxferd._daemon.channel import Channel
-from kvxferd._daemon.node import Node, populate
+from kvxferd._daemon.node import Node
 from kvxferd._daemon.peer_link import PeerLink
+from kvxferd._daemon.resident import populate
 
 _DIAL_SECONDS_MAX = 10.0
 
@@ -137,6 +138,7 @@ class SourceLink(PeerLink):
         channel.send(messages.Hello(messages.PEER_VERSIONS, self._node.config.checksums))
         match await reply:
             case messages.Welcome() as welcome if welcome.version in messages.PEER_VERSIONS:
+                channel.version = welcome.version
                 return channel, welcome
             case messages.Refused(detail):
                 raise _DialError(Failure(Reason.PROTOCOL, detail))

@@ -25,6 +25,7 @@ class alignas(128) Cell {
   // Client side.
   void open(uint64_t ticket) {
     complete_.store(0);
+    awaited_layers_.store(0);
     clear_layers();
     lease_.store(ticket << kPinBits);
   }
@@ -38,8 +39,11 @@ class alignas(128) Cell {
   bool revoke() { return reissue(0); }
   bool complete() const { return complete_.load() != 0; }
   bool has_layer(uint32_t layer) const { return layers_[layer / 64].load() >> (layer % 64) & 1; }
+  // The engine is blocked until this many leading layers are there, so no gate may hold them.
+  void await_layers(uint32_t layers) { awaited_layers_.store(layers); }
 
   // Daemon side.
+  uint32_t awaited_layers() const { return awaited_layers_.load(); }
   bool pin(uint64_t ticket) {
     uint64_t lease = lease_.load();
     while (lease >> kPinBits == ticket) {
@@ -89,6 +93,7 @@ class alignas(128) Cell {
   std::atomic<uint32_t> complete_;
   std::atomic<uint32_t> end_changes_;
   std::atomic<uint32_t> layer_changes_;
+  std::atomic<uint32_t> awaited_layers_;
   std::atomic<uint64_t> layers_[kLayersMax / 64];
 };
 

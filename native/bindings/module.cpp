@@ -6,27 +6,30 @@
 #include "bindings/layer_written.h"
 #include "signals/client.h"
 #include "signals/readers.h"
-#include "transfer/inbound.h"
+#include "transfer/link.h"
 #include "transfer/outbound.h"
 
 namespace kvxferd {
 namespace {
 
 using ChunkRows = std::vector<std::tuple<int32_t, int32_t, int32_t>>;
-using SiteRows = std::vector<std::tuple<uint64_t, uint32_t>>;
-using SpanRows =
-    std::vector<std::tuple<uint32_t, uint32_t, uint64_t, uint32_t, uint32_t, uint32_t>>;
 using BindingRows = std::vector<std::tuple<std::shared_ptr<Outbound>, uint32_t>>;
 
-template <typename Stream>
-std::pair<bool, double> progress_of(const Stream& stream) {
-  const Progress progress = stream.progress();
-  return {progress.ready, progress.at_ns * 1e-9};
+py::tuple take_spans(Hub& hub) {
+  std::unique_lock lock(hub.mutex);
+  const auto [spans, dropped] = hub.trace.take();
+  lock.unlock();
+  py::list rows;
+  for (const TraceSpan& span : spans) {
+    rows.append(py::make_tuple(static_cast<int>(span.kind), span.resident, span.layer, span.bytes,
+                               span.began_ns, span.ended_ns));
+  }
+  return py::make_tuple(rows, dropped);
 }
 
 void bind_mapping(py::module_& m) {
-  py::class_<Mapping>(m, "Mapping", py::buffer_protocol())
-      .def(py::init([](int fd) { return std::make_unique<Mapping>(fd, Access::kWrite); }))
+  Shared<Mapping>(m, "Mapping", py::buffer_protocol())
+      .def(py::init([](int fd) { return std::make_shared<Mapping>(fd, Access::kWrite); }))
       .def("prefer_huge_pages", &Mapping::prefer_huge_pages, WithoutGil())
       .def("populate", &Mapping::populate, WithoutGil())
       .def_buffer([](Mapping& mapping) {
@@ -34,7 +37,7 @@ void bind_mapping(py::module_& m) {
       });
 }
 
-void bind_board(py::module_& m) {
+void bind_shared_memory(py::module_& m) {
   m.attr("BOARD_BYTES") = Board::kBytes;
   m.attr("CELL_COUNT") = kCellCount;
   m.attr("LAYERS_MAX") = kLayersMax;
@@ -49,15 +52,31 @@ void bind_board(py::module_& m) {
            [](Board& b, uint32_t cell, uint32_t layer) {
              return layer < kLayersMax && b.cell(cell).has_layer(layer);
            })
+      .def("await_layers",
+           [](Board& b, uint32_t cell, uint32_t layers) { b.cell(cell).await_layers(layers); })
       .def("announce_end", [](Board& b, uint32_t cell) { b.cell(cell).announce_end(); })
       .def("changes", [](Board& b, uint32_t cell,
                          bool per_layer) { return b.cell(cell).changes(per_layer).load(); })
       .def(
           "wait",
           [](Board& b, uint32_t cell, bool per_layer, uint32_t seen, double seconds) {
-            futex_wait(b.cell(cell).changes(per_layer), seen, static_cast<int64_t>(seconds * 1e9));
+            futex_wait(b.cell(cell).changes(per_layer), seen, to_ns(seconds));
             return b.cell(cell).complete();
           },
+          WithoutGil());
+  m.attr("PULSE_BYTES") = Pulse::kBytes;
+  Shared<Pulse>(m, "Pulse")
+      .def(py::init<int>())
+      .def("wake", &Pulse::wake)
+      .def("nudge", &Pulse::nudge)
+      .def("marks_passed", &Pulse::marks_passed);
+  m.def("ring_file_bytes", &Ring::file_bytes);
+  Shared<Ring>(m, "Ring")
+      .def(py::init<int, uint64_t>())
+      .def_property_readonly("size", [](Ring& ring) { return ring.mapping().size(); })
+      .def(
+          "populate",
+          [](Ring& ring, size_t at, size_t bytes) { ring.mapping().populate(at, bytes); },
           WithoutGil());
 }
 
@@ -67,22 +86,15 @@ void bind_hub(py::module_& m) {
       .value("DAMAGED", EventKind::kDamaged)
       .value("INVALID", EventKind::kInvalid)
       .value("LINK_CLOSED", EventKind::kLinkClosed)
-      .value("LINK_DAMAGED", EventKind::kLinkDamaged);
-  m.attr("DELAY_BOUNDS_US") = Histogram::kBoundsUs;
-  py::class_<Stats>(m, "Stats")
-      .def_readonly("sent_bytes", &Stats::sent_bytes)
-      .def_readonly("received_bytes", &Stats::received_bytes)
-      .def_readonly("stale_frames", &Stats::stale_frames)
-      .def_readonly("signals_read", &Stats::signals_read)
-      .def_readonly("signals_ignored", &Stats::signals_ignored)
-      .def_readonly("signals_malformed", &Stats::signals_malformed)
-      .def_property_readonly("delay_counts", [](const Stats& s) { return s.signal_to_send.counts; })
-      .def_property_readonly("delay_seconds",
-                             [](const Stats& s) { return s.signal_to_send.sum_ns * 1e-9; });
+      .value("LINK_DAMAGED", EventKind::kLinkDamaged)
+      .value("SAVED", EventKind::kSaved)
+      .value("PASSED", EventKind::kPassed);
   Shared<Hub>(m, "Hub")
-      .def(py::init<uint64_t>())
-      .def("fileno", [](Hub& hub) { return hub.bell.fd(); })
+      .def(py::init<uint64_t, uint64_t>())
+      .def("fileno", [](Hub& hub) { return hub.python->bell.fd(); })
       .def("stats", &Hub::read_stats)
+      .def("trace", [](Hub& hub, bool on) { hub.trace.turn(on); })
+      .def("take_spans", &take_spans)
       .def("take_events", [](Hub& hub) {
         py::list out;
         for (const Event& event : hub.take_events()) {
@@ -115,37 +127,6 @@ void bind_links(py::module_& m) {
       .def("close", &Link::close, WithoutGil());
 }
 
-void bind_streams(py::module_& m) {
-  Shared<Pool>(m, "Pool")
-      .def(py::init([](int fd, std::shared_ptr<Board> board, uint32_t blocks,
-                       const std::vector<SiteRows>& sites) {
-        return std::make_shared<Pool>(fd, std::move(board), blocks, nested_records<Site>(sites));
-      }))
-      .def_property_readonly("size", [](Pool& pool) { return pool.mapping().size(); })
-      .def(
-          "populate",
-          [](Pool& pool, size_t at, size_t bytes) { pool.mapping().populate(at, bytes); },
-          WithoutGil());
-  py::class_<Plan>(m, "Plan").def(
-      py::init([](uint32_t tokens, uint32_t block_tokens, const std::vector<SpanRows>& planes) {
-        return Plan(tokens, block_tokens, nested_records<Span>(planes));
-      }));
-  Shared<Outbound>(m, "Outbound")
-      .def(py::init<std::shared_ptr<Hub>, std::shared_ptr<Pool>, uint32_t, uint64_t, BlockTable,
-                    uint32_t>())
-      .def("extend", &Outbound::extend)
-      .def("start", &Outbound::start)
-      .def("close", &Outbound::close)
-      .def("progress", &progress_of<Outbound>)
-      .def("written_at", [](const Outbound& stream) { return stream.written_ns() * 1e-9; });
-  Shared<Inbound>(m, "Inbound")
-      .def(py::init<std::shared_ptr<Hub>, uint64_t, std::shared_ptr<Pool>, uint32_t, uint64_t,
-                    BlockTable, Plan>())
-      .def("listen", &Inbound::listen)
-      .def("close", &Inbound::close)
-      .def("progress", &progress_of<Inbound>);
-}
-
 void bind_signals(py::module_& m) {
   Shared<Steps>(m, "Steps")
       .def(py::init<std::shared_ptr<Hub>>())
@@ -174,7 +155,6 @@ void bind_signals(py::module_& m) {
   py::class_<QueueGuard>(m, "QueueGuard")
       .def(py::init<std::shared_ptr<Board>, int>())
       .def("close", &QueueGuard::close, WithoutGil());
-  m.def("send_barrier", &send_barrier);
 }
 
 }  // namespace
@@ -193,9 +173,11 @@ PYBIND11_MODULE(_native, m) {
         [] { return std::pair(crc_kernels().front().name, store_kernels().front().name); });
   bind_mapping(m);
   bind_devices(m);
-  bind_board(m);
+  bind_shared_memory(m);
+  bind_stats(m);
   bind_hub(m);
   bind_links(m);
-  bind_streams(m);
+  bind_residents(m);
   bind_signals(m);
+  bind_engine(m);
 }

@@ -10,21 +10,25 @@
 #include <utility>
 #include <vector>
 
-#include "base/system.h"
+#include "base/wakeups.h"
+#include "gate/gate.h"
+#include "transfer/trace.h"
 
 namespace kvxferd {
 
 enum class EventKind {
-  kComplete,     // a receive has every byte
+  kComplete,     // a receive or a load has every byte
   kDamaged,      // a frame of a receive failed its checksum
   kInvalid,      // a frame of a receive contradicts its plan
   kLinkClosed,   // a lane ended
   kLinkDamaged,  // a lane lost its framing
+  kSaved,        // a save's every byte is in the prefix pool
+  kPassed,       // a rank's device has passed the mark that was watched for
 };
 
 struct Event {
   EventKind kind;
-  uint64_t subject;  // a transfer's id or a link's
+  uint64_t subject;  // the id of a transfer, a link or a resident
   std::string detail;
 };
 
@@ -48,14 +52,18 @@ struct Histogram {
 };
 
 struct Stats {
-  // KV bytes, indexed by whether they went by reference.
+  // KV bytes: over TCP, on this host, and from the prefix pool.
   std::array<uint64_t, 2> sent_bytes{};
-  std::array<uint64_t, 2> received_bytes{};
+  std::array<uint64_t, 3> inbound_bytes{};
+  uint64_t saved_bytes = 0;
   uint64_t stale_frames = 0;
   uint64_t signals_read = 0;
   uint64_t signals_ignored = 0;
   uint64_t signals_malformed = 0;
   Histogram signal_to_send;
+  std::array<Histogram, kTrafficKinds> gate_waits;
+  std::array<uint64_t, kTrafficKinds> gate_deadlines{};
+  std::array<uint64_t, 2> ring_waits{};  // towards the host, and towards the device
 };
 
 // Gives each frame its turn on a link of limited rate, first come first served.
@@ -85,10 +93,22 @@ class RateLimit {
 // One mutex guards the bookkeeping of every link, stream and step. It is never held across a copy,
 // a checksum or a system call, so whoever takes it (the queue reader above all) waits for no I/O.
 struct Hub {
-  explicit Hub(uint64_t send_bytes_per_second) : rate(send_bytes_per_second) {}
+  struct Python final : Sleeper {
+    void wake() override { bell.ring(); }
+    Bell bell;
+  };
+
+  Hub(uint64_t send_bytes_per_second, uint64_t load_bytes_per_second)
+      : rate(send_bytes_per_second), load_rate(load_bytes_per_second) {}
+
+  // Needs the lock.
+  void report(Event event, Wakeups& wakeups) {
+    events.push_back(std::move(event));
+    wakeups.add(python);
+  }
 
   std::vector<Event> take_events() {
-    bell.clear();
+    python->bell.clear();
     std::lock_guard lock(mutex);
     return std::exchange(events, {});
   }
@@ -99,10 +119,12 @@ struct Hub {
 
   std::mutex mutex;
   std::condition_variable copy_finished;
-  std::vector<Event> events;  // at most one per open receive and one per link
-  Bell bell;                  // rung after adding an event
+  std::vector<Event> events;  // at most one per open transfer, link and resident
+  const std::shared_ptr<Python> python = std::make_shared<Python>();
   Stats stats;
+  Trace trace;
   RateLimit rate;
+  RateLimit load_rate;
 };
 
 }  // namespace kvxferd

@@ -1,39 +1,84 @@
 #include "transfer/inbound.h"
 
+#include <cstring>
 #include <stdexcept>
 
-namespace kvxferd {
+#include "transfer/outbound.h"
 
-Inbound::Inbound(std::shared_ptr<Hub> hub, uint64_t id, std::shared_ptr<Pool> pool, uint32_t cell,
-                 uint64_t ticket, BlockTable table, Plan plan)
-    : hub_(std::move(hub)),
+namespace kvxferd {
+namespace {
+
+// The engine's threads that wait on one cell.
+struct Waiters final : Sleeper {
+  Waiters(std::shared_ptr<Pool> pool, Cell& cell, bool end)
+      : pool(std::move(pool)), cell(cell), end(end) {}
+  void wake() override { end ? cell.announce_end() : cell.announce_layer(); }
+
+  const std::shared_ptr<Pool> pool;  // keeps the cell mapped
+  Cell& cell;
+  const bool end;
+};
+
+// Moves the first `bytes` of the delivery's source to `to`.
+void consume_source(Delivery& delivery, std::byte* to, uint64_t bytes) {
+  while (bytes > 0) {
+    Run& run = delivery.source_runs.front();
+    const uint64_t length = std::min(run.bytes, bytes);
+    std::memcpy(to, delivery.source + run.offset, length);
+    to += length;
+    bytes -= length;
+    run = {run.offset + length, run.bytes - length};
+    if (run.bytes == 0) delivery.source_runs = delivery.source_runs.subspan(1);
+  }
+}
+
+}  // namespace
+
+Inbound::Inbound(std::shared_ptr<Resident> resident, uint64_t id, uint32_t cell, uint64_t ticket,
+                 BlockTable table, Plan plan)
+    : hub_(resident->hub),
       id_(id),
-      pool_(std::move(pool)),
+      resident_(std::move(resident)),
       cell_(cell),
       ticket_(ticket),
       table_(std::move(table)),
       plan_(std::move(plan)),
-      missing_layers_(pool_->layers()),
+      missing_layers_(resident_->pool->layers()),
       moved_ns_(now_ns()) {
-  pool_->check(table_);
-  pool_->board().cell(cell_);
-  plan_.check(*pool_);
+  const Pool& pool = *resident_->pool;
+  pool.check(table_);
+  pool.board().cell(cell_);
+  plan_.check(pool);
   if (table_.size() < plan_.blocks()) throw std::invalid_argument("the block table is too short");
 }
 
 void Inbound::listen(const std::shared_ptr<Link>& link) {
   std::lock_guard lock(hub_->mutex);
-  if (!pool_) return;
+  if (!resident_) return;
   link->inbound[id_] = shared_from_this();
   links_.push_back(link);
 }
 
+void Inbound::precede(const std::shared_ptr<Outbound>& reader) {
+  std::lock_guard lock(hub_->mutex);
+  if (!resident_) throw std::logic_error("the load is closed");
+  for (uint32_t layer = 0; layer < resident_->pool->layers(); ++layer) {
+    if (missing_bytes_.empty() || missing_bytes_[layer] > 0) reader->hold_layer(layer);
+  }
+  readers_.push_back(reader);
+}
+
 bool Inbound::close() {
-  std::shared_ptr<Pool> pool;
+  std::shared_ptr<Resident> resident;
+  Wakeups wakeups;
   std::unique_lock lock(hub_->mutex);
-  pool.swap(pool_);
+  resident.swap(resident_);
   for (const auto& known : std::exchange(links_, {})) {
     if (const auto link = known.lock()) link->inbound.erase(id_);
+  }
+  if (resident && resident->scatters) {
+    resident->pool->board().cell(cell_).revoke(ticket_);
+    resident->scatters->wake_waiters(wakeups);
   }
   hub_->copy_finished.wait(lock, [&] { return writers_ == 0; });
   return missing_layers_ == 0;
@@ -45,124 +90,193 @@ Progress Inbound::progress() const {
 }
 
 void Inbound::reject(EventKind kind, const std::string& detail) {
-  {
-    std::lock_guard lock(hub_->mutex);
-    if (!accepting()) return;
-    reported_ = true;
-    hub_->events.push_back({kind, id_, detail});
-  }
-  hub_->bell.ring();
+  Wakeups wakeups;
+  std::lock_guard lock(hub_->mutex);
+  if (!accepting()) return;
+  reported_ = true;
+  hub_->report({kind, id_, detail}, wakeups);
 }
 
-void Inbound::deliver(const Delivery& delivery, std::vector<Run>& runs) {
-  std::shared_ptr<Pool> pool;
-  std::unique_lock lock(hub_->mutex);
-  const Verdict verdict = admit(delivery, runs, lock);
-  if (verdict == Verdict::kInvalid) {
-    lock.unlock();
-    return reject(EventKind::kInvalid, "a frame repeats bytes or lies outside the request");
-  }
-  if (verdict == Verdict::kStale || !pool_->board().cell(cell_).pin(ticket_)) {
-    ++hub_->stats.stale_frames;
-    return;
-  }
-  pool = pool_;
-  Cell& cell = pool->board().cell(cell_);
-  ++writers_;
-  lock.unlock();
-
-  // Asking first keeps another request's KV out of these blocks; asking after makes it certain.
-  const auto sender_owns = [&] {
-    return !delivery.sender_cell || delivery.sender_cell->holds(delivery.attempt);
-  };
-  bool good = sender_owns();
-  if (good) {
-    scatter(pool->mapping().data(), runs, delivery.source, delivery.source_runs);
-    good = sender_owns();
-  }
-  const int64_t now = now_ns();
-
-  lock.lock();
-  bool finished_layer = false;
-  if (good) {
-    finished_layer = count(delivery.pieces, cell);
-    moved_ns_ = now;
-    for (const Piece& piece : delivery.pieces) {
-      hub_->stats.received_bytes[delivery.sender_cell != nullptr] += piece.bytes;
+bool Inbound::deliver(Delivery& delivery, Selection& scratch,
+                      const std::shared_ptr<Sleeper>& caller) {
+  while (!delivery.pieces.empty()) {
+    Wakeups wakeups;
+    std::unique_lock lock(hub_->mutex);
+    const Verdict verdict = screen(delivery, lock);
+    if (verdict == Verdict::kStale) {
+      drop(delivery);
+    } else if (!resident_->scatters) {
+      write(delivery, scratch, lock, wakeups);
+    } else if (verdict == Verdict::kLater) {
+      resident_->scatters->await_slot(delivery.origin, caller);
+      return false;
+    } else if (const auto slot = resident_->scatters->take(delivery.origin, caller)) {
+      stage(delivery, *slot, scratch, lock, wakeups);
+    } else {
+      return false;
     }
-  } else {
-    ++hub_->stats.stale_frames;
   }
-  const bool complete = finished_layer && missing_layers_ == 0;
-  if (complete) {
-    // The event comes first: a client that sees the cell may reuse the id at once, and Python must
-    // then be able to learn that this receive is over.
-    reported_ = true;
-    hub_->events.push_back({EventKind::kComplete, id_, {}});
-    cell.set_complete();
-  }
-  cell.unpin(ticket_);
-  const bool last_writer = --writers_ == 0;
-  lock.unlock();
-
-  if (complete) {
-    cell.announce_end();
-    hub_->bell.ring();
-  } else if (finished_layer) {
-    cell.announce_layer();
-  }
-  if (last_writer) hub_->copy_finished.notify_all();
+  return true;
 }
 
-Inbound::Verdict Inbound::admit(const Delivery& delivery, std::vector<Run>& runs,
-                                std::unique_lock<std::mutex>& lock) {
+Inbound::Verdict Inbound::screen(const Delivery& delivery, std::unique_lock<std::mutex>& lock) {
   if (source_link_ == 0) source_link_ = delivery.link;
   if (delivery.link != source_link_) return Verdict::kStale;
   // A copy of the old attempt must not land on top of the new one.
   hub_->copy_finished.wait(lock, [&] { return delivery.attempt <= attempt_ || writers_ == 0; });
   if (!accepting() || delivery.attempt < attempt_ || delivery.attempt == 0) return Verdict::kStale;
-  if (delivery.attempt > attempt_) begin_attempt(delivery.attempt);
-
-  runs.clear();
-  for (const Piece& piece : delivery.pieces) {
-    if (piece.layer >= pool_->layers() || piece.plane >= pool_->planes()) return Verdict::kInvalid;
-    const uint64_t length = plan_.bytes(piece.plane);
-    if (piece.bytes == 0 || piece.offset > length || piece.bytes > length - piece.offset) {
-      return Verdict::kInvalid;
-    }
-    Coverage& admitted = admitted_[piece.layer * pool_->planes() + piece.plane];
-    if (!admitted.add(piece.offset, piece.offset + piece.bytes)) return Verdict::kInvalid;
-    plan_.locate(piece.plane, pool_->site(piece.layer, piece.plane), table_, piece.offset,
-                 piece.bytes, runs);
+  if (delivery.attempt > attempt_) {
+    if (landing_ > 0) return Verdict::kLater;
+    begin_attempt(delivery.attempt);
   }
   return Verdict::kWrite;
 }
 
 void Inbound::begin_attempt(uint64_t attempt) {
+  const Pool& pool = *resident_->pool;
   attempt_ = attempt;
   uint64_t layer_bytes = 0;
-  for (uint32_t plane = 0; plane < pool_->planes(); ++plane) layer_bytes += plan_.bytes(plane);
-  admitted_.assign(pool_->layers() * pool_->planes(), {});
-  missing_bytes_.assign(pool_->layers(), layer_bytes);
-  missing_layers_ = pool_->layers();
-  Cell& cell = pool_->board().cell(cell_);
-  if (cell.pin(ticket_)) {
-    cell.clear_layers();
-    cell.unpin(ticket_);
+  for (uint32_t plane = 0; plane < pool.planes(); ++plane) layer_bytes += plan_.bytes(plane);
+  admitted_.assign(pool.layers() * pool.planes(), {});
+  missing_bytes_.assign(pool.layers(), layer_bytes);
+  missing_layers_ = pool.layers();
+  if (cell().pin(ticket_)) {
+    cell().clear_layers();
+    cell().unpin(ticket_);
   }
 }
 
-// Returns whether a layer became whole.
-bool Inbound::count(std::span<const Piece> pieces, Cell& cell) {
+// Moves the front of the delivery's pieces, as far as the limits allow, into `kv`. Returns false,
+// and fails the transfer, if one contradicts the plan.
+bool Inbound::admit(Delivery& delivery, uint64_t bytes_max, size_t runs_max, Selection& kv,
+                    Wakeups& wakeups) {
+  const Pool& pool = *resident_->pool;
+  kv.clear();
+  while (!delivery.pieces.empty() && kv.bytes < bytes_max && kv.runs.size() < runs_max) {
+    Piece& piece = delivery.pieces.front();
+    Piece part = piece;
+    bool valid = piece.layer < pool.layers() && piece.plane < pool.planes() && piece.bytes > 0;
+    if (valid) {
+      const uint64_t length = plan_.bytes(piece.plane);
+      valid = piece.offset <= length && piece.bytes <= length - piece.offset;
+    }
+    if (valid) {
+      const uint64_t wanted = std::min<uint64_t>(piece.bytes, bytes_max - kv.bytes);
+      part.bytes = plan_.locate(piece.plane, pool.site(piece.layer, piece.plane), table_,
+                                piece.offset, wanted, kv.runs, runs_max);
+      Coverage& admitted = admitted_[piece.layer * pool.planes() + piece.plane];
+      valid = admitted.add(part.offset, part.offset + part.bytes);
+    }
+    if (!valid) {
+      reported_ = true;
+      delivery.pieces = {};
+      const char* problem = "a frame repeats bytes or lies outside the request";
+      hub_->report({EventKind::kInvalid, id_, problem}, wakeups);
+      return false;
+    }
+    kv.pieces.push_back(part);
+    kv.bytes += part.bytes;
+    piece.offset += part.bytes;
+    piece.bytes -= part.bytes;
+    if (piece.bytes == 0) delivery.pieces = delivery.pieces.subspan(1);
+  }
+  return true;
+}
+
+void Inbound::write(Delivery& delivery, Selection& kv, std::unique_lock<std::mutex>& lock,
+                    Wakeups& wakeups) {
+  if (!admit(delivery, kUnlimited, SIZE_MAX, kv, wakeups)) return;
+  const Resident& resident = *resident_;  // close() keeps it until we are done
+  Cell& cell = this->cell();
+  if (!cell.pin(ticket_)) return drop(delivery);
+  ++writers_;
+  lock.unlock();
+  const int64_t began_ns = now_ns();
+  bool good = delivery.sender_owns();
+  if (good) {
+    scatter(resident.pool->mapping().data(), kv.runs, delivery.source, delivery.source_runs);
+    good = delivery.sender_owns();
+  }
+  const int64_t now = now_ns();
+  lock.lock();
+  good ? count(resident, kv.pieces, delivery.origin, now, wakeups) : drop(delivery);
+  cell.unpin(ticket_);
+  finish_write(resident, delivery.origin, kv.pieces, began_ns, now);
+}
+
+void Inbound::stage(Delivery& delivery, uint32_t slot, Selection& kv,
+                    std::unique_lock<std::mutex>& lock, Wakeups& wakeups) {
+  Resident& resident = *resident_;  // close() keeps it until we are done
+  Scatters& scatters = *resident.scatters;
+  if (!admit(delivery, scatters.slots.bytes_each(), Order::kRunsMax, kv, wakeups)) {
+    return scatters.give_back(slot, wakeups);
+  }
+  ++writers_;
+  lock.unlock();
+  const int64_t began_ns = now_ns();
+  bool good = delivery.sender_owns();
+  if (good) {
+    consume_source(delivery, scatters.slots.data(slot), kv.bytes);
+    good = delivery.sender_owns();
+  }
+  const int64_t now = now_ns();
+  lock.lock();
+  if (good && resident_) {
+    scatters.landing(slot).stream = shared_from_this();
+    scatters.landing(slot).pieces = kv.pieces;
+    scatters.slots.post(slot, cell_, ticket_, kv.runs, now, wakeups);
+    ++landing_;
+  } else {
+    scatters.give_back(slot, wakeups);
+    drop(delivery);
+  }
+  finish_write(resident, delivery.origin, kv.pieces, began_ns, now);
+}
+
+// The mover left out the order only if the ticket was revoked, and a ticket never comes back.
+void Inbound::landed(std::span<const Piece> pieces, Origin origin, int64_t now, Wakeups& wakeups) {
+  --landing_;
+  if (!accepting() || !cell().pin(ticket_)) return;
+  count(*resident_, pieces, origin, now, wakeups);
+  cell().unpin(ticket_);
+}
+
+void Inbound::drop(Delivery& delivery) {
+  delivery.pieces = {};
+  hub_->stats.stale_frames += delivery.origin != Origin::kPrefixPool;
+}
+
+void Inbound::finish_write(const Resident& resident, Origin origin, std::span<const Piece> pieces,
+                           int64_t began_ns, int64_t now) {
+  const SpanKind kind = origin == Origin::kPrefixPool ? SpanKind::kLoad : SpanKind::kReceive;
+  hub_->trace.add(kind, resident.id, pieces, began_ns, now);
+  if (--writers_ == 0) hub_->copy_finished.notify_all();
+}
+
+// The caller has pinned the cell.
+void Inbound::count(const Resident& resident, std::span<const Piece> pieces, Origin origin,
+                    int64_t now, Wakeups& wakeups) {
+  Cell& cell = resident.pool->board().cell(cell_);
   const uint32_t missing_before = missing_layers_;
+  moved_ns_ = now;
   for (const Piece& piece : pieces) {
+    hub_->stats.inbound_bytes[static_cast<size_t>(origin)] += piece.bytes;
     missing_bytes_[piece.layer] -= piece.bytes;
-    if (missing_bytes_[piece.layer] == 0) {
-      cell.add_layer(piece.layer);
-      --missing_layers_;
+    if (missing_bytes_[piece.layer] > 0) continue;
+    cell.add_layer(piece.layer);
+    --missing_layers_;
+    for (const auto& known : readers_) {
+      if (const auto reader = known.lock()) reader->release_layer(piece.layer, now, wakeups);
     }
   }
-  return missing_layers_ < missing_before;
+  if (missing_layers_ == missing_before) return;
+  wakeups.add(std::make_shared<Waiters>(resident.pool, cell, missing_layers_ == 0));
+  if (missing_layers_ > 0) return;
+  // The event comes first: a client that sees the cell may reuse the id at once, and Python must
+  // then be able to learn that this receive is over.
+  reported_ = true;
+  hub_->report({EventKind::kComplete, id_, {}}, wakeups);
+  cell.set_complete();
 }
 
 }  // namespace kvxferd

@@ -1,66 +1,94 @@
-// One rank's receive: writes checked frames into its blocks and counts every byte.
+// One rank's receive or load: brings checked frames into its blocks and counts every byte.
 #pragma once
 
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "resident/resident.h"
 #include "transfer/coverage.h"
-#include "transfer/frame.h"
 #include "transfer/link.h"
-#include "transfer/plan.h"
 
 namespace kvxferd {
 
 // A frame that has passed its checksum, with the memory that its KV lies in.
 struct Delivery {
+  // Asking before a copy keeps another request's KV out of the blocks; asking after makes it
+  // certain.
+  bool sender_owns() const { return !sender_cell || sender_cell->holds(attempt); }
+
+  Origin origin;
   uint64_t link;
   uint64_t attempt;
-  std::span<const Piece> pieces;
+  std::span<Piece> pieces;
   const std::byte* source;
-  std::span<const Run> source_runs;
+  std::span<Run> source_runs;
   const Cell* sender_cell;  // by reference: says whether the sender still owns those runs
 };
 
 class Inbound : public std::enable_shared_from_this<Inbound> {
  public:
-  Inbound(std::shared_ptr<Hub> hub, uint64_t id, std::shared_ptr<Pool> pool, uint32_t cell,
-          uint64_t ticket, BlockTable table, Plan plan);
+  Inbound(std::shared_ptr<Resident> resident, uint64_t id, uint32_t cell, uint64_t ticket,
+          BlockTable table, Plan plan);
 
   // Takes frames from this link. Of several, the first to deliver is the only one heard.
   void listen(const std::shared_ptr<Link>& link);
-  // The fence: on return nothing writes the blocks. Returns whether every byte had arrived.
+  // The reader reads no layer before it is whole here, and none at all that never is.
+  void precede(const std::shared_ptr<Outbound>& reader);
+  // The fence: on return this daemon writes the blocks no more, and the mover starts no copy into
+  // them. Returns whether every byte had arrived.
   bool close();
   Progress progress() const;
 
-  // For lanes; both take the hub's lock. `runs` is scratch space.
-  void deliver(const Delivery& delivery, std::vector<Run>& runs);
+  // Both take the hub's lock. A delivery may have to wait for the ring: then it is cut down to what
+  // is left, the result is false, and `caller` is woken to try again. `scratch` is the caller's.
+  bool deliver(Delivery& delivery, Selection& scratch, const std::shared_ptr<Sleeper>& caller);
   void reject(EventKind kind, const std::string& detail);
 
- private:
-  enum class Verdict { kWrite, kStale, kInvalid };
+  // The rest needs the hub's lock.
 
-  Verdict admit(const Delivery& delivery, std::vector<Run>& runs,
-                std::unique_lock<std::mutex>& lock);
+  bool closed() const { return !resident_; }
+  uint32_t awaited_layers() const { return cell().awaited_layers(); }
+  // The mover has copied these.
+  void landed(std::span<const Piece> pieces, Origin origin, int64_t now, Wakeups& wakeups);
+
+ private:
+  enum class Verdict { kWrite, kStale, kLater };
+
+  Cell& cell() const { return resident_->pool->board().cell(cell_); }
+  bool accepting() const { return resident_ && !reported_; }
+
+  Verdict screen(const Delivery& delivery, std::unique_lock<std::mutex>& lock);
   void begin_attempt(uint64_t attempt);
-  bool count(std::span<const Piece> pieces, Cell& cell);
-  bool accepting() const { return pool_ && !reported_; }
+  bool admit(Delivery& delivery, uint64_t bytes_max, size_t runs_max, Selection& kv,
+             Wakeups& wakeups);
+  void write(Delivery& delivery, Selection& kv, std::unique_lock<std::mutex>& lock,
+             Wakeups& wakeups);
+  void stage(Delivery& delivery, uint32_t slot, Selection& kv, std::unique_lock<std::mutex>& lock,
+             Wakeups& wakeups);
+  void drop(Delivery& delivery);
+  void finish_write(const Resident& resident, Origin origin, std::span<const Piece> pieces,
+                    int64_t began_ns, int64_t now);
+  void count(const Resident& resident, std::span<const Piece> pieces, Origin origin, int64_t now,
+             Wakeups& wakeups);
 
   const std::shared_ptr<Hub> hub_;
   const uint64_t id_;
-  std::shared_ptr<Pool> pool_;  // null once closed
+  std::shared_ptr<Resident> resident_;  // null once closed
   const uint32_t cell_;
   const uint64_t ticket_;
   const BlockTable table_;
   const Plan plan_;
   std::vector<std::weak_ptr<Link>> links_;
+  std::vector<std::weak_ptr<Outbound>> readers_;
 
   uint64_t source_link_ = 0;
   uint64_t attempt_ = 0;
   std::vector<Coverage> admitted_;       // per layer and plane
   std::vector<uint64_t> missing_bytes_;  // per layer, until they are written
   uint32_t missing_layers_;
-  uint32_t writers_ = 0;
+  uint32_t writers_ = 0;  // our threads that are copying, to the blocks or to a slot
+  uint32_t landing_ = 0;  // slots that the mover has yet to copy
   bool reported_ = false;
   int64_t moved_ns_;
 };

@@ -51,18 +51,18 @@ void Link::close() {
 }
 
 void Link::report(EventKind kind, const std::string& detail) {
-  {
-    std::lock_guard lock(hub_->mutex);
-    if (std::exchange(ended_, true)) return;
-    hub_->events.push_back({kind, id_, detail});
-  }
-  hub_->bell.ring();
+  Wakeups wakeups;
+  std::lock_guard lock(hub_->mutex);
+  if (!std::exchange(ended_, true)) hub_->report({kind, id_, detail}, wakeups);
 }
 
+// Each stream that joins the queue brings in one more lane, so none is idle while a stream waits.
 void Link::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
   if (ended_) return;
   queue_.push_back(std::move(stream));
-  recruit(wakeups);
+  if (idle_lanes_.empty()) return;
+  wakeups.add(std::move(idle_lanes_.back()));
+  idle_lanes_.pop_back();
 }
 
 std::shared_ptr<Outbound> Link::dequeue(const std::shared_ptr<Lane>& lane) {
@@ -75,12 +75,6 @@ std::shared_ptr<Outbound> Link::dequeue(const std::shared_ptr<Lane>& lane) {
   auto stream = std::move(queue_.front());
   queue_.pop_front();
   return stream;
-}
-
-void Link::recruit(Wakeups& wakeups) {
-  if (queue_.empty() || idle_lanes_.empty()) return;
-  wakeups.add(std::move(idle_lanes_.back()));
-  idle_lanes_.pop_back();
 }
 
 }  // namespace kvxferd

@@ -1,7 +1,6 @@
 // The lanes between one sending daemon and one receiving daemon, and the streams that use them.
 #pragma once
 
-#include <atomic>
 #include <deque>
 #include <memory>
 #include <unordered_map>
@@ -9,18 +8,18 @@
 
 #include "base/board.h"
 #include "transfer/hub.h"
+#include "transfer/outlet.h"
 #include "transfer/worker.h"
 
 namespace kvxferd {
 
 class Inbound;
-class Outbound;
 
 // How KV crosses a link.
 enum class Carriage {
   kChecked,    // in the frames, with a checksum
   kUnchecked,  // in the frames; only the header and the pieces have one
-  kReference,  // the frames point into a share
+  kReference,  // on one host: the frames point into a share, or name none and hold the KV
 };
 
 // A sending engine's memory as a daemon on the same host sees it.
@@ -31,7 +30,7 @@ struct Share {
   Board board;
 };
 
-class Link : public std::enable_shared_from_this<Link> {
+class Link final : public Outlet, public std::enable_shared_from_this<Link> {
  public:
   Link(std::shared_ptr<Hub> hub, uint64_t id, Carriage carriage)
       : hub_(std::move(hub)), id_(id), carriage_(carriage) {}
@@ -46,26 +45,24 @@ class Link : public std::enable_shared_from_this<Link> {
 
   Hub& hub() const { return *hub_; }
   uint64_t id() const { return id_; }
-  bool by_reference() const { return carriage_ == Carriage::kReference; }
+  Carriage carriage() const { return carriage_; }
+  bool local() const { return carriage_ == Carriage::kReference; }
+  bool by_reference(const FrameHeader& header) const { return local() && header.share != 0; }
   // How many bytes of a frame's body its checksum covers.
   size_t checked_bytes(const FrameHeader& header) const {
-    return header.pieces_bytes() + (carriage_ == Carriage::kUnchecked ? 0 : header.payload_bytes);
+    const bool all = carriage_ == Carriage::kChecked || by_reference(header);
+    return header.pieces_bytes() + (all ? header.payload_bytes : 0);
   }
 
   // Tells Python, once, that the link is of no more use.
   void report(EventKind kind, const std::string& detail);
 
-  // When a socket last took bytes.
-  std::atomic<int64_t> moved_ns = 0;
-
   // The rest needs the hub's lock.
 
-  // Streams with bytes to send take turns, a frame each.
-  void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups);
+  void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) override;
+  uint64_t frame_bytes_max() const override { return hub_->rate.frame_bytes(kPayloadBytesMax); }
   // Returns null if none has any, and then wakes `lane` when one does.
   std::shared_ptr<Outbound> dequeue(const std::shared_ptr<Lane>& lane);
-  // Brings in one more lane if there is work left for it.
-  void recruit(Wakeups& wakeups);
   size_t lane_count() const { return lanes_.size(); }
 
   std::unordered_map<uint64_t, std::shared_ptr<Inbound>> inbound;

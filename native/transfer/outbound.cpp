@@ -5,59 +5,87 @@
 
 namespace kvxferd {
 
-Outbound::Outbound(std::shared_ptr<Hub> hub, std::shared_ptr<Pool> pool, uint32_t cell,
+Outbound::Outbound(std::shared_ptr<Resident> resident, Traffic traffic, uint32_t cell,
                    uint64_t ticket, BlockTable table, uint32_t written)
-    : hub_(std::move(hub)),
-      pool_(std::move(pool)),
+    : hub_(resident->hub),
+      resident_(std::move(resident)),
+      traffic_(traffic),
       cell_(cell),
       ticket_(ticket),
       table_(std::move(table)),
-      layers_(pool_->layers(), Layer{.written_tokens = written}),
+      layers_(resident_->pool->layers(), Layer{.written_tokens = written}),
       written_ns_(now_ns()) {
-  pool_->check(table_);
-  pool_->board().cell(cell_);
+  resident_->pool->check(table_);
+  resident_->pool->board().cell(cell_);
 }
 
 void Outbound::extend(const BlockTable& blocks) {
   std::lock_guard lock(hub_->mutex);
-  if (!pool_) return;
-  pool_->check(blocks);
+  if (!resident_) return;
+  resident_->pool->check(blocks);
   table_.insert(table_.end(), blocks.begin(), blocks.end());
 }
 
-void Outbound::start(std::shared_ptr<Link> link, uint64_t transfer, uint64_t share, Plan plan) {
+void Outbound::hold() {
+  std::lock_guard lock(hub_->mutex);
+  for (uint32_t layer = 0; layer < layers_.size(); ++layer) hold_layer(layer);
+}
+
+void Outbound::release() {
+  const int64_t now = now_ns();
   Wakeups wakeups;
   std::lock_guard lock(hub_->mutex);
-  if (!pool_) return;
-  if (link_) throw std::logic_error("the stream has started already");
-  plan.check(*pool_);
-  link_ = std::move(link);
+  for (uint32_t layer = 0; layer < layers_.size(); ++layer) release_layer(layer, now, wakeups);
+}
+
+void Outbound::release_layer(uint32_t layer, int64_t now, Wakeups& wakeups) {
+  if (--layers_[layer].holds > 0) return;
+  written_ns_ = now;
+  if (!outlet_) return;
+  offer(layer, now);
+  proceed(now, wakeups);
+}
+
+void Outbound::start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t share, Plan plan) {
+  Wakeups wakeups;
+  std::lock_guard lock(hub_->mutex);
+  if (!resident_) return;
+  if (outlet_) throw std::logic_error("the stream has started already");
+  const Pool& pool = *resident_->pool;
+  plan.check(pool);
+  outlet_ = std::move(outlet);
   transfer_ = transfer;
   share_ = share;
   plan_ = std::move(plan);
-  cursors_.assign(layers_.size() * pool_->planes(), 0);
-  for (uint32_t plane = 0; plane < pool_->planes(); ++plane) {
+  cursors_.assign(layers_.size() * pool.planes(), 0);
+  for (uint32_t plane = 0; plane < pool.planes(); ++plane) {
     total_bytes_ += plan_.bytes(plane) * layers_.size();
   }
   active_ns_ = now_ns();
-  for (uint32_t layer = 0; layer < layers_.size(); ++layer) offer(layer, active_ns_, wakeups);
+  for (uint32_t layer = 0; layer < layers_.size(); ++layer) offer(layer, active_ns_);
+  proceed(active_ns_, wakeups);
 }
 
 void Outbound::close() {
-  std::shared_ptr<Pool> pool;
+  std::shared_ptr<Resident> resident;
+  Wakeups wakeups;
   std::unique_lock lock(hub_->mutex);
-  if (!pool_) return;
-  pool.swap(pool_);
-  pool->board().cell(cell_).revoke(ticket_);
-  link_.reset();
+  if (!resident_) return;
+  resident.swap(resident_);
+  resident->pool->board().cell(cell_).revoke(ticket_);
+  outlet_.reset();
+  for (const auto& fetch : std::exchange(fetched_, {})) {
+    resident->gathers->release(*fetch, now_ns(), wakeups);
+  }
   hub_->copy_finished.wait(lock, [&] { return readers_ == 0; });
 }
 
 Progress Outbound::progress() const {
   std::lock_guard lock(hub_->mutex);
-  if (!link_) return {false, written_ns_};
-  // Waiting behind other streams on a link that moves is no stall.
-  if (backlog_bytes() > 0) return {true, std::max(active_ns_, link_->moved_ns.load())};
+  if (!outlet_) return {false, written_ns_};
+  // Waiting behind other streams at an outlet that moves is no stall.
+  if (queued_) return {true, std::max(active_ns_, outlet_->moved_ns.load())};
+  if (backlog_bytes() > 0) return {false, now_ns()};  // the gate and the mover have own deadlines
   if (claimed_bytes_ == total_bytes_) return {true, active_ns_};
   return {false, std::max(active_ns_, written_ns_)};
 }
@@ -67,82 +95,172 @@ int64_t Outbound::written_ns() const {
   return written_ns_;
 }
 
-void Outbound::mark(uint32_t layer, uint32_t tokens, int64_t now, Wakeups& wakeups) {
-  if (!pool_ || layer >= layers_.size() || tokens <= layers_[layer].written_tokens) return;
-  layers_[layer].written_tokens = tokens;
+void Outbound::mark(uint32_t index, uint32_t tokens, int64_t now, Wakeups& wakeups) {
+  if (!resident_ || index >= layers_.size() || tokens <= layers_[index].written_tokens) return;
+  Layer& layer = layers_[index];
+  layer.written_tokens = tokens;
   written_ns_ = now;
-  if (!link_) return;
-  offer(layer, now, wakeups);
-  if (layers_[layer].due && layers_[layer].signalled_ns == 0) layers_[layer].signalled_ns = now;
+  if (!outlet_) return;
+  offer(index, now);
+  if (layer.due && layer.signalled_ns == 0 && traffic_ == Traffic::kSend) layer.signalled_ns = now;
+  proceed(now, wakeups);
 }
 
-void Outbound::offer(uint32_t index, int64_t now, Wakeups& wakeups) {
+void Outbound::offer(uint32_t index, int64_t now) {
   Layer& layer = layers_[index];
+  if (layer.holds > 0) return;
   const uint32_t blocks = std::min<size_t>(plan_.blocks_final(layer.written_tokens), table_.size());
   uint64_t added = 0;
-  for (uint32_t plane = 0; plane < pool_->planes(); ++plane) {
+  for (uint32_t plane = 0; plane < resident_->pool->planes(); ++plane) {
     added += plan_.bytes(plane, blocks) - plan_.bytes(plane, layer.ready_blocks);
   }
   if (added == 0) return;
-  if (backlog_bytes() == 0) active_ns_ = now;
   layer.ready_blocks = blocks;
   ready_bytes_ += added;
-  if (!std::exchange(layer.due, true)) due_layers_.push_back(index);
-  if (!std::exchange(queued_, true)) link_->enqueue(shared_from_this(), wakeups);
+  if (std::exchange(layer.due, true)) return;
+  layer.wait = {.since_ns = now};
+  due_layers_.push_back(index);
+}
+
+// Joins the queue that its next bytes have to pass.
+void Outbound::proceed(int64_t now, Wakeups& wakeups) {
+  if (!has_work()) return;
+  if (!resident_->gathers) return queue_at_outlet(now, wakeups);
+  if (std::exchange(wants_slot_, true)) return;
+  resident_->gathers->request(shared_from_this(), outlet_, now, wakeups);
+}
+
+void Outbound::queue_at_outlet(int64_t now, Wakeups& wakeups) {
+  if (std::exchange(queued_, true)) return;
+  active_ns_ = now;
+  outlet_->enqueue(shared_from_this(), wakeups);
+}
+
+void Outbound::resume(int64_t now, Wakeups& wakeups) {
+  parked_ = false;
+  if (resident_) proceed(now, wakeups);
 }
 
 bool Outbound::claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wakeups) {
   queued_ = false;
-  if (!pool_) return false;
-  draft.pieces.clear();
-  draft.runs.clear();
-  draft.kv_bytes = 0;
-  while (!due_layers_.empty()) {
-    Layer& layer = layers_[due_layers_.front()];
-    if (layer.signalled_ns != 0) {
-      hub_->stats.signal_to_send.observe(now - std::exchange(layer.signalled_ns, 0));
-    }
-    if (!claim_layer(due_layers_.front(), draft, bytes_max)) break;
-    layer.due = false;
-    due_layers_.pop_front();
+  if (!resident_) return false;
+  if (resident_->gathers) {
+    if (!claim_fetched(draft, now, wakeups)) return false;
+  } else {
+    choose(draft.kv, bytes_max, kRunsMax, now, wakeups);
+    if (draft.kv.bytes == 0) return false;
+    draft.source = resident_->pool->mapping().data();
+    proceed(now, wakeups);
   }
   draft.header = {};
   draft.header.transfer = transfer_;
   draft.header.attempt = ticket_;
   draft.header.share = share_;
   draft.header.cell = cell_;
-  draft.pool = pool_;
-  claimed_bytes_ += draft.kv_bytes;
+  draft.resident = resident_;
+  claimed_bytes_ += draft.kv.bytes;
   active_ns_ = now;
   ++readers_;
-  queued_ = !due_layers_.empty();
-  if (queued_) link_->enqueue(shared_from_this(), wakeups);
   return true;
 }
 
+void Outbound::finish_read(Draft& draft, int64_t now, Wakeups& wakeups) {
+  if (const auto fetch = std::move(draft.fetch)) {
+    draft.resident->gathers->release(*fetch, now, wakeups);
+  }
+  draft.resident.reset();  // never the last owner: close() keeps one until we are done
+  if (--readers_ == 0 && !resident_) hub_->copy_finished.notify_all();
+}
+
+// Parks the stream if the gate stops it.
+void Outbound::choose(Selection& kv, uint64_t bytes_max, size_t runs_max, int64_t now,
+                      Wakeups& wakeups) {
+  kv.clear();
+  Gatekeeper& keeper = resident_->keeper;
+  const bool gated = keeper.gates(traffic_);
+  if (gated) {
+    keeper.refresh();
+    now = now_ns();  // not before a window that was read just now
+  }
+  while (!due_layers_.empty() && kv.bytes < bytes_max) {
+    Layer& layer = layers_[due_layers_.front()];
+    const uint64_t room = gated ? keeper.allow(traffic_, layer.wait, awaited(), now) : kUnlimited;
+    if (room == 0) {
+      parked_ = true;
+      return keeper.park(shared_from_this(), keeper.deadline_ns(layer.wait.since_ns), wakeups);
+    }
+    if (layer.signalled_ns != 0) {
+      const int64_t delay = now - std::exchange(layer.signalled_ns, 0);
+      hub_->stats.signal_to_send.observe(std::max<int64_t>(delay, 0));
+    }
+    const uint64_t before = kv.bytes, limit = before + std::min(room, bytes_max - before);
+    const bool whole = choose_layer(due_layers_.front(), kv, limit, runs_max);
+    if (gated) keeper.gate.spend(kv.bytes - before);
+    if (!whole) return;
+    layer.due = false;
+    due_layers_.pop_front();
+  }
+}
+
 // Returns whether all that is ready of the layer fitted into the frame.
-bool Outbound::claim_layer(uint32_t layer, Draft& draft, uint64_t bytes_max) {
-  for (uint32_t plane = 0; plane < pool_->planes(); ++plane) {
-    uint64_t& cursor = cursors_[layer * pool_->planes() + plane];
+bool Outbound::choose_layer(uint32_t layer, Selection& kv, uint64_t bytes_max, size_t runs_max) {
+  const Pool& pool = *resident_->pool;
+  for (uint32_t plane = 0; plane < pool.planes(); ++plane) {
+    uint64_t& cursor = cursors_[layer * pool.planes() + plane];
     const uint64_t ready = plan_.bytes(plane, layers_[layer].ready_blocks) - cursor;
     if (ready == 0) continue;
-    if (draft.pieces.size() == kPiecesMax) return false;
-    const uint64_t bytes =
-        plan_.locate(plane, pool_->site(layer, plane), table_, cursor,
-                     std::min(ready, bytes_max - draft.kv_bytes), draft.runs, kRunsMax);
+    if (kv.pieces.size() == kPiecesMax) return false;
+    const uint64_t bytes = plan_.locate(plane, pool.site(layer, plane), table_, cursor,
+                                        std::min(ready, bytes_max - kv.bytes), kv.runs, runs_max);
     if (bytes > 0) {
-      draft.pieces.push_back({static_cast<uint16_t>(layer), static_cast<uint16_t>(plane),
-                              static_cast<uint32_t>(bytes), cursor});
+      kv.pieces.push_back({static_cast<uint16_t>(layer), static_cast<uint16_t>(plane),
+                           static_cast<uint32_t>(bytes), cursor});
     }
     cursor += bytes;
-    draft.kv_bytes += bytes;
+    kv.bytes += bytes;
     if (bytes < ready) return false;
   }
   return true;
 }
 
-void Outbound::finish_read() {
-  if (--readers_ == 0 && !pool_) hub_->copy_finished.notify_all();
+bool Outbound::next_to_fetch(Selection& kv, uint64_t bytes_max, int64_t now, Wakeups& wakeups) {
+  if (!resident_) return false;
+  if (!refetch_.empty()) {
+    kv = std::move(refetch_.front());
+    refetch_.pop_front();
+  } else if (!parked_) {
+    choose(kv, bytes_max, Order::kRunsMax, now, wakeups);
+  }
+  return wants_slot_ = has_work();
+}
+
+bool Outbound::take_fetched(std::shared_ptr<Fetch> fetch, int64_t now, Wakeups& wakeups) {
+  if (!resident_) return false;
+  fetched_.push_back(std::move(fetch));
+  queue_at_outlet(now, wakeups);
+  return true;
+}
+
+bool Outbound::claim_fetched(Draft& draft, int64_t now, Wakeups& wakeups) {
+  Gathers& gathers = *resident_->gathers;
+  while (!fetched_.empty()) {
+    auto fetch = std::move(fetched_.front());
+    fetched_.pop_front();
+    if (!fetch->slot) {
+      refetch_.push_back(std::move(fetch->kv));
+      proceed(now, wakeups);
+      gathers.release(*fetch, now, wakeups);
+      continue;
+    }
+    fetch->lying_since_ns = 0;
+    draft.kv = std::move(fetch->kv);
+    draft.kv.runs.assign(1, {0, draft.kv.bytes});
+    draft.source = gathers.slots.data(*fetch->slot);
+    draft.fetch = std::move(fetch);
+    if (!fetched_.empty()) queue_at_outlet(now, wakeups);
+    return true;
+  }
+  return false;
 }
 
 }  // namespace kvxferd

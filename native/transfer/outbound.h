@@ -1,84 +1,127 @@
-// One attempt of one rank's send: which layers are written, and which bytes have gone.
+// One attempt of one rank's send or save: which layers are written, and which bytes have gone.
 #pragma once
 
 #include <deque>
+#include <list>
 #include <memory>
 #include <vector>
 
-#include "transfer/frame.h"
-#include "transfer/link.h"
-#include "transfer/plan.h"
+#include "resident/resident.h"
+#include "transfer/outlet.h"
 
 namespace kvxferd {
 
 // A frame whose content is chosen but not yet read.
 struct Draft {
+  // Calls `copy`, which reads the runs. Returns whether the engine owned the blocks throughout, and
+  // so also while the mover read them.
+  template <typename Copy>
+  bool read(Copy copy) const {
+    Cell& cell = resident->pool->board().cell(header.cell);
+    if (!cell.pin(header.attempt)) return false;
+    copy();
+    return cell.unpin(header.attempt);
+  }
+
   FrameHeader header;
-  std::vector<Piece> pieces;
-  std::vector<Run> runs;
-  uint64_t kv_bytes;
-  std::shared_ptr<Pool> pool;
+  Selection kv;
+  const std::byte* source;  // what the runs count from: the pool, or a slot of the ring
+  std::shared_ptr<Resident> resident;
+  std::shared_ptr<Fetch> fetch;  // null for a mapped pool
 };
 
 class Outbound : public std::enable_shared_from_this<Outbound> {
  public:
   // Tokens [0, written) are final in every layer.
-  Outbound(std::shared_ptr<Hub> hub, std::shared_ptr<Pool> pool, uint32_t cell, uint64_t ticket,
+  Outbound(std::shared_ptr<Resident> resident, Traffic traffic, uint32_t cell, uint64_t ticket,
            BlockTable table, uint32_t written);
 
   void extend(const BlockTable& blocks);
-  // The receiver has asked. It knows the stream as `transfer` and, by reference, the pool as
-  // `share`.
-  void start(std::shared_ptr<Link> link, uint64_t transfer, uint64_t share, Plan plan);
-  // The fence: on return no thread of this daemon reads the blocks, and a reader on the same host
-  // discards what it copies. It waits for one copy at most, never for a socket.
+  // Nothing more is read from hold() until its release().
+  void hold();
+  void release();
+  // The outlet knows the stream as `transfer` and, by reference, the pool as `share`.
+  void start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t share, Plan plan);
+  // The fence: on return no thread of this daemon reads the blocks, and whatever the mover or a
+  // daemon on the same host reads is discarded. It waits for one copy at most, never for a socket.
   void close();
 
   Progress progress() const;
   // When a layer was last marked, or when the attempt began.
   int64_t written_ns() const;
+  uint32_t cell() const { return cell_; }
+  uint64_t ticket() const { return ticket_; }
 
   // The rest needs the hub's lock.
 
   // Tokens [0, tokens) of this layer are final.
   void mark(uint32_t layer, uint32_t tokens, int64_t now, Wakeups& wakeups);
-  // Chooses the next frame and queues the stream again if more is ready. After true, the caller
-  // reads the runs and calls finish_read().
+  // A hold on one layer, for a load that is filling it.
+  void hold_layer(uint32_t layer) { ++layers_[layer].holds; }
+  void release_layer(uint32_t layer, int64_t now, Wakeups& wakeups);
+
+  // For the outlet. Chooses the next frame and queues the stream again if more is ready. After
+  // true, the caller reads the runs and calls finish_read().
   bool claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wakeups);
-  void finish_read();
+  void finish_read(Draft& draft, int64_t now, Wakeups& wakeups);
   uint64_t backlog_bytes() const { return ready_bytes_ - claimed_bytes_; }
+
+  // For the gatekeeper.
+  bool can_wait() const { return resident_ && !awaited(); }
+  void resume(int64_t now, Wakeups& wakeups);
+
+  // For the ring. The first may choose nothing, and returns whether to ask again. The second
+  // returns false if the stream has no more use for the frame.
+  bool next_to_fetch(Selection& kv, uint64_t bytes_max, int64_t now, Wakeups& wakeups);
+  bool take_fetched(std::shared_ptr<Fetch> fetch, int64_t now, Wakeups& wakeups);
 
  private:
   struct Layer {
     uint32_t written_tokens;
+    uint32_t holds = 0;
     uint32_t ready_blocks = 0;
     bool due = false;
-    int64_t signalled_ns = 0;  // 0 once its first bytes are claimed
+    int64_t signalled_ns = 0;  // 0 once its first bytes are chosen
+    Wait wait = {};
   };
 
-  void offer(uint32_t layer, int64_t now, Wakeups& wakeups);
-  bool claim_layer(uint32_t layer, Draft& draft, uint64_t bytes_max);
+  bool awaited() const { return resident_->pool->board().cell(cell_).awaited_layers() > 0; }
+  bool has_work() const { return !refetch_.empty() || (!due_layers_.empty() && !parked_); }
+
+  void offer(uint32_t layer, int64_t now);
+  void proceed(int64_t now, Wakeups& wakeups);
+  void queue_at_outlet(int64_t now, Wakeups& wakeups);
+  void choose(Selection& kv, uint64_t bytes_max, size_t runs_max, int64_t now, Wakeups& wakeups);
+  bool choose_layer(uint32_t layer, Selection& kv, uint64_t bytes_max, size_t runs_max);
+  bool claim_fetched(Draft& draft, int64_t now, Wakeups& wakeups);
 
   const std::shared_ptr<Hub> hub_;
-  std::shared_ptr<Pool> pool_;  // null once closed
+  std::shared_ptr<Resident> resident_;  // null once closed
+  const Traffic traffic_;
   const uint32_t cell_;
   const uint64_t ticket_;
   BlockTable table_;
   std::vector<Layer> layers_;
   int64_t written_ns_;
 
-  std::shared_ptr<Link> link_;  // null until started
+  std::shared_ptr<Outlet> outlet_;  // null until started
   uint64_t transfer_ = 0;
   uint64_t share_ = 0;
   Plan plan_;
-  std::vector<uint64_t> cursors_;  // per layer and plane: stream bytes claimed
+  std::vector<uint64_t> cursors_;  // per layer and plane: stream bytes chosen
   std::deque<uint32_t> due_layers_;
-  bool queued_ = false;
+  bool queued_ = false;  // at the outlet
+  bool parked_ = false;  // at the gate
   uint32_t readers_ = 0;
   uint64_t total_bytes_ = 0;
   uint64_t ready_bytes_ = 0;
   uint64_t claimed_bytes_ = 0;
-  int64_t active_ns_ = 0;  // the last claim, or when a backlog began
+  int64_t active_ns_ = 0;  // the last claim, or when the stream began to wait for its outlet
+
+  // Staged only. Both are short, and lists cost a mapped stream no memory.
+  bool wants_slot_ = false;
+  std::list<std::shared_ptr<Fetch>> fetched_;
+  std::list<Selection> refetch_;
 };
 
 }  // namespace kvxferd

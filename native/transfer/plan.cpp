@@ -12,19 +12,17 @@ void require(bool condition, const char* problem) {
 
 }  // namespace
 
-Pool::Pool(int fd, std::shared_ptr<Board> board, uint32_t blocks,
+Pool::Pool(std::optional<int> fd, std::shared_ptr<Board> board, uint32_t blocks,
            std::vector<std::vector<Site>> sites)
-    : mapping_(fd, Access::kWrite),
-      board_(std::move(board)),
-      blocks_(blocks),
-      sites_(std::move(sites)) {
+    : board_(std::move(board)), blocks_(blocks), sites_(std::move(sites)) {
+  if (fd) mapping_.emplace(*fd, Access::kWrite);
   require(!sites_.empty() && sites_.size() <= kLayersMax, "too few or too many layers");
   for (const auto& layer : sites_) {
     require(layer.size() == planes(), "layers differ in their number of planes");
     for (uint32_t plane = 0; plane < planes(); ++plane) {
       const Site& site = layer[plane];
       require(site.block_bytes == sites_[0][plane].block_bytes, "layers differ in their shape");
-      require(mapping_.contains(site.offset, uint64_t{site.block_bytes} * blocks),
+      require(!mapping_ || mapping_->contains(site.offset, uint64_t{site.block_bytes} * blocks),
               "the pool's memory is smaller than its layout");
     }
   }

@@ -6,10 +6,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "base/board.h"
-#include "kernels/copy.h"
+#include "transfer/frame.h"
 
 namespace kvxferd {
 
@@ -34,12 +35,28 @@ struct Site {
   uint32_t block_bytes;
 };
 
-// An engine's mapped KV cache, with the board that guards it.
+// Some pieces of a transfer's streams, and the runs of the pool that hold them.
+struct Selection {
+  void clear() {
+    pieces.clear();
+    runs.clear();
+    bytes = 0;
+  }
+
+  std::vector<Piece> pieces;
+  std::vector<Run> runs;
+  uint64_t bytes = 0;
+};
+
+// An engine's KV cache, with the board that guards it. A staged one has no descriptor and no
+// mapping; its sites are where a mapped one would have them.
 class Pool {
  public:
-  Pool(int fd, std::shared_ptr<Board> board, uint32_t blocks, std::vector<std::vector<Site>> sites);
+  Pool(std::optional<int> fd, std::shared_ptr<Board> board, uint32_t blocks,
+       std::vector<std::vector<Site>> sites);
 
-  const Mapping& mapping() const { return mapping_; }
+  bool mapped() const { return mapping_.has_value(); }
+  const Mapping& mapping() const { return mapping_.value(); }
   Board& board() const { return *board_; }
   uint32_t layers() const { return sites_.size(); }
   uint32_t planes() const { return sites_.front().size(); }
@@ -49,7 +66,7 @@ class Pool {
   void check(const BlockTable& table) const;
 
  private:
-  Mapping mapping_;
+  std::optional<Mapping> mapping_;
   std::shared_ptr<Board> board_;
   uint32_t blocks_;
   std::vector<std::vector<Site>> sites_;

@@ -28,6 +28,7 @@ ReceiveLane::ReceiveLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_
     : Lane(std::move(worker), std::move(socket), EPOLLIN), link_(std::move(link)) {}
 
 Lane::Next ReceiveLane::turn() {
+  if (stream_) return take_frames();
   if (!buffer_) buffer_ = worker_->take_buffer();
   // Reading a little past the frame brings the next header along, and leaves little to move down.
   // An empty buffer means that we had caught up, and then one call is likely to bring one frame.
@@ -40,38 +41,43 @@ Lane::Next ReceiveLane::turn() {
     return Next::kSleep;
   }
   filled_ += got;
-  if (filled_ < needed_ || take_frames()) return Next::kAgain;
-  link_->report(EventKind::kLinkDamaged, "a frame header is damaged");
-  return Next::kClose;
+  return filled_ < needed_ ? Next::kAgain : take_frames();
 }
 
-// Takes every whole frame in the buffer. Returns false if the framing is lost.
-bool ReceiveLane::take_frames() {
-  size_t at = 0;
+// Takes every whole frame in the buffer, or sleeps at the first that has to wait.
+Lane::Next ReceiveLane::take_frames() {
   for (;;) {
-    FrameHeader header;
-    needed_ = sizeof header;
-    if (filled_ - at < needed_) break;
-    std::memcpy(&header, buffer_->bytes + at, sizeof header);
-    if (!well_formed(header)) return false;
-    needed_ = header.frame_bytes();
-    if (filled_ - at < needed_) break;
-    take(header, buffer_->bytes + at + sizeof header);
-    at += needed_;
+    if (!stream_) {
+      FrameHeader header;
+      needed_ = sizeof header;
+      if (filled_ - taken_ < needed_) break;
+      std::memcpy(&header, buffer_->bytes + taken_, sizeof header);
+      if (!well_formed(header)) {
+        link_->report(EventKind::kLinkDamaged, "a frame header is damaged");
+        return Next::kClose;
+      }
+      needed_ = header.frame_bytes();
+      if (filled_ - taken_ < needed_) break;
+      open(header, buffer_->bytes + taken_ + sizeof header);
+    }
+    if (stream_ && !stream_->deliver(delivery_, scratch_, shared_from_this())) return Next::kSleep;
+    stream_.reset();
+    share_.reset();
+    taken_ += needed_;
   }
-  filled_ -= at;
-  if (at > 0) std::memmove(buffer_->bytes, buffer_->bytes + at, filled_);
-  return true;
+  filled_ -= taken_;
+  if (taken_ > 0) std::memmove(buffer_->bytes, buffer_->bytes + std::exchange(taken_, 0), filled_);
+  return Next::kAgain;
 }
 
-void ReceiveLane::take(const FrameHeader& header, const std::byte* body) {
+// Sets stream_ if the frame is to be delivered.
+void ReceiveLane::open(const FrameHeader& header, const std::byte* body) {
   std::shared_ptr<Inbound> stream;
-  std::shared_ptr<Share> share;
   {
     std::lock_guard lock(link_->hub().mutex);
     stream = find(link_->inbound, header.transfer);
-    share = find(link_->shares, header.share);
-    if (!stream || (link_->by_reference() && !share)) {
+    share_ = find(link_->shares, header.share);
+    if (!stream || (link_->by_reference(header) && !share_)) {
       ++link_->hub().stats.stale_frames;
       return;
     }
@@ -81,30 +87,30 @@ void ReceiveLane::take(const FrameHeader& header, const std::byte* body) {
   }
   pieces_.resize(header.pieces);
   std::memcpy(pieces_.data(), body, header.pieces_bytes());
-  Delivery delivery{link_->id(), header.attempt, pieces_, nullptr, {}, nullptr};
-  if (!find_source(header, body + header.pieces_bytes(), share.get(), delivery)) {
+  const Origin origin = link_->local() ? Origin::kThisHost : Origin::kNetwork;
+  delivery_ = {origin, link_->id(), header.attempt, pieces_, nullptr, {}, nullptr};
+  if (!find_source(header, body + header.pieces_bytes())) {
     return stream->reject(EventKind::kInvalid, "a frame's payload does not match its pieces");
   }
-  stream->deliver(delivery, target_runs_);
+  stream_ = std::move(stream);
 }
 
 // Returns false unless the payload stands for exactly the bytes that the pieces claim.
-bool ReceiveLane::find_source(const FrameHeader& header, const std::byte* payload,
-                              const Share* share, Delivery& delivery) {
-  if (link_->by_reference()) {
+bool ReceiveLane::find_source(const FrameHeader& header, const std::byte* payload) {
+  if (link_->by_reference(header)) {
     if (header.payload_bytes % sizeof(Run) != 0 || header.cell >= kCellCount) return false;
     source_runs_.resize(header.payload_bytes / sizeof(Run));
     std::memcpy(source_runs_.data(), payload, header.payload_bytes);
     for (const Run& run : source_runs_) {
-      if (run.bytes == 0 || !share->pool.contains(run.offset, run.bytes)) return false;
+      if (run.bytes == 0 || !share_->pool.contains(run.offset, run.bytes)) return false;
     }
-    delivery.source = share->pool.data();
-    delivery.sender_cell = &share->board.cell(header.cell);
+    delivery_.source = share_->pool.data();
+    delivery_.sender_cell = &share_->board.cell(header.cell);
   } else {
     source_runs_.assign(1, {0, header.payload_bytes});
-    delivery.source = payload;
+    delivery_.source = payload;
   }
-  delivery.source_runs = source_runs_;
+  delivery_.source_runs = source_runs_;
   uint64_t offered = 0, claimed = 0;
   for (const Run& run : source_runs_) offered += run.bytes;
   for (const Piece& piece : pieces_) claimed += piece.bytes;

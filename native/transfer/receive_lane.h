@@ -16,19 +16,23 @@ class ReceiveLane final : public Lane {
   Next turn() override;
   void fail(const std::string& problem) override { link_->report(EventKind::kLinkClosed, problem); }
 
-  bool take_frames();
-  void take(const FrameHeader& header, const std::byte* body);
-  bool find_source(const FrameHeader& header, const std::byte* payload, const Share* share,
-                   Delivery& delivery);
+  Next take_frames();
+  void open(const FrameHeader& header, const std::byte* body);
+  bool find_source(const FrameHeader& header, const std::byte* payload);
 
   const std::shared_ptr<Link> link_;
   std::unique_ptr<Buffer> buffer_;
   size_t filled_ = 0;
-  size_t needed_ = sizeof(FrameHeader);  // for the frame at the start of the buffer
+  size_t taken_ = 0;                     // not 0 only while a frame waits for the ring
+  size_t needed_ = sizeof(FrameHeader);  // for the frame that starts there
 
+  // The frame being delivered.
+  std::shared_ptr<Inbound> stream_;
+  std::shared_ptr<Share> share_;
+  Delivery delivery_{};
   std::vector<Piece> pieces_;
   std::vector<Run> source_runs_;
-  std::vector<Run> target_runs_;
+  Selection scratch_;
 };
 
 }  // namespace kvxferd

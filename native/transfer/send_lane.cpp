@@ -39,12 +39,13 @@ Lane::Next SendLane::turn() {
   }
   link_->moved_ns.store(now, std::memory_order_relaxed);
   unsent_ = unsent_.subspan(sent);
+  if (unsent_.empty() && link_->hub().trace.on()) trace();
   return Next::kAgain;
 }
 
 std::shared_ptr<Outbound> SendLane::claim() {
   Hub& hub = link_->hub();
-  const uint64_t bytes_max = link_->by_reference() ? kReferencedBytesMax : kPayloadBytesMax;
+  const uint64_t bytes_max = link_->local() ? kReferencedBytesMax : kPayloadBytesMax;
   const int64_t now = now_ns();
   Wakeups wakeups;
   std::lock_guard lock(hub.mutex);
@@ -52,8 +53,9 @@ std::shared_ptr<Outbound> SendLane::claim() {
     const uint64_t fair_share = stream->backlog_bytes() / link_->lane_count() & ~uint64_t{4095};
     const uint64_t bytes = hub.rate.frame_bytes(std::clamp(fair_share, kSplitBytesMin, bytes_max));
     if (!stream->claim(draft_, bytes, now, wakeups)) continue;
-    due_ns_ = hub.rate.reserve(draft_.kv_bytes, now);
-    link_->recruit(wakeups);
+    due_ns_ = hub.rate.reserve(draft_.kv.bytes, now);
+    resident_ = draft_.resident->id;
+    claimed_ns_ = now;
     return stream;
   }
   return nullptr;
@@ -63,41 +65,46 @@ std::shared_ptr<Outbound> SendLane::claim() {
 void SendLane::build(Outbound& stream) {
   FrameHeader& header = draft_.header;
   header.magic = kFrameMagic;
-  header.pieces = draft_.pieces.size();
-  header.payload_bytes = link_->by_reference() ? draft_.runs.size() * sizeof(Run) : draft_.kv_bytes;
+  const Selection& kv = draft_.kv;
+  header.pieces = kv.pieces.size();
+  header.payload_bytes = link_->by_reference(header) ? kv.runs.size() * sizeof(Run) : kv.bytes;
 
   // The frame starts where its payload will lie on a cache line.
   const size_t prefix = sizeof header + header.pieces_bytes();
   std::byte* const frame = buffer_->bytes + -prefix % 64;
   std::byte* const body = frame + sizeof header;
-  std::memcpy(body, draft_.pieces.data(), header.pieces_bytes());
+  std::memcpy(body, kv.pieces.data(), header.pieces_bytes());
 
   header.body_crc = crc32c(body, header.pieces_bytes());
 
-  const std::shared_ptr<Pool> pool = std::move(draft_.pool);
-  Cell& cell = pool->board().cell(header.cell);
-  bool owned = cell.pin(header.attempt);
-  if (owned) {
-    if (link_->by_reference()) {
-      std::memcpy(frame + prefix, draft_.runs.data(), header.payload_bytes);
-      header.body_crc = crc32c(frame + prefix, header.payload_bytes, header.body_crc);
-    } else if (link_->checked_bytes(header) > header.pieces_bytes()) {
-      header.body_crc =
-          gather_crc32c(frame + prefix, pool->mapping().data(), draft_.runs, header.body_crc);
+  std::byte* const payload = frame + prefix;
+  const bool owned = draft_.read([&] {
+    if (link_->by_reference(header)) {
+      std::memcpy(payload, kv.runs.data(), header.payload_bytes);
+      header.body_crc = crc32c(payload, header.payload_bytes, header.body_crc);
+    } else if (link_->carriage() == Carriage::kChecked) {
+      header.body_crc = gather_crc32c(payload, draft_.source, kv.runs, header.body_crc);
     } else {
-      gather(frame + prefix, pool->mapping().data(), draft_.runs);
+      gather(payload, draft_.source, kv.runs);
     }
-    owned = cell.unpin(header.attempt);
-  }
+  });
   {
+    const int64_t now = now_ns();
+    Wakeups wakeups;
     std::lock_guard lock(link_->hub().mutex);
-    stream.finish_read();
+    stream.finish_read(draft_, now, wakeups);
     if (!owned) return;
-    link_->hub().stats.sent_bytes[link_->by_reference()] += draft_.kv_bytes;
+    link_->hub().stats.sent_bytes[link_->local()] += kv.bytes;
   }
   header.header_crc = header.expected_header_crc();
   std::memcpy(frame, &header, sizeof header);
   unsent_ = {frame, header.frame_bytes()};
+}
+
+void SendLane::trace() {
+  const int64_t now = now_ns();
+  std::lock_guard lock(link_->hub().mutex);
+  link_->hub().trace.add(SpanKind::kSend, resident_, draft_.kv.pieces, claimed_ns_, now);
 }
 
 }  // namespace kvxferd

@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 
+#include "transfer/link.h"
 #include "transfer/outbound.h"
 
 namespace kvxferd {
@@ -22,9 +23,12 @@ class SendLane final : public Lane {
 
   std::shared_ptr<Outbound> claim();
   void build(Outbound& stream);
+  void trace();
 
   const std::shared_ptr<Link> link_;
   Draft draft_;
+  uint64_t resident_ = 0;  // whose frame it is, and since when
+  int64_t claimed_ns_ = 0;
   std::unique_ptr<Buffer> buffer_;
   std::span<const std::byte> unsent_;
 };

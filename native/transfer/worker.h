@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/system.h"
+#include "base/wakeups.h"
 #include "transfer/frame.h"
 
 namespace kvxferd {
@@ -23,12 +23,10 @@ struct alignas(4096) Buffer {
 };
 
 // One socket that carries frames in one direction.
-class Lane : public std::enable_shared_from_this<Lane> {
+class Lane : public Sleeper, public std::enable_shared_from_this<Lane> {
  public:
-  virtual ~Lane() = default;
-
   // Both may be called from any thread.
-  void wake();
+  void wake() override;
   void close();
 
  protected:
@@ -101,22 +99,6 @@ class Workers {
  private:
   std::vector<std::shared_ptr<Worker>> workers_;
   std::atomic<size_t> turn_ = 0;
-};
-
-// Wakes lanes when it goes out of scope. Declared before a lock, it wakes them after the unlock:
-// woken earlier, their threads would only wait for that lock.
-class Wakeups {
- public:
-  Wakeups() = default;
-  Wakeups(const Wakeups&) = delete;
-  ~Wakeups() {
-    for (const auto& lane : lanes_) lane->wake();
-  }
-
-  void add(std::shared_ptr<Lane> lane) { lanes_.push_back(std::move(lane)); }
-
- private:
-  std::vector<std::shared_ptr<Lane>> lanes_;
 };
 
 }  // namespace kvxferd

@@ -1,4 +1,4 @@
-"""Shared memory that can be handed to the daemon."""
+"""Shared memory that can be handed to another process, and how much of it can be had."""
 
 import errno
 import fcntl
@@ -22,11 +22,11 @@ def sealed_memfd(name: str, size: int) -> int:
     return fd
 
 
-def new_pool(size: int) -> tuple[int, memoryview]:
+def new_shared(what: str, size: int) -> tuple[int, _native.Mapping]:
     """Takes every page now, so that a shortage is an error here and not a SIGBUS later."""
     if size > (free := available_bytes()):
-        raise MemoryError(f"the pool needs {size} bytes of memory, and {free} are available")
-    fd = sealed_memfd("kvxferd-pool", size)
+        raise MemoryError(f"the {what} needs {size} bytes of memory, and {free} are available")
+    fd = sealed_memfd(f"kvxferd-{what.replace(' ', '-')}", size)
     try:
         mapping = _native.Mapping(fd)
         mapping.prefer_huge_pages()
@@ -35,15 +35,21 @@ def new_pool(size: int) -> tuple[int, memoryview]:
     except OSError as error:
         os.close(fd)
         if error.errno in (errno.ENOMEM, errno.ENOSPC):
-            raise MemoryError(f"the system refused {size} bytes of shared memory") from error
+            raise MemoryError(
+                f"the {what} needs {size} bytes of memory, and the system refused them "
+                f"with {free} available"
+            ) from error
         raise
-    return fd, memoryview(mapping)
+    return fd, mapping
 
 
 def available_bytes(root: Path = Path("/")) -> int:
     """What this process can still take: the least that the host or any of its cgroups has left."""
-    host = _numbers(root / "proc/meminfo")["MemAvailable:"] * 1024
-    return min([host, *_cgroup_headroom(root)])
+    return min([host_available_bytes(root), *_cgroup_headroom(root)])
+
+
+def host_available_bytes(root: Path = Path("/")) -> int:
+    return _numbers(root / "proc/meminfo")["MemAvailable:"] * 1024
 
 
 def _cgroup_headroom(root: Path) -> Iterator[int]:

@@ -1,0 +1,61 @@
+"""What an operator's commands ask for over the Unix socket: a flush, or a trace."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+from kvxferd._core import messages
+from kvxferd._daemon import logs
+from kvxferd._daemon.channel import Channel
+from kvxferd._daemon.node import Node
+from kvxferd._daemon.prefix_pool import PrefixPool
+from kvxferd._daemon.resident import Resident
+
+_TAKE_SECONDS = 0.05
+_MODELS_SHOWN_MAX = 20
+
+
+class Operators:
+    def __init__(
+        self, node: Node, pool: PrefixPool, residents: Callable[[], Iterable[Resident]]
+    ) -> None:
+        self._node = node
+        self._pool = pool
+        self._residents = residents
+        self._recording: asyncio.Task[None] | None = None
+        self._recorder: Channel | None = None
+
+    def serve(self, call: messages.Flush | messages.Record, channel: Channel) -> None:
+        messages.agree(messages.OPERATOR_VERSIONS, call.versions)
+        if isinstance(call, messages.Flush):
+            entries, size = self._pool.index.flush(call.model)
+            logs.info("flushed the prefix pool", model=call.model, blocks=entries, bytes=size)
+            others = self._pool.index.models()[:_MODELS_SHOWN_MAX]
+            channel.send(messages.Flushed(entries, size, others))
+        elif self._recorder is not None:
+            channel.send(messages.Refused("another trace is being recorded"))
+        else:
+            self._recorder = channel
+            self._recording = asyncio.create_task(self._record(channel, call.seconds))
+
+    def introduce(self, resident: Resident) -> None:
+        """Call for each new resident, so that a trace that is running can name it."""
+        if self._recorder is not None:
+            self._recorder.send(messages.Traced(resident.id, resident.party))
+
+    async def _record(self, channel: Channel, seconds: float) -> None:
+        hub, loop = self._node.hub, asyncio.get_running_loop()
+        hub.take_spans()
+        hub.trace(True)
+        began = loop.time()
+        try:
+            channel.send(messages.Recording(began))
+            for resident in self._residents():
+                self.introduce(resident)
+                resident.pulse.wake()  # from now on its thread follows every window
+            while not channel.closed and (left := began + seconds - loop.time()) > 0:
+                await asyncio.sleep(min(left, _TAKE_SECONDS))
+                channel.send(messages.Spans(*hub.take_spans()))
+            channel.send(messages.Recorded())
+        finally:
+            hub.trace(False)
+            self._recorder = None

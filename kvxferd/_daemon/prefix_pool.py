@@ -1,0 +1,187 @@
+"""The prefix pool: carries out the index's decisions on native streams."""
+
+import os
+import time
+from dataclasses import dataclass
+
+from kvxferd import _native
+from kvxferd._core import limits, messages
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.layout import Layout
+from kvxferd._core.lifecycle import Event, Life, Progress
+from kvxferd._core.plan import plan
+from kvxferd._core.prefix_index import Entry, Lease, PrefixIndex
+from kvxferd._core.prefix_plan import GRAIN_BYTES, shelving
+from kvxferd._daemon.node import Node
+from kvxferd._daemon.resident import Holding, Resident
+from kvxferd._memory import new_shared
+
+_OFF = "the daemon has no prefix pool: pool.host_bytes is 0"
+
+
+@dataclass(eq=False)
+class Job(Holding):
+    """A save or a load."""
+
+    life: Life
+    lease: Lease | None = None
+    stream: _native.Outbound | _native.Inbound | None = None
+    outcome: Failure | None = None  # how it ends when all its bytes have moved
+
+    @property
+    def direction(self) -> str:
+        return self.life.request
+
+
+class PrefixPool:
+    def __init__(self, node: Node) -> None:
+        """Raises MemoryError if the pool's memory cannot be had."""
+        size = node.config.pool.host_bytes
+        self.index = PrefixIndex(size - size % GRAIN_BYTES)
+        self.jobs: dict[int, Job] = {}
+        self._node = node
+        self._refusal: Failure | None = None
+        if size:
+            fd, self._memory = new_shared("prefix pool", size)
+            os.close(fd)
+
+    def lookup(self, model: str, layout: Layout | None, packed: bytes) -> int:
+        keys = _split(packed)
+        found = 0 if layout is None else self.index.lookup(model, layout, keys)
+        self._node.metrics.count_lookup(found, len(keys) - found)
+        return found
+
+    def open_save(self, resident: Resident, call: messages.Save) -> Job:
+        """The job has a stream, which is held, unless it has ended already."""
+        party, keys = resident.party, _split(call.keys, call.blocks)
+        job = self._open(resident, call, "save")
+        if not job.life.open:
+            return job
+        job.lease = lease = self.index.begin_save(party, keys, call.first_block, call.slot)
+        if len(lease.entries) < len(keys):
+            job.outcome = Failure(Reason.POOL_FULL, self._lack_of_room(lease, len(keys)))
+        if not lease.written:
+            self.end(job.life.id, job.outcome)
+            return job
+        # The blocks to copy count as the last of those that have room. That makes one span of them,
+        # and at worst has a block wait for a later chunk than it needs.
+        size, blocks = party.layout.block_size, len(lease.entries)
+        skipped = blocks - len(lease.written)
+        table = [0] * skipped + [call.blocks[position] for position in lease.written]
+        written = blocks * size if call.slot is None else 0
+        job.stream = stream = _native.Outbound(
+            resident.native, _native.Traffic.SAVE, call.cell, call.handle, table, written
+        )
+        stream.hold()
+        native_plan = _native.Plan(*plan(party.layout, party.rank, skipped * size, blocks * size))
+        shelf = self._shelf(resident, lease, [lease.entries[i] for i in lease.written])
+        resident.scheduler.save(job.life.id, stream, native_plan, shelf)
+        return job
+
+    def open_load(self, resident: Resident, call: messages.Load) -> Job:
+        """The job has a stream, unless it has ended already. `start_load` sets it going."""
+        party, keys = resident.party, _split(call.keys, call.blocks)
+        job = self._open(resident, call, "load")
+        if not job.life.open:
+            return job
+        lease = self.index.begin_load(party, keys)
+        if isinstance(lease, int):
+            detail = f"the pool does not hold key {lease} of these {len(keys)}"
+            self.end(job.life.id, Failure(Reason.EVICTED, detail if self.index.size else _OFF))
+            return job
+        job.lease = lease
+        native_plan = _native.Plan(*plan(party.layout, party.rank, 0, job.life.tokens))
+        job.stream = _native.Inbound(
+            resident.native, job.life.id, call.cell, call.handle, call.blocks, native_plan
+        )
+        return job
+
+    def start_load(self, id: int) -> None:
+        if job := self.jobs.get(id):
+            assert job.lease is not None
+            assert isinstance(job.stream, _native.Inbound)
+            shelf = self._shelf(job.resident, job.lease, job.lease.entries)
+            job.resident.scheduler.load(job.stream, shelf)
+
+    def saved(self, id: int) -> None:
+        self.end(id, self.jobs[id].outcome if id in self.jobs else None, filled=True)
+
+    def end(self, id: int, failure: Failure | None, filled: bool = False) -> None:
+        """A load that has every byte ends in success, whatever prompted the call."""
+        job = self.jobs.pop(id, None)
+        if job is None:
+            return
+        if isinstance(job.stream, _native.Outbound):
+            job.stream.close()
+            job.resident.scheduler.forget_save(id)
+        elif job.stream is not None and job.stream.close():
+            failure = None
+        if job.lease is not None:
+            self.index.release(job.lease, filled)
+        job.life.advance(Event.COMPLETE if failure is None else Event.FAIL)
+        job.release(self._node, job.direction, job.life, failure)
+        if job.direction == "load":
+            job.resident.loads.ended(job.handle, failure)
+
+    def jobs_by_direction(self) -> dict[str, dict[int, Job]]:
+        found: dict[str, dict[int, Job]] = {"save": {}, "load": {}}
+        for id, job in self.jobs.items():
+            found[job.direction][id] = job
+        return found
+
+    def tick(self, now: float) -> None:
+        for job in [job for job in self.jobs.values() if job.life.check_at <= now]:
+            if job.stream is not None and job.life.open:
+                progress = Progress(*job.stream.progress())
+                awaited = "the engine to write the KV" if job.direction == "save" else "the device"
+                if failure := job.life.overdue(now, progress, self._node.patience, awaited):
+                    self.end(job.life.id, failure)
+
+    def refuse_new(self, failure: Failure) -> None:
+        self._refusal = failure
+
+    def fail_all(self, failure: Failure) -> None:
+        for id in list(self.jobs):
+            self.end(id, failure)
+
+    def _open(self, resident: Resident, call: messages.Save | messages.Load, direction: str) -> Job:
+        party = resident.party
+        life = Life(
+            id=next(self._node.ids),
+            party=party,
+            request=direction,
+            tokens=len(call.blocks) * party.layout.block_size,
+            tag=None,
+            opened_at=time.monotonic(),
+            timeout=call.timeout,
+        )
+        if life.tokens > limits.INT32_MAX:
+            raise messages.ProtocolError(f"a {direction} has too many tokens")
+        resident.transfers[call.handle] = life.id
+        job = self.jobs[life.id] = Job(resident, call.handle, len(call.blocks), life)
+        if self._refusal is not None:
+            self.end(life.id, self._refusal)
+        return job
+
+    def _shelf(self, resident: Resident, lease: Lease, entries: list[Entry]) -> _native.Shelf:
+        places = [entry.runs for entry in entries]
+        return _native.Shelf(self._memory, places, *shelving(resident.party, lease.scope.tp_size))
+
+    def _lack_of_room(self, lease: Lease, wanted: int) -> str:
+        if not self._node.config.pool.host_bytes:
+            return _OFF
+        return (
+            f"only the first {len(lease.entries)} of {wanted} blocks were saved: a block takes "
+            f"{lease.scope.entry_bytes} of the pool's {self.index.size} bytes, and the rest is in use"
+        )
+
+
+def _split(packed: bytes, blocks: list[int] | None = None) -> list[bytes]:
+    size = limits.KEY_DIGEST_BYTES
+    if (
+        not packed
+        or len(packed) % size
+        or (blocks is not None and len(packed) != size * len(blocks))
+    ):
+        raise messages.ProtocolError("the keys of a call do not match its blocks")
+    return [packed[at : at + size] for at in range(0, len(packed), size)]

@@ -1,0 +1,114 @@
+"""An attached rank that has a cache, and what each of its transfers holds."""
+
+import asyncio
+import heapq
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvxferd import _native
+from kvxferd._core import messages
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.lifecycle import Life
+from kvxferd._core.party import Party
+from kvxferd._daemon import logs
+from kvxferd._daemon.loads import Loads
+from kvxferd._daemon.node import Node
+
+_POPULATE_BYTES = 32 << 20
+_ROUTINE = (Reason.CANCELLED, Reason.EVICTED, Reason.POOL_FULL)
+# How long a mover that has stopped may hold up the other ranks on a link.
+_HOLD_UP_SECONDS = 2.0
+
+
+class Resident:
+    def __init__(
+        self,
+        node: Node,
+        party: Party,
+        pool: _native.Pool,
+        pulse: _native.Pulse,
+        ring: _native.Ring | None,
+        read_only_fds: list[int],
+        tell: Callable[[messages.Message], None],
+    ) -> None:
+        self.id = next(node.ids)
+        self.party = party
+        self.pulse = pulse
+        self.staged = ring is not None
+        self.read_only_fds = (
+            read_only_fds  # of a mapped pool and the board, for daemons on this host
+        )
+        self.tell = tell
+        self.transfers: dict[int, int] = {}  # its handle for each, and our id
+        self.loads = Loads()
+        self.native = _native.Resident(node.hub, self.id, pool, pulse, node.gate_rules, ring)
+        self.scheduler = _native.Scheduler(self.native)
+        self._stall_seconds = node.patience.stall_seconds
+        self._deferred: list[tuple[int, int, Callable[[], None]]] = []  # a heap, by mark
+        self._order = itertools.count()
+
+    def has_passed(self, mark: int) -> bool:
+        """Whether the device has done all that the engine had queued when it set this mark."""
+        return mark == 0 or self.pulse.marks_passed() >= mark
+
+    def after(self, mark: int, action: Callable[[], None]) -> None:
+        if self.has_passed(mark):
+            action()
+        else:
+            heapq.heappush(self._deferred, (mark, next(self._order), action))
+            self.scheduler.watch(self._deferred[0][0])
+
+    def catch_up(self) -> None:
+        """Does what waited for the marks that have been passed."""
+        while self._deferred and self.has_passed(self._deferred[0][0]):
+            heapq.heappop(self._deferred)[2]()
+        if self._deferred:
+            self.scheduler.watch(self._deferred[0][0])
+
+    @property
+    def deferred_count(self) -> int:
+        return len(self._deferred)
+
+    def device_failure(self) -> Failure | None:
+        brief = min(_HOLD_UP_SECONDS, self._stall_seconds / 2)
+        problem = self.scheduler.problem(self._stall_seconds, brief)
+        return None if problem is None else Failure(Reason.DEVICE, problem.decode(errors="replace"))
+
+    def close(self) -> None:
+        """Call when its transfers have ended."""
+        self._deferred.clear()
+        self.scheduler.close()
+
+
+@dataclass(eq=False)
+class Holding:
+    """The blocks that one transfer holds, and whose they are."""
+
+    resident: Resident
+    handle: int
+    blocks: int
+
+    def release(self, node: Node, direction: str, life: Life, failure: Failure | None) -> None:
+        """Call behind the fence."""
+        del self.resident.transfers[self.handle]
+        self.resident.tell(messages.Ended(self.handle, failure))
+        node.metrics.count_end(direction, failure)
+        if failure is not None:
+            log = logs.debug if failure.reason in _ROUTINE else logs.warning
+            log(
+                f"{direction} failed",
+                request=life.request,
+                model=life.party.model,
+                reason=failure.reason.value,
+                detail=failure.detail,
+                seconds=round(time.monotonic() - life.opened_at, 3),
+            )
+
+
+async def populate(memory: _native.Pool | _native.Ring | _native.Share) -> None:
+    """Fills in the page tables in the background, so that first transfers take no page faults."""
+    loop = asyncio.get_running_loop()
+    for offset in range(0, memory.size, _POPULATE_BYTES):
+        await loop.run_in_executor(None, memory.populate, offset, _POPULATE_BYTES)

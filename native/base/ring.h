@@ -1,0 +1,93 @@
+// The ring: shared memory through which the KV of an engine's own tensors passes.
+//
+// Each direction has its own slots, so neither can starve the other. The daemon fills in a slot's
+// order and posts it. The engine's mover copies between the slot and the tensors, and counts the
+// order as done. Orders are done in the order of posting.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <span>
+#include <stdexcept>
+
+#include "base/wakeups.h"
+#include "devices/device.h"
+#include "kernels/copy.h"
+
+namespace kvxferd {
+
+// The slot's bytes stand for these runs, which are given as if the tensors were a mapped pool. The
+// mover leaves out an order whose cell no longer holds the ticket.
+struct Order {
+  static constexpr uint32_t kRunsMax = 1024;
+
+  uint64_t ticket;
+  uint32_t cell;
+  uint32_t run_count;
+  int64_t started_ns;  // these two are the mover's
+  int64_t finished_ns;
+  Run runs[kRunsMax];
+};
+
+class Ring {
+ public:
+  static constexpr uint64_t kBytesMin = 64 << 10;
+  static constexpr uint64_t kBytesMax = uint64_t{4} << 30;
+  static constexpr uint64_t kSlotBytesMax = 512 << 10;
+  static constexpr uint32_t kSlotsMax = kBytesMax / 2 / kSlotBytesMax;
+
+  struct Queue {
+    alignas(128) Doorbell doorbell;  // the mover's
+    std::atomic<uint32_t> posted;
+    alignas(128) std::atomic<uint32_t> done;
+    std::atomic<uint32_t> slots[kSlotsMax];  // of the n-th order, at n % kSlotsMax
+  };
+
+  // The size of the file for a ring with `bytes` of slots. It is whole pages on any processor.
+  static uint64_t file_bytes(uint64_t bytes) {
+    const Shape shape(bytes);
+    return (shape.orders_at() + 2 * shape.slots * sizeof(Order) + 0xFFFF) & ~uint64_t{0xFFFF};
+  }
+
+  Ring(int fd, uint64_t bytes) : mapping_(fd, Access::kWrite), shape_(bytes) {
+    if (mapping_.size() < file_bytes(bytes)) throw std::invalid_argument("the ring is too small");
+  }
+
+  const Mapping& mapping() const { return mapping_; }
+  uint32_t slots() const { return shape_.slots; }  // in each direction
+  uint32_t slot_bytes() const { return shape_.slot_bytes; }
+
+  std::byte* slot(Direction direction, uint32_t slot) const {
+    return mapping_.data() + index(direction, slot) * shape_.slot_bytes;
+  }
+  Queue& queue(Direction direction) const {
+    return reinterpret_cast<Queue*>(mapping_.data() + shape_.queues_at())[side(direction)];
+  }
+  Order& order(Direction direction, uint32_t slot) const {
+    return reinterpret_cast<Order*>(mapping_.data() + shape_.orders_at())[index(direction, slot)];
+  }
+
+ private:
+  struct Shape {
+    explicit Shape(uint64_t bytes) {
+      if (bytes < kBytesMin || bytes > kBytesMax) throw std::invalid_argument("no such ring size");
+      slot_bytes = std::min(kSlotBytesMax, bytes / 8 & ~uint64_t{4095});
+      slots = bytes / 2 / slot_bytes;
+    }
+    uint64_t queues_at() const { return uint64_t{2} * slots * slot_bytes; }
+    uint64_t orders_at() const { return queues_at() + 2 * sizeof(Queue); }
+
+    uint32_t slots;
+    uint32_t slot_bytes;
+  };
+
+  static uint64_t side(Direction direction) { return direction == Direction::kToDevice; }
+  uint64_t index(Direction direction, uint32_t slot) const {
+    return side(direction) * shape_.slots + slot;
+  }
+
+  Mapping mapping_;
+  Shape shape_;
+};
+
+}  // namespace kvxferd

@@ -1,0 +1,56 @@
+// The native threads in an engine's process.
+#include "bindings/common.h"
+#include "engine/mover.h"
+#include "engine/timeline.h"
+
+namespace kvxferd {
+namespace {
+
+using AxisRows = std::vector<std::tuple<uint64_t, int64_t>>;
+using TensorRows = std::vector<std::tuple<uint64_t, uintptr_t, uint64_t, AxisRows>>;
+
+// Recording an event can wait for room in the device's queue, so it goes without the GIL. On a CPU
+// the call is short, and winning the GIL back might not be.
+template <typename Result, typename... Arguments>
+auto recording(Result (Timeline::*method)(Arguments...)) {
+  return [method](Timeline& timeline, Arguments... arguments) {
+    std::optional<py::gil_scoped_release> released;
+    if (!timeline.synchronous()) released.emplace();
+    return (timeline.*method)(std::move(arguments)...);
+  };
+}
+
+template <typename Threads>
+bool close_within(Threads& threads, double seconds) {
+  return threads.close(to_ns(seconds));
+}
+
+}  // namespace
+
+void bind_engine(py::module_& m) {
+  py::class_<Timeline>(m, "Timeline")
+      .def(py::init<std::shared_ptr<Device>, std::shared_ptr<Pulse>>())
+      .def_property_readonly("synchronous", &Timeline::synchronous)
+      .def("mark", recording(&Timeline::mark))
+      .def("begin_step", &Timeline::begin_step)
+      .def("end_step", recording(&Timeline::end_step))
+      .def("layer_written", recording(&Timeline::layer_written))
+      .def("attention", recording(&Timeline::attention))
+      .def("barrier", &Timeline::barrier)
+      .def("close", &close_within<Timeline>, WithoutGil());
+  py::class_<Mover>(m, "Mover")
+      .def(py::init([](std::shared_ptr<Device> device, std::shared_ptr<Board> board,
+                       std::shared_ptr<Pulse> pulse, std::shared_ptr<Ring> ring,
+                       const TensorRows& rows) {
+        std::vector<Tensor> tensors;
+        for (const auto& [offset, address, item_bytes, axes] : rows) {
+          tensors.push_back({offset, address, item_bytes, records<Axis>(axes)});
+        }
+        return std::make_unique<Mover>(std::move(device), std::move(board), std::move(pulse),
+                                       std::move(ring), Tensors(tensors));
+      }))
+      .def("writes", &Mover::writes)
+      .def("close", &close_within<Mover>, WithoutGil());
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,105 @@
+// An attached rank and its streams, for the daemon.
+#include "bindings/common.h"
+#include "resident/scheduler.h"
+
+namespace kvxferd {
+namespace {
+
+using RunRows = std::vector<std::tuple<uint64_t, uint64_t>>;
+using SiteRows = std::vector<std::tuple<uint64_t, uint32_t>>;
+using SpanRows =
+    std::vector<std::tuple<uint32_t, uint32_t, uint64_t, uint32_t, uint32_t, uint32_t>>;
+
+template <typename Transfer>
+std::pair<bool, double> progress_of(const Transfer& stream) {
+  const Progress progress = stream.progress();
+  return {progress.ready, progress.at_ns * 1e-9};
+}
+
+void bind_places(py::module_& m) {
+  Shared<Pool>(m, "Pool")
+      .def(py::init([](std::optional<int> fd, std::shared_ptr<Board> board, uint32_t blocks,
+                       const std::vector<SiteRows>& sites) {
+        return std::make_shared<Pool>(fd, std::move(board), blocks, nested_records<Site>(sites));
+      }))
+      .def_property_readonly("size", [](Pool& pool) { return pool.mapping().size(); })
+      .def(
+          "populate",
+          [](Pool& pool, size_t at, size_t bytes) { pool.mapping().populate(at, bytes); },
+          WithoutGil());
+  py::class_<Plan>(m, "Plan").def(
+      py::init([](uint32_t tokens, uint32_t block_tokens, const std::vector<SpanRows>& planes) {
+        return Plan(tokens, block_tokens, nested_records<Span>(planes));
+      }));
+  py::class_<Shelf>(m, "Shelf")
+      .def(py::init([](std::shared_ptr<Mapping> memory, const std::vector<RunRows>& entries,
+                       const std::vector<RunRows>& planes, uint32_t layers, uint64_t layer_bytes) {
+        return Shelf(std::move(memory), nested_records<Run>(entries), nested_records<Run>(planes),
+                     layers, layer_bytes);
+      }));
+}
+
+void bind_streams(py::module_& m) {
+  Shared<Outbound>(m, "Outbound")
+      .def(py::init<std::shared_ptr<Resident>, Traffic, uint32_t, uint64_t, BlockTable, uint32_t>())
+      .def("extend", &Outbound::extend)
+      .def("hold", &Outbound::hold)
+      .def("release", &Outbound::release)
+      .def("start",
+           [](Outbound& stream, std::shared_ptr<Link> link, uint64_t transfer, uint64_t share,
+              Plan plan) { stream.start(std::move(link), transfer, share, std::move(plan)); })
+      .def("close", &Outbound::close)
+      .def("progress", &progress_of<Outbound>)
+      .def("written_at", [](const Outbound& stream) { return stream.written_ns() * 1e-9; });
+  Shared<Inbound>(m, "Inbound")
+      .def(py::init<std::shared_ptr<Resident>, uint64_t, uint32_t, uint64_t, BlockTable, Plan>())
+      .def("listen", &Inbound::listen)
+      .def("precede", &Inbound::precede)
+      .def("close", &Inbound::close)
+      .def("progress", &progress_of<Inbound>);
+}
+
+void bind_scheduler(py::module_& m) {
+  py::class_<Scheduler>(m, "Scheduler")
+      .def(py::init<std::shared_ptr<Resident>>())
+      .def("close", &Scheduler::close)
+      .def("seat", &Scheduler::seat)
+      .def("watch", &Scheduler::watch)
+      .def("ring_bytes", &Scheduler::ring_bytes)
+      .def("problem",
+           [](const Scheduler& scheduler, double patience,
+              double brief) -> std::optional<py::bytes> {
+             return scheduler.problem(to_ns(patience), to_ns(brief));
+           })
+      .def("save",
+           [](Scheduler& scheduler, uint64_t id, const std::shared_ptr<Outbound>& stream, Plan plan,
+              Shelf shelf) {
+             scheduler.copier().save(id, stream, std::move(plan), std::move(shelf));
+           })
+      .def("forget_save",
+           [](Scheduler& scheduler, uint64_t id) { scheduler.copier().forget_save(id); })
+      .def("load", [](Scheduler& scheduler, std::shared_ptr<Inbound> stream, Shelf shelf) {
+        scheduler.copier().load(std::move(stream), std::move(shelf));
+      });
+}
+
+}  // namespace
+
+void bind_residents(py::module_& m) {
+  py::enum_<Traffic>(m, "Traffic").value("SAVE", Traffic::kSave).value("SEND", Traffic::kSend);
+  py::class_<GateRules>(m, "GateRules")
+      .def(py::init([](std::array<bool, kTrafficKinds> gated, uint64_t window_bytes,
+                       uint32_t prefetch_layers, double prefetch_share, double stagger,
+                       double deadline) {
+        return GateRules{gated,          window_bytes,   prefetch_layers,
+                         prefetch_share, to_ns(stagger), to_ns(deadline)};
+      }));
+  bind_places(m);
+  Shared<Resident>(m, "Resident")
+      .def(py::init<std::shared_ptr<Hub>, uint64_t, std::shared_ptr<Pool>, std::shared_ptr<Pulse>,
+                    GateRules, std::shared_ptr<Ring>>());
+  bind_streams(m);
+  bind_scheduler(m);
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,169 @@
+#include "engine/timeline.h"
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+#include "engine/phases.h"
+
+namespace kvxferd {
+namespace {
+
+// Beyond this, calls that only hasten something are left out.
+constexpr size_t kHintsMax = 1 << 14;
+
+}  // namespace
+
+class Timeline::Shared {
+ public:
+  using Action = std::function<void()>;
+
+  Shared(std::shared_ptr<Device> device, std::shared_ptr<Pulse> pulse)
+      : synchronous(device->synchronous()), device_(std::move(device)), pulse_(std::move(pulse)) {}
+
+  // Acts after all earlier calls.
+  template <typename Act>
+  void then(Act act) {
+    std::lock_guard lock(mutex_);
+    synchronous ? act() : push(nullptr, std::move(act));
+  }
+
+  template <typename Act>
+  void hint(Stream stream, Act act) {
+    if (synchronous) return then(std::move(act));
+    auto event = record(stream);
+    std::lock_guard lock(mutex_);
+    if (event && entries_.size() < kHintsMax) push(std::move(event), std::move(act));
+  }
+
+  std::optional<uint64_t> mark(Stream stream) {
+    if (synchronous) return 0;
+    auto event = record(stream);
+    std::lock_guard lock(mutex_);
+    if (!event && !stopped_) return std::nullopt;
+    push(std::move(event), [this, mark = ++marks_] { pulse_->pass(mark); });
+    return marks_;
+  }
+
+  void publish(std::optional<Phase> phase) {
+    if (!phase) return;
+    phase->at_ns = now_ns();
+    pulse_->publish(*phase);
+  }
+
+  void run() {
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      changed_.wait(lock, [&] { return stopped_ || !entries_.empty(); });
+      if (stopped_) return;
+      Entry entry = std::move(entries_.front());
+      entries_.pop_front();
+      lock.unlock();
+      try {
+        if (entry.event) entry.event->wait();
+        entry.action();
+      } catch (const std::exception& error) {
+        fail(error);
+      }
+      entry = {};
+      lock.lock();
+    }
+  }
+
+  void stop() {
+    std::deque<Entry> freed_after_the_unlock;
+    std::lock_guard lock(mutex_);
+    stopped_ = true;
+    freed_after_the_unlock.swap(entries_);
+    changed_.notify_one();
+  }
+
+  const bool synchronous;
+  Phases phases;  // for actions only, which never run side by side
+  std::atomic<uint64_t> steps_begun = 0;
+
+ private:
+  struct Entry {
+    std::unique_ptr<DeviceEvent> event;
+    Action action;
+  };
+
+  std::unique_ptr<DeviceEvent> record(Stream stream) {
+    try {
+      return device_->record(stream);
+    } catch (const std::exception& error) {
+      fail(error);
+      return nullptr;
+    }
+  }
+
+  void push(std::unique_ptr<DeviceEvent> event, Action action) {
+    if (stopped_) return;
+    entries_.push_back({std::move(event), std::move(action)});
+    changed_.notify_one();
+  }
+
+  void fail(const std::exception& error) {
+    pulse_->set_fault(error.what());
+    stop();
+  }
+
+  const std::shared_ptr<Device> device_;
+  const std::shared_ptr<Pulse> pulse_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Entry> entries_;
+  uint64_t marks_ = 0;
+  bool stopped_ = false;
+};
+
+Timeline::Timeline(std::shared_ptr<Device> device, std::shared_ptr<Pulse> pulse)
+    : shared_(std::make_shared<Shared>(std::move(device), std::move(pulse))) {
+  if (!synchronous()) thread_.start("kvxferd-events", [shared = shared_] { shared->run(); });
+}
+
+bool Timeline::synchronous() const { return shared_->synchronous; }
+
+std::optional<uint64_t> Timeline::mark(Stream stream) { return shared_->mark(stream); }
+
+void Timeline::begin_step(uint64_t step) {
+  Shared& shared = *shared_;
+  ++shared.steps_begun;
+  shared.then([&shared, step] { shared.publish(shared.phases.begin(step)); });
+}
+
+std::optional<uint64_t> Timeline::end_step(Stream stream, uint64_t step) {
+  Shared& shared = *shared_;
+  const auto mark = shared.mark(stream);
+  shared.then([&shared, step] { shared.publish(shared.phases.end(step)); });
+  return mark;
+}
+
+void Timeline::layer_written(Stream stream, std::shared_ptr<Signaller> signaller, uint32_t layer) {
+  shared_->hint(stream, [signaller = std::move(signaller), layer] { signaller->signal(layer); });
+}
+
+void Timeline::attention(Stream stream, uint64_t step, uint32_t layer, bool starts) {
+  if (step == 0 || layer >= kLayersMax) throw std::invalid_argument("no such step or layer");
+  Shared& shared = *shared_;
+  shared.hint(stream, [&shared, step, layer, starts] {
+    Phases& phases = shared.phases;
+    shared.publish(starts ? phases.attention_start(step, layer)
+                          : phases.attention_end(step, layer));
+  });
+}
+
+void Timeline::barrier(int queue, uint64_t attachment, uint64_t runs) {
+  Shared& shared = *shared_;
+  shared.then([&shared, begun = shared.steps_begun.load(), queue, attachment, runs] {
+    if (shared.steps_begun == begun) send_barrier(queue, attachment, runs);
+  });
+}
+
+bool Timeline::close(int64_t timeout_ns) {
+  if (thread_.inherited()) return true;
+  shared_->stop();
+  return thread_.join(timeout_ns);
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,47 @@
+// Tells the daemon what the engine has done, at the moment when its device has done it.
+//
+// Python reaches a layer long before the device does. So each call records an event, and a thread
+// acts on the calls in order, each once its event is reached. No call waits for the device, and
+// none fails with it: a fault goes to the pulse, and from then on nothing is reached.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "base/pulse.h"
+#include "devices/device.h"
+#include "engine/background.h"
+#include "signals/client.h"
+
+namespace kvxferd {
+
+class Timeline {
+ public:
+  Timeline(std::shared_ptr<Device> device, std::shared_ptr<Pulse> pulse);
+  ~Timeline() { close(0); }
+
+  bool synchronous() const;
+
+  // A number that the pulse passes when all that is queued on the stream now is done: 0 if that is
+  // so already, and none if the stream is being captured.
+  std::optional<uint64_t> mark(Stream stream);
+
+  void begin_step(uint64_t step);
+  // Returns its mark.
+  std::optional<uint64_t> end_step(Stream stream, uint64_t step);
+  // From the first call on, only this timeline may use the signaller.
+  void layer_written(Stream stream, std::shared_ptr<Signaller> signaller, uint32_t layer);
+  void attention(Stream stream, uint64_t step, uint32_t layer, bool starts);
+  // Sends a barrier when the steps so far are done, unless another has begun by then.
+  void barrier(int queue, uint64_t attachment, uint64_t runs);
+
+  bool close(int64_t timeout_ns);
+
+ private:
+  class Shared;
+
+  const std::shared_ptr<Shared> shared_;
+  Background thread_;
+};
+
+}  // namespace kvxferd

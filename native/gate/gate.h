@@ -1,0 +1,83 @@
+// When one rank's gated copies may run. Pure: no thread, lock or clock.
+//
+// An idle rank's gate is open. Within a step it is open only for a layer's window, which begins
+// with that layer's attention and ends with it, with the next layer's, or when its bytes are spent.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "base/pulse.h"
+
+namespace kvxferd {
+
+inline constexpr int64_t kNever = INT64_MAX;
+inline constexpr uint64_t kUnlimited = UINT64_MAX;
+
+// What the gate can hold back.
+enum class Traffic : uint8_t { kLoad, kSave, kSend };
+inline constexpr size_t kTrafficKinds = 3;
+
+struct GateRules {
+  std::array<bool, kTrafficKinds> gated{};
+  uint64_t window_bytes = 0;  // 0: no limit
+  uint32_t prefetch_layers = 0;
+  double prefetch_share = 1;
+  int64_t stagger_ns = 0;
+  int64_t deadline_ns = 0;
+
+  // How much of a layer a load may bring once attention has begun in `layers_reached` layers.
+  uint64_t prefetch_bytes(uint32_t layer, uint32_t layers_reached, uint64_t layer_bytes) const {
+    if (layer < layers_reached) return layer_bytes;
+    return layer - layers_reached < prefetch_layers ? layer_bytes * prefetch_share : 0;
+  }
+};
+
+class Gate {
+ public:
+  explicit Gate(const GateRules& rules) : rules_(rules) {}
+
+  // This rank is number `seat` of the `seats` whose windows are staggered.
+  void seat(uint32_t seat, uint32_t seats) {
+    seat_ = seat;
+    seats_ = std::max(seats, 1u);
+  }
+
+  void observe(const Phase& phase) {
+    if (phase.step != phase_.step) layers_reached_ = 0;
+    phase_ = phase;
+    if (phase.activity != Activity::kAttention) return;
+    layers_reached_ = std::max(layers_reached_, phase.layer + 1);
+    // The order rotates, so that no rank is always the last.
+    opens_ns_ = phase.at_ns + (seat_ + phase.layer) % seats_ * rules_.stagger_ns;
+    room_ = rules_.window_bytes > 0 ? rules_.window_bytes : kUnlimited;
+  }
+
+  uint64_t room(int64_t now) const {
+    if (idle()) return kUnlimited;
+    return phase_.activity == Activity::kAttention && now >= opens_ns_ ? room_ : 0;
+  }
+  void spend(uint64_t bytes) { room_ -= std::min(room_, bytes); }
+  // When there will be room without another phase.
+  int64_t opens_after(int64_t now) const {
+    return phase_.activity == Activity::kAttention && opens_ns_ > now ? opens_ns_ : kNever;
+  }
+
+  const GateRules& rules() const { return rules_; }
+  const Phase& phase() const { return phase_; }
+  bool idle() const { return phase_.activity == Activity::kIdle; }
+  uint32_t layers_reached() const { return layers_reached_; }  // in this step
+  int64_t last_window_ns() const { return opens_ns_; }
+
+ private:
+  const GateRules rules_;
+  uint32_t seat_ = 0;
+  uint32_t seats_ = 1;
+  Phase phase_{};
+  uint32_t layers_reached_ = 0;
+  int64_t opens_ns_ = 0;
+  uint64_t room_ = 0;
+};
+
+}  // namespace kvxferd

@@ -1,0 +1,63 @@
+// Applies one rank's gate to its copies, and keeps the streams that wait at it.
+//
+// The gate is a matter of timing only: whatever the engine is blocked on passes, and so does
+// whatever has waited for the deadline. Everything here needs the hub's lock.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "gate/gate.h"
+#include "transfer/hub.h"
+
+namespace kvxferd {
+
+class Outbound;
+
+// One layer of one transfer, at the gate.
+struct Wait {
+  int64_t since_ns = 0;
+  bool begun = false;  // some of its bytes have passed
+  bool late = false;
+};
+
+class Gatekeeper {
+ public:
+  Gatekeeper(Hub& hub, uint64_t resident, std::shared_ptr<Pulse> pulse, const GateRules& rules)
+      : gate(rules), hub_(hub), resident_(resident), pulse_(std::move(pulse)) {}
+
+  bool gates(Traffic traffic) const { return gate.rules().gated[static_cast<size_t>(traffic)]; }
+  int64_t deadline_ns(int64_t since_ns) const { return since_ns + gate.rules().deadline_ns; }
+
+  // Brings the gate up to date with the engine.
+  void refresh();
+  // How many of the layer's bytes may go now. The caller spends what it takes.
+  uint64_t allow(Traffic traffic, Wait& wait, bool awaited, int64_t now);
+  void count_late(Traffic traffic, Wait& wait);
+
+  // Resumes the stream when there is room, when the engine waits for it, or at `until_ns`.
+  void park(std::shared_ptr<Outbound> stream, int64_t until_ns, Wakeups& wakeups);
+  bool has_parked() const { return !parked_.empty(); }
+  // Returns when to call again.
+  int64_t review(int64_t now, Wakeups& wakeups);
+  void clear() { parked_.clear(); }
+
+  Gate gate;
+
+ private:
+  struct Parked {
+    std::shared_ptr<Outbound> stream;
+    int64_t until_ns;
+  };
+
+  void trace(const Phase& next);
+
+  Hub& hub_;
+  const uint64_t resident_;
+  const std::shared_ptr<Pulse> pulse_;
+  uint64_t next_phase_ = 0;
+  int64_t step_began_ns_ = 0;
+  std::vector<Parked> parked_;
+};
+
+}  // namespace kvxferd

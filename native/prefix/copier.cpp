@@ -1,0 +1,134 @@
+#include "prefix/copier.h"
+
+namespace kvxferd {
+
+void Copier::save(uint64_t id, const std::shared_ptr<Outbound>& stream, Plan plan, Shelf shelf) {
+  const Pool& pool = *resident_->pool;
+  plan.check(pool);
+  bool fits = shelf.layers() == pool.layers() && shelf.planes() == pool.planes();
+  for (uint32_t i = 0; fits && i < pool.planes(); ++i) fits = plan.bytes(i) == shelf.bytes(i);
+  if (!fits) throw std::invalid_argument("a save does not fit its place in the prefix pool");
+  const uint64_t bytes = shelf.bytes_per_layer() * shelf.layers();
+  auto save = std::make_shared<Save>(Save{std::move(shelf), bytes});
+  {
+    std::lock_guard lock(resident_->hub->mutex);
+    saves_[id] = std::move(save);
+  }
+  stream->start(shared_from_this(), id, 0, std::move(plan));
+}
+
+void Copier::forget_save(uint64_t id) {
+  decltype(saves_)::node_type freed_after_the_unlock;
+  std::lock_guard lock(resident_->hub->mutex);
+  freed_after_the_unlock = saves_.extract(id);
+}
+
+void Copier::load(std::shared_ptr<Inbound> stream, Shelf shelf) {
+  auto load = std::make_shared<Load>(std::move(stream), std::move(shelf), now_ns());
+  Wakeups wakeups;
+  std::lock_guard lock(resident_->hub->mutex);
+  loads_.push_back(std::move(load));
+  wakeups.add(resident_->pulse);
+}
+
+void Copier::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
+  ready_saves_.push_back(std::move(stream));
+  wakeups.add(resident_->pulse);
+}
+
+void Copier::clear() {
+  saves_.clear();
+  ready_saves_.clear();
+  loads_.clear();
+  pending_.load.reset();
+}
+
+bool Copier::turn(int64_t& due_ns) {
+  const bool loaded = load_turn(due_ns);
+  const bool saved = !(loaded && pending_.awaited) && save_turn();
+  if (loaded || saved) moved_ns.store(now_ns(), std::memory_order_relaxed);
+  return loaded || saved;
+}
+
+bool Copier::load_turn(int64_t& due_ns) {
+  if (!pending_.load && !choose_load(due_ns)) return false;
+  if (now_ns() < pending_.due_ns) {
+    due_ns = std::min(due_ns, pending_.due_ns);
+    return false;
+  }
+  if (!pending_.load->stream().deliver(pending_.delivery, scratch_, resident_->pulse)) return false;
+  pending_.load.reset();
+  return true;
+}
+
+// A load that the engine is blocked on comes first. The others take turns.
+bool Copier::choose_load(int64_t& due_ns) {
+  Hub& hub = *resident_->hub;
+  std::unique_lock lock(hub.mutex);
+  std::erase_if(loads_, [](auto& load) { return load->all_chosen() || load->stream().closed(); });
+  if (loads_.empty()) return false;
+  const int64_t now = now_ns();
+  const uint64_t bytes_max = hub.load_rate.frame_bytes(kCopyBytesMax);
+  const auto awaited = std::ranges::find_if(loads_, &Load::awaited);
+  for (auto it = awaited == loads_.end() ? loads_.begin() : awaited; it != loads_.end(); ++it) {
+    const uint64_t bytes =
+        (*it)->choose(resident_->keeper, bytes_max, pending_.pieces, now, due_ns);
+    if (bytes == 0) continue;
+    pending_.load = *it;
+    pending_.awaited = it == awaited;
+    pending_.due_ns = hub.load_rate.reserve(bytes, now);
+    if (!pending_.awaited) {
+      loads_.erase(it);
+      loads_.push_back(pending_.load);
+    }
+    break;
+  }
+  lock.unlock();
+  if (!pending_.load) return false;
+  const Shelf& shelf = pending_.load->shelf();
+  pending_.runs.clear();
+  for (const Piece& piece : pending_.pieces) shelf.locate(piece, pending_.runs);
+  pending_.delivery = {.origin = Origin::kPrefixPool,
+                       .link = 1,
+                       .attempt = 1,
+                       .pieces = pending_.pieces,
+                       .source = shelf.data(),
+                       .source_runs = pending_.runs,
+                       .sender_cell = nullptr};
+  return true;
+}
+
+bool Copier::save_turn() {
+  Hub& hub = *resident_->hub;
+  std::shared_ptr<Outbound> stream;
+  std::shared_ptr<Save> save;
+  const int64_t began_ns = now_ns();
+  {
+    Wakeups wakeups;
+    std::lock_guard lock(hub.mutex);
+    do {
+      if (ready_saves_.empty()) return false;
+      stream = std::move(ready_saves_.front());
+      ready_saves_.pop_front();
+    } while (!stream->claim(draft_, kCopyBytesMax, began_ns, wakeups));
+    save = saves_.at(draft_.header.transfer);  // forgotten only once its stream is closed
+  }
+  runs_.clear();
+  for (const Piece& piece : draft_.kv.pieces) save->shelf.locate(piece, runs_);
+  const bool owned =
+      draft_.read([&] { scatter(save->shelf.data(), runs_, draft_.source, draft_.kv.runs); });
+
+  const int64_t now = now_ns();
+  Wakeups wakeups;
+  std::lock_guard lock(hub.mutex);
+  stream->finish_read(draft_, now, wakeups);
+  if (!owned) return true;
+  hub.stats.saved_bytes += draft_.kv.bytes;
+  hub.trace.add(SpanKind::kSave, resident_->id, draft_.kv.pieces, began_ns, now);
+  save->missing_bytes -= draft_.kv.bytes;
+  if (save->missing_bytes == 0)
+    hub.report({EventKind::kSaved, draft_.header.transfer, {}}, wakeups);
+  return true;
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,70 @@
+// One rank's copies to and from the prefix pool.
+//
+// A save is an outbound stream whose outlet this is, and a load is an inbound stream that this
+// feeds. So both are fenced, staged and counted as transfers between daemons are.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <unordered_map>
+
+#include "prefix/load.h"
+#include "transfer/outbound.h"
+
+namespace kvxferd {
+
+class Copier final : public Outlet, public std::enable_shared_from_this<Copier> {
+ public:
+  explicit Copier(std::shared_ptr<Resident> resident) : resident_(std::move(resident)) {}
+
+  // From Python. Closing the stream fences the shelf too. A save reports kSaved under its `id`.
+  void save(uint64_t id, const std::shared_ptr<Outbound>& stream, Plan plan, Shelf shelf);
+  void forget_save(uint64_t id);
+  void load(std::shared_ptr<Inbound> stream, Shelf shelf);
+
+  // For the rank's thread. Makes a copy or two and returns true, or lowers `due_ns` to when it may
+  // have one to make.
+  bool turn(int64_t& due_ns);
+
+  // The rest needs the hub's lock.
+
+  void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) override;
+  uint64_t frame_bytes_max() const override { return kCopyBytesMax; }
+  bool has_loads() const { return !loads_.empty(); }
+  void clear();
+
+ private:
+  // Small enough that a window's end, or a layer that the engine waits for, is soon noticed.
+  static constexpr uint64_t kCopyBytesMax = 1 << 20;
+
+  struct Save {
+    Shelf shelf;
+    uint64_t missing_bytes;
+  };
+  // Chosen bytes of a load, until the rate limit and the ring have let them go.
+  struct Pending {
+    std::shared_ptr<Load> load;
+    bool awaited;
+    int64_t due_ns;
+    std::vector<Piece> pieces;
+    std::vector<Run> runs;
+    Delivery delivery;
+  };
+
+  bool choose_load(int64_t& due_ns);
+  bool load_turn(int64_t& due_ns);
+  bool save_turn();
+
+  const std::shared_ptr<Resident> resident_;
+  std::unordered_map<uint64_t, std::shared_ptr<Save>> saves_;
+  std::deque<std::shared_ptr<Outbound>> ready_saves_;
+  std::deque<std::shared_ptr<Load>> loads_;
+
+  // The rank's thread only.
+  Pending pending_{};
+  Draft draft_;
+  std::vector<Run> runs_;
+  Selection scratch_;
+};
+
+}  // namespace kvxferd

@@ -1,0 +1,70 @@
+#include "prefix/load.h"
+
+namespace kvxferd {
+
+Load::Load(std::shared_ptr<Inbound> stream, Shelf shelf, int64_t now)
+    : stream_(std::move(stream)),
+      shelf_(std::move(shelf)),
+      layer_bytes_(shelf_.bytes_per_layer()),
+      opened_ns_(now),
+      layers_(shelf_.layers()) {}
+
+uint64_t Load::choose(Gatekeeper& keeper, uint64_t bytes_max, std::vector<Piece>& pieces,
+                      int64_t now, int64_t& due_ns) {
+  const bool gated = keeper.gates(Traffic::kLoad);
+  layers_reached_ = std::max(layers_reached_, keeper.gate.layers_reached());
+  // The first layer is always asked, for its deadline.
+  const uint64_t horizon = uint64_t{layers_reached_} + keeper.gate.rules().prefetch_layers;
+  const uint64_t end = std::min<uint64_t>(std::max<uint64_t>(horizon, first_ + 1), layers_.size());
+  for (uint32_t layer = first_; layer < end; ++layer) {
+    uint64_t bytes = std::min(layer_bytes_ - layers_[layer].chosen, bytes_max);
+    if (bytes > 0 && gated) bytes = std::min(bytes, allowance(keeper, layer, now, due_ns));
+    if (bytes == 0) continue;
+    if (gated) keeper.gate.spend(bytes);
+    cut(layer, bytes, pieces);
+    while (!all_chosen() && layers_[first_].chosen == layer_bytes_) ++first_;
+    return bytes;
+  }
+  return 0;
+}
+
+uint64_t Load::allowance(Gatekeeper& keeper, uint32_t index, int64_t now, int64_t& due_ns) {
+  const Gate& gate = keeper.gate;
+  auto& [chosen, wait] = layers_[index];
+  const bool awaited = index < stream_->awaited_layers();
+  uint64_t target = layer_bytes_;
+  if (!awaited && !gate.idle() && !wait.late) {
+    target = gate.rules().prefetch_bytes(index, layers_reached_, layer_bytes_);
+  }
+  if (target <= chosen) {
+    // Its turn has not come, and will not unless windows keep opening.
+    const int64_t quiet_since = std::max(opened_ns_, gate.last_window_ns());
+    if (now < keeper.deadline_ns(quiet_since)) {
+      due_ns = std::min(due_ns, keeper.deadline_ns(quiet_since));
+      return 0;
+    }
+    if (wait.since_ns == 0) wait.since_ns = quiet_since;
+    keeper.count_late(Traffic::kLoad, wait);
+  }
+  if (wait.since_ns == 0) wait.since_ns = now;
+  const uint64_t room = keeper.allow(Traffic::kLoad, wait, awaited, now);
+  if (room == 0) {
+    due_ns = std::min({due_ns, keeper.deadline_ns(wait.since_ns), gate.opens_after(now)});
+  }
+  return wait.late ? room : std::min(room, target - chosen);
+}
+
+void Load::cut(uint32_t layer, uint64_t bytes, std::vector<Piece>& pieces) {
+  pieces.clear();
+  uint64_t from = layers_[layer].chosen;
+  layers_[layer].chosen += bytes;
+  for (uint16_t plane = 0; bytes > 0; ++plane) {
+    const uint64_t skipped = std::min(from, shelf_.bytes(plane));
+    const uint32_t length = std::min(shelf_.bytes(plane) - skipped, bytes);
+    if (length > 0) pieces.push_back({static_cast<uint16_t>(layer), plane, length, skipped});
+    from -= skipped;
+    bytes -= length;
+  }
+}
+
+}  // namespace kvxferd

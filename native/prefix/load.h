@@ -1,0 +1,46 @@
+// Which bytes of a load go next. Everything here needs the hub's lock.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "gate/gatekeeper.h"
+#include "prefix/shelf.h"
+#include "transfer/inbound.h"
+
+namespace kvxferd {
+
+class Load {
+ public:
+  Load(std::shared_ptr<Inbound> stream, Shelf shelf, int64_t now);
+
+  Inbound& stream() const { return *stream_; }
+  const Shelf& shelf() const { return shelf_; }
+  bool all_chosen() const { return first_ == layers_.size(); }
+  // Whether the engine is blocked on bytes that have yet to be chosen.
+  bool awaited() const { return !all_chosen() && first_ < stream_->awaited_layers(); }
+
+  // Chooses up to `bytes_max` of one layer and returns how many. If the gate lets none pass, lowers
+  // `due_ns` to when it may.
+  uint64_t choose(Gatekeeper& keeper, uint64_t bytes_max, std::vector<Piece>& pieces, int64_t now,
+                  int64_t& due_ns);
+
+ private:
+  struct Layer {
+    uint64_t chosen = 0;  // counted through its planes
+    Wait wait;
+  };
+
+  uint64_t allowance(Gatekeeper& keeper, uint32_t layer, int64_t now, int64_t& due_ns);
+  void cut(uint32_t layer, uint64_t bytes, std::vector<Piece>& pieces);
+
+  const std::shared_ptr<Inbound> stream_;
+  const Shelf shelf_;
+  const uint64_t layer_bytes_;
+  const int64_t opened_ns_;
+  std::vector<Layer> layers_;
+  uint32_t first_ = 0;           // the layers before it are chosen whole
+  uint32_t layers_reached_ = 0;  // by any step since the load began
+};
+
+}  // namespace kvxferd

@@ -1,0 +1,97 @@
+#include "resident/scheduler.h"
+
+#include <sys/prctl.h>
+
+namespace kvxferd {
+namespace {
+
+constexpr int64_t kSleepNsMax = 60'000'000'000;
+
+}  // namespace
+
+Scheduler::Scheduler(std::shared_ptr<Resident> resident)
+    : resident_(std::move(resident)), copier_(std::make_shared<Copier>(resident_)) {
+  thread_ = start_thread("kvxferd-rank", [this] { run(); });
+}
+
+void Scheduler::close() {
+  if (stopping_.exchange(true)) return;
+  resident_->pulse->doorbell().ring_loudly();
+  thread_.join();
+  Wakeups wakeups;
+  std::lock_guard lock(resident_->hub->mutex);
+  copier_->clear();
+  resident_->keeper.clear();
+  if (resident_->gathers) resident_->gathers->clear();
+  if (resident_->scatters) resident_->scatters->clear(wakeups);
+}
+
+void Scheduler::seat(uint32_t seat, uint32_t seats) {
+  std::lock_guard lock(resident_->hub->mutex);
+  resident_->keeper.gate.seat(seat, seats);
+}
+
+void Scheduler::watch(uint64_t mark) {
+  {
+    std::lock_guard lock(resident_->hub->mutex);
+    watched_mark_ = mark;
+  }
+  wake();
+}
+
+std::optional<std::string> Scheduler::problem(int64_t patience_ns,
+                                              int64_t brief_patience_ns) const {
+  if (auto fault = resident_->pulse->fault()) return fault;
+  if (!resident_->gathers) return std::nullopt;
+  const int64_t now = now_ns();
+  std::lock_guard lock(resident_->hub->mutex);
+  const int64_t out = resident_->gathers->slots.silence_ns(now);
+  const int64_t in = resident_->scatters->slots.silence_ns(now);
+  if (out < patience_ns &&
+      in < (resident_->scatters->holds_up_a_lane() ? brief_patience_ns : patience_ns)) {
+    return std::nullopt;
+  }
+  return "no device copy has finished for " + std::to_string(std::max(in, out) / 1'000'000) + " ms";
+}
+
+std::array<uint64_t, 3> Scheduler::ring_bytes() const {
+  if (!resident_->gathers) return {};
+  std::lock_guard lock(resident_->hub->mutex);
+  const Slots &out = resident_->gathers->slots, &in = resident_->scatters->slots;
+  const uint64_t each = out.bytes_each();
+  return {out.used() * each, in.used() * each, out.count() * each};
+}
+
+void Scheduler::run() {
+  prctl(PR_SET_TIMERSLACK, 1000);  // a stagger may be shorter than the default 50 us
+  Doorbell& doorbell = resident_->pulse->doorbell();
+  for (uint32_t seen = doorbell.rings(); !stopping_; seen = doorbell.rings()) {
+    int64_t due = review();
+    if (copier_->turn(due)) continue;
+    if (const int64_t left = due - now_ns(); left > 0) {
+      doorbell.wait(seen, std::min(left, kSleepNsMax));
+    }
+  }
+}
+
+// Returns when there is something to do even if nobody rings.
+int64_t Scheduler::review() {
+  Resident& resident = *resident_;
+  Hub& hub = *resident.hub;
+  Wakeups wakeups;
+  std::lock_guard lock(hub.mutex);
+  // The engine wakes us for a phase only while that matters. Say so before reading the phases.
+  resident.pulse->listen(resident.keeper.has_parked() || copier_->has_loads() || hub.trace.on());
+  resident.keeper.refresh();
+  const int64_t now = now_ns();
+  int64_t due = resident.keeper.review(now, wakeups);
+  if (resident.gathers) due = std::min(due, resident.gathers->collect(now, wakeups));
+  if (resident.scatters) resident.scatters->collect(now, wakeups);
+  if (watched_mark_ != 0 && resident.pulse->marks_passed() >= watched_mark_) {
+    watched_mark_ = 0;
+    hub.report({EventKind::kPassed, resident.id, {}}, wakeups);
+  }
+  return due;
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,47 @@
+// The daemon's thread for one rank. It follows the device's progress, opens the gate, takes over
+// what the mover has finished, and makes the copies to and from the prefix pool.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "prefix/copier.h"
+#include "resident/resident.h"
+
+namespace kvxferd {
+
+class Scheduler {
+ public:
+  explicit Scheduler(std::shared_ptr<Resident> resident);
+  ~Scheduler() { close(); }
+
+  // Call when the rank's streams are closed.
+  void close();
+  void wake() { resident_->pulse->wake(); }
+
+  Copier& copier() { return *copier_; }
+  void seat(uint32_t seat, uint32_t seats);
+  // Asks for one kPassed event, when the device has passed this mark.
+  void watch(uint64_t mark);
+
+  // Why the rank's transfers cannot go on: its device has failed, or its mover has finished nothing
+  // for `patience_ns`, or for `brief_patience_ns` while that holds up other ranks.
+  std::optional<std::string> problem(int64_t patience_ns, int64_t brief_patience_ns) const;
+  // Ring bytes in use towards the host and towards the device, and what each direction has.
+  std::array<uint64_t, 3> ring_bytes() const;
+
+ private:
+  void run();
+  int64_t review();
+
+  const std::shared_ptr<Resident> resident_;
+  const std::shared_ptr<Copier> copier_;
+  uint64_t watched_mark_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace kvxferd

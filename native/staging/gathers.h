@@ -1,0 +1,69 @@
+// Brings the frames of a staged rank's sends and saves from its device into the ring.
+//
+// A slot holds one frame of final bytes, and waits only for its outlet, never for another frame or
+// layer. So interleaved requests cannot deadlock. An outlet may be owed only a few frames, and when
+// slots run out, those that a slow outlet has left lying are taken back and fetched again later.
+// So it delays only itself. Everything here needs the hub's lock.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "staging/slots.h"
+#include "transfer/hub.h"
+#include "transfer/outlet.h"
+#include "transfer/plan.h"
+
+namespace kvxferd {
+
+// One frame's KV on its way through the ring.
+struct Fetch {
+  Selection kv;
+  std::shared_ptr<Outlet> outlet;
+  std::weak_ptr<Outbound> stream;
+  std::optional<uint32_t> slot;  // none once it has been taken back
+  int64_t lying_since_ns = 0;    // 0 while the mover or the outlet works on it
+};
+
+class Gathers {
+ public:
+  Gathers(Hub& hub, uint64_t resident, std::shared_ptr<Ring> ring, std::shared_ptr<Sleeper> thread);
+
+  // The stream has bytes to fetch.
+  void request(std::shared_ptr<Outbound> stream, const std::shared_ptr<Outlet>& outlet, int64_t now,
+               Wakeups& wakeups);
+  // The outlet has had this frame, or never will.
+  void release(Fetch& fetch, int64_t now, Wakeups& wakeups);
+  // Hands over what the mover has finished. Returns when to call again.
+  int64_t collect(int64_t now, Wakeups& wakeups);
+  void clear() {
+    customers_.clear();
+    by_slot_.clear();
+  }
+
+  Slots slots;
+
+ private:
+  struct Customer {
+    std::deque<std::shared_ptr<Outbound>> streams;
+    uint32_t owed = 0;  // fetches that it has not released
+    uint64_t served_at = 0;
+  };
+  using Customers = std::map<std::shared_ptr<Outlet>, Customer>;
+
+  Customers::iterator next_customer();
+  void serve(int64_t now, Wakeups& wakeups);
+  int64_t take_back(int64_t now);
+
+  Hub& hub_;
+  const uint64_t resident_;
+  const std::shared_ptr<Sleeper> thread_;  // which calls collect()
+  Customers customers_;
+  std::vector<std::shared_ptr<Fetch>> by_slot_;
+  uint64_t turn_ = 0;
+  bool short_of_slots_ = false;
+};
+
+}  // namespace kvxferd

@@ -1,0 +1,25 @@
+// Where an outbound stream's bytes go: a link to another daemon, or the prefix pool.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "base/wakeups.h"
+
+namespace kvxferd {
+
+class Outbound;
+
+class Outlet {
+ public:
+  virtual ~Outlet() = default;
+
+  // Both need the hub's lock. Streams with bytes to give take turns, a frame each.
+  virtual void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) = 0;
+  virtual uint64_t frame_bytes_max() const = 0;
+
+  // When it last took bytes.
+  std::atomic<int64_t> moved_ns = 0;
+};
+
+}  // namespace kvxferd
