@@ -1,4 +1,4 @@
-"""`kvxferd demo`: a real model, prefilled in one process and decoded in another."""
+"""`kvxferd demo`: a real model, prefilled in one process and decoded in another, twice."""
 
 import contextlib
 import importlib.util
@@ -11,15 +11,22 @@ from kvxferd._cli.child import Child
 from kvxferd._cli.launch import ChildError, LocalDaemon
 from kvxferd._cli.main import CommandError
 
-_PROMPT = (
+_NOTE = (
     "Read the note and answer the question.\n\n"
     "The lighthouse on Marrow Point was built in 1871 from grey granite. Its lamp burned whale oil "
     "at first, then paraffin, and has run on electricity since 1932. The tower is 34 metres tall, "
     "and its light can be seen from 19 nautical miles away. Three keepers lived there with their "
     "families until the light was automated in 1988. Today the keepers' cottages hold a small "
     "museum, which is open from April to October.\n\n"
-    "Question: What is the lighthouse built from, and how tall is it?"
 )
+_PROMPTS = [
+    f"{_NOTE}Question: What is the lighthouse built from, and how tall is it?",
+    f"{_NOTE}Question: When is the museum open?",
+]
+_SEQUEL = " Answer in one short sentence."  # makes a second prompt out of the user's
+_POOL_BYTES = 256 << 20
+_RANKS = "kvxferd._cli.demo_ranks"
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 _BAR_WIDTH = 48
 
 
@@ -34,50 +41,61 @@ def run_demo(model: str, prompt: str | None, new_tokens: int) -> None:
             "`pip install '.[transformers]'`"
         )
     try:
-        _run(model, prompt or _PROMPT, new_tokens)
+        _run(model, [prompt, prompt + _SEQUEL] if prompt else _PROMPTS, new_tokens)
     except ChildError as error:
         raise CommandError(f"with model {model!r}: {error}") from None
 
 
-def _run(model: str, prompt: str, new_tokens: int) -> None:
+def _run(model: str, prompts: list[str], new_tokens: int) -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvxferd-")))
-        _say("[1/5] Starting two daemons that talk over TCP")
-        near, far = (
-            stack.enter_context(LocalDaemon(folder, name, transport="tcp"))
-            for name in ("prefill", "decode")
+        _say("[1/6] Starting two daemons that talk over TCP")
+        near = stack.enter_context(
+            LocalDaemon(folder, "prefill", transport="tcp", pool={"host_bytes": _POOL_BYTES})
         )
-        _say(f"[2/5] Loading {model} in two processes (the first run downloads it)")
-        ranks, quiet = "kvxferd._cli.demo_ranks", {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        prefill = stack.enter_context(
-            Child(f"{ranks}:Prefill", near.socket, model, prompt, new_tokens)
-        )
-        decode = stack.enter_context(
-            Child(f"{ranks}:Decode", far.socket, model, prompt, new_tokens, env=quiet)
-        )
-        prefill.result()
-        decode.result()
+        far = stack.enter_context(LocalDaemon(folder, "decode", transport="tcp"))
+        _say(f"[2/6] Loading {model} in two processes (the first run downloads it)")
+        job = model, prompts, new_tokens
+        with Child(f"{_RANKS}:Prefill", near.socket, *job) as prefill:
+            decode = stack.enter_context(Child(f"{_RANKS}:Decode", far.socket, *job, env=_QUIET))
+            prefill.result()
+            decode.result()
+            size = prefill.call("describe", 0)
+            _say(
+                f"[3/6] Prefilling {size['tokens']} tokens: {size['bytes'] / 2**20:.1f} MiB of KV "
+                f"goes from {near.address} in {size['layers']} layers\n"
+            )
+            decode.call("ask", 0, near.address)
+            decode.start("watch")
+            first = prefill.call("run", 0)
+            _say(_timeline(first, decode.result()))
+            _say("\n[4/6] Decoding in the other process\n")
+            answers = [_answer(decode)]
 
-        size = prefill.call("describe")
-        _say(
-            f"[3/5] Prefilling {size['tokens']} tokens: {size['bytes'] / 2**20:.1f} MiB of KV goes "
-            f"from {near.address} in {size['layers']} layers\n"
-        )
-        decode.call("ask", near.address)
-        decode.start("watch")
-        computed = prefill.call("run")
-        _say(_timeline(computed, decode.result()))
+        _say("\n[5/6] Killing the prefill process, and giving a new one a second prompt")
+        with Child(f"{_RANKS}:Prefill", near.socket, *job, env=_QUIET) as prefill:
+            prefill.result()
+            decode.call("ask", 1, near.address)
+            second = prefill.call("run", 1)
+            _say(
+                f"      {second['reused']} of its {prefill.call('describe', 1)['tokens']} tokens "
+                f"came from the daemon's prefix pool. Prefill took "
+                f"{(second['ended'] - second['began']) * 1e3:.0f} ms.\n"
+            )
+            answers.append(_answer(decode))
 
-        _say("\n[4/5] Decoding in the other process\n")
-        answer = decode.call("answer")
-        text = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in answer["text"])
-        _say(textwrap.indent(text.strip(), "      "))
+        _say("\n[6/6] Running both prompts in a single process, without kvxferd")
+        for index, tokens in enumerate(answers):
+            if tokens != (alone := decode.call("answer_alone", index)):
+                raise CommandError(f"the tokens differ: {tokens} here, {alone} in one process")
+    _say(f"      All {sum(map(len, answers))} tokens equal the single-process run's.")
 
-        _say("\n[5/5] Running the same prompt in a single process, without kvxferd")
-        alone = decode.call("answer_alone")
-    if answer["tokens"] != alone:
-        raise CommandError(f"the tokens differ: {answer['tokens']} here, {alone} in one process")
-    _say(f"      All {len(alone)} tokens equal the single-process run's.")
+
+def _answer(decode: Child) -> list[int]:
+    answer = decode.call("answer")
+    text = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in answer["text"])
+    _say(textwrap.indent(text.strip(), "      "))
+    return list(answer["tokens"])
 
 
 def _timeline(computed: dict[str, Any], arrived: list[float]) -> str:

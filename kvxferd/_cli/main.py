@@ -1,11 +1,15 @@
 """Parses the command line. Each command imports what it needs only when it runs."""
 
 import argparse
+import contextlib
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+
+from kvxferd._core import limits
+from kvxferd._core.address import DEFAULT_SOCKET
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -16,9 +20,7 @@ class CommandError(Exception):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    if (
-        options.command != "serve"
-    ):  # these stop their children and remove their files on the way out
+    if options.command != "serve":  # the others stop their children and remove their files
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
@@ -62,7 +64,35 @@ def _parser() -> argparse.ArgumentParser:
         "--repeats", type=_within(1, 1000), default=5, metavar="N", help="(default: 5)"
     )
     bench.set_defaults(run=_bench)
+
+    trace = commands.add_parser("trace", help="record a running daemon, for Perfetto and as SVG")
+    _add_daemon(trace)
+    trace.add_argument("--seconds", type=_duration, default=5.0, help="(default: 5)")
+    trace.add_argument(
+        "--out", default="kvxferd-trace", help="writes OUT.json and OUT.svg (default: %(default)s)"
+    )
+    trace.set_defaults(run=_trace)
+
+    flush = commands.add_parser("flush", help="drop a model's blocks from the prefix pool")
+    _add_daemon(flush)
+    flush.add_argument("--model", required=True, help="as its engines give it to connect()")
+    flush.set_defaults(run=_flush)
     return parser
+
+
+def _add_daemon(command: argparse.ArgumentParser) -> None:
+    where = command.add_mutually_exclusive_group()
+    where.add_argument("--socket", default=DEFAULT_SOCKET, help="(default: %(default)s)")
+    where.add_argument("--config", type=Path, metavar="FILE", help="the daemon's, for its socket")
+
+
+def _duration(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= limits.TRACE_SECONDS_MAX:
+            return float(text)
+    raise argparse.ArgumentTypeError(
+        f"give a number above 0 and up to {limits.TRACE_SECONDS_MAX}, not {text!r}"
+    )
 
 
 def _within(low: int, high: int) -> Callable[[str], int]:
@@ -96,3 +126,24 @@ def _bench(options: argparse.Namespace) -> None:
     from kvxferd._cli.bench import run_bench
 
     run_bench(options.mib, options.repeats, as_json=options.json)
+
+
+def _trace(options: argparse.Namespace) -> None:
+    from kvxferd._cli.trace import run_trace
+
+    run_trace(_socket(options), options.seconds, options.out)
+
+
+def _flush(options: argparse.Namespace) -> None:
+    from kvxferd._cli.operator import run_flush
+
+    run_flush(_socket(options), options.model)
+
+
+def _socket(options: argparse.Namespace) -> str:
+    from kvxferd._daemon.config_file import ConfigError, load_config
+
+    try:
+        return load_config(options.config).socket if options.config else str(options.socket)
+    except ConfigError as error:
+        raise CommandError(error) from None

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kvxferd import _native
-from kvxferd._devices import CPU
-from kvxferd._memory import new_shared
 from kvxferd._core import checks
 from kvxferd._core.layout import Layout, planes_of
 from kvxferd._core.party import Party
 from kvxferd._core.plan import arrange
+from kvxferd._devices import CPU
+from kvxferd._memory import new_shared
 
 if TYPE_CHECKING:
     import torch

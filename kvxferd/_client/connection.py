@@ -91,7 +91,7 @@ class Connection:
             self._thread.join(_CLOSE_SECONDS)
 
     def _attach(self) -> None:
-        wire = Wire(_dial(self._path), messages.FROM_DAEMON)
+        wire = Wire(dial(self._path), messages.FROM_DAEMON)
         try:
             attached = self._greet(wire)
             with self._lock:
@@ -219,7 +219,7 @@ def _wait(watched: list[tuple[int, int]], seconds: float) -> list[int]:
     return [fd for fd, _ in poll.poll(max(seconds, 0) * 1000)]
 
 
-def _dial(path: str) -> socket.socket:
+def dial(path: str) -> socket.socket:
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     sock.settimeout(_HANDSHAKE_SECONDS)
     try:

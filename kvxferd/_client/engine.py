@@ -12,7 +12,7 @@ from kvxferd._client.session import Session
 from kvxferd._client.step import Step
 from kvxferd._client.transfer import Send, Transfer
 from kvxferd._core import checks, limits, messages
-from kvxferd._core.address import Address
+from kvxferd._core.address import DEFAULT_SOCKET, Address
 from kvxferd._core.layout import Layout, Rank, blocks_for, stage_layers
 from kvxferd._core.party import Party
 
@@ -20,7 +20,7 @@ _SINGLE_RANK = Rank()
 
 
 def connect(
-    socket: str | os.PathLike[str] = "/run/kvxferd/kvxferd.sock",
+    socket: str | os.PathLike[str] = DEFAULT_SOCKET,
     *,
     model: str,
     rank: Rank | None = _SINGLE_RANK,
@@ -35,7 +35,7 @@ def connect(
     on a daemon. `signals` says who reports written layers: "client" (`Step.layer_written`),
     "external" (the engine's own code, to the queue that the daemon's config or `queue_key` names)
     or "counters" (the engine's own code, in the shared memory that ends in `counter_suffix`).
-    With `rank=None` the connection holds no cache: it is for an engine's scheduler to call `lookup`.
+    With `rank=None` the connection holds no cache: an engine's scheduler calls `lookup` on it.
 
     Raises DaemonError if no daemon answers, and ValueError if the rank or its queue is taken.
     """
@@ -95,8 +95,8 @@ class Engine:
     ) -> Cache:
         """Takes the engine's own tensors as the rank's KV pool: `[{"k": ..., "v": ...}, ...]`.
 
-        They may be on any one device, and be views at any offset and stride. Their KV passes through
-        a ring of pinned memory; MemoryError means that the host or the cgroup has no room for it.
+        They may be on any one device, and be views at any offset and stride. Their KV passes
+        through a ring of pinned memory. Raises MemoryError if the host or the cgroup lacks room.
         """
         cache = Registered(self._party(layout, layers), tensors, self._session.ring_bytes)
         self._session.map(cache)
@@ -270,6 +270,10 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @property
+    def _has_prefix_pool(self) -> bool:
+        return self._session.has_prefix_pool
 
     def _check_open(self) -> None:
         if self._session.closed:

@@ -45,6 +45,8 @@ class Pacer:
         os.close(self.pulse_fd)
 
     def _stop(self) -> None:
-        if self.mover is not None and not self.mover.close(_CLOSE_SECONDS):
+        if self.mover is None or self.mover.close(_CLOSE_SECONDS):
+            self.mover = None  # which unpins and unmaps the ring
+        else:
             _in_use_by_hung_copies.append(self._cache)
         self.timeline.close(0)

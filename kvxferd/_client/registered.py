@@ -43,6 +43,7 @@ class Registered(Cache):
             )
             for offset, array in zip(offsets, self._arrays, strict=True)
         ]
+        assert self._ring_bytes is not None
         ring = _native.Ring(self._fd, self._ring_bytes)
         return _native.Mover(self._device.native, board, pulse, ring, rows)
 

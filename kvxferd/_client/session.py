@@ -9,12 +9,12 @@ from kvxferd import _native
 from kvxferd._client.cache import Cache
 from kvxferd._client.connection import Connection, log, refusal
 from kvxferd._client.ledger import Ledger
-from kvxferd._memory import sealed_memfd
 from kvxferd._client.pacer import Pacer
 from kvxferd._client.prefix import Lookups
 from kvxferd._client.signals import Counters, KeyedQueue, OwnQueue, Signals
 from kvxferd._core import messages
 from kvxferd._core.errors import DaemonError, Failure, Reason
+from kvxferd._memory import sealed_memfd
 
 _MAP_SECONDS = 30.0
 
@@ -26,6 +26,7 @@ class Session:
         self.pacer: Pacer | None = None  # comes and goes with the cache
         self.address = ""
         self.ring_bytes = 0
+        self.has_prefix_pool = False
         self.closed = False
         self._mapping: futures.Future[None] | None = None
         self._connection = Connection(path, self.lock)
@@ -88,6 +89,7 @@ class Session:
     def on_attached(self, attached: messages.Attached) -> None:
         self.signals.attached(attached)
         self.address, self.ring_bytes = attached.address, attached.ring_bytes
+        self.has_prefix_pool = attached.pool_bytes > 0
         if self.cache is not None and self.pacer is not None:
             self._post_map(self.cache, self.pacer)
 
@@ -142,5 +144,6 @@ class Session:
     def _drop_cache(self) -> None:
         if self.cache is not None and self.pacer is not None:
             self.pacer.close()
+            self.ledger.mover = self.pacer.mover  # still there if the device hangs in a copy
             os.close(self.cache._fd)
             self.cache = self.pacer = None

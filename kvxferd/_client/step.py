@@ -66,7 +66,7 @@ class Step:
         if step is None:
             return
         # An exception's text may quote a prompt, so only its type travels.
-        problem = kind and f"raised {kind.__name__}"
+        problem = None if kind is None else f"raised {kind.__name__}"
         stream = 0
         try:
             stream = self._pacer.current_stream()

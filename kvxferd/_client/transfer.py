@@ -210,7 +210,7 @@ class Send(Reader):
         """Starts over: the blocks are the engine's again at once, and the receiver stays open.
 
         `extend` gives the new table, and later steps send everything again. They name the request
-        by `slot`, by default the one that it had. Saves of its blocks under that slot are cancelled.
+        by `slot`, by default the one that it had. That slot's saves of its blocks are cancelled.
         """
         slot = self._slot if slot is None else checks.integer("slot", slot, 0, limits.INT32_MAX)
         ledger = self._ledger

@@ -12,6 +12,8 @@ _FORM = re.compile(
     re.ASCII,
 )
 
+DEFAULT_SOCKET = "/run/kvxferd/kvxferd.sock"
+
 
 class Address(NamedTuple):
     host: str

@@ -28,7 +28,7 @@ Tag = Annotated[bytes, Meta(max_length=limits.TAG_BYTES_MAX)]
 Seconds = Annotated[float, Meta(ge=0, le=limits.TIMEOUT_SECONDS_MAX)]
 Table = Annotated[list[Int32], Meta(max_length=limits.TABLE_BLOCKS_MAX)]
 Keys = Annotated[bytes, Meta(max_length=limits.KEYS_MAX * limits.KEY_DIGEST_BYTES)]
-Mark = Annotated[int, Meta(ge=0, lt=1 << 63)]  # the call counts once the pulse has passed it
+Mark = Annotated[int, Meta(ge=0, lt=1 << 62)]  # the call counts once the pulse has passed it
 Versions = Annotated[tuple[Int32, ...], Meta(max_length=64)]
 Chunk = tuple[Int32, Int32, Int32]  # slot, tokens cached, tokens new
 SignalSource = Literal["client", "external", "counters"]
@@ -174,6 +174,7 @@ class Attached(Message):
     queue_key: int | None
     stall_seconds: float
     ring_bytes: int
+    pool_bytes: int
 
 
 class Mapped(Message):

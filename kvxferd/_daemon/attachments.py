@@ -19,11 +19,11 @@ from kvxferd._daemon.channel import Channel
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.operators import Operators
 from kvxferd._daemon.prefix_pool import PrefixPool
-from kvxferd._daemon.resident import Resident, populate
-from kvxferd._memory import sealed_memfd
 from kvxferd._daemon.queue_keys import queue_key, shown
 from kvxferd._daemon.receives import Receives
+from kvxferd._daemon.resident import Resident, populate
 from kvxferd._daemon.sends import Sends
+from kvxferd._memory import sealed_memfd
 
 
 class Attachments:
@@ -164,6 +164,7 @@ class Attachment:
                 key,
                 config.stall_timeout_seconds,
                 config.staging.ring_bytes,
+                self._house.pool.index.size,
             )
         )
         queue = {} if key is None else {"queue_key": shown(key)}

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from kvxferd._core import limits
-from kvxferd._core.address import Address
+from kvxferd._core.address import DEFAULT_SOCKET, Address
 from kvxferd._core.checks import brief
 
 # Turns a scalar's text into its value, or raises ValueError. YAML's own guess at the type plays no
@@ -181,7 +181,7 @@ class LogConfig:
 
 @dataclass(frozen=True)
 class Config:
-    socket: str = _key("/run/kvxferd/kvxferd.sock", _path(107))
+    socket: str = _key(DEFAULT_SOCKET, _path(107))
     listen: Address = _key(Address("127.0.0.1", 7440), Address.parse)
     advertise: Address | None = _key(None, Address.parse_dialable)
     allow_unauthenticated_peers: bool = _key(False, _boolean)

@@ -172,7 +172,7 @@ class PrefixPool:
             return _OFF
         return (
             f"only the first {len(lease.entries)} of {wanted} blocks were saved: a block takes "
-            f"{lease.scope.entry_bytes} of the pool's {self.index.size} bytes, and the rest is in use"
+            f"{lease.scope.entry_bytes} of the pool's {self.index.size} bytes"
         )
 
 

@@ -21,8 +21,8 @@ from kvxferd._daemon.sends import Sends
 
 _GREETING_SECONDS = 10.0
 _TOO_OLD = (
-    "the receiving daemon speaks protocol 1, which cannot take a registered cache's KV on one host: "
-    "upgrade it, or set transport: tcp"
+    "the receiving daemon speaks protocol 1, which cannot take a registered cache's KV on one "
+    "host: upgrade it, or set transport: tcp"
 )
 
 _Waiting = weakref.WeakKeyDictionary[_native.Outbound, tuple[int, _native.Plan]]

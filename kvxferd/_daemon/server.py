@@ -23,13 +23,13 @@ from kvxferd._daemon.attachments import Attachments
 from kvxferd._daemon.config import Config
 from kvxferd._daemon.metrics import Held, Reading
 from kvxferd._daemon.node import Node
-from kvxferd._daemon.prefix_pool import PrefixPool
-from kvxferd._daemon.resident import Holding
-from kvxferd._memory import host_available_bytes
 from kvxferd._daemon.peer_link import PeerLink
+from kvxferd._daemon.prefix_pool import PrefixPool
 from kvxferd._daemon.receiver_link import PeerPort
 from kvxferd._daemon.receives import Receives
+from kvxferd._daemon.resident import Holding
 from kvxferd._daemon.sends import Sends
+from kvxferd._memory import host_available_bytes
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _GOODBYE_SECONDS = 1.0

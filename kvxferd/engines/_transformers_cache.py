@@ -8,6 +8,8 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 import kvxferd
+from kvxferd._core import checks, limits
+from kvxferd._core.layout import planes_of
 
 _NOT_LLAMA_STYLE = "the adapter needs a decoder whose layers all keep K and V of one shape"
 
@@ -50,13 +52,34 @@ def portable_part(model: PreTrainedModel, prompt_tokens: int) -> tuple[int, bool
     return tokens, in_chunks
 
 
+def own_tensors(
+    layout: kvxferd.Layout, blocks: int, device: torch.device
+) -> list[dict[str, torch.Tensor]]:
+    """A pool for `register`."""
+    blocks = checks.integer("blocks", blocks, 1, limits.POOL_BLOCKS_MAX)
+    with torch.inference_mode(False):  # they may be written in any mode
+        return [
+            {
+                plane.name: torch.zeros(
+                    (blocks, layout.block_size, plane.kv_heads, plane.head_dim),
+                    dtype=getattr(torch, plane.dtype),
+                    device=device,
+                )
+                for plane in planes_of(layout)
+            }
+            for _ in range(layout.layers)
+        ]
+
+
 class PagedCache(Cache):
     def __init__(self, pool: kvxferd.Cache, take_blocks: Callable[[int], list[int]]) -> None:
         self.table: list[int] = []
-        self.on_written: Callable[[int], None] | None = None
+        # Called between the writing of a layer's new KV and the reading of all of it.
+        self.before_attention: Callable[[int], None] | None = None
+        self._device = pool[pool.layers[0]]["k"].device
         self._block_size = pool.layout.block_size
         self._take_blocks = take_blocks
-        self._rows = torch.empty(0, dtype=torch.long)
+        self._rows = torch.empty(0, dtype=torch.long, device=self._device)
         self._paged_layers = [_PagedLayer(self, layer, pool[layer]) for layer in pool.layers]
         super().__init__(layers=list(self._paged_layers))
 
@@ -65,7 +88,8 @@ class PagedCache(Cache):
         size = self._block_size
         if (missing := -(-tokens // size) - len(self.table)) > 0:
             self.table += self._take_blocks(missing)
-            self._rows = (torch.tensor(self.table)[:, None] * size + torch.arange(size)).flatten()
+            rows = torch.tensor(self.table)[:, None] * size + torch.arange(size)
+            self._rows = rows.flatten().to(self._device)
         return self._rows[:tokens]
 
     def set_length(self, tokens: int) -> None:
@@ -105,8 +129,8 @@ class _PagedLayer(CacheLayerMixin):
         for plane, states in zip(self._planes, (key_states, value_states), strict=True):
             plane.index_copy_(0, rows[self.length :], states[0].transpose(0, 1).to(plane))
         self.length += new
-        if self._cache.on_written is not None:
-            self._cache.on_written(self._index)
+        if self._cache.before_attention is not None:
+            self._cache.before_attention(self._index)
         keys, values = (
             plane.index_select(0, rows).transpose(0, 1)[None].to(key_states).contiguous()
             for plane in self._planes

@@ -16,20 +16,39 @@ from transformers import PreTrainedModel
 
 import kvxferd
 from kvxferd._core import checks, limits
-from kvxferd.engines._transformers_cache import PagedCache, layout_of, portable_part
+from kvxferd.engines._transformers_cache import PagedCache, layout_of, own_tensors, portable_part
 
 __all__ = ["PagedModel", "Request"]
 
+_CHUNK_TOKENS = 2048
+
 
 class PagedModel:
-    """Allocates `engine`'s pool to fit `model`, and lends its blocks to requests."""
+    """Gives `engine` a pool that fits `model`, and lends its blocks to requests.
+
+    A `staged` pool is tensors on the model's device; otherwise it is host memory that the daemon
+    maps. By default it is staged on a GPU or an NPU. With `reuse_prefixes`, requests use
+    the daemon's prefix pool, if that has one.
+    """
 
     def __init__(
-        self, model: PreTrainedModel, engine: kvxferd.Engine, blocks: int, block_size: int = 16
+        self,
+        model: PreTrainedModel,
+        engine: kvxferd.Engine,
+        blocks: int,
+        block_size: int = 16,
+        *,
+        staged: bool | None = None,
+        reuse_prefixes: bool = True,
     ) -> None:
         self._model = model
         self._engine = engine
-        self._cache = engine.allocate(layout_of(model, block_size), blocks)
+        self._reuse_prefixes = reuse_prefixes
+        layout = layout_of(model, block_size)
+        if staged or (staged is None and model.device.type in ("cuda", "npu")):
+            self._cache = engine.register(layout, own_tensors(layout, blocks, model.device))
+        else:
+            self._cache = engine.allocate(layout, blocks)
         # Newer releases of transformers call it `cache`.
         renamed = "cache" in inspect.signature(model.forward).parameters
         self._cache_keyword = "cache" if renamed else "past_key_values"
@@ -78,7 +97,12 @@ class Request:
         self._tag = hashlib.sha256(array.array("q", self._prompt)).digest()
         self._kv = PagedCache(owner.cache, owner._take)
         self._using_kv: dict[str, Any] = {owner._cache_keyword: self._kv, "use_cache": True}
+        self._slot = next(owner._slots)
         self._transfer: kvxferd.Transfer | None = None
+        self._load: kvxferd.Transfer | None = None
+        self._save: kvxferd.Transfer | None = None
+        self._keys: list[bytes] | None = None  # None until the prefix pool has been asked
+        self._reused_blocks = 0
         self._closed = False
 
     @property
@@ -86,10 +110,28 @@ class Request:
         """The request's block table."""
         return list(self._kv.table)
 
+    @property
+    def reused_tokens(self) -> int:
+        """How many of the prompt's tokens come from the prefix pool."""
+        return self._reused_blocks * self._owner.cache.layout.block_size
+
+    def load_prefix(self) -> kvxferd.Transfer | None:
+        """Starts to load what the prefix pool has of the prompt. None if it has nothing.
+
+        `prefill` and `generate` do this themselves; call it earlier to load while a request queues.
+        """
+        if self._keys is None:
+            self._reserve()
+            engine, self._keys = self._owner._engine, self._block_keys()
+            if hits := engine.lookup(self._keys):
+                self._load = engine.load(self._keys[:hits], blocks=self.blocks[:hits])
+                self._reused_blocks = hits
+        return self._load
+
     def prefill(
         self,
         *,
-        chunk_tokens: int = 2048,
+        chunk_tokens: int = _CHUNK_TOKENS,
         timeout: float | None = None,
         on_layer: Callable[[int], None] | None = None,
     ) -> kvxferd.Send:
@@ -98,35 +140,18 @@ class Request:
         Returns when the computing is over. `on_layer(layer)` is called just before each signal.
         """
         chunk_tokens = checks.integer("chunk_tokens", chunk_tokens, 1, limits.INT32_MAX)
-        if not self._in_chunks:
-            chunk_tokens = len(self._prompt)
         self._reserve()
-        engine, model, slot = self._owner._engine, self._owner._model, next(self._owner._slots)
-        self._transfer = send = engine.send(
+        self._secure_prefix()
+        self._transfer = send = self._owner._engine.send(
             self._id,
             blocks=self.blocks,
             tokens=self._tokens,
-            slot=slot,
+            slot=self._slot,
+            written=self.reused_tokens,
             tag=self._tag,
             timeout=timeout,
         )
-
-        def layer_written(layer: int) -> None:
-            if on_layer is not None:
-                on_layer(layer)
-            step.layer_written(layer)
-
-        self._kv.on_written = layer_written
-        try:
-            for cached in range(0, self._tokens, chunk_tokens):
-                if send.done():
-                    send.result()  # nobody waits for the rest of a failed request
-                chunk = self._prompt[cached : min(cached + chunk_tokens, self._tokens)]
-                with torch.no_grad(), engine.step([(slot, cached, len(chunk))]) as step:
-                    ids = torch.tensor([chunk], device=model.device)
-                    model.base_model(input_ids=ids, **self._using_kv)
-        finally:
-            self._kv.on_written = None
+        self._compute(chunk_tokens, on_layer)
         return send
 
     def receive(
@@ -134,11 +159,14 @@ class Request:
     ) -> kvxferd.Transfer:
         """Starts to fetch the prompt's KV from the prefill side's daemon."""
         self._reserve()
+        if self._load is not None:
+            self._secure_prefix()
         self._transfer = self._owner._engine.receive(
             self._id,
             source=source,
             blocks=self.blocks,
             tokens=self._tokens,
+            have=self.reused_tokens,
             tag=self._tag,
             timeout=timeout,
         )
@@ -150,9 +178,12 @@ class Request:
         Raises TransferError if the KV did not come. Without `receive`, computes the prompt here.
         """
         self._check_open()
-        if self._transfer is not None:
-            self._transfer.result()
-        self._kv.set_length(0 if self._transfer is None else self._tokens)
+        if self._transfer is None:
+            self._kv.set_length(self._compute_alone())
+        else:
+            for transfer in filter(None, (self._transfer, self._load)):
+                transfer.result()
+            self._kv.set_length(self._tokens)
         model: Any = self._owner._model
         ids = torch.tensor([self._prompt], device=model.device)
         options = {"attention_mask": torch.ones_like(ids), **options, **self._using_kv}
@@ -160,23 +191,89 @@ class Request:
         return list(getattr(output, "sequences", output)[0, len(self._prompt) :].tolist())
 
     def close(self) -> None:
-        """Cancels the transfer if it is open, and gives the blocks back."""
+        """Cancels its transfers that are open, and gives the blocks back."""
         self._closed = True
-        if self._transfer is not None:
-            self._transfer.cancel()
-            self._transfer.wait()
+        _end(self._transfer, self._save, self._load)
         self._owner._give_back(self._kv.release())
 
     def __enter__(self) -> "Request":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        """Unless an exception is on its way, a send is first seen to its end."""
+        """Unless an exception is on its way, a send and a save are first seen to their ends."""
         try:
-            if kind is None and not self._closed and isinstance(self._transfer, kvxferd.Send):
-                self._transfer.result()
+            if kind is None and not self._closed:
+                if self._save is not None:
+                    self._save.wait()  # its failure costs only a later miss
+                if isinstance(self._transfer, kvxferd.Send):
+                    self._transfer.result()
         finally:
             self.close()
+
+    def _block_keys(self) -> list[bytes]:
+        """There are none where the KV depends on the prompt's length, and so on more than its prefix."""
+        owner, size = self._owner, self._owner.cache.layout.block_size
+        if not (owner._reuse_prefixes and owner._engine._has_prefix_pool and self._in_chunks):
+            return []
+        keys, key = [], b""
+        for end in range(size, self._tokens + 1, size):
+            block = array.array("q", self._prompt[end - size : end])
+            key = hashlib.sha256(key + block.tobytes()).digest()
+            keys.append(key)
+        return keys
+
+    def _secure_prefix(self) -> None:
+        """Once its first layer is there, a load can no longer lose its blocks to eviction."""
+        if (load := self.load_prefix()) is not None:
+            try:
+                load.wait_layer(0)
+            except kvxferd.TransferError:
+                self._load, self._reused_blocks = None, 0
+
+    def _compute(self, chunk_tokens: int, on_layer: Callable[[int], None] | None = None) -> None:
+        """Runs the tokens that the prefix pool did not have, and saves their full blocks to it."""
+        engine, model, first = self._owner._engine, self._owner._model, self._reused_blocks
+        if keys := (self._keys or [])[first:]:
+            blocks = self.blocks[first : first + len(keys)]
+            self._save = engine.save(keys, blocks=blocks, first_block=first, slot=self._slot)
+
+        def before_attention(layer: int) -> None:
+            if on_layer is not None:
+                on_layer(layer)
+            step.layer_written(layer)
+            if self._load is not None:
+                self._load.wait_layer(layer)
+            step.attention_start(layer)
+
+        chunk_tokens = chunk_tokens if self._in_chunks else len(self._prompt)
+        self._kv.set_length(self.reused_tokens)
+        self._kv.before_attention = before_attention
+        try:
+            for cached in range(self.reused_tokens, self._tokens, chunk_tokens):
+                if self._transfer is not None and self._transfer.done():
+                    self._transfer.result()  # nobody waits for the rest of a failed request
+                chunk = self._prompt[cached : min(cached + chunk_tokens, self._tokens)]
+                with torch.no_grad(), engine.step([(self._slot, cached, len(chunk))]) as step:
+                    ids = torch.tensor([chunk], device=model.device)
+                    model.base_model(input_ids=ids, **self._using_kv)
+        finally:
+            self._kv.before_attention = None
+
+    def _compute_alone(self) -> int:
+        """For a request that is neither sent nor received. Returns the tokens that have KV."""
+        self._secure_prefix()
+        if not self._keys:
+            return 0
+        _end(self._save)  # of an earlier call: its blocks are about to be written again
+        try:
+            self._compute(_CHUNK_TOKENS)
+            if self._load is not None:
+                self._load.result()
+        except kvxferd.TransferError:
+            _end(self._save)
+            self._load, self._reused_blocks = None, 0
+            return 0
+        return self._tokens
 
     def _reserve(self) -> None:
         self._check_open()
@@ -188,6 +285,12 @@ class Request:
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("the request is closed")
+
+
+def _end(*transfers: kvxferd.Transfer | None) -> None:
+    for transfer in filter(None, transfers):
+        transfer.cancel()
+        transfer.wait()
 
 
 def _checked_prompt(prompt: Any, model: PreTrainedModel) -> list[int]:

@@ -1,0 +1,43 @@
+"""Asks a running daemon for something, over its Unix socket. Also `kvxferd flush`."""
+
+import contextlib
+from collections.abc import Iterator
+
+from kvxferd._cli.main import CommandError
+from kvxferd._client.connection import dial
+from kvxferd._core import checks, messages
+
+_PATIENCE_SECONDS = 30.0
+
+
+def ask(socket: str, call: messages.Message) -> Iterator[messages.Message]:
+    """The daemon's answers, for as long as the caller wants more."""
+    parser = messages.Parser(messages.TO_OPERATOR)
+    try:
+        with contextlib.closing(dial(socket)) as sock:
+            sock.settimeout(_PATIENCE_SECONDS)
+            sock.sendall(messages.encode(call))
+            while data := sock.recv(1 << 20):
+                parser.feed(data)
+                for answer in parser:
+                    if isinstance(answer, messages.Refused):
+                        raise CommandError(f"the daemon refused: {answer.detail}")
+                    yield answer
+    except TimeoutError:
+        raise CommandError(f"the daemon has not answered for {_PATIENCE_SECONDS:g} s") from None
+    except (OSError, ValueError, messages.ProtocolError) as error:
+        raise CommandError(error) from None
+    raise CommandError("the daemon closed the connection")
+
+
+def run_flush(socket: str, model: str) -> None:
+    try:
+        call = messages.Flush(messages.OPERATOR_VERSIONS, checks.text("--model", model))
+    except ValueError as error:
+        raise CommandError(error) from None
+    answer = next(ask(socket, call))
+    if not isinstance(answer, messages.Flushed):
+        raise CommandError(messages.unexpected(answer))
+    print(f"Flushed {answer.blocks} blocks ({answer.size / 2**20:.1f} MiB) of {model!r}.")
+    if not answer.blocks and answer.other_models:
+        print(f"The pool holds blocks of {', '.join(map(repr, answer.other_models))}.")

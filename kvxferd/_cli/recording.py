@@ -1,0 +1,80 @@
+"""Records what a running daemon does."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvxferd._cli.operator import ask
+from kvxferd._core import messages
+from kvxferd._core.party import Party
+
+# In the order of SpanKind in native/transfer/trace.h.
+KINDS = ("step", "attention", "load", "save", "send", "receive", "to host", "to device")
+SPANS_MAX = 1_000_000
+_JOIN_SECONDS = 20e-6  # copies of one layer that follow each other this closely are one span
+
+
+@dataclass(slots=True)
+class Span:
+    kind: str
+    layer: int  # the model's global number; a step has none
+    size: int
+    began: float  # time.monotonic()
+    ended: float
+
+
+@dataclass
+class TracedRank:
+    party: Party
+    spans: list[Span] = field(default_factory=list)  # by their beginnings, once recorded
+
+    @property
+    def title(self) -> str:
+        rank = self.party.rank
+        title = f"{self.party.model} ({self.party.name}) tp={rank.tp} pp={rank.pp} dp={rank.dp}"
+        return "".join(c if c.isprintable() else "?" for c in title)
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.began = 0.0
+        self.dropped = 0
+        self.ranks: dict[int, TracedRank] = {}
+        self._count = 0
+        self._latest: dict[tuple[int, int, int], Span] = {}
+
+    def record(self, socket: str, seconds: float, on_start: Callable[[], object]) -> None:
+        """Ctrl-C ends it early, and keeps what there is."""
+        with contextlib.suppress(KeyboardInterrupt):
+            for answer in ask(socket, messages.Record(messages.OPERATOR_VERSIONS, seconds)):
+                match answer:
+                    case messages.Recording(began):
+                        self.began = began
+                        on_start()
+                    case messages.Traced(resident, party):
+                        self.ranks[resident] = TracedRank(party)
+                    case messages.Spans(rows, dropped):
+                        self.dropped += dropped
+                        for kind, resident, layer, size, began_ns, ended_ns in rows:
+                            self._add(kind, resident, layer, size, began_ns / 1e9, ended_ns / 1e9)
+                    case _:
+                        break
+        for rank in self.ranks.values():
+            rank.spans.sort(key=lambda span: span.began)
+
+    def _add(self, kind: int, id: int, layer: int, size: int, began: float, ended: float) -> None:
+        rank = self.ranks.get(id)
+        if rank is None or kind >= len(KINDS) or ended < self.began:
+            return
+        began = max(began, self.began)
+        last = self._latest.get((kind, id, layer)) if size else None
+        if last is not None and began <= last.ended + _JOIN_SECONDS:
+            last.began, last.ended = min(last.began, began), max(last.ended, ended)
+            last.size += size
+        elif self._count < SPANS_MAX:
+            span = Span(KINDS[kind], rank.party.first_layer + layer, size, began, max(began, ended))
+            self._latest[kind, id, layer] = span
+            self._count += 1
+            rank.spans.append(span)
+        else:
+            self.dropped += 1
