@@ -15,7 +15,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     parser.add_argument(
-        "--only", default="", help="run the launches that start with this; no table"
+        "--only",
+        default="",
+        metavar="A,B",
+        help="run the launches that start with one of these; no table",
     )
     options = parser.parse_args()
     if any(map(_is_up, {name for _, name in socket.if_nameindex()} - {"lo"})):
@@ -27,7 +30,8 @@ def main() -> None:
     if subprocess.call(["cc", "-O3", "-march=native", "-o", limits, source, "-lisal"]):
         sys.exit("the C program needs ISA-L; on Debian: apt-get install libisal-dev libibverbs1")
 
-    launches = {k: v for k, v in contenders.launches(limits).items() if k.startswith(options.only)}
+    only = tuple(options.only.split(","))
+    launches = {k: v for k, v in contenders.launches(limits).items() if k.startswith(only)}
     results: report.Results = {name: [] for name in launches}
     for round in range(options.rounds):
         for name in launches if round % 2 == 0 else reversed(launches):
@@ -36,7 +40,7 @@ def main() -> None:
             print(f"round {round + 1}/{options.rounds}  {name}: {shown}", flush=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
     if not options.only:
-        print(f"\n{report.table(results)}")
+        print(f"\n{report.table(results)}\n\n{report.staging_table(results)}")
         report.plot(results, options.out / "performance.png")
         print(f"\nThe figures and the plot are in {options.out}.")
 

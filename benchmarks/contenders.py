@@ -1,5 +1,6 @@
 """Every launch of one round. Each starts its own processes and ends them before the next begins."""
 
+import importlib
 import json
 import subprocess
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.peers import Setting
 from kvxferd._cli.bench_rig import rig
+from kvxferd._cli.child import Child
 
 Figures = dict[str, float]
 KIB, MIB = 1 << 10, 1 << 20
@@ -42,6 +44,8 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
     """Named "case/contender/setting", and ordered so that what is compared runs close together."""
     found: dict[str, Callable[[], Figures]] = {}
     for case, block in (("tcp_32k", 32 * KIB), ("tcp_4k", 4 * KIB)):
+        if case == "tcp_32k":
+            found["tcp_32k/staged/"] = _staged
         found[f"{case}/kvxferd/"] = partial(_throughput, "tcp", block)
         for name, setting in (_NIXL_TCP | _NIXL_TCP_DEEP).items():
             found[f"{case}/NIXL/{name}"] = partial(peers.measure, setting, block, TOTAL, TOTAL, 3)
@@ -63,7 +67,33 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
         found[f"layer/NIXL/{name}"] = partial(peers.measure, setting, 32 * KIB, 8 * MIB, TOTAL, 30)
     found["paced/kvxferd/"] = _paced_then_idle
     found["scale/kvxferd/"] = _scale
+    found["pool/C/memcpy"] = partial(_c, limits, "memcpy", 32 * KIB, TOTAL, _REPEATS)
+    for name, device in (("mapped", None), ("staged", "cpu")):
+        found[f"pool/{name}/"] = partial(_apart, "prefix_pool:copy_rates", device, TOTAL, _REPEATS)
+    found["gate/C/futex"] = partial(_c, limits, "futex", 1000)
+    for name, device in (("mapped", None), ("staged", "cpu")):
+        found[f"gate/{name}/"] = partial(_apart, "prefix_pool:gate_latency", device, 30)
+    for name, gated in (("gated", True), ("ungated", False)):
+        found[f"link/{name}/"] = partial(_apart, "shared_link:measure", gated, 3)
+    found["first_token/kvxferd/"] = partial(_apart, "first_token:measure", _REPEATS)
+    if _apart("accelerator:presence")["gpus"]:
+        found["gpu/kvxferd/"] = partial(_apart, "accelerator:measure", "cuda")
     return found
+
+
+class Apart:
+    """Calls a function of this package in a new process, which takes torch and its threads away
+    with it."""
+
+    def call(self, function: str, *arguments: object) -> object:
+        module, _, name = function.partition(":")
+        return getattr(importlib.import_module(f"benchmarks.{module}"), name)(*arguments)
+
+
+def _apart(function: str, *arguments: object) -> Figures:
+    with Child(f"{__name__}:Apart", env={"HF_HUB_DISABLE_PROGRESS_BARS": "1"}) as child:
+        child.result()
+        return dict(child.call("call", function, *arguments))
 
 
 def _c(program: Path, *arguments: object) -> Figures:
@@ -72,6 +102,11 @@ def _c(program: Path, *arguments: object) -> Figures:
 
 def _throughput(transport: str, block_bytes: int) -> Figures:
     with rig(transport, block_bytes, TOTAL) as ours:
+        return ours.throughput(TOTAL, _REPEATS)
+
+
+def _staged() -> Figures:
+    with rig("tcp", 32 * KIB, TOTAL, "benchmarks.staged_ranks") as ours:
         return ours.throughput(TOTAL, _REPEATS)
 
 

@@ -6,11 +6,17 @@
 //       one chunk.
 //   limits msgsnd MESSAGE_BYTES REPEATS
 //       The sender's cost of a message that wakes a sleeping reader, one every millisecond.
+//   limits futex REPEATS
+//       From just before a futex wake, one every millisecond, until the sleeping process runs.
+//   limits memcpy BLOCK_BYTES TOTAL_BYTES REPEATS
+//       One thread copies every block from one shuffled table to another.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <isa-l/crc.h>
+#include <linux/futex.h>
 #include <netinet/tcp.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,6 +24,7 @@
 #include <sys/mman.h>
 #include <sys/msg.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -190,8 +197,57 @@ static int measure_msgsnd(size_t bytes, int repeats) {
   return 0;
 }
 
+static int measure_futex(int repeats) {
+  struct {
+    atomic_int wakes, seen;
+    double at;
+  }* shared = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  REQUIRE(shared != MAP_FAILED);
+  if (fork() == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    for (int i = 0; i < repeats; i++) {
+      do usleep(1000);
+      while (shared->seen < i);
+      shared->at = now();
+      shared->wakes++;
+      syscall(SYS_futex, &shared->wakes, FUTEX_WAKE, 1, NULL, NULL, 0);
+    }
+    return 0;
+  }
+  double seconds[repeats];
+  for (int i = 0; i < repeats; i++) {
+    while (shared->wakes == i) syscall(SYS_futex, &shared->wakes, FUTEX_WAIT, i, NULL, NULL, 0);
+    seconds[i] = now() - shared->at;
+    shared->seen++;
+  }
+  REQUIRE(wait(NULL) > 0);
+  printf("{\"median_us\": %f}\n", median(seconds, repeats) * 1e6);
+  return 0;
+}
+
+static int measure_memcpy(size_t block_bytes, size_t bytes, int repeats) {
+  const struct workload work = {.block_bytes = block_bytes, .blocks = bytes / block_bytes};
+  const size_t *sources = shuffled_offsets(&work, 1), *targets = shuffled_offsets(&work, 2);
+  char *from = new_pool(bytes), *to = new_pool(bytes);
+  for (size_t at = 0; at < bytes; at += 8) *(uint64_t*)(from + at) = pattern(at);
+  double seconds[repeats];
+  for (int run = -1; run < repeats; run++) {
+    const double began = now();
+    for (size_t i = 0; i < work.blocks; i++)
+      memcpy(to + targets[i], from + sources[i], block_bytes);
+    if (run >= 0) seconds[run] = now() - began;
+  }
+  REQUIRE(holds_the_pattern(&work, to, sources, targets));
+  printf("{\"gb_per_second\": %f}\n", bytes / 1e9 / median(seconds, repeats));
+  return 0;
+}
+
 int main(int argc, char** argv) {
   if (argc == 4 && !strcmp(argv[1], "msgsnd")) return measure_msgsnd(atol(argv[2]), atoi(argv[3]));
+  if (argc == 3 && !strcmp(argv[1], "futex")) return measure_futex(atoi(argv[2]));
+  if (argc == 5 && !strcmp(argv[1], "memcpy")) {
+    return measure_memcpy(atol(argv[2]), atol(argv[3]), atoi(argv[4]));
+  }
   if (argc != 6) {
     fputs("usage: see the top of limits.c\n", stderr);
     return 2;

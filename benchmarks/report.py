@@ -1,13 +1,16 @@
 """Turns the rounds' figures into the table of targets and the plot."""
 
+import itertools
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.contenders import Figures
 
 Results = dict[str, list[Figures]]  # by launch, one entry per round
 _RATE, _TIME = "gb_per_second", "median_us"
+_HEAD = ("| | kvxferd | Against | Ratio (range) | Target | |", "|---|---|---|---|---|---|")
 _CASES = {
     "tcp_32k": "TCP, 32 KiB blocks",
     "tcp_4k": "TCP, 4 KiB blocks",
@@ -57,7 +60,7 @@ def table(results: Results) -> str:
     def ours(case: str, key: str, unit: str, label: str = "") -> Series:
         return _series(results, f"{case}/kvxferd/", key, unit, label)
 
-    rows = ["| | kvxferd | Against | Ratio (range) | Target | |", "|---|---|---|---|---|---|"]
+    rows = list(_HEAD)
     for case, contender, low in (
         ("tcp_32k", "NIXL", 1.5),
         ("tcp_32k", "C", 0.9),
@@ -100,6 +103,45 @@ def table(results: Results) -> str:
         key=lambda series: statistics.median(series.values),
     )
     rows.append(_row("CPU time, TCP, 32 KiB blocks", cpu, frugal))
+    return "\n".join(rows)
+
+
+def staging_table(results: Results) -> str:
+    """Staged copies, the gate and the prefix pool."""
+    series, rows = partial(_series, results), list(_HEAD)
+    staged = series("tcp_32k/staged/", _RATE, "GB/s")
+    mapped = series("tcp_32k/kvxferd/", _RATE, "GB/s", "mapped")
+    rows.append(_row("Staged on both ends, TCP, 32 KiB blocks", staged, mapped, low=0.6))
+    memcpy, futex = _best(results, "pool", "C", _RATE), _best(results, "gate", "C", _TIME)
+    for access, copy in itertools.product(("mapped", "staged"), ("save", "load")):
+        rate = series(f"pool/{access}/", copy, "GB/s")
+        rows.append(_row(f"Pool {copy}, {access}", rate, memcpy, low=0.7))
+    for access in ("mapped", "staged"):
+        median, p99 = (series(f"gate/{access}/", key, "µs") for key in (_TIME, "p99_us"))
+        rows.append(_row(f"Attention start to gated copy, {access}", median, futex, high=5))
+        rows.append(_row("The same, 99th percentile", p99, replace(median, label="its median")))
+    for way, high in (("gated", 1.1), ("ungated", 0)):
+        loaded = series(f"link/{way}/", "all_reduce_ms", "ms")
+        quiet = series(f"link/{way}/", "quiet_ms", "ms", "quiet link")
+        rows.append(_row(f"All-reduce beside {way} KV", loaded, quiet, high=high))
+    share = statistics.mean(series("link/gated/", "delivered_in_step", "").values)
+    verdict = "met" if share == 1 else "**missed**"
+    rows.append(f"| Steps that delivered all their gated KV | {share:.0%} | | | 100% | {verdict} |")
+    resident = series("first_token/kvxferd/", "resident_ms", "ms", "prefix in the engine")
+    for way, what, high in (
+        ("overlapped", "First token, 90% of 2,048 tokens in the pool", 1.15),
+        ("loaded_first", "The same, loading before computing", 0),
+    ):
+        rows.append(
+            _row(what, series("first_token/kvxferd/", f"{way}_ms", "ms"), resident, high=high)
+        )
+    if "gpu/kvxferd/" in results:
+        gpu = partial(series, "gpu/kvxferd/")
+        for way in ("to_host", "to_device"):
+            rates = gpu(f"staged_{way}", "GB/s"), gpu(f"plain_{way}", "GB/s", "one pinned copy")
+            rows.append(_row(f"GPU, staged copies {way.replace('_', ' the ')}", *rates, low=0.9))
+        times = gpu("saving_prefill_ms", "ms"), gpu("bare_prefill_ms", "ms", "alone")
+        rows.append(_row("GPU, prefill beside its save", *times, high=1.02))
     return "\n".join(rows)
 
 

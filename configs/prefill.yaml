@@ -19,6 +19,23 @@ send_rate_bytes_per_second: 0   # a cap such as 2GiB leaves room on a shared lin
 stall_timeout_seconds: 30       # bytes are ready and do not move
 wait_timeout_seconds: 300       # decode has not called, or the engine has not computed
 
+# Prefixes that engines save, shared by this node's ranks. The daemon takes all of it at start.
+pool:
+  host_bytes: 256MiB            # 0 turns it off
+
+# For engines that keep KV in their own tensors. Each rank pins one ring.
+staging:
+  ring_bytes: 64MiB
+
+# Within a step, gated copies run only during attention; see docs/gate.md.
+gate:
+  loads: true
+  saves: true
+  sends: false                  # true where KV and collectives share a link
+  window_bytes: 0               # what that link carries in one layer's attention; 0 is no limit
+  prefetch_layers: 2
+  deadline_seconds: 0.25
+
 # Only for engines that write to the signal queue themselves (signals="external").
 queue:
   path: /opt/                   # must be the same directory for the engine and the daemon

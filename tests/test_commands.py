@@ -27,6 +27,7 @@ def test_the_demo_answers_with_the_tokens_of_a_single_process(tmp_path):
     assert "Paris" in result.stdout
     assert re.findall(r"^ +(\d+) +#+>+ ", result.stdout, re.M) == [str(n) for n in range(30)]
     assert re.search(r"All \d+ tokens equal the single-process run's", result.stdout)
+    assert int(re.search(r"(\d+) of its \d+ tokens came from", result.stdout)[1]) >= 16
     assert "Warning" not in result.stderr
 
 

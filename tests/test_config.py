@@ -60,6 +60,11 @@ def test_yaml_as_people_save_it_means_what_the_clean_file_does(load, saved):
     assert load(saved) == load(CLEAN)
 
 
+def test_the_gates_units(load):
+    gate = load("gate: {prefetch_share: 25%, stagger_seconds: 50us, window_bytes: 4MiB}").gate
+    assert (gate.prefetch_share, gate.stagger_seconds, gate.window_bytes) == (0.25, 5e-5, 1 << 22)
+
+
 @pytest.mark.parametrize("empty", ["", "# nothing\n", "---\n", "{}", b"\xef\xbb\xbf"])
 def test_an_empty_file_gives_the_defaults(load, empty):
     assert load(empty) == Config()
@@ -93,6 +98,9 @@ def test_an_empty_file_gives_the_defaults(load, empty):
         ("stall_timeout_seconds: 1,5", "is not understood"),
         ("send_rate_bytes_per_second: 10Gb", "'10Gb' is not understood; write bytes"),
         ("data_threads: 2.5", "give an integer from 1 to 256"),
+        ("staging:\n  ring_bytes: 0", ":2: staging.ring_bytes: 0 is out of range; give 64KiB"),
+        ("gate:\n  prefetch_share: 50", ":2: gate.prefetch_share: 50 is out of range; give 0 to 1"),
+        ("gate:\n  stagger_seconds: 100", "give 0 to 1 seconds"),
         ("checksums: maybe", "write true or false"),
         ("socket: /" + "x" * 200, "give a path of 1 to 107 bytes"),
         ("socket: [a]", ":1: socket: expected a single value"),

@@ -28,6 +28,7 @@ def imports_of(room):
     ("room", "forbidden"),
     [
         ("_core", r"kvxferd\.(?!_core)|(socket|threading|time|asyncio|os|torch)\b"),
+        ("_devices", r"kvxferd\.(_client|_daemon|_cli\b|engines)"),
         ("_client", r"kvxferd\.(_daemon|_cli\b|engines)"),
         ("_daemon", r"kvxferd\.(_client|_cli\b|engines)|torch|numpy"),
         ("", r"pickle|multiprocessing"),

@@ -1,16 +1,20 @@
-"""Version 1 of the wire format, spoken by a peer written from docs/protocol.md alone.
+"""The wire format, spoken by a peer written from docs/protocol.md alone.
 
 These bytes are what released daemons send: a change that breaks them needs a new version.
 """
 
+import fcntl
 import json
+import os
 import socket
 import struct
 
+import numpy as np
 import pytest
 from support.kv import CANARY
 from support.waiting import PATIENCE, SETTLE, fail, succeed
 
+import kvxferd
 from kvxferd._core.address import Address
 
 SHAPE = {"layers": 2, "kv_heads": 1, "head_dim": 2, "block_size": 2}  # 4 bytes a token
@@ -39,9 +43,10 @@ def crc32c(data):
     return state ^ 0xFFFFFFFF
 
 
-def frame(transfer, attempt, pieces, payload, share=0, cell=0):
+def frame(transfer, attempt, pieces, payload, share=0, cell=0, checked=True):
     body = b"".join(struct.pack("<HHIQ", *piece) for piece in pieces) + payload
-    fields = (len(pieces), len(payload), crc32c(body), transfer, attempt, share, cell)
+    crc = crc32c(body if checked else body[: 16 * len(pieces)])
+    fields = (len(pieces), len(payload), crc, transfer, attempt, share, cell)
     header = struct.pack("<4sIIIQQQI", b"KVX1", *fields)
     return header + struct.pack("<I", crc32c(header)) + body
 
@@ -99,6 +104,75 @@ def test_a_version_1_receiver_gets_these_bytes(cluster, dial):
     assert not out.done()
     say(control, type="ack", transfer=77)
     succeed(out)
+
+
+@pytest.mark.parametrize(("version", "reason"), [(1, "step_failed"), (2, "evicted")])
+def test_a_peer_hears_only_reasons_of_its_version(cluster, dial, version, reason):
+    daemon = cluster.daemon(transport="tcp")
+    prefill, control = cluster.worker(daemon, shape=SHAPE), dial(daemon)
+    prefill.load([b"absent"], blocks=[5])
+    fail("evicted", prefill.offer("r", [5, 2], tokens=3))
+    say(control, type="hello", versions=[version], checksums=True)
+    assert hear(control)["version"] == version
+    say(control, type="want", transfer=7, request="r", party=PARTY, have=0, tokens=3, tag=None)
+    assert hear(control)["failure"]["reason"] == reason
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_registered_caches_kv_is_in_the_frames_on_one_host(cluster, dial, cleanup, version):
+    daemon = cluster.daemon()
+    engine = cleanup.enter_context(kvxferd.connect(daemon.socket, model=PARTY["model"]))
+    shape = {**SHAPE, "dtype": "float16"}
+    planes = np.arange(32, dtype=np.float16).reshape(2, 2, 2, 2, 1, 2)
+    engine.register(kvxferd.Layout.attention(**shape), [{"k": k, "v": v} for k, v in planes])
+    out = engine.send("r", blocks=[0, 1], tokens=3)
+    say(remote := dial(daemon), type="hello", versions=[version], checksums=True)
+    name = hear(remote)["local_socket"]
+    control, lane = (cleanup.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(2))
+    for sock in (control, lane):
+        sock.settimeout(PATIENCE)
+        sock.connect(f"\0kvxferd-peer-{name}")
+    say(control, type="hello", versions=[version], checksums=True)
+    say(lane, type="join", token=hear(control)["token"])
+    party = json.loads(json.dumps(PARTY).replace("bfloat16", "float16"))
+    say(control, type="want", transfer=7, request="r", party=party, have=0, tokens=3, tag=None)
+    if version == 1:
+        fail("mismatch", out, naming="speaks protocol 1")
+        assert hear(control)["failure"]["reason"] == "mismatch"
+        return
+    found, payload = read(lane, 48 + 4 * 16 + 48), planes.reshape(4, 8)[:, :6].tobytes()
+    attempt, _, cell = struct.unpack_from("<QQI", found, 24)
+    assert found == frame(7, attempt, STREAMS, payload, 0, cell, checked=False)
+
+
+def test_a_version_1_client_is_served(cluster, cleanup):
+    daemon = cluster.daemon()
+    client = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    client.settimeout(PATIENCE)
+    client.connect(daemon.socket)
+
+    def say_with_memory(content, **message):
+        fd = os.memfd_create("test", os.MFD_ALLOW_SEALING)
+        cleanup.callback(os.close, fd)
+        os.write(fd, content)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        body = json.dumps(message).encode()
+        socket.send_fds(client, [struct.pack("<I", len(body)) + body], [fd])
+
+    board = (bytes(128) + struct.pack("<Q", 9 << 12)).ljust(128 + 16384 * 128, b"\0")
+    who = {"model": PARTY["model"], "name": "old", "rank": PARTY["rank"]}
+    say_with_memory(board, type="attach", versions=[1], signals="client", queue_key=None, **who)
+    assert hear(client)["version"] == 1
+    say_with_memory(b"\x07" * 4 * 4096, type="map", party={**PARTY, **who}, blocks=8)
+    assert hear(client) == {"type": "mapped"}
+    call = {"request": "r", "blocks": [5, 2], "tokens": 3, "tag": None, "timeout": None}
+    say(client, type="send", handle=9, cell=0, written=0, **call)
+    say(client, type="stepbegin", step=1, reaches=[[9, 3]])
+    say(client, type="stepend", step=1)
+    decode = cluster.worker(daemon, shape=SHAPE)
+    succeed(decode.fetch("r", daemon, [0, 1], 3))
+    assert hear(client) == {"type": "ended", "handle": 9, "failure": None}
+    assert [(decode.view(*plane) == 7).sum() for plane in decode.planes()] == [12] * 4
 
 
 class Source:

@@ -23,7 +23,7 @@ def _sleep_until(when: float) -> None:
     time.sleep(max(when - time.monotonic(), 0))
 
 
-class _Rank:
+class Rank:
     def __init__(self, socket: str, block_bytes: int, blocks: int, seed: int) -> None:
         layout = kvxferd.Layout.attention(
             layers=LAYERS,
@@ -32,10 +32,16 @@ class _Rank:
             block_size=BLOCK_TOKENS,
         )
         self._engine = kvxferd.connect(socket, model="bench")
-        self._cache = self._engine.allocate(layout, blocks)
+        self._cache = self._make_cache(layout, blocks)
         self._block_bytes = block_bytes
         self._table = _shuffled(blocks, seed)
         self._noise = random.Random(0).randbytes(blocks * block_bytes + len(_PLANES))
+
+    def _make_cache(self, layout: kvxferd.Layout, blocks: int) -> kvxferd.Cache:
+        return self._engine.allocate(layout, blocks)
+
+    def _memory(self, layer: int, plane: str) -> memoryview:
+        return self._cache.memory(layer, plane)
 
     def _requests(self, count: int, blocks: int) -> list[list[int]]:
         return [self._table[i * blocks : (i + 1) * blocks] for i in range(count)]
@@ -45,11 +51,11 @@ class _Rank:
         return self._noise[plane_index : plane_index - len(_PLANES)]
 
 
-class Prefill(_Rank):
+class Prefill(Rank):
     def __init__(self, socket: str, block_bytes: int, blocks: int) -> None:
         super().__init__(socket, block_bytes, blocks, seed=1)
         for index, plane in enumerate(_PLANES):
-            self._cache.memory(*plane)[:] = self._content(index)
+            self._memory(*plane)[:] = self._content(index)
 
     def run(
         self, at: float, count: int, blocks: int, pace: float, overlap: bool
@@ -79,7 +85,7 @@ class Prefill(_Rank):
         return {"began": began, "last_layer": last_layer, "signal_cost": cost}
 
 
-class Decode(_Rank):
+class Decode(Rank):
     def __init__(self, socket: str, block_bytes: int, blocks: int, source: str) -> None:
         super().__init__(socket, block_bytes, blocks, seed=2)
         self._source = source
@@ -102,7 +108,7 @@ class Decode(_Rank):
     def clear(self) -> None:
         zeros = bytes(self._cache.blocks * self._block_bytes)
         for plane in _PLANES:
-            self._cache.memory(*plane)[:] = zeros
+            self._memory(*plane)[:] = zeros
 
     def verify(self, blocks: int) -> bool:
         """Whether the table's first `blocks` entries hold what was sent, and the rest zeros."""
@@ -115,6 +121,6 @@ class Decode(_Rank):
                 expected[target * size : (target + 1) * size] = content[
                     source * size : (source + 1) * size
                 ]
-            if expected != self._cache.memory(*plane):
+            if expected != self._memory(*plane):
                 return False
         return True

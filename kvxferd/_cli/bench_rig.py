@@ -16,6 +16,7 @@ from kvxferd._cli.bench_rank import LAYERS
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import ChildError, LocalDaemon
 
+_RANKS = "kvxferd._cli.bench_rank"
 _PLANES = 2 * LAYERS
 _HEAD_START_SECONDS = 0.002  # for both engines to get their orders
 
@@ -32,7 +33,9 @@ class Run(NamedTuple):
 
 
 @contextlib.contextmanager
-def rig(transport: str, block_bytes: int, pool_bytes: int, **settings: Any) -> Iterator["Rig"]:
+def rig(
+    transport: str, block_bytes: int, pool_bytes: int, ranks: str = _RANKS, **settings: Any
+) -> Iterator["Rig"]:
     blocks = pool_bytes // _PLANES // block_bytes
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvxferd-")))
@@ -40,7 +43,6 @@ def rig(transport: str, block_bytes: int, pool_bytes: int, **settings: Any) -> I
             stack.enter_context(LocalDaemon(folder, name, transport=transport, **settings))
             for name in ("prefill", "decode")
         )
-        ranks = "kvxferd._cli.bench_rank"
         prefill = stack.enter_context(Child(f"{ranks}:Prefill", near.socket, block_bytes, blocks))
         decode = stack.enter_context(
             Child(f"{ranks}:Decode", far.socket, block_bytes, blocks, near.address)

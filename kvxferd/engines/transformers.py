@@ -211,7 +211,7 @@ class Request:
             self.close()
 
     def _block_keys(self) -> list[bytes]:
-        """There are none where the KV depends on the prompt's length, and so on more than its prefix."""
+        """There are none where the KV depends on the whole prompt's length."""
         owner, size = self._owner, self._owner.cache.layout.block_size
         if not (owner._reuse_prefixes and owner._engine._has_prefix_pool and self._in_chunks):
             return []

@@ -1,0 +1,89 @@
+"""A real model's time to its first token, with most of the prompt in the prefix pool."""
+
+import statistics
+import time
+from typing import Any
+
+import torch
+import transformers
+
+import kvxferd
+from benchmarks.local_rank import local_daemon
+from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.main import DEMO_MODEL
+from kvxferd.engines.transformers import PagedModel
+
+_TOKENS, _BLOCK_TOKENS = 2048, 16
+_POOLED_BLOCKS = int(0.9 * _TOKENS) // _BLOCK_TOKENS
+_LOAD_SHARE = 0.8  # of the time that the rest of the prompt takes
+_NEW_TOKENS = 8
+_WAYS = ("resident", "overlapped", "loaded_first")
+
+
+def measure(repeats: int) -> dict[str, float]:
+    return _Bench().measure(repeats)
+
+
+class _Bench:
+    def __init__(self) -> None:
+        transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            DEMO_MODEL, dtype=torch.float32
+        )
+        text = " ".join(f"Crate {n} holds {n * n % 97} pears." for n in range(400))
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(DEMO_MODEL)
+        self._prompt = tokenizer(text)["input_ids"][:_TOKENS]
+
+    def measure(self, repeats: int) -> dict[str, float]:
+        config = self._model.config
+        token_bytes = (
+            config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 4
+        )
+        pooled_bytes = _POOLED_BLOCKS * _BLOCK_TOKENS * token_bytes
+        # The pool has room for the prefix alone, so every run finds the same share in it.
+        with (
+            local_daemon(pool={"host_bytes": pooled_bytes}) as daemon,
+            kvxferd.connect(daemon.socket, model="bench") as engine,
+        ):
+            self._fill_pool(paged := self._paged(engine))
+            compute = statistics.median(self._run(paged, "resident", 1)[0] for _ in range(repeats))
+        rate = int(pooled_bytes / (_LOAD_SHARE * compute))
+        pool = {"host_bytes": pooled_bytes, "load_rate_bytes_per_second": rate}
+        with (
+            local_daemon(pool=pool) as daemon,
+            kvxferd.connect(daemon.socket, model="bench") as engine,
+        ):
+            self._fill_pool(paged := self._paged(engine))
+            runs = [{way: self._run(paged, way, 1)[0] for way in _WAYS} for _ in range(repeats)]
+            for layer in paged.cache:
+                for plane in layer.values():
+                    plane.zero_()
+            if self._run(paged, "overlapped", _NEW_TOKENS)[1] != self._plain_tokens():
+                raise WrongBytesError("the tokens differ from those of plain transformers")
+        return {f"{way}_ms": statistics.median(run[way] for run in runs) * 1e3 for way in _WAYS}
+
+    def _plain_tokens(self) -> list[int]:
+        ids = torch.tensor([self._prompt])
+        options = {"max_new_tokens": _NEW_TOKENS, "do_sample": False}
+        output = self._model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        return list(output[0, _TOKENS:].tolist())
+
+    def _paged(self, engine: kvxferd.Engine) -> PagedModel:
+        return PagedModel(self._model, engine, _TOKENS // _BLOCK_TOKENS + 1, staged=True)
+
+    def _fill_pool(self, paged: PagedModel) -> None:
+        with paged.request("fill", self._prompt) as request:
+            request.generate(max_new_tokens=1, do_sample=False)
+
+    def _run(self, paged: PagedModel, way: str, new_tokens: int) -> tuple[float, list[int]]:
+        with paged.request(way, self._prompt) as request:
+            began = time.monotonic()
+            if way != "overlapped" and (load := request.load_prefix()):
+                load.result()
+            if way == "resident":
+                began = time.monotonic()
+            tokens = request.generate(max_new_tokens=new_tokens, do_sample=False)
+            seconds = time.monotonic() - began
+            if request.reused_tokens != _POOLED_BLOCKS * _BLOCK_TOKENS:
+                raise RuntimeError(f"the pool gave {request.reused_tokens} tokens")
+        return seconds, tokens

@@ -1,0 +1,162 @@
+"""Two ranks whose all-reduces share a slow link with the KV that they send each other.
+
+Each rank and its daemon have a network namespace, and a shaped veth pair joins the two.
+"""
+
+import contextlib
+import ctypes
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed
+
+import kvxferd
+from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.child import Child
+from kvxferd._cli.launch import LocalDaemon
+
+_LINK = "rate 400mbit burst 64kb latency 50ms"  # 1 MiB takes 22 ms
+_LAYERS = 16
+_BLOCKS = 16  # of 32 KiB in K and in V: 1 MiB a layer
+_LAYER_BYTES = _REDUCED_BYTES = 1 << 20
+_ATTENTION_SECONDS = 0.030
+_HOSTS = ("10.77.0.1", "10.77.0.2")
+_CLONE_NEWNET = 0x40000000
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def measure(gated: bool, steps: int) -> dict[str, float]:
+    gate = {"sends": gated, "window_bytes": _LAYER_BYTES, "deadline_seconds": 10}
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvxferd-")))
+        ranks = []
+        for index, namespace in enumerate(stack.enter_context(_joined_namespaces())):
+            settings = {"listen": f"{_HOSTS[index]}:7440", "allow_unauthenticated_peers": True}
+            with _inside(namespace):
+                daemon = stack.enter_context(
+                    LocalDaemon(folder, f"d{index}", gate=gate, **settings)
+                )
+                rank = Child(f"{__name__}:Rank", daemon.socket, index, str(folder / "meeting"))
+                ranks.append(stack.enter_context(rank))
+        for rank in ranks:
+            rank.result()
+
+        def step(with_kv: bool) -> list[dict[str, float]]:
+            for rank in ranks:
+                rank.start("step", with_kv)
+            return [rank.result() for rank in ranks]
+
+        step(True)
+        quiet, loaded = [], []
+        for _ in range(steps):
+            quiet += step(False)
+            loaded += step(True)
+    return {
+        "quiet_ms": statistics.median(run["all_reduce"] for run in quiet) * 1e3,
+        "all_reduce_ms": statistics.median(run["all_reduce"] for run in loaded) * 1e3,
+        "delivered_in_step": statistics.mean(run["delivered"] for run in loaded),
+    }
+
+
+class Rank:
+    def __init__(self, socket: str, index: int, meeting: str) -> None:
+        torch.set_num_threads(1)
+        os.environ["GLOO_SOCKET_IFNAME"] = f"link{index}"
+        torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=index, world_size=2)
+        layout = kvxferd.Layout.attention(layers=_LAYERS, kv_heads=8, head_dim=128)
+        self._index, self._steps = index, 0
+        self._prefill, self._decode = (
+            kvxferd.connect(socket, model="bench", name=name) for name in ("prefill", "decode")
+        )
+        self._computed, self._fetched = (
+            [
+                plane.view(torch.int32)
+                for layer in engine.allocate(layout, _BLOCKS)
+                for plane in layer.values()
+            ]
+            for engine in (self._prefill, self._decode)
+        )
+        torch.manual_seed(0)  # both ranks send the same bytes, and so know what to expect
+        for plane in self._computed:
+            plane.random_()
+
+    def step(self, with_kv: bool) -> dict[str, float]:
+        """The KV is ready from the start, as a prefix hit or an earlier chunk would be."""
+        self._steps += 1
+        table, tokens, other = list(range(_BLOCKS)), 16 * _BLOCKS, 1 - self._index
+        matrix, summed, seconds = torch.randn(128, 128), torch.zeros(_REDUCED_BYTES // 4), []
+        for plane in self._fetched:
+            plane.zero_()
+        if with_kv:
+            id, source = f"{self._steps}-{other}", f"{_HOSTS[other]}:7440"
+            into = self._decode.receive(id, source=source, blocks=table, tokens=tokens)
+        torch.distributed.barrier()
+        with self._prefill.step([]) as step:
+            if with_kv:
+                out = self._prefill.send(
+                    f"{self._steps}-{self._index}", blocks=table, tokens=tokens
+                )
+            for layer in range(_LAYERS):
+                step.attention_start(layer)
+                until = time.monotonic() + _ATTENTION_SECONDS
+                while time.monotonic() < until:
+                    torch.mm(matrix, matrix)
+                step.attention_end(layer)
+                began = time.monotonic()
+                torch.distributed.all_reduce(summed)
+                seconds.append(time.monotonic() - began)
+            delivered = with_kv and into.done()
+        if with_kv:
+            into.result()
+            out.result()
+            if not all(map(torch.equal, self._computed, self._fetched)):
+                raise WrongBytesError("the receiver's pool does not hold what was sent")
+        return {"all_reduce": statistics.mean(seconds), "delivered": delivered}
+
+
+@contextlib.contextmanager
+def _joined_namespaces() -> Iterator[list[int]]:
+    with contextlib.ExitStack() as stack:
+        namespaces = []
+        for _ in _HOSTS:
+            with _inside(None):
+                namespaces.append(_current_namespace())
+            stack.callback(os.close, namespaces[-1])
+        with _inside(namespaces[0]):
+            there = f"/proc/{os.getpid()}/fd/{namespaces[1]}"
+            _run(f"ip link add name link0 type veth peer name link1 netns {there}")
+        for index, namespace in enumerate(namespaces):
+            with _inside(namespace):
+                _run("ip link set lo up")
+                _run(f"ip address add {_HOSTS[index]}/24 dev link{index}")
+                _run(f"ip link set link{index} up")
+                _run(f"tc qdisc add dev link{index} root tbf {_LINK}")
+        yield namespaces
+
+
+@contextlib.contextmanager
+def _inside(namespace: int | None) -> Iterator[None]:
+    """Moves this thread, and so the processes that it starts, into a namespace or a new one."""
+    home = _current_namespace()
+    try:
+        moved = _libc.unshare(_CLONE_NEWNET) if namespace is None else _libc.setns(namespace, 0)
+        if moved != 0:
+            raise OSError(ctypes.get_errno(), "cannot change the network namespace")
+        yield
+    finally:
+        _libc.setns(home, 0)
+        os.close(home)
+
+
+def _current_namespace() -> int:
+    return os.open("/proc/thread-self/ns/net", os.O_RDONLY | os.O_CLOEXEC)
+
+
+def _run(command: str) -> None:
+    subprocess.run(command.split(), check=True)

@@ -1,0 +1,155 @@
+// Both daemons' native halves in one process, with their engines' memory and movers.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "check.h"
+#include "engine/mover.h"
+#include "resident/scheduler.h"
+
+namespace kvxferd {
+
+constexpr uint32_t kLayers = 4, kBlocks = 48, kBlockBytes = 8192, kTokens = 16 * kBlocks;
+constexpr uint64_t kPlaneBytes = kBlocks * kBlockBytes, kShare = 1, kRingBytes = 128 << 10;
+
+inline Fd sealed(size_t bytes) {
+  Fd fd(memfd_create("test", MFD_ALLOW_SEALING), "memfd_create");
+  CHECK(ftruncate(fd.get(), bytes) == 0 && fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK) == 0);
+  return fd;
+}
+
+struct Side {
+  explicit Side(unsigned seed, bool staged = false, GateRules rules = {}) : table(kBlocks) {
+    std::vector<std::vector<Site>> sites;
+    for (uint64_t layer = 0; layer < kLayers; ++layer) {
+      sites.push_back(
+          {{2 * layer * kPlaneBytes, kBlockBytes}, {(2 * layer + 1) * kPlaneBytes, kBlockBytes}});
+    }
+    pool = std::make_shared<Pool>(pool_fd.get(), board, kBlocks, sites);
+    auto seen = pool;
+    if (staged) {
+      // Both ends use one mapping of the ring, so that ThreadSanitizer sees their handshake.
+      ring = std::make_shared<Ring>(sealed(Ring::file_bytes(kRingBytes)).get(), kRingBytes);
+      const auto address = reinterpret_cast<uintptr_t>(pool->mapping().data());
+      const Tensors all({{0, address, 1, {{2 * kLayers * kPlaneBytes, 1}}}});
+      mover.emplace(open_cpu(), board, pulse, ring, all);
+      seen = std::make_shared<Pool>(std::nullopt, board, kBlocks, sites);
+    }
+    resident = std::make_shared<Resident>(hub, 1, seen, pulse, rules, ring);
+    scheduler.emplace(resident);
+    std::iota(table.begin(), table.end(), 0);
+    std::ranges::shuffle(table, std::mt19937(seed));
+  }
+
+  ~Side() {
+    if (mover && !mover->close(20'000'000'000)) std::abort();
+  }
+
+  // An engine may write its blocks while the mover still reads them, since that read is discarded.
+  // ThreadSanitizer cannot know, so the tests wait for reads too.
+  void await_mover() const {
+    if (!ring) return;
+    while (mover->writes(0)) usleep(50);
+    const Ring::Queue& queue = ring->queue(Direction::kToHost);
+    while (queue.done != queue.posted) usleep(50);
+  }
+  void await_complete(uint32_t index = 0) const {
+    const Cell& cell = board->cell(index);
+    for (uint32_t seen = cell.changes(false); !cell.complete(); seen = cell.changes(false)) {
+      futex_wait(cell.changes(false), seen, 1'000'000'000);
+    }
+  }
+
+  std::byte* block(uint32_t plane, uint32_t index) const {
+    return pool->mapping().data() + plane * kPlaneBytes + table[index] * kBlockBytes;
+  }
+  void fill_layer(uint32_t layer, int salt) const {
+    for (uint32_t plane = 2 * layer; plane < 2 * layer + 2; ++plane) {
+      for (uint32_t i = 0; i < kBlocks; ++i)
+        std::memset(block(plane, i), salt + 31 * plane + i, kBlockBytes);
+    }
+  }
+  void fill(int salt) const {
+    for (uint32_t layer = 0; layer < kLayers; ++layer) fill_layer(layer, salt);
+  }
+
+  std::shared_ptr<Hub> hub = std::make_shared<Hub>(0, 0);
+  Fd pool_fd = sealed(2 * kLayers * kPlaneBytes), board_fd = sealed(Board::kBytes);
+  std::shared_ptr<Board> board = std::make_shared<Board>(board_fd.get(), Access::kWrite);
+  std::shared_ptr<Pulse> pulse = std::make_shared<Pulse>(sealed(Pulse::kBytes).get());
+  std::shared_ptr<Pool> pool;
+  std::shared_ptr<Ring> ring;
+  std::optional<Mover> mover;
+  std::shared_ptr<Resident> resident;
+  std::optional<Scheduler> scheduler;
+  BlockTable table;
+  std::shared_ptr<Link> link;
+  Workers workers{2};
+};
+
+struct Setup {
+  Carriage carriage;
+  bool near_staged, far_staged;
+};
+
+struct Pair {
+  explicit Pair(Setup setup, GateRules rules = {})
+      : near(1, setup.near_staged, rules), far(2, setup.far_staged) {
+    for (Side* side : {&near, &far})
+      side->link = std::make_shared<Link>(side->hub, 1, setup.carriage);
+    far.link->add_share(kShare, std::make_shared<Share>(near.pool_fd.get(), near.board_fd.get()));
+    for (int lane = 0; lane < 3; ++lane) {
+      int ends[2];
+      CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+      near.link->add_send_lane(near.workers, Fd(ends[0], "socketpair").get());
+      far.link->add_receive_lane(far.workers, Fd(ends[1], "socketpair").get());
+    }
+  }
+  ~Pair() {
+    near.link->close();
+    far.link->close();
+  }
+
+  std::shared_ptr<Inbound> receive(uint64_t id) {
+    far.board->cell(0).open(id);
+    auto stream = std::make_shared<Inbound>(far.resident, id, 0, id, far.table, plan);
+    stream->listen(far.link);
+    return stream;
+  }
+  std::shared_ptr<Outbound> send(uint64_t id, uint32_t written) {
+    near.board->cell(0).open(++ticket);
+    auto stream =
+        std::make_shared<Outbound>(near.resident, Traffic::kSend, 0, ticket, near.table, written);
+    stream->start(near.link, id, near.ring ? 0 : kShare, plan);
+    return stream;
+  }
+  void await_complete() const { far.await_complete(); }
+  bool equal() const {
+    for (uint32_t plane = 0; plane < 2 * kLayers; ++plane) {
+      for (uint32_t i = 0; i < kBlocks; ++i) {
+        if (std::memcmp(near.block(plane, i), far.block(plane, i), kBlockBytes) != 0) return false;
+      }
+    }
+    return true;
+  }
+
+  Side near, far;
+  const std::vector<Span> spans = {{0, kBlocks, 0, kBlockBytes, 1, 0}};
+  const Plan plan{kTokens, 16, {spans, spans}};
+  uint64_t ticket = 0;
+};
+
+constexpr Setup kSetups[] = {
+    {Carriage::kChecked, false, false},   {Carriage::kUnchecked, false, false},
+    {Carriage::kReference, false, false}, {Carriage::kChecked, true, true},
+    {Carriage::kReference, true, false},  {Carriage::kReference, false, true},
+};
+
+}  // namespace kvxferd

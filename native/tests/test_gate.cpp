@@ -1,0 +1,136 @@
+#include "engine/phases.h"
+#include "engine/timeline.h"
+#include "rig.h"
+
+using namespace kvxferd;
+
+namespace {
+
+constexpr int64_t kHourNs = 3'600'000'000'000;
+
+Phase window(uint64_t step, uint32_t layer, int64_t at_ns) {
+  return {step, layer, Activity::kAttention, at_ns};
+}
+
+// Its events are reached one by one, as the test says.
+struct SteppedDevice final : Device {
+  struct Event final : DeviceEvent {
+    Event(SteppedDevice& device, int number) : device(device), number(number) {}
+    bool reached() override { return device.reached >= number; }
+    void wait() override {
+      while (!reached()) usleep(100);
+    }
+    SteppedDevice& device;
+    const int number;
+  };
+
+  bool synchronous() const override { return false; }
+  void pin(std::span<std::byte>) override {}
+  void unpin(std::span<std::byte>) noexcept override {}
+  Stream create_stream() override { return 1; }
+  void destroy_stream(Stream) noexcept override {}
+  void copy(Stream, Direction, std::span<const Copy>) override {}
+  std::unique_ptr<DeviceEvent> record(Stream) override {
+    if (broken) throw std::runtime_error("broken");
+    return std::make_unique<Event>(*this, ++recorded);
+  }
+
+  std::atomic<int> recorded = 0, reached = 0;
+  bool broken = false;
+};
+
+}  // namespace
+
+TEST(a_gate_is_open_when_idle_and_for_a_windows_bytes) {
+  Gate gate({.window_bytes = 100});
+  CHECK(gate.room(0) == kUnlimited);
+  gate.observe({1, 0, Activity::kBusy, 5});
+  CHECK(gate.room(9) == 0);
+  gate.observe(window(1, 0, 10));
+  gate.spend(60);
+  CHECK(gate.room(11) == 40);
+  gate.spend(60);
+  CHECK(gate.room(11) == 0);
+  gate.observe(window(1, 3, 20));
+  CHECK(gate.room(20) == 100 && gate.layers_reached() == 4);
+  gate.observe({1, 3, Activity::kBusy, 25});
+  CHECK(gate.room(26) == 0 && gate.layers_reached() == 4);
+  gate.observe({2, 0, Activity::kBusy, 30});
+  CHECK(gate.room(31) == 0 && gate.layers_reached() == 0);
+}
+
+TEST(the_stagger_rotates_with_the_layer) {
+  Gate gate({.stagger_ns = 10});
+  gate.seat(1, 3);
+  for (const auto& [layer, delay] : {std::pair{0, 10}, {1, 20}, {2, 0}}) {
+    gate.observe(window(1, layer, 100));
+    CHECK(gate.room(99 + delay) == 0 && gate.opens_after(99) == 100 + delay);
+    CHECK(gate.room(100 + delay) > 0 && gate.opens_after(100 + delay) == kNever);
+  }
+}
+
+TEST(a_load_gets_whole_layers_behind_compute_and_a_share_of_those_ahead) {
+  const GateRules rules{.prefetch_layers = 2, .prefetch_share = 0.25};
+  std::vector<uint64_t> bytes;
+  for (uint32_t layer = 0; layer < 6; ++layer) bytes.push_back(rules.prefetch_bytes(layer, 2, 400));
+  CHECK(bytes == std::vector<uint64_t>{400, 400, 100, 100, 0, 0});
+}
+
+TEST(only_the_latest_open_step_opens_windows_and_each_only_once) {
+  Phases phases;
+  CHECK(phases.begin(1) && phases.attention_start(1, 0) && !phases.attention_start(1, 0));
+  CHECK(phases.begin(2)->activity == Activity::kBusy && !phases.attention_start(1, 1));
+  CHECK(phases.attention_start(2, 1) && !phases.attention_end(2, 0) && !phases.attention_end(1, 1));
+  CHECK(!phases.end(1) && phases.attention_end(2, 1)->activity == Activity::kBusy);
+  CHECK(phases.end(2)->activity == Activity::kIdle && !phases.attention_start(2, 2));
+}
+
+TEST(a_timeline_publishes_nothing_before_its_event_and_nothing_after_a_fault) {
+  const auto device = std::make_shared<SteppedDevice>();
+  const auto pulse = std::make_shared<Pulse>(sealed(Pulse::kBytes).get());
+  const auto settles_at = [&](uint64_t phases, uint64_t marks) {
+    const auto count = [&] { return pulse->read_phases(0, [](Phase) {}); };
+    while (count() < phases || pulse->marks_passed() < marks) usleep(100);
+    usleep(10'000);
+    return count() == phases && pulse->marks_passed() == marks;
+  };
+  Timeline timeline(device, pulse);
+  timeline.begin_step(1);
+  timeline.attention(0, 1, 0, true);
+  CHECK(timeline.end_step(0, 1) == 1 && settles_at(1, 0));
+  device->reached = 1;
+  CHECK(settles_at(2, 0));
+  device->reached = 2;
+  CHECK(settles_at(3, 1));
+  device->broken = true;
+  CHECK(timeline.mark(0) == 2 && settles_at(3, 1) && pulse->fault() == "broken");
+  CHECK(timeline.close(kHourNs));
+}
+
+TEST(a_gated_send_moves_one_windows_bytes_at_a_time) {
+  constexpr uint64_t kWindowBytes = 100'001;
+  for (const Setup setup : kSetups) {
+    Pair pair(
+        setup,
+        {.gated = {false, false, true}, .window_bytes = kWindowBytes, .deadline_ns = kHourNs});
+    const auto arrived = [&] {
+      const auto bytes = pair.far.hub->read_stats().inbound_bytes;
+      return bytes[0] + bytes[1];
+    };
+    Timeline timeline(open_cpu(), pair.near.pulse);
+    pair.near.fill(1);
+    timeline.begin_step(1);
+    const auto into = pair.receive(1);
+    const auto out = pair.send(1, kTokens);
+    for (uint32_t layer = 0; layer < kLayers; ++layer) {
+      usleep(5'000);
+      CHECK(arrived() == layer * kWindowBytes);
+      timeline.attention(0, 1, layer, true);
+      while (arrived() < (layer + 1) * kWindowBytes) usleep(100);
+    }
+    timeline.end_step(0, 1);
+    pair.await_complete();
+    CHECK(into->close() && pair.equal());
+    out->close();
+  }
+}

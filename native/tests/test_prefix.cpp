@@ -1,0 +1,112 @@
+#include "rig.h"
+
+using namespace kvxferd;
+
+namespace {
+
+constexpr uint64_t kLayerBytes = 2 * kBlockBytes, kEntryBytes = kLayers * kLayerBytes;
+
+// Each entry is in two runs, far apart, and each of its planes is stored back half first.
+Shelf scattered_shelf(const std::shared_ptr<Mapping>& memory) {
+  constexpr uint64_t kCut = 3 * 4096, kHalf = kBlockBytes / 2;
+  std::vector<std::vector<Run>> entries;
+  for (uint64_t i = 0; i < kBlocks; ++i) {
+    entries.push_back(
+        {{i * kEntryBytes, kCut}, {(kBlocks - 1 - i) * kEntryBytes + kCut, kEntryBytes - kCut}});
+  }
+  return Shelf(memory, entries,
+               {{{kHalf, kHalf}, {0, kHalf}}, {{3 * kHalf, kHalf}, {2 * kHalf, kHalf}}}, kLayers,
+               kLayerBytes);
+}
+
+struct PooledPair : Pair {
+  using Pair::Pair;
+
+  std::shared_ptr<Outbound> save(Side& side, uint64_t id) {
+    side.board->cell(0).open(++ticket);
+    auto stream =
+        std::make_shared<Outbound>(side.resident, Traffic::kSave, 0, ticket, side.table, kTokens);
+    side.scheduler->copier().save(id, stream, plan, scattered_shelf(memory));
+    return stream;
+  }
+  void save_whole(Side& side, uint64_t id) {
+    const auto stream = save(side, id);
+    const auto is_ours = [&](const Event& e) {
+      return e.kind == EventKind::kSaved && e.subject == id;
+    };
+    while (std::ranges::none_of(side.hub->take_events(), is_ours)) usleep(100);
+    stream->close();
+  }
+  std::shared_ptr<Inbound> open_load(Side& side, uint32_t cell) {
+    side.board->cell(cell).open(++ticket);
+    return std::make_shared<Inbound>(side.resident, ticket, cell, ticket, side.table, plan);
+  }
+
+  std::shared_ptr<Mapping> memory =
+      std::make_shared<Mapping>(sealed(kBlocks * kEntryBytes).get(), Access::kWrite);
+};
+
+}  // namespace
+
+TEST(what_one_rank_saves_another_loads) {
+  for (const Setup setup : kSetups) {
+    PooledPair pair(setup);
+    for (uint64_t id = 1; id <= 5; ++id) {
+      pair.near.fill(id);
+      pair.save_whole(pair.near, id);
+      const auto load = pair.open_load(pair.far, 0);
+      pair.far.scheduler->copier().load(load, scattered_shelf(pair.memory));
+      pair.await_complete();
+      CHECK(load->close() && pair.equal());
+    }
+  }
+}
+
+// The writes after each close() are what ThreadSanitizer would report if a fence leaked.
+TEST(a_closed_save_or_load_touches_neither_the_pool_nor_the_blocks) {
+  std::mt19937 random(7);
+  for (const bool staged : {false, true}) {
+    PooledPair pair({Carriage::kChecked, staged, staged});
+    for (uint64_t id = 1; id <= 40; ++id) {
+      const auto save = pair.save(pair.near, id);
+      usleep(random() % 1000);
+      save->close();
+      pair.near.scheduler->copier().forget_save(id);
+      std::memset(pair.memory->data(), 0, pair.memory->size());
+      const auto load = pair.open_load(pair.far, 0);
+      pair.far.scheduler->copier().load(load, scattered_shelf(pair.memory));
+      usleep(random() % 1000);
+      load->close();
+      std::memset(pair.memory->data(), 0, pair.memory->size());
+      for (const Side* side : {&pair.near, &pair.far}) {
+        side->await_mover();
+        side->fill(id);
+      }
+      usleep(500);
+      CHECK(pair.equal());
+    }
+  }
+}
+
+TEST(a_send_reads_each_layer_only_after_the_load_that_fills_it) {
+  for (const Setup setup : kSetups) {
+    PooledPair pair(setup);
+    pair.near.fill(1);
+    pair.save_whole(pair.near, 1);
+    pair.near.fill(2);
+    const auto load = pair.open_load(pair.near, 1);
+    const auto into = pair.receive(1);
+    pair.near.board->cell(0).open(++pair.ticket);
+    const auto out = std::make_shared<Outbound>(pair.near.resident, Traffic::kSend, 0, pair.ticket,
+                                                pair.near.table, kTokens);
+    load->precede(out);
+    out->start(pair.near.link, 1, setup.near_staged ? 0 : kShare, pair.plan);
+    usleep(5'000);
+    pair.near.scheduler->copier().load(load, scattered_shelf(pair.memory));
+    pair.await_complete();
+    CHECK(load->close() && into->close());
+    out->close();
+    pair.near.fill(1);
+    CHECK(pair.equal());
+  }
+}

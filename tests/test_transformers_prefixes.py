@@ -1,0 +1,107 @@
+"""The adapter with staged pools and the prefix pool gives the tokens of plain transformers."""
+
+import pytest
+from support.models import GREEDY, LONG, PROMPT, alone, tiny
+from support.waiting import PATIENCE
+
+import kvxferd
+from kvxferd._cli.operator import run_flush
+from kvxferd.engines.transformers import PagedModel
+
+SIBLING = [*PROMPT[:40], *PROMPT[:25]]  # two blocks in common
+
+
+@pytest.fixture
+def daemon(cluster):
+    return cluster.daemon(pool={"host_bytes": "8MiB"}, staging={"ring_bytes": "64KiB"})
+
+
+@pytest.fixture
+def attach(daemon, cleanup):
+    def attach(model, name="prefill", **options):
+        engine = cleanup.enter_context(kvxferd.connect(daemon.socket, model="m", name=name))
+        return PagedModel(model, engine, 16, **options)
+
+    return attach
+
+
+def generated(paged, prompt):
+    with paged.request("r", prompt) as request:
+        return request.generate(**GREEDY), request.reused_tokens
+
+
+def disaggregated(daemon, prefill, decode, prompt, **options):
+    with decode.request("r", prompt) as request:
+        request.receive(daemon.address)
+        with prefill.request("r", prompt) as computed:
+            computed.prefill(**options)
+        return request.generate(**GREEDY), computed.reused_tokens
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_new_engine_computes_only_what_the_pool_lacks(daemon, attach, staged):
+    model = tiny("llama", num_key_value_heads=2)
+    decode, computed = attach(model, "decode", staged=not staged), []
+    hook = model.model.embed_tokens.register_forward_pre_hook(
+        lambda _, inputs: computed.append(inputs[0].numel())
+    )
+    for number, (prompt, reused) in enumerate(((PROMPT, 0), (SIBLING, 32), (SIBLING, 64))):
+        expected = alone(model, prompt)
+        computed.clear()
+        prefill = attach(model, f"prefill {number}", staged=staged)
+        assert disaggregated(daemon, prefill, decode, prompt, chunk_tokens=20) == (expected, reused)
+        assert sum(computed) == len(prompt) - reused + len(expected) - 1
+        assert prefill.free_blocks == 16
+    hook.remove()
+    assert daemon.metric("gate_wait_seconds_count", direction="save") > 0
+
+
+def test_a_request_on_its_own_saves_and_reuses(attach):
+    model = tiny("llama")
+    paged = attach(model, staged=True)
+    assert generated(paged, PROMPT) == (alone(model, PROMPT), 0)
+    assert generated(paged, SIBLING) == (alone(model, SIBLING), 32)
+    assert generated(attach(model, "other", reuse_prefixes=False), SIBLING)[1] == 0
+
+
+def test_a_prefix_that_vanishes_after_the_lookup_is_computed(daemon, attach, monkeypatch):
+    model = tiny("llama")
+    prefill, decode = attach(model), attach(model, "decode")
+    generated(prefill, PROMPT)
+    lookup, hits = kvxferd.Engine.lookup, []
+
+    def lookup_then_flush(engine, keys):
+        hits.append(lookup(engine, keys))
+        run_flush(daemon.socket, "m")
+        return hits[-1]
+
+    monkeypatch.setattr(kvxferd.Engine, "lookup", lookup_then_flush)
+    assert disaggregated(daemon, prefill, decode, PROMPT) == (alone(model, PROMPT), 0)
+    assert generated(prefill, PROMPT) == (alone(model, PROMPT), 0)
+    assert hits == [3, 3]
+
+
+def test_decode_fetches_only_what_it_did_not_load(daemon, attach):
+    model = tiny("llama")
+    prefill, decode = attach(model), attach(model, "decode")
+    generated(decode, PROMPT)
+    with decode.request("r", SIBLING) as request, prefill.request("r", SIBLING) as computed:
+        request.load_prefix().result(PATIENCE)
+        request.receive(daemon.address)
+        computed.prefill()
+        assert request.generate(**GREEDY) == alone(model, SIBLING)
+    assert daemon.metric("bytes_total", direction="receive") == 32 * 3 * 2 * 32 * 4
+
+
+def test_kv_that_depends_on_the_prompts_length_is_not_shared(attach):
+    model = tiny("llama", max_position_embeddings=128, rope_parameters=LONG)
+    paged = attach(model)
+    for prompt, reused in ((PROMPT[:20], 0), (PROMPT, 0), (PROMPT[:25], 16)):
+        assert generated(paged, prompt) == (alone(model, prompt), reused)
+
+
+def test_without_a_pool_nothing_is_saved(cluster):
+    daemon = cluster.daemon()
+    with kvxferd.connect(daemon.socket, model="m") as engine:
+        generated(PagedModel(tiny("llama"), engine, 16), PROMPT)
+    assert daemon.metric("transfers_total") == 0
