@@ -54,7 +54,7 @@ def gate_latency(device: str | None, steps: int) -> dict[str, float]:
     with local_rank(4, device, gate={"prefetch_layers": 0, "deadline_seconds": 10}) as rank:
         rank.save().result()
         rank.clear()
-        spans = rank.traced(1 + 1.2 * steps * LAYERS * _WINDOW_SECONDS, work)
+        spans = rank.traced(2 + 2 * steps * LAYERS * _WINDOW_SECONDS, work)
         rank.verify()
     starts: dict[int, list[float]] = {layer: [] for layer in range(LAYERS)}
     for span in spans:

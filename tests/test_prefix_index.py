@@ -181,8 +181,9 @@ def test_every_tp_size_finds_its_heads(order, saved_at, loaded_at):
                 block = block if order == "NHD" else block.swapaxes(0, 1)
                 yield who, np.add(at, index * place.layer_bytes), block.flatten()
 
-    for who, at, block in blocks(saved_at):
-        entry[at] = block
+    for who, its_blocks in itertools.groupby(blocks(saved_at), key=lambda row: row[0]):
+        for _, at, block in its_blocks:
+            entry[at] = block
         parts |= parts_of(who)
         assert (parts == all_parts(layout)) == ((entry >= 0).sum() == whole.size)
     assert parts == all_parts(layout)

@@ -23,8 +23,9 @@ class Extents:
         self.free_bytes -= size
         runs = []
         while size:
-            tried = itertools.islice(reversed(self._by_start.items()), _TRIES)
-            start, end = max(tried, key=lambda run: min(run[1] - run[0], size))
+            for start, end in itertools.islice(reversed(self._by_start.items()), _TRIES):
+                if end - start >= size:
+                    break
             taken = min(end - start, size)
             del self._by_start[start], self._by_end[end]
             if start + taken < end:
