@@ -1,7 +1,7 @@
 """Move an LLM's KV cache from prefill to decode nodes, layer by layer, while prefill still runs.
 
-The names below and `kvxferd.engines.transformers` are the whole public API. Everything whose name,
-or whose package's name, starts with an underscore may change in any release.
+The names below, `kvxferd.ops` and `kvxferd.engines.transformers` are the whole public API.
+Everything whose name, or whose package's name, starts with an underscore may change in any release.
 """
 
 from kvxferd import gate
@@ -11,11 +11,14 @@ from kvxferd._client.step import Step
 from kvxferd._client.transfer import Send, Transfer
 from kvxferd._core.errors import DaemonError, TransferError
 from kvxferd._core.layout import Layout, Rank
+from kvxferd._native import AttentionMetadataView, ExpandedDecodeMetadataView
 
 __all__ = [
+    "AttentionMetadataView",
     "Cache",
     "DaemonError",
     "Engine",
+    "ExpandedDecodeMetadataView",
     "Layout",
     "Rank",
     "Send",

@@ -1,7 +1,7 @@
 """The native core. The headers under native/ explain each class; times are time.monotonic()."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, final
 
 BOARD_BYTES: int
 CELL_COUNT: int
@@ -311,3 +311,107 @@ class Mover:
     ) -> None: ...
     def writes(self, cell: int, /) -> bool: ...
     def close(self, seconds: float, /) -> bool: ...
+
+@final
+class ExpandedDecodeMetadataView:
+    """Speculative verification, as one decode row per query token. `Any` is a tensor or None."""
+
+    def __init__(
+        self,
+        *,
+        kv_seq_lens: Any = None,
+        block_table: Any = None,
+        paged_kv_indptr: Any = None,
+        paged_kv_indices: Any = None,
+        paged_kv_last_page_len: Any = None,
+        paged_attention_tiling_data: Any = None,
+        enabled: bool = False,
+        kv_seq_lens_host_values: Sequence[int] | None = None,
+    ) -> None: ...
+    @property
+    def kv_seq_lens(self) -> Any: ...
+    @property
+    def block_table(self) -> Any: ...
+    @property
+    def paged_kv_indptr(self) -> Any: ...
+    @property
+    def paged_kv_indices(self) -> Any: ...
+    @property
+    def paged_kv_last_page_len(self) -> Any: ...
+    @property
+    def paged_attention_tiling_data(self) -> Any: ...
+    @property
+    def enabled(self) -> bool: ...
+    @property
+    def kv_seq_lens_host(self) -> Any: ...
+    @property
+    def kv_seq_lens_host_values(self) -> list[int]: ...
+
+@final
+class AttentionMetadataView:
+    """One step's attention metadata, read-only. `Any` is a tensor or None."""
+
+    def __init__(
+        self,
+        *,
+        slot_mapping: Any = None,
+        paged_kv_indptr: Any = None,
+        paged_kv_indices: Any = None,
+        paged_kv_last_page_len: Any = None,
+        qo_indptr: Any = None,
+        q_cu_seq_lens: Any = None,
+        kv_cu_seq_lens: Any = None,
+        block_table: Any = None,
+        kv_seq_lens: Any = None,
+        q_seq_lens: Any = None,
+        linear_state_indices: Any = None,
+        has_initial_state: Any = None,
+        kv_seq_lens_host_values: Sequence[int] | None = None,
+        q_seq_lens_host_values: Sequence[int] | None = None,
+        raw_dp_global_token_nums: Sequence[int] | None = None,
+        dp_global_token_nums: Sequence[int] | None = None,
+        dp_is_decode: Sequence[int] | None = None,
+        expanded_decode_metadata: ExpandedDecodeMetadataView | None = None,
+        is_prefill: bool = False,
+        is_chunked_prefill: bool = False,
+    ) -> None: ...
+    @property
+    def slot_mapping(self) -> Any: ...
+    @property
+    def paged_kv_indptr(self) -> Any: ...
+    @property
+    def paged_kv_indices(self) -> Any: ...
+    @property
+    def paged_kv_last_page_len(self) -> Any: ...
+    @property
+    def qo_indptr(self) -> Any: ...
+    @property
+    def q_cu_seq_lens(self) -> Any: ...
+    @property
+    def kv_cu_seq_lens(self) -> Any: ...
+    @property
+    def block_table(self) -> Any: ...
+    @property
+    def kv_seq_lens(self) -> Any: ...
+    @property
+    def q_seq_lens(self) -> Any: ...
+    @property
+    def linear_state_indices(self) -> Any: ...
+    @property
+    def has_initial_state(self) -> Any: ...
+    @property
+    def kv_seq_lens_host(self) -> Any: ...
+    @property
+    def kv_seq_lens_host_values(self) -> list[int]: ...
+    @property
+    def q_seq_lens_host(self) -> Any: ...
+    @property
+    def dp_token_counts(self) -> list[int]: ...
+    @property
+    def dp_is_decode(self) -> list[int]: ...
+    @property
+    def expanded_decode_metadata(self) -> ExpandedDecodeMetadataView: ...
+    @property
+    def is_prefill(self) -> bool: ...
+    @property
+    def is_chunked_prefill(self) -> bool: ...

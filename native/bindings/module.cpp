@@ -180,4 +180,5 @@ PYBIND11_MODULE(_native, m) {
   bind_residents(m);
   bind_signals(m);
   bind_engine(m);
+  bind_metadata(m);
 }
