@@ -26,6 +26,8 @@ _TORCH_NPU = (
     "torch_npu/npu/utils.py",
     "torch_npu/utils/custom_ops.py",
     "torch_npu/csrc/aten/npu_native_functions.yaml",
+    "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml",
+    "torch_npu/_init/core/_exports.py",
 )
 
 
