@@ -242,6 +242,8 @@ class Engine:
             ledger.fillings.add(load, table)
             readers = ledger.fillings.readers_of(table)
             if ledger.open(load, empty=not table):
+                for reader in readers:
+                    ledger.board.expect_load(reader._cell)
                 call = (packed, table, timeout, after, [reader._handle for reader in readers])
                 ledger.connection.post(messages.Load(load._handle, load._cell, *call))
             for reader in readers:

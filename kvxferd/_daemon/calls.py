@@ -101,6 +101,8 @@ class Calls:
             self.resident.loads.opened(call.handle, job.stream)
         for reader in call.readers:
             self._wait_for([call.handle], reader)
+            if stream := self._reader(reader):
+                stream.hear_of_load()
         self.resident.after(call.after, partial(self._pool.start_load, job.life.id))
 
     def _wait_for(self, loads: list[int], reader: int) -> None:

@@ -26,6 +26,7 @@ class alignas(128) Cell {
   void open(uint64_t ticket) {
     complete_.store(0);
     awaited_layers_.store(0);
+    unheard_loads_.store(0);
     clear_layers();
     lease_.store(ticket << kPinBits);
   }
@@ -41,9 +42,14 @@ class alignas(128) Cell {
   bool has_layer(uint32_t layer) const { return layers_[layer / 64].load() >> (layer % 64) & 1; }
   // The engine is blocked until this many leading layers are there, so no gate may hold them.
   void await_layers(uint32_t layers) { awaited_layers_.store(layers); }
+  // A load will fill blocks that this transfer reads. A layer's signal can overtake the message
+  // that says so, so nothing more is read until the daemon has heard it.
+  void expect_load() { unheard_loads_.fetch_add(1); }
 
   // Daemon side.
   uint32_t awaited_layers() const { return awaited_layers_.load(); }
+  bool expects_load() const { return unheard_loads_.load() > 0; }
+  void hear_of_load() { unheard_loads_.fetch_sub(1); }
   bool pin(uint64_t ticket) {
     uint64_t lease = lease_.load();
     while (lease >> kPinBits == ticket) {
@@ -95,6 +101,7 @@ class alignas(128) Cell {
   std::atomic<uint32_t> layer_changes_;
   std::atomic<uint32_t> awaited_layers_;
   std::atomic<uint64_t> layers_[kLayersMax / 64];
+  std::atomic<int32_t> unheard_loads_;
 };
 
 class Board {

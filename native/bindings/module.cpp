@@ -54,6 +54,7 @@ void bind_shared_memory(py::module_& m) {
            })
       .def("await_layers",
            [](Board& b, uint32_t cell, uint32_t layers) { b.cell(cell).await_layers(layers); })
+      .def("expect_load", [](Board& b, uint32_t cell) { b.cell(cell).expect_load(); })
       .def("announce_end", [](Board& b, uint32_t cell) { b.cell(cell).announce_end(); })
       .def("changes", [](Board& b, uint32_t cell,
                          bool per_layer) { return b.cell(cell).changes(per_layer).load(); })

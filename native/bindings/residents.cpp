@@ -45,6 +45,7 @@ void bind_streams(py::module_& m) {
       .def("extend", &Outbound::extend)
       .def("hold", &Outbound::hold)
       .def("release", &Outbound::release)
+      .def("hear_of_load", &Outbound::hear_of_load)
       .def("start",
            [](Outbound& stream, std::shared_ptr<Link> link, uint64_t transfer, uint64_t share,
               Plan plan) { stream.start(std::move(link), transfer, share, std::move(plan)); })

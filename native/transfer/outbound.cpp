@@ -38,6 +38,17 @@ void Outbound::release() {
   for (uint32_t layer = 0; layer < layers_.size(); ++layer) release_layer(layer, now, wakeups);
 }
 
+void Outbound::hear_of_load() {
+  const int64_t now = now_ns();
+  Wakeups wakeups;
+  std::lock_guard lock(hub_->mutex);
+  if (!resident_) return;
+  resident_->pool->board().cell(cell_).hear_of_load();
+  if (!outlet_) return;
+  for (uint32_t layer = 0; layer < layers_.size(); ++layer) offer(layer, now);
+  proceed(now, wakeups);
+}
+
 void Outbound::release_layer(uint32_t layer, int64_t now, Wakeups& wakeups) {
   if (--layers_[layer].holds > 0) return;
   written_ns_ = now;
@@ -108,7 +119,7 @@ void Outbound::mark(uint32_t index, uint32_t tokens, int64_t now, Wakeups& wakeu
 
 void Outbound::offer(uint32_t index, int64_t now) {
   Layer& layer = layers_[index];
-  if (layer.holds > 0) return;
+  if (layer.holds > 0 || resident_->pool->board().cell(cell_).expects_load()) return;
   const uint32_t blocks = std::min<size_t>(plan_.blocks_final(layer.written_tokens), table_.size());
   uint64_t added = 0;
   for (uint32_t plane = 0; plane < resident_->pool->planes(); ++plane) {

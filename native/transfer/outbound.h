@@ -40,6 +40,8 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   // Nothing more is read from hold() until its release().
   void hold();
   void release();
+  // Answers one Cell::expect_load(). Call when that load holds the layers that it has yet to fill.
+  void hear_of_load();
   // The outlet knows the stream as `transfer` and, by reference, the pool as `share`.
   void start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t share, Plan plan);
   // The fence: on return no thread of this daemon reads the blocks, and whatever the mover or a
