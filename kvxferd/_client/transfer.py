@@ -210,7 +210,7 @@ class Send(Reader):
         """Starts over: the blocks are the engine's again at once, and the receiver stays open.
 
         `extend` gives the new table, and later steps send everything again. They name the request
-        by `slot`, by default the one that it had. That slot's saves of its blocks are cancelled.
+        by `slot`, by default the one that it had. The request's saves in that slot are cancelled.
         """
         slot = self._slot if slot is None else checks.integer("slot", slot, 0, limits.INT32_MAX)
         ledger = self._ledger
@@ -222,8 +222,12 @@ class Send(Reader):
             ledger.check_slot(slot, self)
             ticket = next(ledger.tickets)
             ledger.board.reissue(self._cell, ticket)
+            readers = ledger.fillings.readers_of(self._table)
+            # Once the slot is free, its other saves may be those of the next request.
+            if self._slot is not None and ledger.slots.get(self._slot) is self:
+                readers += ledger.saves.get(self._slot, [])
             self._release_slot()
-            for reader in ledger.fillings.readers_of(self._table):
+            for reader in readers:
                 if not isinstance(reader, Send) and reader._slot == self._slot:
                     ledger.abort(reader, Failure(Reason.CANCELLED, "its slot's send restarted"))
             self._slot, self._table, self._loads = slot, [], []
