@@ -73,7 +73,7 @@ class PrefixIndex:
         found = self._leading(self._scopes.get((model, layout)), keys)
         self._touch(found)
         if 0 < len(found) < len(keys):
-            self._hint(keys[len(found)], found[-1])
+            self._hint((found[-1].scope, keys[len(found)]), found[-1])
         return len(found)
 
     def begin_load(self, party: Party, keys: Sequence[bytes]) -> Lease | int:
@@ -92,7 +92,8 @@ class PrefixIndex:
         """Covers as many leading keys as there is room for."""
         scope = self._scopes.get((party.model, party.layout)) or Scope(party)
         label = party.engine, slot
-        before = self._hints.get(keys[0]) or self._hints.get((label, first_block))
+        hinted = map(self._hints.get, [(scope, keys[0]), (label, first_block)])
+        before = next((entry for entry in hinted if entry is not None and entry.listed), None)
         known = [entry for key in keys if (entry := scope.entries.get(key))]
         self._make_room(len(keys) - len(known), scope.entry_bytes, spared={*known, before})
         lease = Lease(scope, parts=parts_of(party))
