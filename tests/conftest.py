@@ -52,10 +52,15 @@ def transport(request):
 
 
 @pytest.fixture(scope="module")
-def shared_daemons(transport):
+def daemon_settings():
+    return {}
+
+
+@pytest.fixture(scope="module")
+def shared_daemons(transport, daemon_settings):
     with new_cluster() as cluster:
-        cluster.daemon(transport=transport)
-        cluster.daemon(transport=transport)
+        cluster.daemon(transport=transport, **daemon_settings)
+        cluster.daemon(transport=transport, **daemon_settings)
         yield cluster
 
 
@@ -65,13 +70,13 @@ class Nodes:
     def __init__(self, cluster):
         self.near, self.far = cluster.daemons
         self._cluster = cluster
-        self._model = f"test/{secrets.token_hex(4)}"
+        self.model = f"test/{secrets.token_hex(4)}"
 
     def prefill(self, **options):
-        return self._cluster.worker(self.near, **{"model": self._model, **options})
+        return self._cluster.worker(self.near, **{"model": self.model, **options})
 
     def decode(self, **options):
-        return self._cluster.worker(self.far, **{"model": self._model, **options})
+        return self._cluster.worker(self.far, **{"model": self.model, **options})
 
 
 @pytest.fixture
@@ -108,8 +113,8 @@ def proxy_to(cleanup):
 
 @pytest.fixture
 def doomed(cleanup):
-    def start(daemon):
-        child = Child("support.doomed:Doomed", daemon.socket)
+    def start(daemon, staged=False):
+        child = Child("support.doomed:Doomed", daemon.socket, staged)
         cleanup.enter_context(child).result()
         return child
 
@@ -126,6 +131,14 @@ def sender_program(tmp_path_factory):
 @pytest.fixture
 def sender(sender_program, cleanup):
     return cleanup.enter_context(contextlib.closing(ForeignSender(sender_program)))
+
+
+@pytest.fixture
+def suffix():
+    suffix = f"{secrets.token_hex(4)}.0"
+    yield suffix
+    for kind in ("step", "layer"):
+        os.unlink(f"/dev/shm/splitwise_complete_prefilled_{kind}_{suffix}")
 
 
 @pytest.fixture

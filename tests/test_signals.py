@@ -1,8 +1,6 @@
 """Layer signals from an engine's own code: FastDeploy's queue message and its two counters."""
 
 import ctypes
-import os
-import secrets
 import struct
 import time
 from pathlib import Path
@@ -274,14 +272,6 @@ def test_two_engines_with_our_client_never_share_a_queue(nodes, decode):
         assert not into.wait_layer(0, SETTLE)
         out.cancel()
     fail("cancelled", into)
-
-
-@pytest.fixture
-def suffix():
-    suffix = f"{secrets.token_hex(4)}.0"
-    yield suffix
-    for kind in ("step", "layer"):
-        os.unlink(f"/dev/shm/splitwise_complete_prefilled_{kind}_{suffix}")
 
 
 @pytest.mark.parametrize("stored_step", [None, 100001])

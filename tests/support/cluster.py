@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvxferd._cli.launch import LocalDaemon
 from kvxferd._core.address import Address
 from support.kv import Worker
+from support.staged import StagedWorker
 from support.waiting import PATIENCE, eventually
 
 
@@ -31,6 +32,11 @@ class Daemon(LocalDaemon):
         found = [s for s in self.samples() if s.name == f"kvxferd_{name}"]
         assert found, f"no metric {name}"
         return sum(s.value for s in found if labels.items() <= s.labels.items())
+
+    def growth(self, name, **labels):
+        """A function that gives how much the metric has grown since now."""
+        before = self.metric(name, **labels)
+        return lambda: self.metric(name, **labels) - before
 
     def await_metric(self, name, value, **labels):
         eventually(lambda: self.metric(name, **labels) == value, f"{name}{labels} == {value}")
@@ -68,8 +74,13 @@ class Cluster:
         self.daemons.append(Daemon(self.folder, f"d{len(self.daemons)}", **settings))
         return self.daemons[-1]
 
-    def worker(self, daemon, **options):
-        self.workers.append(Worker(daemon.socket, **options))
+    def worker(self, daemon, device=None, **options):
+        """Staged on `device`, or else mapped. Ask for a device's fixture before the cluster's, so
+        that it outlasts the rank."""
+        if device is None:
+            self.workers.append(Worker(daemon.socket, **options))
+        else:
+            self.workers.append(StagedWorker(daemon.socket, device, **options))
         return self.workers[-1]
 
     def pair(self, worker_options=(), **settings):

@@ -4,11 +4,12 @@ import os
 import time
 
 from support.kv import SOURCE, TOKENS, Worker
+from support.staged import HALF, Numpy, StagedWorker
 
 
 class Doomed:
-    def __init__(self, socket):
-        self.worker = Worker(socket)
+    def __init__(self, socket, staged):
+        self.worker = StagedWorker(socket, Numpy(), shape=HALF) if staged else Worker(socket)
 
     def send_first_layer(self, request):
         self.worker.write(request, SOURCE)

@@ -11,6 +11,8 @@ BLOCKS = 64
 SOURCE = [7, 3, 9, 12, 4, 30, 8]
 TARGET = [5, 1, 2, 9, 8, 0, 6]
 TOKENS = 100
+FULL = 112  # tokens in those tables
+BLOCK_BYTES = 32 << 10  # in all layers
 SHAPE = {"layers": 4, "kv_heads": 4, "head_dim": 32, "block_size": 16, "order": "NHD"}
 
 
@@ -19,10 +21,13 @@ class Worker:
         self.shape = {**SHAPE, **dict(shape)}
         self.rank = options.setdefault("rank", kvxferd.Rank())
         self.engine = kvxferd.connect(socket, model=model, **options)
-        self.cache = self.engine.allocate(kvxferd.Layout.attention(**self.shape), blocks)
-        self.layers = self.cache.layers
         self.heads = max(self.shape["kv_heads"] // self.rank.tp_size, 1)
+        self.cache = self._new_cache(kvxferd.Layout.attention(**self.shape), blocks)
+        self.layers = self.cache.layers
         self.reset()
+
+    def _new_cache(self, layout, blocks):
+        return self.engine.allocate(layout, blocks)
 
     def __getattr__(self, name):
         return getattr(self.engine, name)
@@ -60,11 +65,17 @@ class Worker:
             )
 
     def _put(self, view, request, table, begin, end, layer, plane):
-        seed = zlib.crc32(f"{request} {layer} {plane} {self.rank.tp}".encode())
-        values = np.frombuffer(np.random.default_rng(seed).bytes(end * view[0, 0].size), np.uint8)
+        """A head has the same values on whichever rank holds it."""
+        total = self.shape["kv_heads"]
+        first = self.rank.tp * total // self.rank.tp_size
+        rng = np.random.default_rng(zlib.crc32(f"{request} {layer} {plane}".encode()))
+        values = np.frombuffer(rng.bytes(end * total * view[0, 0, 0].size), np.uint8)
+        values = values.reshape(end, total, *view.shape[3:])
+        view[self._rows(table, begin, end)] = values[begin:, first : first + self.heads]
+
+    def _rows(self, table, begin, end):
         tokens, size = np.arange(begin, end), self.shape["block_size"]
-        rows = np.asarray(table, int)[tokens // size], tokens % size
-        view[rows] = values.reshape(end, *view.shape[2:])[begin:]
+        return np.asarray(table, int)[tokens // size], tokens % size
 
     def compute(self, request, table, cached=0, new=TOKENS, slot=0):
         """One step that writes and signals each layer in turn."""
@@ -81,3 +92,23 @@ class Worker:
     def fetch(self, request, source, table=TARGET, tokens=TOKENS, **options):
         source = getattr(source, "address", source)
         return self.receive(request, source=source, blocks=table, tokens=tokens, **options)
+
+    def keep(self, request, table=SOURCE, **options):
+        """Writes a request's full blocks and saves them, with nothing left to compute."""
+        self.write(request, table, 0, len(table) * self.shape["block_size"])
+        return self.save(keys(request, len(table)), blocks=table, **options)
+
+    def recall(self, request, table=TARGET, **options):
+        return self.load(keys(request, len(table)), blocks=table, **options)
+
+    def hits(self, request, blocks=FULL // 16):
+        return self.lookup(keys(request, blocks))
+
+
+def keys(request, blocks=FULL // 16):
+    return [f"{request} up to block {block}".encode() for block in range(blocks)]
+
+
+def arrived(transfer):
+    """Its layers so far. This does not block, and so leaves the gate alone."""
+    return [layer for layer in range(SHAPE["layers"]) if transfer.wait_layer(layer, 0)]

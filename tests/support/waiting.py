@@ -16,6 +16,15 @@ def eventually(condition, what="the condition"):
     return value
 
 
+def settles(read, value):
+    """It gets to the value, and no further."""
+    deadline = time.monotonic() + PATIENCE
+    while read() != value and time.monotonic() < deadline:
+        time.sleep(0.005)
+    time.sleep(SETTLE)
+    assert (found := read()) == value, f"{found} instead of {value}"
+
+
 def succeed(*transfers):
     for transfer in transfers:
         transfer.result(PATIENCE)
