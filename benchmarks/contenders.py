@@ -76,6 +76,7 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
     for name, gated in (("gated", True), ("ungated", False)):
         found[f"link/{name}/"] = partial(_apart, "shared_link:measure", gated, 3)
     found["first_token/kvxferd/"] = partial(_apart, "first_token:measure", _REPEATS)
+    found["gather/kvxferd/"] = partial(_apart, "gather:measure")
     if _apart("accelerator:presence")["gpus"]:
         found["gpu/kvxferd/"] = partial(_apart, "accelerator:measure", "cuda")
     return found

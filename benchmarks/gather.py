@@ -45,7 +45,7 @@ def _peak_bytes(method: Callable[[], Dense]) -> int:
 
 
 def measure() -> dict[str, float]:
-    """Median seconds of each method, taken in turns, and its peak memory over the output's."""
+    """The median time of each method, taken in turns, and its peak memory."""
     generator = torch.Generator().manual_seed(0)
     shape = (BLOCKS, BLOCK_SIZE, KV_HEADS, HEAD_SIZE)
     keys, values = (torch.randn(shape, generator=generator).bfloat16() for _ in "kv")
@@ -68,9 +68,8 @@ def measure() -> dict[str, float]:
             seconds[name].append(time.perf_counter() - start)
 
     output_bytes = 2 * sum(LENGTHS) * KV_HEADS * HEAD_SIZE * keys.element_size()
-    figures = {"output_bytes": float(output_bytes)}
+    figures = {}
     for name, method in methods.items():
-        figures[f"{name}_seconds"] = statistics.median(seconds[name])
-        figures[f"{name}_peak_ratio"] = _peak_bytes(method) / output_bytes
-    figures["speedup"] = figures["padded_seconds"] / figures["gather_seconds"]
-    return figures
+        figures[f"{name}_ms"] = statistics.median(seconds[name]) * 1e3
+        figures[f"{name}_peak_mib"] = _peak_bytes(method) / 2**20
+    return figures | {"output_mib": output_bytes / 2**20}

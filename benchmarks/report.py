@@ -135,6 +135,11 @@ def staging_table(results: Results) -> str:
         rows.append(
             _row(what, series("first_token/kvxferd/", f"{way}_ms", "ms"), resident, high=high)
         )
+    gather = partial(series, "gather/kvxferd/")
+    times = gather("gather_ms", "ms"), gather("padded_ms", "ms", "padded and masked")
+    rows.append(_row("`ops.gather_kv`, lengths 8192, 16, 16, 16", *times, high=0.5))
+    sizes = gather("gather_peak_mib", "MiB"), gather("output_mib", "MiB", "its output")
+    rows.append(_row("The same, peak memory", *sizes, high=1.2))
     if "gpu/kvxferd/" in results:
         gpu = partial(series, "gpu/kvxferd/")
         for way in ("to_host", "to_device"):

@@ -22,10 +22,14 @@ def sealed_memfd(name: str, size: int) -> int:
     return fd
 
 
+def check_room(what: str, size: int, free: int) -> None:
+    if size > free:
+        raise MemoryError(f"the {what} needs {size} bytes of memory, and {free} are available")
+
+
 def new_shared(what: str, size: int) -> tuple[int, _native.Mapping]:
     """Takes every page now, so that a shortage is an error here and not a SIGBUS later."""
-    if size > (free := available_bytes()):
-        raise MemoryError(f"the {what} needs {size} bytes of memory, and {free} are available")
+    check_room(what, size, free := available_bytes())
     fd = sealed_memfd(f"kvxferd-{what.replace(' ', '-')}", size)
     try:
         mapping = _native.Mapping(fd)
@@ -45,7 +49,7 @@ def new_shared(what: str, size: int) -> tuple[int, _native.Mapping]:
 
 def available_bytes(root: Path = Path("/")) -> int:
     """What this process can still take: the least that the host or any of its cgroups has left."""
-    return min([host_available_bytes(root), *_cgroup_headroom(root)])
+    return max(min([host_available_bytes(root), *_cgroup_headroom(root)]), 0)
 
 
 def host_available_bytes(root: Path = Path("/")) -> int:

@@ -289,7 +289,7 @@ def test_a_daemon_without_a_pool_says_so(cluster):
 def test_a_pool_larger_than_memory_fails_at_start_with_both_sizes(cluster):
     with pytest.raises(ChildError, match=rf"pool.host_bytes.* {1 << 50} bytes.* \d+ are available"):
         LocalDaemon(cluster.folder, "greedy", pool={"host_bytes": "1024TiB"})
-    assert not (cluster.folder / "greedy.sock").exists()
+    assert not list(cluster.folder.glob("greedy.sock*"))
 
 
 def test_wrong_arguments_are_refused_and_no_keys_are_no_work(prefill):

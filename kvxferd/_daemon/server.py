@@ -9,7 +9,7 @@ import signal
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import prometheus_client
@@ -29,7 +29,7 @@ from kvxferd._daemon.receiver_link import PeerPort
 from kvxferd._daemon.receives import Receives
 from kvxferd._daemon.resident import Holding
 from kvxferd._daemon.sends import Sends
-from kvxferd._memory import host_available_bytes
+from kvxferd._memory import available_bytes, check_room, host_available_bytes
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _GOODBYE_SECONDS = 1.0
@@ -52,28 +52,29 @@ def serve(config: Config) -> None:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     _, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files_max, files_max))
+    with _memory_for("pool.host_bytes"):
+        check_room("prefix pool", config.pool.host_bytes, available_bytes())
+    with _memory_for("staging.ring_bytes"):  # it counts against its engine's cgroup, not ours
+        check_room("staging ring", config.staging.ring_bytes, host_available_bytes())
     with contextlib.ExitStack() as stack:
         engines = stack.enter_context(sockets.listen_unix(config.socket))
         peers = stack.enter_context(sockets.listen_tcp(config.listen, "listen"))
         pages = stack.enter_context(sockets.listen_tcp(config.metrics.listen, "metrics.listen"))
         node = Node(config)
         stack.callback(node.workers.stop)
-        daemon = _Daemon(node, _reserve_memory(node), sockets.bound_address(peers))
+        with _memory_for("pool.host_bytes"):
+            pool = PrefixPool(node)
+        daemon = _Daemon(node, pool, sockets.bound_address(peers))
         gc.freeze()  # the collector need not walk the imports again
         asyncio.run(daemon.run(engines, peers, pages))
 
 
-def _reserve_memory(node: Node) -> PrefixPool:
+@contextlib.contextmanager
+def _memory_for(key: str) -> Iterator[None]:
     try:
-        pool = PrefixPool(node)
+        yield
     except MemoryError as error:
-        raise sockets.StartError(f"pool.host_bytes: {error}") from None
-    # A ring counts against its engine's cgroup, which `register` checks.
-    if (ring := node.config.staging.ring_bytes) > (free := host_available_bytes()):
-        raise sockets.StartError(
-            f"staging.ring_bytes: each ring needs {ring} bytes of memory, and {free} are available"
-        )
-    return pool
+        raise sockets.StartError(f"{key}: {error}") from None
 
 
 class _Daemon:

@@ -57,6 +57,8 @@ class Ring {
   uint32_t slots() const { return shape_.slots; }  // in each direction
   uint32_t slot_bytes() const { return shape_.slot_bytes; }
 
+  // Fill it past the cache. Another core read it last, and unless the two share a cache, taking its
+  // lines back is twice as slow as writing to memory.
   std::byte* slot(Direction direction, uint32_t slot) const {
     return mapping_.data() + index(direction, slot) * shape_.slot_bytes;
   }

@@ -1,5 +1,3 @@
-#include <cstring>
-
 #include "devices/device.h"
 #include "kernels/copy.h"
 
@@ -19,17 +17,14 @@ class Cpu final : public Device {
   void destroy_stream(Stream) noexcept override {}
   std::unique_ptr<DeviceEvent> record(Stream) override { return std::make_unique<PastEvent>(); }
 
-  // The ring stays in the cache, for the daemon. The engine's tensors bypass it.
+  // Past the cache both ways; see Ring::slot.
   void copy(Stream, Direction direction, std::span<const Copy> copies) override {
     for (const Copy& copy : copies) {
       for (size_t row = 0; row < copy.rows; ++row) {
         std::byte* const host = copy.host + row * copy.bytes;
         auto* const device = reinterpret_cast<std::byte*>(copy.device + row * copy.pitch);
-        if (direction == Direction::kToHost) {
-          std::memcpy(host, device, copy.bytes);
-        } else {
-          store(device, host, copy.bytes);
-        }
+        const bool to_host = direction == Direction::kToHost;
+        store(to_host ? host : device, to_host ? device : host, copy.bytes);
       }
     }
     finish_stores();

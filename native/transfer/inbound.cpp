@@ -1,6 +1,5 @@
 #include "transfer/inbound.h"
 
-#include <cstring>
 #include <stdexcept>
 
 #include "transfer/outbound.h"
@@ -24,12 +23,13 @@ void consume_source(Delivery& delivery, std::byte* to, uint64_t bytes) {
   while (bytes > 0) {
     Run& run = delivery.source_runs.front();
     const uint64_t length = std::min(run.bytes, bytes);
-    std::memcpy(to, delivery.source + run.offset, length);
+    store(to, delivery.source + run.offset, length);
     to += length;
     bytes -= length;
     run = {run.offset + length, run.bytes - length};
     if (run.bytes == 0) delivery.source_runs = delivery.source_runs.subspan(1);
   }
+  finish_stores();
 }
 
 }  // namespace
