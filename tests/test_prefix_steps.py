@@ -1,5 +1,6 @@
 """Saves that follow a slot's steps, and sends and saves that follow a load."""
 
+import os
 import time
 
 import pytest
@@ -92,6 +93,19 @@ def test_a_restart_cancels_its_slots_saves(prefill, first_block):
     assert save.done()
     fail("cancelled", save, naming="restarted")
     assert not bystander.done()
+
+
+@pytest.mark.parametrize("save_first", [False, True])
+def test_a_restart_cancels_them_also_when_its_send_has_ended(prefill, save_first):
+    calls = [
+        lambda: prefill.send("r", blocks=SOURCE[:3], tokens=FULL, slot=0),
+        lambda: prefill.save(keys("r")[3:], blocks=SOURCE[3:], first_block=3, slot=0),
+    ]
+    order = -1 if save_first else 1
+    out, save = [call() for call in calls[::order]][::order]
+    out.cancel()
+    out.restart()
+    fail("cancelled", save, naming="restarted")
 
 
 def test_a_restart_spares_the_saves_of_its_slots_next_request(prefill):
@@ -206,6 +220,37 @@ def test_a_failed_load_fails_readers_until_the_engine_knows(nodes, prefill, deco
         prefill.keep("r"), prefill.offer("r", tokens=FULL), decode.fetch("r", prefill, tokens=FULL)
     )
     decode.assert_holds(WHOLE)
+
+
+def test_blocks_take_one_load_at_a_time_and_a_cancelled_one_is_forgotten(prefill, decode):
+    prime(prefill)
+    with prefill.step([(9, 0, 1)]):
+        load = prefill.recall("r", PREFIX)
+        with pytest.raises(ValueError, match=f"still being filled, by {load.id}"):
+            prefill.recall("other", SOURCE[3:])
+        load.cancel()
+    succeed(prefill.offer("r", tokens=FULL), decode.fetch("r", prefill, tokens=FULL))
+    decode.assert_holds(WHOLE)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_reaches_neither_its_parents_gate_nor_its_transfers(prefill, decode):
+    prime(prefill)
+    out = prefill.offer("other", table := list(range(40, 47)))
+    with prefill.step([(9, 0, 1)]) as step:
+        load = prefill.recall("r", PREFIX)
+        time.sleep(SETTLE)  # so that no thread holds the client's lock at the fork
+        if (child := os.fork()) == 0:
+            try:
+                step.attention_start(0)
+                prefill.recall("absent", table)
+                step.__exit__(None, None, None)
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        time.sleep(SETTLE)
+        assert not load.wait_layer(0, 0)
+    succeed(load, out, decode.fetch("other", prefill))
 
 
 def test_a_restart_frees_a_send_from_its_old_load(prefill, decode):

@@ -248,3 +248,13 @@ def test_a_ring_that_the_engine_has_no_room_for_names_both_sizes(engine, monkeyp
         with pytest.raises(MemoryError, match=r"staging ring needs \d+ bytes.* 12345 are"):
             engine.register(layout, good_tensors())
     assert engine.register(layout, good_tensors()).blocks == 8
+
+
+def test_one_tensor_for_two_layers_is_refused(nodes):
+    planes = {name: np.zeros((2, 16, 1, 4), np.float16) for name in "kv"}
+    layout = kvxferd.Layout.attention(layers=2, kv_heads=1, head_dim=4, dtype="float16")
+    with (
+        kvxferd.connect(nodes.near.socket, model=nodes.model) as engine,
+        pytest.raises(ValueError, match=r"layer 1, plane k: .* memory of layer 0, plane k"),
+    ):
+        engine.register(layout, [planes] * 2)

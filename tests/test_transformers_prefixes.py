@@ -1,8 +1,11 @@
 """The adapter with staged pools and the prefix pool gives the tokens of plain transformers."""
 
+import time
+
 import pytest
+import torch
 from support.models import GREEDY, LONG, PROMPT, alone, tiny
-from support.waiting import PATIENCE
+from support.waiting import PATIENCE, SETTLE
 
 import kvxferd
 from kvxferd._cli.operator import run_flush
@@ -98,6 +101,39 @@ def test_kv_that_depends_on_the_prompts_length_is_not_shared(attach):
     paged = attach(model)
     for prompt, reused in ((PROMPT[:20], 0), (PROMPT, 0), (PROMPT[:25], 16)):
         assert generated(paged, prompt) == (alone(model, prompt), reused)
+
+
+def test_a_mask_that_hides_tokens_never_meets_kv_computed_without_it(daemon, attach):
+    model, mask = tiny("llama"), torch.tensor([[0] * 10 + [1] * 40])
+    paged, decode = attach(model), attach(model, "decode")
+    expected = model.generate(torch.tensor([PROMPT]), attention_mask=mask, **GREEDY)[
+        0, 50:
+    ].tolist()
+    for _ in range(2):
+        with paged.request("r", PROMPT) as request:
+            request.load_prefix()
+            assert request.generate(attention_mask=mask, **GREEDY) == expected
+        assert generated(paged, PROMPT)[0] == alone(model, PROMPT) != expected
+    with decode.request("r", PROMPT) as request:
+        request.receive(daemon.address)
+        with pytest.raises(ValueError, match="attention_mask"):
+            request.generate(attention_mask=mask, **GREEDY)
+
+
+def test_a_prefill_that_fails_between_chunks_ends_its_save(daemon, attach):
+    model = tiny("llama")
+    prefill, decode = attach(model), attach(model, "decode")
+    into = decode.request("r", PROMPT).receive(daemon.address)
+
+    def cancel(layer):
+        into.cancel()
+        daemon.await_metric("open_transfers", 0, direction="send")
+        time.sleep(SETTLE)
+
+    request = prefill.request("r", PROMPT)
+    with pytest.raises(kvxferd.TransferError, match="cancelled"):
+        request.prefill(chunk_tokens=20, on_layer=cancel)
+    daemon.await_metric("open_transfers", 0)
 
 
 def test_without_a_pool_nothing_is_saved(cluster):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from kvxferd._cli.main import CommandError
-from kvxferd._client.connection import dial
+from kvxferd._client.connection import dial, refusal
 from kvxferd._core import checks, messages
 
 _PATIENCE_SECONDS = 30.0
@@ -21,7 +21,7 @@ def ask(socket: str, call: messages.Message) -> Iterator[messages.Message]:
                 parser.feed(data)
                 for answer in parser:
                     if isinstance(answer, messages.Refused):
-                        raise CommandError(f"the daemon refused: {answer.detail}")
+                        raise CommandError(f"the daemon refused: {refusal(answer)}")
                     yield answer
     except TimeoutError:
         raise CommandError(f"the daemon has not answered for {_PATIENCE_SECONDS:g} s") from None
@@ -39,5 +39,6 @@ def run_flush(socket: str, model: str) -> None:
     if not isinstance(answer, messages.Flushed):
         raise CommandError(messages.unexpected(answer))
     print(f"Flushed {answer.blocks} blocks ({answer.size / 2**20:.1f} MiB) of {model!r}.")
-    if not answer.blocks and answer.other_models:
-        print(f"The pool holds blocks of {', '.join(map(repr, answer.other_models))}.")
+    if not answer.blocks:
+        others = ", ".join(map(repr, answer.other_models))
+        print(f"The pool holds blocks of {others}." if others else "The pool is empty, or off.")

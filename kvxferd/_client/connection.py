@@ -22,6 +22,7 @@ log = logging.getLogger("kvxferd")
 _HANDSHAKE_SECONDS = 10.0
 _RETRY_SECONDS = 0.1
 _CLOSE_SECONDS = 2.0
+_FROM_AN_OLDER_DAEMON = ("no common protocol version", "a message is malformed")
 
 
 class Owner(Protocol):
@@ -209,7 +210,8 @@ class Connection:
 
 
 def refusal(reply: messages.Refused) -> Exception:
-    return (ValueError if reply.wrong_argument else DaemonError)(reply.detail)
+    advice = "; upgrade the daemon" if reply.detail.startswith(_FROM_AN_OLDER_DAEMON) else ""
+    return (ValueError if reply.wrong_argument else DaemonError)(reply.detail + advice)
 
 
 def _wait(watched: list[tuple[int, int]], seconds: float) -> list[int]:

@@ -140,7 +140,7 @@ class Engine:
                 ledger.check_slot(slot)
             if ledger.open_request(send):
                 if slot is not None and written < tokens:
-                    ledger.slots[slot] = send
+                    send._take_slot(slot)
                 ledger.fillings.readers[send] = None
                 loads = send._follow(ledger.fillings.loads_of(table))
                 call = (id, table, tokens, written, clean_tag, timeout, after, loads)
@@ -205,6 +205,8 @@ class Engine:
             if ledger.open(save, empty=not table):
                 if slot is not None:
                     ledger.saves.setdefault(slot, []).append(save)
+                    if slot in ledger.slots:
+                        ledger.slots[slot]._saves.append(save)
                 ledger.fillings.readers[save] = None
                 loads = save._follow(ledger.fillings.loads_of(table))
                 call = (packed, table, first_block, slot, timeout, after, loads)
@@ -238,6 +240,9 @@ class Engine:
         table, _ = checked_blocks(packed, blocks, first_block, cache)
         ledger, after = self._ledger, pacer.mark()
         with ledger.lock:
+            for other in ledger.fillings.loads_of(table):
+                if not ledger.poll(other):
+                    raise ValueError(f"some of these blocks are still being filled, by {other.id}")
             load = Load(ledger, cache, timeout, table)
             ledger.fillings.add(load, table)
             readers = ledger.fillings.readers_of(table)

@@ -90,6 +90,10 @@ class Ledger:
             self.board.announce_end(transfer._cell)
         return transfer._ended
 
+    def revoke(self, transfer: "Transfer") -> None:
+        if not self.connection.inherited:  # the board is the parent's too
+            self.board.revoke(transfer._cell)
+
     def show_awaited(self, transfer: "Transfer", layers: int) -> None:
         self.board.await_layers(transfer._cell, layers)
         if self.pulse is not None:

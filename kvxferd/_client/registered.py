@@ -74,13 +74,17 @@ def _by_layer(party: Party, tensors: Any) -> "dict[int, dict[str, torch.Tensor]]
 def _described(party: Party, tensors: Mapping[int, Mapping[str, Any]]) -> list[Array]:
     """Layer after layer, plane after plane."""
     arrays: list[Array] = []
+    owners: dict[int, str] = {}
     for layer, planes in tensors.items():
         for plane in planes_of(party.layout):
+            name = f"layer {layer}, plane {plane.name}"
             try:
                 array = describe(planes[plane.name])
                 _check(array, party, plane, arrays[0] if arrays else array)
             except ValueError as error:
-                raise ValueError(f"layer {layer}, plane {plane.name}: {error}") from None
+                raise ValueError(f"{name}: {error}") from None
+            if owners.setdefault(array.address, name) != name:
+                raise ValueError(f"{name}: the tensor has the memory of {owners[array.address]}")
             arrays.append(array)
     return arrays
 

@@ -63,7 +63,7 @@ class Step:
         vars(self).pop("layer_written", None)
         open_steps.discard(self._attention_recorded)
         step, self._open = self._open, None
-        if step is None:
+        if step is None or self._ledger.connection.inherited:
             return
         # An exception's text may quote a prompt, so only its type travels.
         problem = None if kind is None else f"raised {kind.__name__}"

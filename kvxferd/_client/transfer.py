@@ -67,10 +67,12 @@ class Transfer:
         """Asks for the end. Safe at any time, and twice. The blocks stay held until `done()`."""
         with self._ledger.lock:
             self._ledger.abort(self, Failure(Reason.CANCELLED, f"the {self._side} cancelled it"))
+            if self._ended:
+                self._on_told()
 
     def __repr__(self) -> str:
         if not self._ended:
-            state = "open"
+            state = "succeeded" if self._ledger.board.complete(self._cell) else "open"
         else:
             state = "succeeded" if self._failure is None else self._failure.reason.value
         kind = "Send" if isinstance(self, Send) else "Transfer"
@@ -103,7 +105,8 @@ class Transfer:
             # What follows a wake-up is exposed time, and runs on cold caches. So the ledger's work
             # is left for later. Until the transfer has ended there, the cell is still its own.
             complete = board.wait(self._cell, per_layer, seen, min(left, _WAIT_SLICE_SECONDS))
-            if complete and not self._ended:
+            # And a failure is noted before the ledger looks at the cell for the last time.
+            if complete and not self._ended and self._failure is None:
                 return True
         if raising and self._failure is not None:
             raise TransferError(self._failure.reason.value, self._failure.detail)
@@ -148,7 +151,7 @@ class Reader(Transfer):
         for load in loads:
             self._loads.append(load)
             if load._failure is not None:
-                self._ledger.board.revoke(self._cell)
+                self._ledger.revoke(self)
             elif self._waits:
                 load._urge(len(self._layers), True)
         return [load._handle for load in loads if not load._ended]
@@ -156,7 +159,7 @@ class Reader(Transfer):
     def _fail_with_loads(self) -> None:
         for load in self._loads:
             if (failure := load._failure) is not None:
-                self._ledger.abort(self, failed_load(failure))
+                self._ledger.abort(self, failed_load(failure, load.id))
 
     def _urge(self, layers: int, waiting: bool) -> None:
         was_waiting = bool(self._waits)
@@ -193,6 +196,7 @@ class Send(Reader):
         self._layout = cache.layout
         self._pool_blocks = cache.blocks
         self._tokens = tokens
+        self._saves: list[Reader] = []  # that held its slot together with it
 
     def extend(self, blocks: Sequence[int]) -> None:
         """Appends blocks to the table. Does nothing once the send has ended."""
@@ -215,6 +219,7 @@ class Send(Reader):
         slot = self._slot if slot is None else checks.integer("slot", slot, 0, limits.INT32_MAX)
         ledger = self._ledger
         with ledger.lock:
+            self._cancel_saves()
             if self._ended or self._failure is not None:
                 return
             if slot is None:
@@ -222,17 +227,19 @@ class Send(Reader):
             ledger.check_slot(slot, self)
             ticket = next(ledger.tickets)
             ledger.board.reissue(self._cell, ticket)
-            readers = ledger.fillings.readers_of(self._table)
-            # Once the slot is free, its other saves may be those of the next request.
-            if self._slot is not None and ledger.slots.get(self._slot) is self:
-                readers += ledger.saves.get(self._slot, [])
             self._release_slot()
-            for reader in readers:
-                if not isinstance(reader, Send) and reader._slot == self._slot:
-                    ledger.abort(reader, Failure(Reason.CANCELLED, "its slot's send restarted"))
             self._slot, self._table, self._loads = slot, [], []
-            ledger.slots[slot] = self
+            self._take_slot(slot)
             ledger.connection.post(messages.Restart(self._handle, ticket))
+
+    def _cancel_saves(self) -> None:
+        """They would store whatever the blocks hold next."""
+        ledger = self._ledger
+        sharing = (r for r in ledger.fillings.readers_of(self._table) if r._slot == self._slot)
+        for reader in (*self._saves, *sharing):
+            if not isinstance(reader, Send):
+                ledger.abort(reader, Failure(Reason.CANCELLED, "its slot's send restarted"))
+        self._saves = []
 
     def _check_covers(self, tokens: int) -> None:
         needed = blocks_for(self._layout, tokens)
@@ -241,6 +248,10 @@ class Send(Reader):
                 f"the block table of {self._id!r} is too short: {tokens} tokens need {needed} "
                 f"blocks, and it has {len(self._table)}"
             )
+
+    def _take_slot(self, slot: int) -> None:
+        self._ledger.slots[slot] = self
+        self._saves += self._ledger.saves.get(slot, ())
 
     def _release_slot(self) -> None:
         if self._slot is not None and self._ledger.slots.get(self._slot) is self:

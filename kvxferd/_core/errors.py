@@ -41,9 +41,9 @@ class Failure:
         object.__setattr__(self, "detail", detail)
 
 
-def failed_load(failure: Failure) -> Failure:
+def failed_load(failure: Failure, label: str = "a load") -> Failure:
     """What a send or save fails with when a load of its blocks has."""
-    return Failure(failure.reason, f"the load of its blocks failed: {failure.detail}")
+    return Failure(failure.reason, f"{label} of its blocks failed: {failure.detail}")
 
 
 class TransferError(Exception):

@@ -13,6 +13,7 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout import Layout, Rank
 from kvxferd._core.party import Party
 from kvxferd._core.plan import arrange
+from kvxferd._core.prefix_plan import entry_bytes
 from kvxferd._daemon import logs, signal_sources, sockets
 from kvxferd._daemon.calls import Calls
 from kvxferd._daemon.channel import Channel
@@ -55,6 +56,8 @@ class Attachments:
         self.sends.table.attach(party)
         self.operators.introduce(calls.resident)
         self._seat(party)
+        if 0 < (size := self.node.config.pool.host_bytes) < (block := entry_bytes(party.layout)):
+            logs.warning("pool.host_bytes has no room for one block", bytes=size, block_bytes=block)
 
     def dismiss(self, calls: Calls, failure: Failure) -> None:
         del self.served[calls.resident.id]

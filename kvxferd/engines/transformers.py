@@ -178,8 +178,15 @@ class Request:
         Raises TransferError if the KV did not come. Without `receive`, computes the prompt here.
         """
         self._check_open()
-        if self._transfer is None:
+        changing = _options_that_change_kv(options)
+        if self._transfer is None and changing:
+            _end(self._save, self._load)
+            self._keys, self._load, self._reused_blocks = [], None, 0
+            self._kv.set_length(0)
+        elif self._transfer is None:
             self._kv.set_length(self._compute_alone())
+        elif changing:
+            raise ValueError(f"the prompt's KV was computed without this {changing[0]}")
         else:
             for transfer in filter(None, (self._transfer, self._load)):
                 transfer.result()
@@ -256,6 +263,9 @@ class Request:
                 with torch.no_grad(), engine.step([(self._slot, cached, len(chunk))]) as step:
                     ids = torch.tensor([chunk], device=model.device)
                     model.base_model(input_ids=ids, **self._using_kv)
+        except BaseException:
+            _end(self._save)  # no step will write the rest of it
+            raise
         finally:
             self._kv.before_attention = None
 
@@ -270,7 +280,7 @@ class Request:
             if self._load is not None:
                 self._load.result()
         except kvxferd.TransferError:
-            _end(self._save)
+            _end(self._save)  # it may have been waiting for the load
             self._load, self._reused_blocks = None, 0
             return 0
         return self._tokens
@@ -285,6 +295,15 @@ class Request:
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("the request is closed")
+
+
+def _options_that_change_kv(options: dict[str, Any]) -> list[str]:
+    names = ("position_ids", "token_type_ids", "inputs_embeds")
+    found = [name for name in names if options.get(name) is not None]
+    mask = options.get("attention_mask")
+    return (
+        found if mask is None or bool(torch.as_tensor(mask).all()) else ["attention_mask", *found]
+    )
 
 
 def _end(*transfers: kvxferd.Transfer | None) -> None:

@@ -124,15 +124,19 @@ Timeline::Timeline(std::shared_ptr<Device> device, std::shared_ptr<Pulse> pulse)
 
 bool Timeline::synchronous() const { return shared_->synchronous; }
 
-std::optional<uint64_t> Timeline::mark(Stream stream) { return shared_->mark(stream); }
+std::optional<uint64_t> Timeline::mark(Stream stream) {
+  return thread_.inherited() ? 0 : shared_->mark(stream);
+}
 
 void Timeline::begin_step(uint64_t step) {
+  if (thread_.inherited()) return;
   Shared& shared = *shared_;
   ++shared.steps_begun;
   shared.then([&shared, step] { shared.publish(shared.phases.begin(step)); });
 }
 
 std::optional<uint64_t> Timeline::end_step(Stream stream, uint64_t step) {
+  if (thread_.inherited()) return 0;
   Shared& shared = *shared_;
   const auto mark = shared.mark(stream);
   shared.then([&shared, step] { shared.publish(shared.phases.end(step)); });
@@ -140,11 +144,13 @@ std::optional<uint64_t> Timeline::end_step(Stream stream, uint64_t step) {
 }
 
 void Timeline::layer_written(Stream stream, std::shared_ptr<Signaller> signaller, uint32_t layer) {
+  if (thread_.inherited()) return;
   shared_->hint(stream, [signaller = std::move(signaller), layer] { signaller->signal(layer); });
 }
 
 void Timeline::attention(Stream stream, uint64_t step, uint32_t layer, bool starts) {
   if (step == 0 || layer >= kLayersMax) throw std::invalid_argument("no such step or layer");
+  if (thread_.inherited()) return;
   Shared& shared = *shared_;
   shared.hint(stream, [&shared, step, layer, starts] {
     Phases& phases = shared.phases;
@@ -154,6 +160,7 @@ void Timeline::attention(Stream stream, uint64_t step, uint32_t layer, bool star
 }
 
 void Timeline::barrier(int queue, uint64_t attachment, uint64_t runs) {
+  if (thread_.inherited()) return;
   Shared& shared = *shared_;
   shared.then([&shared, begun = shared.steps_begun.load(), queue, attachment, runs] {
     if (shared.steps_begun == begun) send_barrier(queue, attachment, runs);

@@ -2,7 +2,8 @@
 //
 // Python reaches a layer long before the device does. So each call records an event, and a thread
 // acts on the calls in order, each once its event is reached. No call waits for the device, and
-// none fails with it: a fault goes to the pulse, and from then on nothing is reached.
+// none fails with it: a fault goes to the pulse, and from then on nothing is reached. In a forked
+// child no call does anything, since the pulse is the parent's.
 #pragma once
 
 #include <memory>
