@@ -67,6 +67,11 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
         found[f"layer/NIXL/{name}"] = partial(peers.measure, setting, 32 * KIB, 8 * MIB, TOTAL, 30)
     found["paced/kvxferd/"] = _paced_then_idle
     found["scale/kvxferd/"] = _scale
+    for sizes in ((8, 1), (8, 8), (1, 8)):
+        name = "reshard/kvxferd/{} to {}".format(*sizes)
+        found[name] = partial(_apart, "resharding:measure", *sizes, _REPEATS)
+    for name, setting in _NIXL_TCP.items():
+        found[f"reshard/NIXL/{name}"] = partial(peers.measure, setting, 256, 8 * MIB, 8 * MIB, 1)
     found["pool/C/memcpy"] = partial(_c, limits, "memcpy", 32 * KIB, TOTAL, _REPEATS)
     for name, device in (("mapped", None), ("staged", "cpu")):
         found[f"pool/{name}/"] = partial(_apart, "prefix_pool:copy_rates", device, TOTAL, _REPEATS)

@@ -89,6 +89,12 @@ def table(results: Results) -> str:
             ours("scale", f"{key}_500", "GB/s", "500:"),
         )
         rows.append(_row(f"5,000 {what}", many, few, low=0.77))
+    equal = _series(results, "reshard/kvxferd/8 to 8", _RATE, "GB/s", "TP8 to TP8")
+    for sizes in ("8 to 1", "1 to 8"):
+        what = f"TP{sizes.replace('to ', 'to TP')}, runs of 256 B"
+        rate = _series(results, f"reshard/kvxferd/{sizes}", _RATE, "GB/s")
+        rows.append(_row(what, rate, equal, low=0.7))
+        rows.append(_row(what, rate, _best(results, "reshard", "NIXL", _RATE), low=50))
     for key, unit, limit in (("percent_of_a_core", "% of a core", 1), ("memory_mib", "MiB", 80)):
         idle = ours("paced", key, unit)
         verdict = "met" if max(idle.values) < limit else "**missed**"

@@ -145,6 +145,34 @@ def test_a_registered_caches_kv_is_in_the_frames_on_one_host(cluster, dial, clea
     assert found == frame(7, attempt, STREAMS, payload, 0, cell, checked=False)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stream_in_another_order_is_offered_first(cluster, dial, version):
+    daemon = cluster.daemon(transport="tcp")
+    prefill = cluster.worker(
+        daemon, shape={**SHAPE, "kv_heads": 2, "block_size": 4, "order": "HND"}
+    )
+    out = prefill.offer("r", [5, 2], tokens=5)
+    planes = [{"name": name, **PLANE, "kv_heads": 2, "order": "HND"} for name in "kv"]
+    layout = {"layers": 2, "block_size": 6, "planes": planes}
+    party = {**PARTY, "layout": layout, "first_layer": 1, "layer_count": 1}
+    control, lane = dial(daemon), dial(daemon)
+    say(control, type="hello", versions=[version], checksums=True)
+    say(lane, type="join", token=hear(control)["token"])
+    say(control, type="want", transfer=7, request="r", party=party, have=1, tokens=5, tag=None)
+    if version == 1:
+        fail("mismatch", out, naming="speaks protocol 1")
+        return
+    offer = hear(control)
+    assert (offer["type"], offer["transfer"], offer["party"]["layer_count"]) == ("offer", 7, 2)
+    say(control, type="accept", transfer=7, offer=offer["offer"], stream=8)
+    views = [prefill.view(1, plane) for plane in "kv"]
+    tiles = [tile for view in views for tile in (view[5, 1:2], view[5, 2:4], view[2, :1])]
+    payload = b"".join(tile.swapaxes(0, 1).tobytes() for tile in tiles)
+    found = read(lane, 48 + 2 * 16 + 64)
+    attempt, share, cell = struct.unpack_from("<QQI", found, 24)
+    assert found == frame(8, attempt, [(0, 0, 32, 0), (0, 1, 32, 0)], payload, share, cell)
+
+
 def test_a_version_1_client_is_served(cluster, cleanup):
     daemon = cluster.daemon()
     client = cleanup.enter_context(socket.socket(socket.AF_UNIX))

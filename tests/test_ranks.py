@@ -75,11 +75,6 @@ def test_any_dp_rank_sends_to_any_other(nodes):
         rank.assert_holds((f"r{dp}", TARGET, 0, TOKENS))
 
 
-def test_unequal_tp_sizes_are_refused_on_every_rank(nodes):
-    outs = [rank.offer("r") for rank in engine(nodes.prefill, 2)]
-    fail("mismatch", nodes.decode().fetch("r", nodes.near), *outs, naming="tp_size")
-
-
 def test_a_taken_rank_is_refused_until_its_holder_closes(nodes, prefill):
     with pytest.raises(ValueError, match=r"tp=0 pp=0 dp=0 .* is taken"):
         nodes.prefill()

@@ -36,7 +36,7 @@ class Bench:
         assert (send.request, send.party.shard) == (want.request, want.party.shard)
         self.streams.append((send, want))
 
-    def progress(self, send):
+    def progress(self, send, want):
         return self.moved.get(send, Progress(False, send.opened_at))
 
     def end(self, send, failure):

@@ -285,9 +285,7 @@ def test_any_shape_table_and_chunking_equals_a_copy_token_by_token(nodes, data):
         ("layers", {"shape": {"layers": 5}}),
         ("kv_heads", {"shape": {"kv_heads": 2}}),
         ("head_dim", {"shape": {"head_dim": 64}}),
-        ("block_size", {"shape": {"block_size": 32}}),
         ("dtype", {"shape": {"dtype": "float16"}}),
-        ("order", {"shape": {"order": "HND"}}),
         ("model", {"model": "test/another@revision"}),
     ],
 )

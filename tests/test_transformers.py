@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from support.models import DYNAMIC, GREEDY, LONG, PROMPT, alone, tiny
-from support.waiting import PATIENCE
+from support.waiting import PATIENCE, succeed
 
 import kvxferd
 from kvxferd._cli.main import DEMO_MODEL
@@ -136,3 +136,32 @@ def test_a_real_model_gives_the_same_tokens_and_damaged_kv_changes_them(nodes, s
             layer["v"][blocks[0]] = 0
 
     assert disaggregated(nodes, prefill, decode, prompt, lose_the_first_block) != expected
+
+
+@pytest.mark.model
+@pytest.mark.timeout(900)
+def test_a_real_models_kv_survives_a_change_of_tp_size_block_size_and_order(nodes, sides):
+    """It goes to three HND ranks with a head each, and on from there to decode."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEMO_MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(DEMO_MODEL, dtype=torch.float32)
+    prompt = tokenizer("My cat is called Pemberton. " * 5 + "The name of my cat is")["input_ids"]
+    prefill, decode = sides(model)
+    shape = {"layers": 30, "kv_heads": 3, "head_dim": 64, "dtype": "float32"}
+    relay = [
+        nodes.decode(
+            model="test/model",
+            name="relay",
+            rank=kvxferd.Rank(tp=tp, tp_size=3),
+            shape={**shape, "block_size": 24, "order": "HND"},
+        )
+        for tp in range(3)
+    ]
+    where = {"blocks": [9, 2, 5], "tokens": len(prompt) - 1}
+    with prefill.request("in", prompt) as computed:
+        arrivals = [rank.receive("in", source=nodes.near.address, **where) for rank in relay]
+        computed.prefill(chunk_tokens=20)
+        succeed(*arrivals)
+    with decode.request("out", prompt) as request:
+        request.receive(nodes.far.address)
+        succeed(*[rank.send("out", **where) for rank in relay])
+        assert request.generate(**GREEDY) == alone(model, prompt)

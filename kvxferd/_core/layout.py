@@ -1,6 +1,6 @@
 """Cache shapes as data, and a rank's place in its engine."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -77,6 +77,10 @@ class Plane:
             )
         return self.kv_heads // rank.tp_size
 
+    def heads_of(self, rank: Rank) -> range:
+        first = rank.tp * self.kv_heads // rank.tp_size
+        return range(first, first + self.heads_on(rank))
+
     def block_shape(self, rank: Rank, block_size: int) -> tuple[int, int, int]:
         if self.order == "NHD":
             return block_size, self.heads_on(rank), self.head_dim
@@ -152,10 +156,9 @@ def layout_fields(layout: Layout) -> dict[str, object]:
     """Everything that two layouts must share, under the names that callers know."""
     found: dict[str, object] = {
         "layers": layout.layers,
-        "block_size": layout.block_size,
         "planes": [plane.name for plane in planes_of(layout)],
     }
     for plane in planes_of(layout):
-        for field in fields(plane)[1:]:
-            found[f"{field.name} of {plane.name}"] = getattr(plane, field.name)
+        for field in ("dtype", "kv_heads", "head_dim"):
+            found[f"{field} of {plane.name}"] = getattr(plane, field)
     return found

@@ -29,6 +29,7 @@ _TRANSITIONS = {
     (State.ALONE, Event.RESTART): State.ALONE,
     (State.ALONE, Event.COMPLETE): State.SUCCEEDED,  # nobody needed this rank's bytes
     (State.ALONE, Event.FAIL): State.FAILED,
+    (State.PAIRED, Event.PAIR): State.PAIRED,  # with a further rank
     (State.PAIRED, Event.RESTART): State.ALONE,
     (State.PAIRED, Event.COMPLETE): State.SUCCEEDED,
     (State.PAIRED, Event.FAIL): State.FAILED,

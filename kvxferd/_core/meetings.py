@@ -5,14 +5,16 @@ has a list of meetings, and a rank joins the oldest one that it has not been to.
 ended is kept, with its outcome, for the ranks that have not called yet.
 """
 
-from collections import Counter, OrderedDict
+import itertools
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
 from kvxferd._core.lifecycle import Life
-from kvxferd._core.party import EngineKey, Party, Shard
+from kvxferd._core.parts import part_between
+from kvxferd._core.party import EngineKey, Party, Shard, difference
 
 
 @dataclass(eq=False, kw_only=True)
@@ -79,7 +81,7 @@ class Meetings:
         self._by_request: dict[str, list[Meeting]] = {}
         # Meetings in which nobody waits, oldest first, with the time to forget each.
         self._idle: OrderedDict[Meeting, float] = OrderedDict()
-        self._local_ranks: Counter[EngineKey] = Counter()
+        self._local_ranks: dict[EngineKey, set[Party]] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self._by_request.values()))
@@ -88,10 +90,20 @@ class Meetings:
         return [meeting for meetings in self._by_request.values() for meeting in meetings]
 
     def rank_attached(self, party: Party) -> None:
-        self._local_ranks[party.engine] += 1
+        self._local_ranks.setdefault(party.engine, set()).add(party)
 
     def rank_detached(self, party: Party) -> None:
-        self._local_ranks -= Counter([party.engine])
+        self._local_ranks[party.engine].discard(party)
+        if not self._local_ranks[party.engine]:
+            del self._local_ranks[party.engine]
+
+    def could_be_unneeded(self, wants: list[Want]) -> bool:
+        """Whether some engine has ranks here that fit these wants, none with bytes for them."""
+        pairs = (itertools.product(ranks, wants) for ranks in self._local_ranks.values())
+        return any(
+            all(not difference(p, w.party) and not part_between(p, w.party) for p, w in of_engine)
+            for of_engine in pairs
+        )
 
     def find(self, caller: Send | Want) -> Meeting | None:
         """The meeting that this rank's call belongs to, if there is one already."""
@@ -162,7 +174,7 @@ class Meetings:
                 senders.closed
                 or (
                     senders.engine is not None
-                    and len(senders.members) >= self._local_ranks[senders.engine]
+                    and len(senders.members) >= len(self._local_ranks.get(senders.engine, ()))
                 )
             )
             and (receivers.closed or all_present(receivers))

@@ -253,6 +253,14 @@ class Want(Message):
     tag: Tag | None
 
 
+class Accept(Message):
+    """Answers an offer: that part's frames are to name `stream` as their transfer."""
+
+    transfer: Serial
+    offer: Serial
+    stream: Serial
+
+
 class Ack(Message):
     transfer: Serial
 
@@ -277,6 +285,14 @@ class Welcome(Message):
     checksums: bool
     carries: bool  # whether KV may travel on this kind of connection
     local_socket: Name | None  # an abstract Unix socket, for a daemon on the same host
+
+
+class Offer(Message):
+    """This rank will send a part of a want, or send it in another order than the receiver's own."""
+
+    transfer: Serial
+    offer: Serial
+    party: msgspec.Raw
 
 
 class Share(Message):
@@ -307,8 +323,10 @@ _Call = Send | Extend | Restart | Receive | Save | Load | Cancel | StepBegin | S
 _FromClient = Attach | Map | Lookup | _Call | Flush | Record | Ping
 _FromDaemon = Attached | Refused | Mapped | Ended | Found | Pong
 _ToOperator = Flushed | Recording | Traced | Spans | Recorded | Refused
-_FromReceiver = Hello | Join | Want | Ack | Detached | Shared | Fail | Goodbye | Ping | Pong
-_FromSender = Welcome | Refused | Share | Unshare | Fail | Goodbye | Ping | Pong
+_FromReceiver = (
+    Hello | Join | Want | Accept | Ack | Detached | Shared | Fail | Goodbye | Ping | Pong
+)
+_FromSender = Welcome | Refused | Offer | Share | Unshare | Fail | Goodbye | Ping | Pong
 
 _REASONS_FROM_VERSION_2 = (Reason.DEVICE, Reason.EVICTED, Reason.POOL_FULL)
 _LENGTH = struct.Struct("<I")

@@ -52,10 +52,6 @@ def difference(sender: Party, receiver: Party) -> str | None:
         pairs += [
             (key, mine, theirs.get(key)) for key, mine in layout_fields(sender.layout).items()
         ]
-    pairs.append(("tp_size", sender.rank.tp_size, receiver.rank.tp_size))
-    pairs.append(("pp_size", sender.rank.pp_size, receiver.rank.pp_size))
-    if sender.rank.pp == receiver.rank.pp:
-        pairs.append(("the stage's layers", sender.layers, receiver.layers))
     for field, sent, wanted in pairs:
         if sent != wanted:
             return f"{field} differs: the sender has {sent!r}, the receiver {wanted!r}"

@@ -31,7 +31,7 @@ def parts_of(party: Party) -> int:
     """A bit for each head of each plane of each layer that the rank holds."""
     in_layer = width = 0
     for plane in planes_of(party.layout):
-        heads = _heads(plane, party.rank)
+        heads = plane.heads_of(party.rank)
         in_layer |= (1 << len(heads)) - 1 << width + heads.start
         width += plane.kv_heads
     return sum(in_layer << layer * width for layer in party.layers)
@@ -48,7 +48,7 @@ def shelving(party: Party, tp_size: int) -> Shelving:
     planes = []
     for plane in planes_of(layout):
         group = plane.heads_on(Rank(tp_size=tp_size))
-        runs = _runs(plane, layout.block_size, _heads(plane, party.rank), group)
+        runs = _runs(plane, layout.block_size, plane.heads_of(party.rank), group)
         planes.append([(at + offset, size) for offset, size in runs])
         at += plane.block_bytes(Rank(), layout.block_size)
     return Shelving(planes, party.layer_count, _layer_bytes(layout))
@@ -56,11 +56,6 @@ def shelving(party: Party, tp_size: int) -> Shelving:
 
 def _layer_bytes(layout: Layout) -> int:
     return sum(plane.block_bytes(Rank(), layout.block_size) for plane in planes_of(layout))
-
-
-def _heads(plane: Plane, rank: Rank) -> range:
-    first = rank.tp * plane.kv_heads // rank.tp_size
-    return range(first, first + plane.heads_on(rank))
 
 
 def _runs(plane: Plane, tokens: int, heads: range, group: int) -> list[Run]:

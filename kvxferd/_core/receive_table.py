@@ -4,12 +4,14 @@ A receive succeeds on its own count of bytes. Its failure reaches the request's 
 the sources, which know which ranks belong together even when an id is being reused.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvxferd._core import messages
 from kvxferd._core.errors import Failure
 from kvxferd._core.lifecycle import Event, Life, Patience, Progress
+from kvxferd._core.parts import Part, part_between
+from kvxferd._core.party import Party, difference
 
 
 @dataclass(eq=False, kw_only=True)
@@ -17,12 +19,16 @@ class Receive(Life):
     have: int
     links: list[int]
     asked: bool = False  # whether its sources have heard of it
+    parts: list[tuple[Party, Part]] = field(default_factory=list)  # accepted, with their senders
 
 
 class ReceiveEffects(Protocol):
     def tell(self, link: int, message: messages.Message) -> None: ...
 
     def progress(self, receive: Receive) -> Progress: ...
+
+    def expect(self, receive: Receive, link: int, sender: Party, part: Part) -> int | None:
+        """The number for that part's frames, or None if a source is sending the whole already."""
 
     def fence(self, receive: Receive) -> bool:
         """Stops all writes to the blocks. Returns whether every byte had arrived by then."""
@@ -61,6 +67,22 @@ class ReceiveTable:
         for link in receive.links:
             if link in self._by_link:
                 self._effects.tell(link, want)
+
+    def offered(self, link: int, id: int, offer: int, sender: Party) -> None:
+        """Accepted parts never overlap, so their count of bytes proves the receive whole. Where two
+        engines offer one request, the first is heard."""
+        receive = self._by_link.get(link, {}).get(id)
+        if receive is None:
+            return
+        part = None if difference(sender, receive.party) else part_between(sender, receive.party)
+        if part is None or not receive.asked:
+            raise messages.ProtocolError("a rank was offered what it had not asked for")
+        for other, taken in receive.parts:
+            if part.overlaps(taken) or _arrangement(other) != _arrangement(sender):
+                return
+        if stream := self._effects.expect(receive, link, sender, part):
+            receive.parts.append((sender, part))
+            self._effects.tell(link, messages.Accept(id, offer, stream))
 
     def settle(self, id: int, failure: Failure) -> None:
         """Ends a receive: in success if it has every byte, whatever prompted the call."""
@@ -102,3 +124,7 @@ class ReceiveTable:
             if self._by_link.get(link, {}).pop(receive.id, None):
                 self._effects.tell(link, answer)
         self._effects.end(receive, failure)
+
+
+def _arrangement(party: Party) -> object:
+    return party.engine, party.rank.tp_size, party.rank.pp_size

@@ -10,14 +10,16 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import Event, Patience, Progress, State
 from kvxferd._core.meetings import Meeting, Meetings, Send, Want, all_present
 from kvxferd._core.messages import ProtocolError
+from kvxferd._core.parts import part_between, stage_problem
 from kvxferd._core.party import Party, difference
 
 
 class SendEffects(Protocol):
     def stream(self, send: Send, want: Want) -> None:
-        """Moves the wanted tokens of the send's current attempt, each layer once it is written."""
+        """Moves its part of the wanted tokens, each layer once this attempt has written it."""
 
-    def progress(self, send: Send) -> Progress: ...
+    def progress(self, send: Send, want: Want | None) -> Progress:
+        """Of its stream to that want, if it has one."""
 
     def end(self, send: Send, failure: Failure | None) -> None:
         """Fences the send's blocks, and only then tells its engine."""
@@ -62,8 +64,7 @@ class SendTable:
     def restart(self, send: Send) -> None:
         """The send has a new attempt. Its receiver stays open and gets everything again."""
         send.advance(Event.RESTART)
-        want = send.meeting.receivers.members.get(send.party.shard)
-        if want is not None:
+        for want in _served_by(send):
             self._pair(send, want)
 
     def cancel(self, send: Send, failure: Failure, now: float) -> None:
@@ -99,7 +100,12 @@ class SendTable:
         if all_present(receivers) and all(w.acknowledged for w in receivers.members.values()):
             want.meeting.delivered = True
             # Bytes came, and none from here: this daemon was listed as a source and was not one.
-            if want.have < want.tokens and not want.meeting.senders.members:
+            # But it may be one whose ranks hold only copies of heads, and have yet to call.
+            if (
+                want.have < want.tokens
+                and not want.meeting.senders.members
+                and not self.meetings.could_be_unneeded(list(receivers.members.values()))
+            ):
                 want.meeting.senders.closed = True
         self._proceed(want.meeting, [], now)
 
@@ -128,10 +134,12 @@ class SendTable:
     def tick(self, now: float) -> None:
         self.meetings.expire(now)
         for send in [send for send in self.sends.values() if send.check_at <= now]:
-            if send.open and (failure := self._overdue(send, now)):
-                if failure.reason is Reason.STALLED:
-                    link = send.meeting.receivers.members[send.party.shard].link
-                    self._effects.distrust(link, failure)
+            if not send.open:
+                continue
+            progress, awaited, want = self._standing(send)
+            if failure := send.overdue(now, progress, self._patience, awaited):
+                if failure.reason is Reason.STALLED and want is not None:
+                    self._effects.distrust(want.link, failure)
                 self._fail(send.meeting, failure, now)
 
     def refuse_new(self, failure: Failure) -> None:
@@ -159,20 +167,22 @@ class SendTable:
         meeting.failure = self._refusal
         return meeting
 
-    def _overdue(self, send: Send, now: float) -> Failure | None:
-        want = send.meeting.receivers.members.get(send.party.shard)
-        progress = self._effects.progress(send)
-        if want is None:
-            awaited = "the receiver to call"
-        elif want.acknowledged:
-            # This rank's part is over. It waits for as long as another rank may still get on.
-            others = (s for s in send.meeting.senders.members.values() if s.state is State.PAIRED)
-            latest = max((self._effects.progress(other).at for other in others), default=0.0)
-            progress = Progress(ready=False, at=max(progress.at, latest))
-            awaited = "the request's other ranks"
-        else:
-            awaited = "the engine to write the KV"
-        return send.overdue(now, progress, self._patience, awaited)
+    def _standing(self, send: Send) -> tuple[Progress, str, Want | None]:
+        """How the send gets on, what it waits for, and the want whose bytes have waited longest."""
+        progress_of, served = self._effects.progress, _served_by(send)
+        streams = [(progress_of(send, want), want) for want in served if not want.acknowledged]
+        if ready := [stream for stream in streams if stream[0].ready]:
+            progress, want = min(ready, key=lambda stream: stream[0].at)
+            return progress, "the link", want
+        if streams:
+            return max(progress for progress, _ in streams), "the engine to write the KV", None
+        if not served and not all_present(send.meeting.receivers):
+            return progress_of(send, None), "the receiver to call", None
+        # This rank's part is over. It waits for as long as another rank may still get on.
+        senders = (s for s in send.meeting.senders.members.values() if s.state is State.PAIRED)
+        moments = [progress_of(other, want).at for other in senders for want in _served_by(other)]
+        latest = max([progress_of(send, None).at, *moments])
+        return Progress(ready=False, at=latest), "the request's other ranks", None
 
     def _fail(self, meeting: Meeting, failure: Failure, now: float) -> None:
         if not meeting.ended:
@@ -187,7 +197,7 @@ class SendTable:
             self._tell_everyone(meeting)
         else:
             for send, want in new_pairs:
-                if send.party.shard == want.party.shard:
+                if part_between(send.party, want.party):
                     self._pair(send, want)
         self.meetings.review(meeting, now)
 
@@ -210,8 +220,21 @@ class SendTable:
                 self._effects.refuse(want, failure)
 
 
+def _served_by(send: Send) -> list[Want]:
+    wants = send.meeting.receivers.members.values()
+    return [want for want in wants if part_between(send.party, want.party)]
+
+
 def _misfit(send: Send, want: Want) -> str | None:
     if problem := difference(send.party, want.party):
+        return problem
+    senders = send.meeting.senders.members
+    plain = send.party.rank.pp_size == 1 and send.party.layers == want.party.layers
+    if (
+        len(senders) == send.party.shard_count
+        and not plain
+        and (problem := stage_problem((other.party for other in senders.values()), want.party))
+    ):
         return problem
     if send.tag is not None and want.tag is not None and send.tag != want.tag:
         return "tag differs: the two sides mean different prompts"

@@ -73,7 +73,7 @@ class PrefixPool:
             resident.native, _native.Traffic.SAVE, call.cell, call.handle, table, written
         )
         stream.hold()
-        native_plan = _native.Plan(*plan(party.layout, party.rank, skipped * size, blocks * size))
+        native_plan = _native.Plan(*plan(party, skipped * size, blocks * size))
         shelf = self._shelf(resident, lease, [lease.entries[i] for i in lease.written])
         resident.scheduler.save(job.life.id, stream, native_plan, shelf)
         return job
@@ -90,7 +90,7 @@ class PrefixPool:
             self.end(job.life.id, Failure(Reason.EVICTED, detail if self.index.size else _OFF))
             return job
         job.lease = lease
-        native_plan = _native.Plan(*plan(party.layout, party.rank, 0, job.life.tokens))
+        native_plan = _native.Plan(*plan(party, 0, job.life.tokens))
         job.stream = _native.Inbound(
             resident.native, job.life.id, call.cell, call.handle, call.blocks, native_plan
         )

@@ -10,7 +10,7 @@ import weakref
 from kvxferd import _native
 from kvxferd._core import limits, messages
 from kvxferd._core.address import Address
-from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.errors import Failure
 from kvxferd._core.meetings import Want
 from kvxferd._daemon import logs, sockets
 from kvxferd._daemon.channel import Channel
@@ -20,10 +20,6 @@ from kvxferd._daemon.resident import Resident
 from kvxferd._daemon.sends import Sends
 
 _GREETING_SECONDS = 10.0
-_TOO_OLD = (
-    "the receiving daemon speaks protocol 1, which cannot take a registered cache's KV on one "
-    "host: upgrade it, or set transport: tcp"
-)
 
 _Waiting = weakref.WeakKeyDictionary[_native.Outbound, tuple[int, _native.Plan]]
 
@@ -100,6 +96,8 @@ class ReceiverLink(PeerLink):
         transport = "shm" if self._family == socket.AF_UNIX else "tcp"
         self.token = secrets.token_hex(16)
         self.carries = node.config.transport in ("auto", transport)
+        self.version = channel.version
+        self._sends = sends
         self._table = sends.table
         self._port = port
         self._lanes = 0
@@ -120,13 +118,10 @@ class ReceiverLink(PeerLink):
 
     def stream(
         self, resident: Resident, stream: _native.Outbound, transfer: int, plan: _native.Plan
-    ) -> Failure | None:
+    ) -> None:
         if self.transport == "shm" and resident.staged:
-            # There is no pool to lend, so its frames hold their KV.
-            if self._control.version == 1:
-                return Failure(Reason.MISMATCH, _TOO_OLD)
-            stream.start(self._link, transfer, 0, plan)
-            return None
+            stream.start(self._link, transfer, 0, plan)  # with no pool to lend, frames hold the KV
+            return
         if self.transport == "shm" and resident.id not in self._shares:
             self._share(resident)
         waiting = self._shares.get(resident.id)
@@ -134,7 +129,6 @@ class ReceiverLink(PeerLink):
             stream.start(self._link, transfer, resident.id, plan)
         else:
             waiting[stream] = transfer, plan
-        return None
 
     def unshare(self, resident: Resident) -> None:
         if resident.id in self._shares:
@@ -159,6 +153,8 @@ class ReceiverLink(PeerLink):
                     tag=message.tag,
                 )
                 self._table.want(want, now)
+            case messages.Accept(transfer, offer, stream):
+                self._sends.accepted(offer, self.id, transfer, stream)
             case messages.Ack(transfer):
                 self._table.acknowledge(self.id, transfer, now)
             case messages.Fail(transfer, failure):

@@ -9,7 +9,9 @@ from kvxferd._core import limits, messages
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import Progress
-from kvxferd._core.plan import plan
+from kvxferd._core.parts import Part
+from kvxferd._core.party import Party
+from kvxferd._core.plan import plan, plan_part
 from kvxferd._core.receive_table import Receive, ReceiveTable
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.resident import Holding, Resident
@@ -35,7 +37,7 @@ class Receives:
             raise messages.ProtocolError("a receive has more tokens than it asks for")
         stream = None
         if call.have < call.tokens:
-            native_plan = _native.Plan(*plan(party.layout, party.rank, call.have, call.tokens))
+            native_plan = _native.Plan(*plan(party, call.have, call.tokens))
             stream = _native.Inbound(
                 resident.native, id, call.cell, call.handle, call.blocks, native_plan
             )
@@ -90,6 +92,12 @@ class Receives:
         stream = self.holdings[receive.id].stream
         assert stream is not None
         return Progress(*stream.progress())
+
+    def expect(self, receive: Receive, link: int, sender: Party, part: Part) -> int | None:
+        stream, id = self.holdings[receive.id].stream, next(self._node.ids)
+        assert stream is not None
+        its_plan = plan_part(receive.party, sender.layout, part, receive.have, receive.tokens)
+        return id if self.links[link].expect(stream, id, _native.Plan(*its_plan)) else None
 
     def fence(self, receive: Receive) -> bool:
         stream = self.holdings[receive.id].stream

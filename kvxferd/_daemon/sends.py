@@ -2,15 +2,16 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvxferd import _native
 from kvxferd._core import limits, messages
-from kvxferd._core.errors import Failure
+from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import Progress
 from kvxferd._core.meetings import Send, Want
-from kvxferd._core.plan import plan
+from kvxferd._core.parts import part_between
+from kvxferd._core.plan import is_plain, plan_part
 from kvxferd._core.send_table import SendTable
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.resident import Holding, Resident
@@ -21,10 +22,12 @@ _SEND = _native.Traffic.SEND
 class Outlet(Protocol):
     """The link to one receiving daemon."""
 
+    version: int | None
+    transport: str | None
+
     def stream(
         self, resident: Resident, stream: _native.Outbound, transfer: int, plan: _native.Plan
-    ) -> Failure | None:
-        """Returns why not, if this link cannot carry the stream."""
+    ) -> None: ...
 
     def tell(self, message: messages.Message) -> None: ...
 
@@ -34,9 +37,19 @@ class Outlet(Protocol):
 
 
 @dataclass(eq=False)
+class _Leg:
+    """A send's way to one receiving rank."""
+
+    want: Want
+    number: int | None  # what its frames name as their transfer; None while it is only offered
+    stream: _native.Outbound | None = None  # of the current attempt, once that has started
+
+
+@dataclass(eq=False)
 class _Outgoing(Holding):
     cell: int
     stream: _native.Outbound  # of the current attempt
+    legs: dict[tuple[int, int], _Leg] = field(default_factory=dict)  # by link and transfer
 
 
 class Sends:
@@ -83,6 +96,8 @@ class Sends:
             held.stream.close()
             held.stream = _native.Outbound(held.resident.native, _SEND, held.cell, ticket, [], 0)
             held.blocks = 0
+            for leg in held.legs.values():
+                leg.stream = None
             self.table.restart(self.table.sends[id])
 
     def cancel(self, id: int, failure: Failure) -> None:
@@ -94,17 +109,50 @@ class Sends:
         for outlet in self.outlets.values():
             outlet.unshare(resident)
 
+    # From a receiving daemon.
+
+    def accepted(self, id: int, link: int, transfer: int, number: int) -> None:
+        held = self.holdings.get(id)
+        leg = held.legs.get((link, transfer)) if held else None
+        if leg is not None and leg.number is None:
+            leg.number = number
+            self._start(self.table.sends[id], leg)
+
     # The table's effects.
 
     def stream(self, send: Send, want: Want) -> None:
-        held, party = self.holdings[send.id], send.party
-        native_plan = _native.Plan(*plan(party.layout, party.rank, want.have, want.tokens))
-        outlet = self.outlets[want.link]
-        if failure := outlet.stream(held.resident, held.stream, want.transfer, native_plan):
-            asyncio.get_running_loop().call_soon(self.cancel, send.id, failure)
+        held, outlet = self.holdings[send.id], self.outlets[want.link]
+        leg = held.legs.get((want.link, want.transfer))
+        if leg is None:
+            part = part_between(send.party, want.party)
+            assert part is not None
+            plain = is_plain(send.party, want.party, part)
+            if outlet.version == 1 and (lack := _beyond_version_1(held, outlet, plain)):
+                detail = f"the receiving daemon speaks protocol 1, which cannot take {lack}"
+                failure = Failure(Reason.MISMATCH, detail)
+                asyncio.get_running_loop().call_soon(self.cancel, send.id, failure)
+                return
+            leg = held.legs[want.link, want.transfer] = _Leg(want, want.transfer if plain else None)
+            if not plain:
+                outlet.tell(messages.Offer(want.transfer, send.id, messages.pack_party(send.party)))
+        self._start(send, leg)
 
-    def progress(self, send: Send) -> Progress:
-        return Progress(*self.holdings[send.id].stream.progress())
+    def _start(self, send: Send, leg: _Leg) -> None:
+        held, party, want = self.holdings[send.id], send.party, leg.want
+        part = part_between(party, want.party)
+        if leg.number is None or part is None:
+            return
+        first = leg is next(iter(held.legs.values()))
+        leg.stream = held.stream if first else held.stream.branch()
+        plan = _native.Plan(*plan_part(party, want.party.layout, part, want.have, want.tokens))
+        self.outlets[want.link].stream(held.resident, leg.stream, leg.number, plan)
+
+    def progress(self, send: Send, want: Want | None) -> Progress:
+        held = self.holdings[send.id]
+        leg = held.legs.get((want.link, want.transfer)) if want else None
+        if leg is None or leg.stream is None:
+            return Progress(ready=False, at=held.stream.written_at())
+        return Progress(*leg.stream.progress())
 
     def end(self, send: Send, failure: Failure | None) -> None:
         held = self.holdings.pop(send.id)
@@ -118,3 +166,11 @@ class Sends:
 
     def distrust(self, link: int, failure: Failure) -> None:
         asyncio.get_running_loop().call_soon(self.outlets[link].break_off, failure)
+
+
+def _beyond_version_1(held: _Outgoing, outlet: Outlet, plain: bool) -> str | None:
+    if not plain:
+        return "KV from another tp_size, stage, block_size or order: upgrade it"
+    if held.resident.staged and outlet.transport == "shm":
+        return "a registered cache's KV on one host: upgrade it, or set transport: tcp"
+    return None

@@ -50,6 +50,10 @@ class SourceLink(PeerLink):
         else:
             stream.listen(self._native)
 
+    def expect(self, stream: _native.Inbound, id: int, plan: _native.Plan) -> bool:
+        assert self._native is not None
+        return stream.add_part(self._native, id, plan)
+
     def tell(self, message: messages.Message) -> None:
         if self._channel is None:
             self._early_messages.append(message)
@@ -151,6 +155,8 @@ class SourceLink(PeerLink):
         match message:
             case messages.Fail(transfer, failure):
                 self._table.refused(self.id, transfer, failure)
+            case messages.Offer(transfer, offer, party):
+                self._table.offered(self.id, transfer, offer, messages.unpack_party(bytes(party)))
             case messages.Share(share) if self.transport == "shm":
                 self._map_share(share)
             case messages.Unshare(share) if share in self._populating:

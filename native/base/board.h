@@ -71,6 +71,9 @@ class alignas(128) Cell {
     }
   }
   void add_layer(uint32_t layer) { layers_[layer / 64].fetch_or(uint64_t{1} << (layer % 64)); }
+  void remove_layer(uint32_t layer) {
+    layers_[layer / 64].fetch_and(~(uint64_t{1} << (layer % 64)));
+  }
   void clear_layers() {
     for (auto& word : layers_) word.store(0);
   }

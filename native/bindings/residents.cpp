@@ -7,8 +7,8 @@ namespace {
 
 using RunRows = std::vector<std::tuple<uint64_t, uint64_t>>;
 using SiteRows = std::vector<std::tuple<uint64_t, uint32_t>>;
-using SpanRows =
-    std::vector<std::tuple<uint32_t, uint32_t, uint64_t, uint32_t, uint32_t, uint32_t>>;
+using SpanRows = std::vector<
+    std::tuple<uint32_t, uint32_t, uint64_t, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t>>;
 
 template <typename Transfer>
 std::pair<bool, double> progress_of(const Transfer& stream) {
@@ -28,8 +28,9 @@ void bind_places(py::module_& m) {
           [](Pool& pool, size_t at, size_t bytes) { pool.mapping().populate(at, bytes); },
           WithoutGil());
   py::class_<Plan>(m, "Plan").def(
-      py::init([](uint32_t tokens, uint32_t block_tokens, const std::vector<SpanRows>& planes) {
-        return Plan(tokens, block_tokens, nested_records<Span>(planes));
+      py::init([](uint32_t tokens, uint32_t block_tokens, const std::vector<SpanRows>& planes,
+                  uint32_t first_layer, uint32_t layers) {
+        return Plan(tokens, block_tokens, nested_records<Span>(planes), first_layer, layers);
       }));
   py::class_<Shelf>(m, "Shelf")
       .def(py::init([](std::shared_ptr<Mapping> memory, const std::vector<RunRows>& entries,
@@ -43,6 +44,7 @@ void bind_streams(py::module_& m) {
   Shared<Outbound>(m, "Outbound")
       .def(py::init<std::shared_ptr<Resident>, Traffic, uint32_t, uint64_t, BlockTable, uint32_t>())
       .def("extend", &Outbound::extend)
+      .def("branch", &Outbound::branch)
       .def("hold", &Outbound::hold)
       .def("release", &Outbound::release)
       .def("hear_of_load", &Outbound::hear_of_load)
@@ -55,6 +57,7 @@ void bind_streams(py::module_& m) {
   Shared<Inbound>(m, "Inbound")
       .def(py::init<std::shared_ptr<Resident>, uint64_t, uint32_t, uint64_t, BlockTable, Plan>())
       .def("listen", &Inbound::listen)
+      .def("add_part", &Inbound::add_part)
       .def("precede", &Inbound::precede)
       .def("close", &Inbound::close)
       .def("progress", &progress_of<Inbound>);

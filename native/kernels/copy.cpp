@@ -14,6 +14,16 @@ namespace kvxferd {
 namespace {
 
 constexpr size_t kLine = 64;
+constexpr size_t kShortRunBytes = 2048;
+constexpr size_t kRunsAhead = 12;
+
+// The processor's own prefetcher finds its way through a long run, but not from one short run to
+// the next.
+void prefetch(const std::byte* pool, std::span<const Run> runs) {
+  if (runs.size() <= kRunsAhead || runs[kRunsAhead].bytes >= kShortRunBytes) return;
+  const Run& run = runs[kRunsAhead];
+  for (uint64_t at = 0; at < run.bytes; at += kLine) __builtin_prefetch(pool + run.offset + at);
+}
 
 void copy_lines_portable(std::byte* to, const std::byte* from, size_t lines) {
   std::memcpy(to, from, lines * kLine);
@@ -56,15 +66,22 @@ std::span<const StoreKernel> store_kernels() {
 }
 
 void gather(std::byte* buffer, const std::byte* pool, std::span<const Run> runs) {
-  for (const Run& run : runs) {
-    std::memcpy(buffer, pool + run.offset, run.bytes);
-    buffer += run.bytes;
+  for (size_t i = 0; i < runs.size(); ++i) {
+    prefetch(pool, runs.subspan(i));
+    std::memcpy(buffer, pool + runs[i].offset, runs[i].bytes);
+    buffer += runs[i].bytes;
   }
 }
 
 uint32_t gather_crc32c(std::byte* buffer, const std::byte* pool, std::span<const Run> runs,
                        uint32_t crc) {
   const CrcKernel& kernel = crc_kernels().front();
+  uint64_t bytes = 0;
+  for (const Run& run : runs) bytes += run.bytes;
+  if (bytes < runs.size() * kShortRunBytes) {  // ending a checksum costs as much as such a run
+    gather(buffer, pool, runs);
+    return crc32c(buffer, bytes, crc);
+  }
   for (const Run& run : runs) {
     const Run& next = &run == &runs.back() ? run : (&run)[1];
     crc = kernel.copy(crc, buffer, pool + run.offset, run.bytes, pool + next.offset);
@@ -94,7 +111,10 @@ void scatter(std::byte* to, std::span<const Run> to_runs, const std::byte* from,
   Run source{};
   for (Run target : to_runs) {
     while (target.bytes > 0) {
-      if (source.bytes == 0) source = *next_source++;
+      if (source.bytes == 0) {
+        prefetch(from, {next_source, from_runs.end()});
+        source = *next_source++;
+      }
       const uint64_t bytes = std::min(target.bytes, source.bytes);
       store(to + target.offset, from + source.offset, bytes, kernel);
       target = {target.offset + bytes, target.bytes - bytes};

@@ -90,6 +90,7 @@ bool Copier::choose_load(int64_t& due_ns) {
   for (const Piece& piece : pending_.pieces) shelf.locate(piece, pending_.runs);
   pending_.delivery = {.origin = Origin::kPrefixPool,
                        .link = 1,
+                       .transfer = 0,
                        .attempt = 1,
                        .pieces = pending_.pieces,
                        .source = shelf.data(),

@@ -51,7 +51,7 @@ void Scatters::collect(int64_t now, Wakeups& wakeups) {
     const Order& order = slots.order(*slot);
     hub_.trace.add(SpanKind::kToDevice, resident_, landing.pieces, order.started_ns,
                    order.finished_ns);
-    landing.stream->landed(landing.pieces, landing.origin, now, wakeups);
+    landing.stream->landed(landing, now, wakeups);
     give_back(*slot, wakeups);
   }
   if (slots.used() == 0 && slots.any_free()) wake_waiters(wakeups);  // a ring just adopted

@@ -22,6 +22,7 @@ enum class Origin : uint8_t { kNetwork, kThisHost, kPrefixPool };
 // What a slot holds.
 struct Landing {
   std::shared_ptr<Inbound> stream;
+  uint64_t transfer;
   std::vector<Piece> pieces;
   Origin origin;
 };

@@ -81,6 +81,33 @@ TEST(a_later_attempt_replaces_an_earlier_one_that_is_still_on_its_way) {
   }
 }
 
+// Each half of every block travels as a part of its own, as the heads of two ranks do.
+TEST(branches_fill_the_parts_of_one_receive) {
+  for (const Setup setup : kSetups) {
+    Pair pair(setup);
+    for (uint64_t id = 10; id <= 100; id += 10) {
+      pair.near.fill(id);
+      const auto into = pair.receive(id);
+      pair.near.board->cell(0).open(++pair.ticket);
+      const auto out = std::make_shared<Outbound>(pair.near.resident, Traffic::kSend, 0,
+                                                  pair.ticket, pair.near.table, 0);
+      for (uint32_t part = 0; part < 4; ++part) {
+        const std::vector<Span> spans = {{0, kBlocks, part % 2 * 256, 256, 4, 512, 4, 2048}};
+        const Plan plan(kTokens, 16, {spans, spans}, part / 2 * 3, part / 2 ? 1 : 3);
+        CHECK(into->add_part(pair.far.link, id + 1 + part, plan));
+        (part ? out->branch() : out)
+            ->start(pair.near.link, id + 1 + part, setup.near_staged ? 0 : kShare, plan);
+      }
+      Steps steps(pair.near.hub);
+      steps.declare(1, kLayers, {{out, kTokens}}, 0, {});
+      steps.end(1);
+      pair.await_complete();
+      CHECK(into->close() && pair.equal());
+      out->close();
+    }
+  }
+}
+
 TEST(a_lease_that_the_client_revoked_stops_both_sides) {
   for (const bool sender : {true, false}) {
     Pair pair(kSetups[0]);

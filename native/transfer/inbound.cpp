@@ -32,6 +32,11 @@ void consume_source(Delivery& delivery, std::byte* to, uint64_t bytes) {
   finish_stores();
 }
 
+void check(const Plan& plan, const Pool& pool, const BlockTable& table) {
+  plan.check(pool);
+  if (table.size() < plan.blocks()) throw std::invalid_argument("the block table is too short");
+}
+
 }  // namespace
 
 Inbound::Inbound(std::shared_ptr<Resident> resident, uint64_t id, uint32_t cell, uint64_t ticket,
@@ -42,28 +47,45 @@ Inbound::Inbound(std::shared_ptr<Resident> resident, uint64_t id, uint32_t cell,
       cell_(cell),
       ticket_(ticket),
       table_(std::move(table)),
-      plan_(std::move(plan)),
+      whole_{std::move(plan)},
       missing_layers_(resident_->pool->layers()),
       moved_ns_(now_ns()) {
   const Pool& pool = *resident_->pool;
   pool.check(table_);
   pool.board().cell(cell_);
-  plan_.check(pool);
-  if (table_.size() < plan_.blocks()) throw std::invalid_argument("the block table is too short");
+  check(whole_.plan, pool, table_);
+  uint64_t layer_bytes = 0;
+  for (uint32_t plane = 0; plane < pool.planes(); ++plane) layer_bytes += whole_.plan.bytes(plane);
+  missing_bytes_.assign(pool.layers(), layer_bytes);
 }
 
 void Inbound::listen(const std::shared_ptr<Link>& link) {
   std::lock_guard lock(hub_->mutex);
   if (!resident_) return;
   link->inbound[id_] = shared_from_this();
-  links_.push_back(link);
+  links_.emplace_back(link, id_);
+}
+
+bool Inbound::add_part(const std::shared_ptr<Link>& link, uint64_t id, Plan plan) {
+  std::lock_guard lock(hub_->mutex);
+  if (!resident_ || whole_.attempt > 0) return false;
+  check(plan, *resident_->pool, table_);
+  parts_.emplace(id, Part{std::move(plan), link->id()});
+  link->inbound[id] = shared_from_this();
+  links_.emplace_back(link, id);
+  return true;
+}
+
+Inbound::Part& Inbound::part_of(uint64_t transfer) {
+  const auto found = parts_.find(transfer);
+  return found == parts_.end() ? whole_ : found->second;
 }
 
 void Inbound::precede(const std::shared_ptr<Outbound>& reader) {
   std::lock_guard lock(hub_->mutex);
   if (!resident_) throw std::logic_error("the load is closed");
   for (uint32_t layer = 0; layer < resident_->pool->layers(); ++layer) {
-    if (missing_bytes_.empty() || missing_bytes_[layer] > 0) reader->hold_layer(layer);
+    if (missing_bytes_[layer] > 0) reader->hold_layer(layer);
   }
   readers_.push_back(reader);
 }
@@ -73,8 +95,8 @@ bool Inbound::close() {
   Wakeups wakeups;
   std::unique_lock lock(hub_->mutex);
   resident.swap(resident_);
-  for (const auto& known : std::exchange(links_, {})) {
-    if (const auto link = known.lock()) link->inbound.erase(id_);
+  for (const auto& [known, id] : std::exchange(links_, {})) {
+    if (const auto link = known.lock()) link->inbound.erase(id);
   }
   if (resident && resident->scatters) {
     resident->pool->board().cell(cell_).revoke(ticket_);
@@ -120,30 +142,37 @@ bool Inbound::deliver(Delivery& delivery, Selection& scratch,
 }
 
 Inbound::Verdict Inbound::screen(const Delivery& delivery, std::unique_lock<std::mutex>& lock) {
-  if (source_link_ == 0) source_link_ = delivery.link;
-  if (delivery.link != source_link_) return Verdict::kStale;
+  Part& part = part_of(delivery.transfer);
+  if (part.link == 0) part.link = delivery.link;
+  if (delivery.link != part.link || (&part == &whole_ && !parts_.empty())) return Verdict::kStale;
   // A copy of the old attempt must not land on top of the new one.
-  hub_->copy_finished.wait(lock, [&] { return delivery.attempt <= attempt_ || writers_ == 0; });
-  if (!accepting() || delivery.attempt < attempt_ || delivery.attempt == 0) return Verdict::kStale;
-  if (delivery.attempt > attempt_) {
-    if (landing_ > 0) return Verdict::kLater;
-    begin_attempt(delivery.attempt);
+  hub_->copy_finished.wait(lock,
+                           [&] { return delivery.attempt <= part.attempt || part.writers == 0; });
+  if (!accepting() || delivery.attempt < std::max<uint64_t>(part.attempt, 1))
+    return Verdict::kStale;
+  if (delivery.attempt > part.attempt) {
+    if (part.landing > 0) return Verdict::kLater;
+    begin_attempt(part, delivery.attempt);
   }
   return Verdict::kWrite;
 }
 
-void Inbound::begin_attempt(uint64_t attempt) {
+// What the part's last attempt had written counts no more.
+void Inbound::begin_attempt(Part& part, uint64_t attempt) {
   const Pool& pool = *resident_->pool;
-  attempt_ = attempt;
-  uint64_t layer_bytes = 0;
-  for (uint32_t plane = 0; plane < pool.planes(); ++plane) layer_bytes += plan_.bytes(plane);
-  admitted_.assign(pool.layers() * pool.planes(), {});
-  missing_bytes_.assign(pool.layers(), layer_bytes);
-  missing_layers_ = pool.layers();
-  if (cell().pin(ticket_)) {
-    cell().clear_layers();
-    cell().unpin(ticket_);
+  const bool pinned = cell().pin(ticket_);
+  for (uint32_t index = 0; index < part.written_bytes.size(); ++index) {
+    const uint32_t layer = part.plan.first_layer() + index;
+    if (part.written_bytes[index] > 0 && missing_bytes_[layer] == 0) {
+      ++missing_layers_;
+      if (pinned) cell().remove_layer(layer);
+    }
+    missing_bytes_[layer] += part.written_bytes[index];
   }
+  if (pinned) cell().unpin(ticket_);
+  part.attempt = attempt;
+  part.admitted.assign(part.plan.layers(pool) * pool.planes(), {});
+  part.written_bytes.assign(part.plan.layers(pool), 0);
 }
 
 // Moves the front of the delivery's pieces, as far as the limits allow, into `kv`. Returns false,
@@ -151,21 +180,24 @@ void Inbound::begin_attempt(uint64_t attempt) {
 bool Inbound::admit(Delivery& delivery, uint64_t bytes_max, size_t runs_max, Selection& kv,
                     Wakeups& wakeups) {
   const Pool& pool = *resident_->pool;
+  Part& part = part_of(delivery.transfer);
+  const Plan& plan = part.plan;
   kv.clear();
   while (!delivery.pieces.empty() && kv.bytes < bytes_max && kv.runs.size() < runs_max) {
     Piece& piece = delivery.pieces.front();
-    Piece part = piece;
-    bool valid = piece.layer < pool.layers() && piece.plane < pool.planes() && piece.bytes > 0;
+    Piece front = piece;
+    front.layer += plan.first_layer();
+    bool valid = piece.layer < plan.layers(pool) && piece.plane < pool.planes() && piece.bytes > 0;
     if (valid) {
-      const uint64_t length = plan_.bytes(piece.plane);
+      const uint64_t length = plan.bytes(piece.plane);
       valid = piece.offset <= length && piece.bytes <= length - piece.offset;
     }
     if (valid) {
       const uint64_t wanted = std::min<uint64_t>(piece.bytes, bytes_max - kv.bytes);
-      part.bytes = plan_.locate(piece.plane, pool.site(piece.layer, piece.plane), table_,
+      front.bytes = plan.locate(piece.plane, pool.site(front.layer, piece.plane), table_,
                                 piece.offset, wanted, kv.runs, runs_max);
-      Coverage& admitted = admitted_[piece.layer * pool.planes() + piece.plane];
-      valid = admitted.add(part.offset, part.offset + part.bytes);
+      Coverage& admitted = part.admitted[piece.layer * pool.planes() + piece.plane];
+      valid = admitted.add(front.offset, front.offset + front.bytes);
     }
     if (!valid) {
       reported_ = true;
@@ -174,10 +206,10 @@ bool Inbound::admit(Delivery& delivery, uint64_t bytes_max, size_t runs_max, Sel
       hub_->report({EventKind::kInvalid, id_, problem}, wakeups);
       return false;
     }
-    kv.pieces.push_back(part);
-    kv.bytes += part.bytes;
-    piece.offset += part.bytes;
-    piece.bytes -= part.bytes;
+    kv.pieces.push_back(front);
+    kv.bytes += front.bytes;
+    piece.offset += front.bytes;
+    piece.bytes -= front.bytes;
     if (piece.bytes == 0) delivery.pieces = delivery.pieces.subspan(1);
   }
   return true;
@@ -190,6 +222,7 @@ void Inbound::write(Delivery& delivery, Selection& kv, std::unique_lock<std::mut
   Cell& cell = this->cell();
   if (!cell.pin(ticket_)) return drop(delivery);
   ++writers_;
+  ++part_of(delivery.transfer).writers;
   lock.unlock();
   const int64_t began_ns = now_ns();
   bool good = delivery.sender_owns();
@@ -199,9 +232,10 @@ void Inbound::write(Delivery& delivery, Selection& kv, std::unique_lock<std::mut
   }
   const int64_t now = now_ns();
   lock.lock();
-  good ? count(resident, kv.pieces, delivery.origin, now, wakeups) : drop(delivery);
+  good ? count(resident, part_of(delivery.transfer), kv.pieces, delivery.origin, now, wakeups)
+       : drop(delivery);
   cell.unpin(ticket_);
-  finish_write(resident, delivery.origin, kv.pieces, began_ns, now);
+  finish_write(resident, delivery, kv.pieces, began_ns, now);
 }
 
 void Inbound::stage(Delivery& delivery, uint32_t slot, Selection& kv,
@@ -212,6 +246,7 @@ void Inbound::stage(Delivery& delivery, uint32_t slot, Selection& kv,
     return scatters.give_back(slot, wakeups);
   }
   ++writers_;
+  ++part_of(delivery.transfer).writers;
   lock.unlock();
   const int64_t began_ns = now_ns();
   bool good = delivery.sender_owns();
@@ -225,19 +260,21 @@ void Inbound::stage(Delivery& delivery, uint32_t slot, Selection& kv,
     scatters.landing(slot).stream = shared_from_this();
     scatters.landing(slot).pieces = kv.pieces;
     scatters.slots.post(slot, cell_, ticket_, kv.runs, now, wakeups);
-    ++landing_;
+    scatters.landing(slot).transfer = delivery.transfer;
+    ++part_of(delivery.transfer).landing;
   } else {
     scatters.give_back(slot, wakeups);
     drop(delivery);
   }
-  finish_write(resident, delivery.origin, kv.pieces, began_ns, now);
+  finish_write(resident, delivery, kv.pieces, began_ns, now);
 }
 
 // The mover left out the order only if the ticket was revoked, and a ticket never comes back.
-void Inbound::landed(std::span<const Piece> pieces, Origin origin, int64_t now, Wakeups& wakeups) {
-  --landing_;
+void Inbound::landed(const Landing& landing, int64_t now, Wakeups& wakeups) {
+  Part& part = part_of(landing.transfer);
+  --part.landing;
   if (!accepting() || !cell().pin(ticket_)) return;
-  count(*resident_, pieces, origin, now, wakeups);
+  count(*resident_, part, landing.pieces, landing.origin, now, wakeups);
   cell().unpin(ticket_);
 }
 
@@ -246,21 +283,24 @@ void Inbound::drop(Delivery& delivery) {
   hub_->stats.stale_frames += delivery.origin != Origin::kPrefixPool;
 }
 
-void Inbound::finish_write(const Resident& resident, Origin origin, std::span<const Piece> pieces,
-                           int64_t began_ns, int64_t now) {
-  const SpanKind kind = origin == Origin::kPrefixPool ? SpanKind::kLoad : SpanKind::kReceive;
+void Inbound::finish_write(const Resident& resident, const Delivery& delivery,
+                           std::span<const Piece> pieces, int64_t began_ns, int64_t now) {
+  const SpanKind kind =
+      delivery.origin == Origin::kPrefixPool ? SpanKind::kLoad : SpanKind::kReceive;
   hub_->trace.add(kind, resident.id, pieces, began_ns, now);
-  if (--writers_ == 0) hub_->copy_finished.notify_all();
+  --writers_;
+  if (--part_of(delivery.transfer).writers == 0) hub_->copy_finished.notify_all();
 }
 
 // The caller has pinned the cell.
-void Inbound::count(const Resident& resident, std::span<const Piece> pieces, Origin origin,
-                    int64_t now, Wakeups& wakeups) {
+void Inbound::count(const Resident& resident, Part& part, std::span<const Piece> pieces,
+                    Origin origin, int64_t now, Wakeups& wakeups) {
   Cell& cell = resident.pool->board().cell(cell_);
   const uint32_t missing_before = missing_layers_;
   moved_ns_ = now;
   for (const Piece& piece : pieces) {
     hub_->stats.inbound_bytes[static_cast<size_t>(origin)] += piece.bytes;
+    part.written_bytes[piece.layer - part.plan.first_layer()] += piece.bytes;
     missing_bytes_[piece.layer] -= piece.bytes;
     if (missing_bytes_[piece.layer] > 0) continue;
     cell.add_layer(piece.layer);

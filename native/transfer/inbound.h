@@ -1,6 +1,7 @@
 // One rank's receive or load: brings checked frames into its blocks and counts every byte.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -19,6 +20,7 @@ struct Delivery {
 
   Origin origin;
   uint64_t link;
+  uint64_t transfer;  // names the part, if it is one
   uint64_t attempt;
   std::span<Piece> pieces;
   const std::byte* source;
@@ -33,6 +35,9 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
 
   // Takes frames from this link. Of several, the first to deliver is the only one heard.
   void listen(const std::shared_ptr<Link>& link);
+  // Expects some of its bytes under another id and plan. The caller sees to it that no two parts
+  // overlap. Returns false if the whole has begun to come; from true on, the whole is not heard.
+  bool add_part(const std::shared_ptr<Link>& link, uint64_t id, Plan plan);
   // The reader reads no layer before it is whole here, and none at all that never is.
   void precede(const std::shared_ptr<Outbound>& reader);
   // The fence: on return this daemon writes the blocks no more, and the mover starts no copy into
@@ -50,16 +55,28 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   bool closed() const { return !resident_; }
   uint32_t awaited_layers() const { return cell().awaited_layers(); }
   // The mover has copied these.
-  void landed(std::span<const Piece> pieces, Origin origin, int64_t now, Wakeups& wakeups);
+  void landed(const Landing& landing, int64_t now, Wakeups& wakeups);
 
  private:
   enum class Verdict { kWrite, kStale, kLater };
 
+  // What one sending rank provides.
+  struct Part {
+    Plan plan;
+    uint64_t link = 0;
+    uint64_t attempt = 0;
+    std::vector<Coverage> admitted = {};       // per layer of the plan, and plane
+    std::vector<uint64_t> written_bytes = {};  // per layer of the plan, in this attempt
+    uint32_t writers = 0;                      // our threads that copy to the blocks or to a slot
+    uint32_t landing = 0;                      // slots that the mover has yet to copy
+  };
+
+  Part& part_of(uint64_t transfer);
   Cell& cell() const { return resident_->pool->board().cell(cell_); }
   bool accepting() const { return resident_ && !reported_; }
 
   Verdict screen(const Delivery& delivery, std::unique_lock<std::mutex>& lock);
-  void begin_attempt(uint64_t attempt);
+  void begin_attempt(Part& part, uint64_t attempt);
   bool admit(Delivery& delivery, uint64_t bytes_max, size_t runs_max, Selection& kv,
              Wakeups& wakeups);
   void write(Delivery& delivery, Selection& kv, std::unique_lock<std::mutex>& lock,
@@ -67,10 +84,10 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   void stage(Delivery& delivery, uint32_t slot, Selection& kv, std::unique_lock<std::mutex>& lock,
              Wakeups& wakeups);
   void drop(Delivery& delivery);
-  void finish_write(const Resident& resident, Origin origin, std::span<const Piece> pieces,
-                    int64_t began_ns, int64_t now);
-  void count(const Resident& resident, std::span<const Piece> pieces, Origin origin, int64_t now,
-             Wakeups& wakeups);
+  void finish_write(const Resident& resident, const Delivery& delivery,
+                    std::span<const Piece> pieces, int64_t began_ns, int64_t now);
+  void count(const Resident& resident, Part& part, std::span<const Piece> pieces, Origin origin,
+             int64_t now, Wakeups& wakeups);
 
   const std::shared_ptr<Hub> hub_;
   const uint64_t id_;
@@ -78,17 +95,14 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   const uint32_t cell_;
   const uint64_t ticket_;
   const BlockTable table_;
-  const Plan plan_;
-  std::vector<std::weak_ptr<Link>> links_;
+  Part whole_;
+  std::map<uint64_t, Part> parts_;
+  std::vector<std::pair<std::weak_ptr<Link>, uint64_t>> links_;  // and our id on each
   std::vector<std::weak_ptr<Outbound>> readers_;
 
-  uint64_t source_link_ = 0;
-  uint64_t attempt_ = 0;
-  std::vector<Coverage> admitted_;       // per layer and plane
   std::vector<uint64_t> missing_bytes_;  // per layer, until they are written
   uint32_t missing_layers_;
-  uint32_t writers_ = 0;  // our threads that are copying, to the blocks or to a slot
-  uint32_t landing_ = 0;  // slots that the mover has yet to copy
+  uint32_t writers_ = 0;  // of all parts
   bool reported_ = false;
   int64_t moved_ns_;
 };

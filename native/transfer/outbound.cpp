@@ -19,11 +19,25 @@ Outbound::Outbound(std::shared_ptr<Resident> resident, Traffic traffic, uint32_t
   resident_->pool->board().cell(cell_);
 }
 
+std::shared_ptr<Outbound> Outbound::branch() {
+  std::lock_guard lock(hub_->mutex);
+  if (!resident_) throw std::logic_error("the stream is closed");
+  auto other = std::make_shared<Outbound>(resident_, traffic_, cell_, ticket_, BlockTable{}, 0);
+  other->table_ = table_;
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    other->layers_[i] = {.written_tokens = layers_[i].written_tokens, .holds = layers_[i].holds};
+  }
+  return branches_.emplace_back(std::move(other));
+}
+
 void Outbound::extend(const BlockTable& blocks) {
   std::lock_guard lock(hub_->mutex);
   if (!resident_) return;
   resident_->pool->check(blocks);
   table_.insert(table_.end(), blocks.begin(), blocks.end());
+  for (const auto& other : branches_) {
+    other->table_.insert(other->table_.end(), blocks.begin(), blocks.end());
+  }
 }
 
 void Outbound::hold() {
@@ -44,12 +58,23 @@ void Outbound::hear_of_load() {
   std::lock_guard lock(hub_->mutex);
   if (!resident_) return;
   resident_->pool->board().cell(cell_).hear_of_load();
+  offer_all(now, wakeups);
+  for (const auto& other : branches_) other->offer_all(now, wakeups);
+}
+
+void Outbound::offer_all(int64_t now, Wakeups& wakeups) {
   if (!outlet_) return;
   for (uint32_t layer = 0; layer < layers_.size(); ++layer) offer(layer, now);
   proceed(now, wakeups);
 }
 
+void Outbound::hold_layer(uint32_t layer) {
+  ++layers_[layer].holds;
+  for (const auto& other : branches_) other->hold_layer(layer);
+}
+
 void Outbound::release_layer(uint32_t layer, int64_t now, Wakeups& wakeups) {
+  for (const auto& other : branches_) other->release_layer(layer, now, wakeups);
   if (--layers_[layer].holds > 0) return;
   written_ns_ = now;
   if (!outlet_) return;
@@ -70,14 +95,14 @@ void Outbound::start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t
   plan_ = std::move(plan);
   cursors_.assign(layers_.size() * pool.planes(), 0);
   for (uint32_t plane = 0; plane < pool.planes(); ++plane) {
-    total_bytes_ += plan_.bytes(plane) * layers_.size();
+    total_bytes_ += plan_.bytes(plane) * plan_.layers(pool);
   }
   active_ns_ = now_ns();
-  for (uint32_t layer = 0; layer < layers_.size(); ++layer) offer(layer, active_ns_);
-  proceed(active_ns_, wakeups);
+  offer_all(active_ns_, wakeups);
 }
 
 void Outbound::close() {
+  for (const auto& other : branches_) other->close();  // only the caller's thread adds to them
   std::shared_ptr<Resident> resident;
   Wakeups wakeups;
   std::unique_lock lock(hub_->mutex);
@@ -108,6 +133,7 @@ int64_t Outbound::written_ns() const {
 
 void Outbound::mark(uint32_t index, uint32_t tokens, int64_t now, Wakeups& wakeups) {
   if (!resident_ || index >= layers_.size() || tokens <= layers_[index].written_tokens) return;
+  for (const auto& other : branches_) other->mark(index, tokens, now, wakeups);
   Layer& layer = layers_[index];
   layer.written_tokens = tokens;
   written_ns_ = now;
@@ -119,6 +145,7 @@ void Outbound::mark(uint32_t index, uint32_t tokens, int64_t now, Wakeups& wakeu
 
 void Outbound::offer(uint32_t index, int64_t now) {
   Layer& layer = layers_[index];
+  if (!plan_.covers(index)) return;
   if (layer.holds > 0 || resident_->pool->board().cell(cell_).expects_load()) return;
   const uint32_t blocks = std::min<size_t>(plan_.blocks_final(layer.written_tokens), table_.size());
   uint64_t added = 0;
@@ -168,6 +195,7 @@ bool Outbound::claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wak
   draft.header.attempt = ticket_;
   draft.header.share = share_;
   draft.header.cell = cell_;
+  draft.first_layer = plan_.first_layer();
   draft.resident = resident_;
   claimed_bytes_ += draft.kv.bytes;
   active_ns_ = now;

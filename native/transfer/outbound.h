@@ -25,6 +25,7 @@ struct Draft {
 
   FrameHeader header;
   Selection kv;
+  uint32_t first_layer;     // of the plan
   const std::byte* source;  // what the runs count from: the pool, or a slot of the ring
   std::shared_ptr<Resident> resident;
   std::shared_ptr<Fetch> fetch;  // null for a mapped pool
@@ -36,6 +37,9 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   Outbound(std::shared_ptr<Resident> resident, Traffic traffic, uint32_t cell, uint64_t ticket,
            BlockTable table, uint32_t written);
 
+  // A further stream of the same blocks, for another receiving rank. It follows this one's table,
+  // layers, holds and close.
+  std::shared_ptr<Outbound> branch();
   void extend(const BlockTable& blocks);
   // Nothing more is read from hold() until its release().
   void hold();
@@ -59,7 +63,7 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   // Tokens [0, tokens) of this layer are final.
   void mark(uint32_t layer, uint32_t tokens, int64_t now, Wakeups& wakeups);
   // A hold on one layer, for a load that is filling it.
-  void hold_layer(uint32_t layer) { ++layers_[layer].holds; }
+  void hold_layer(uint32_t layer);
   void release_layer(uint32_t layer, int64_t now, Wakeups& wakeups);
 
   // For the outlet. Chooses the next frame and queues the stream again if more is ready. After
@@ -91,6 +95,7 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   bool has_work() const { return !refetch_.empty() || (!due_layers_.empty() && !parked_); }
 
   void offer(uint32_t layer, int64_t now);
+  void offer_all(int64_t now, Wakeups& wakeups);
   void proceed(int64_t now, Wakeups& wakeups);
   void queue_at_outlet(int64_t now, Wakeups& wakeups);
   void choose(Selection& kv, uint64_t bytes_max, size_t runs_max, int64_t now, Wakeups& wakeups);
@@ -105,6 +110,7 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   BlockTable table_;
   std::vector<Layer> layers_;
   int64_t written_ns_;
+  std::vector<std::shared_ptr<Outbound>> branches_;
 
   std::shared_ptr<Outlet> outlet_;  // null until started
   uint64_t transfer_ = 0;

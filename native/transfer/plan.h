@@ -4,6 +4,7 @@
 // a few spans, the same for every layer; the block table turns them into runs here.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -17,7 +18,8 @@ namespace kvxferd {
 using BlockTable = std::vector<uint32_t>;
 
 // In each of the table's entries [first_block, first_block + blocks): `runs` runs of `run_bytes`,
-// the first at `offset` into the block and each `run_stride` after the one before.
+// the first at `offset` into the block and each `run_stride` after the one before. That is one row,
+// and each further one lies `row_stride` after the one before.
 struct Span {
   uint32_t first_block;
   uint32_t blocks;
@@ -25,8 +27,10 @@ struct Span {
   uint32_t run_bytes;
   uint32_t runs;
   uint32_t run_stride;
+  uint32_t rows = 1;
+  uint32_t row_stride = 0;
 
-  uint64_t bytes_per_block() const { return uint64_t{run_bytes} * runs; }
+  uint64_t bytes_per_block() const { return uint64_t{run_bytes} * runs * rows; }
 };
 
 // One plane of one layer in a pool: its block b starts at offset + b * block_bytes.
@@ -75,11 +79,19 @@ class Pool {
 class Plan {
  public:
   Plan() = default;
-  Plan(uint32_t tokens, uint32_t block_tokens, std::vector<std::vector<Span>> planes);
+  // For `layers` of the pool's layers from `first_layer` on, or as many as it has.
+  Plan(uint32_t tokens, uint32_t block_tokens, std::vector<std::vector<Span>> planes,
+       uint32_t first_layer = 0, uint32_t layers = kLayersMax);
 
   // Throws if a span reaches outside a block of the pool.
   void check(const Pool& pool) const;
 
+  // On the wire, layers count from this one.
+  uint32_t first_layer() const { return first_layer_; }
+  uint32_t layers(const Pool& pool) const {
+    return std::min(layers_, pool.layers() - first_layer_);
+  }
+  bool covers(uint32_t layer) const { return layer - first_layer_ < layers_; }
   // How many entries a table needs.
   uint32_t blocks() const { return blocks_; }
   // How many entries may be read when tokens [0, written) are final. A block that later tokens will
@@ -99,6 +111,8 @@ class Plan {
   uint32_t tokens_ = 0;
   uint32_t block_tokens_ = 1;
   uint32_t blocks_ = 0;
+  uint32_t first_layer_ = 0;
+  uint32_t layers_ = 0;
   std::vector<std::vector<Span>> planes_;
 };
 

@@ -88,7 +88,7 @@ void ReceiveLane::open(const FrameHeader& header, const std::byte* body) {
   pieces_.resize(header.pieces);
   std::memcpy(pieces_.data(), body, header.pieces_bytes());
   const Origin origin = link_->local() ? Origin::kThisHost : Origin::kNetwork;
-  delivery_ = {origin, link_->id(), header.attempt, pieces_, nullptr, {}, nullptr};
+  delivery_ = {origin, link_->id(), header.transfer, header.attempt, pieces_, nullptr, {}, nullptr};
   if (!find_source(header, body + header.pieces_bytes())) {
     return stream->reject(EventKind::kInvalid, "a frame's payload does not match its pieces");
   }

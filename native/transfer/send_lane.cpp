@@ -73,7 +73,11 @@ void SendLane::build(Outbound& stream) {
   const size_t prefix = sizeof header + header.pieces_bytes();
   std::byte* const frame = buffer_->bytes + -prefix % 64;
   std::byte* const body = frame + sizeof header;
-  std::memcpy(body, kv.pieces.data(), header.pieces_bytes());
+  for (size_t i = 0; i < kv.pieces.size(); ++i) {
+    Piece piece = kv.pieces[i];
+    piece.layer -= draft_.first_layer;
+    std::memcpy(body + i * sizeof piece, &piece, sizeof piece);
+  }
 
   header.body_crc = crc32c(body, header.pieces_bytes());
 
