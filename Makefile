@@ -44,9 +44,11 @@ format: .venv/tools
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(C_SOURCES)
 
-# In a network namespace with loopback only, since Mooncake listens on every address.
+# In a network namespace with loopback only, since Mooncake listens on every address. So the model is
+# fetched first.
 bench: .venv/kvxferd .venv/peers
-	unshare --map-root-user --net --ipc sh -c \
+	$(BIN)/python -m benchmarks.first_token
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net --ipc sh -c \
 	  'ip link set lo up && exec $(BIN)/python -m benchmarks --rounds $(ROUNDS) $(ARGS)'
 
 clean:

@@ -87,3 +87,7 @@ class _Bench:
             if request.reused_tokens != _POOLED_BLOCKS * _BLOCK_TOKENS:
                 raise RuntimeError(f"the pool gave {request.reused_tokens} tokens")
         return seconds, tokens
+
+
+if __name__ == "__main__":
+    _Bench()  # fetches the model

@@ -1,4 +1,4 @@
-"""KV between two TP sizes over TCP. One process holds all of an engine's ranks, whatever its size."""
+"""KV between two TP sizes over TCP. One process holds all of an engine's ranks."""
 
 import contextlib
 import random

@@ -153,8 +153,8 @@ class ReceiverLink(PeerLink):
                     tag=message.tag,
                 )
                 self._table.want(want, now)
-            case messages.Accept(transfer, offer, stream):
-                self._sends.accepted(offer, self.id, transfer, stream)
+            case messages.Accept(transfer, offer, number):
+                self._sends.accepted(offer, self.id, transfer, number)
             case messages.Ack(transfer):
                 self._table.acknowledge(self.id, transfer, now)
             case messages.Fail(transfer, failure):
