@@ -7,10 +7,11 @@ from typing import Any, get_args
 from kvxferd._client.cache import Cache
 from kvxferd._client.pacer import Pacer
 from kvxferd._client.prefix import Load, Save, checked_blocks, packed_keys
+from kvxferd._client.readers import Send
 from kvxferd._client.registered import Registered
 from kvxferd._client.session import Session
 from kvxferd._client.step import Step
-from kvxferd._client.transfer import Send, Transfer
+from kvxferd._client.transfer import Transfer
 from kvxferd._core import checks, limits, messages
 from kvxferd._core.address import DEFAULT_SOCKET, Address
 from kvxferd._core.layout import Layout, Rank, blocks_for, stage_layers

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kvxferd._client.prefix import Load
-    from kvxferd._client.transfer import Reader
+    from kvxferd._client.readers import Reader
 
 
 class Fillings:

@@ -18,7 +18,8 @@ from kvxferd._core.lifecycle import timed_out
 
 if TYPE_CHECKING:
     from kvxferd._client.prefix import Save
-    from kvxferd._client.transfer import Send, Transfer
+    from kvxferd._client.readers import Send
+    from kvxferd._client.transfer import Transfer
 
 
 class Ledger:

@@ -9,7 +9,8 @@ from typing import Any
 from kvxferd._client.cache import Cache
 from kvxferd._client.connection import Connection
 from kvxferd._client.ledger import Ledger
-from kvxferd._client.transfer import Reader, Transfer
+from kvxferd._client.readers import Reader
+from kvxferd._client.transfer import Transfer
 from kvxferd._core import checks, limits, messages
 from kvxferd._core.errors import Failure, Reason
 

@@ -7,8 +7,8 @@ from typing import Any
 from kvxferd._client import open_steps
 from kvxferd._client.ledger import Ledger
 from kvxferd._client.pacer import Pacer
+from kvxferd._client.readers import Reader
 from kvxferd._client.signals import OpenStep, Signals
-from kvxferd._client.transfer import Reader
 from kvxferd._core import checks, limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.messages import Chunk

@@ -1,14 +1,11 @@
-"""The handles that `send`, `receive`, `save` and `load` return."""
+"""The handle that `send`, `receive`, `save` and `load` return."""
 
 import math
 import time
-from collections.abc import Sequence
 
-from kvxferd._client.cache import Cache
 from kvxferd._client.ledger import Ledger
-from kvxferd._core import checks, limits, messages
-from kvxferd._core.errors import Failure, Reason, TransferError, failed_load
-from kvxferd._core.layout import blocks_for
+from kvxferd._core import checks
+from kvxferd._core.errors import Failure, Reason, TransferError
 
 # Python runs signal handlers between two waits, also those for signals that another thread took.
 _WAIT_SLICE_SECONDS = 0.5
@@ -17,6 +14,7 @@ _WAIT_SLICE_SECONDS = 0.5
 class Transfer:
     """One rank's part in moving one request. It ends exactly once. All methods are thread-safe."""
 
+    _public_name = "Transfer"
     _side = "receiver"
     _writes = True  # to its blocks
     _gated = False  # whether the daemon should hear of waits for it
@@ -75,8 +73,7 @@ class Transfer:
             state = "succeeded" if self._ledger.board.complete(self._cell) else "open"
         else:
             state = "succeeded" if self._failure is None else self._failure.reason.value
-        kind = "Send" if isinstance(self, Send) else "Transfer"
-        return f"<kvxferd.{kind} {self._id!r} {state}>"
+        return f"<kvxferd.{self._public_name} {self._id!r} {state}>"
 
     def _wait(self, layer_index: int | None, timeout: float | None, raising: bool) -> bool:
         deadline = math.inf
@@ -97,10 +94,11 @@ class Transfer:
                 left = deadline - time.monotonic()
                 if left <= 0:
                     if urged and self._gated:
-                        self._urge(needed, False)
+                        self._stop_urging(needed)
                     return False
                 if not urged:
-                    self._urge(needed, urged := True)
+                    self._urge(needed)
+                    urged = True
                 ledger.awaited.add(self)
             # What follows a wake-up is exposed time, and runs on cold caches. So the ledger's work
             # is left for later. Until the transfer has ended there, the cell is still its own.
@@ -112,9 +110,16 @@ class Transfer:
             raise TransferError(self._failure.reason.value, self._failure.detail)
         return True
 
-    def _urge(self, layers: int, waiting: bool) -> None:
+    def _urge(self, layers: int) -> None:
         """A copy that the engine is blocked on is never gated."""
-        self._waits.append(layers) if waiting else self._waits.remove(layers)
+        self._waits.append(layers)
+        self._show_waits()
+
+    def _stop_urging(self, layers: int) -> None:
+        self._waits.remove(layers)
+        self._show_waits()
+
+    def _show_waits(self) -> None:
         if not self._ended:
             self._ledger.show_awaited(self, max(self._waits, default=0))
 
@@ -123,136 +128,3 @@ class Transfer:
 
     def _on_told(self) -> None:
         """The engine has seen that it has ended."""
-
-
-class Reader(Transfer):
-    """A send or a save. Methods that start with an underscore need the ledger's lock."""
-
-    _writes = False
-    _gated = True
-
-    def __init__(
-        self,
-        ledger: Ledger,
-        id: str,
-        cache: Cache,
-        timeout: float | None,
-        table: list[int],
-        slot: int | None,
-    ) -> None:
-        super().__init__(ledger, id, cache.layers, timeout)
-        self._table = table
-        self._slot = slot
-        self._loads: list[Transfer] = []  # that were filling its blocks
-
-    def _follow(self, loads: Sequence[Transfer]) -> list[int]:
-        """Returns their handles. If one has failed, nothing may be read from now on; the caller
-        tells the daemon of the blocks, and then calls `_fail_with_loads`."""
-        for load in loads:
-            self._loads.append(load)
-            if load._failure is not None:
-                self._ledger.revoke(self)
-            elif self._waits:
-                load._urge(len(self._layers), True)
-        return [load._handle for load in loads if not load._ended]
-
-    def _fail_with_loads(self) -> None:
-        for load in self._loads:
-            if (failure := load._failure) is not None:
-                self._ledger.abort(self, failed_load(failure, load.id))
-
-    def _urge(self, layers: int, waiting: bool) -> None:
-        was_waiting = bool(self._waits)
-        super()._urge(layers, waiting)
-        if was_waiting != bool(self._waits):
-            for load in self._loads:
-                if waiting or len(self._layers) in load._waits:
-                    load._urge(len(self._layers), waiting)
-
-    def _on_end(self) -> None:
-        self._release_slot()
-        self._ledger.fillings.readers.pop(self, None)
-
-    def _release_slot(self) -> None:
-        raise NotImplementedError
-
-
-class Send(Reader):
-    """A transfer whose block table may grow, and which can start over after a preemption."""
-
-    _side = "sender"
-
-    def __init__(
-        self,
-        ledger: Ledger,
-        id: str,
-        cache: Cache,
-        timeout: float | None,
-        table: list[int],
-        slot: int | None,
-        tokens: int,
-    ) -> None:
-        super().__init__(ledger, id, cache, timeout, table, slot)
-        self._layout = cache.layout
-        self._pool_blocks = cache.blocks
-        self._tokens = tokens
-        self._saves: list[Reader] = []  # that held its slot together with it
-
-    def extend(self, blocks: Sequence[int]) -> None:
-        """Appends blocks to the table. Does nothing once the send has ended."""
-        table = checks.block_table(blocks, self._pool_blocks)
-        with self._ledger.lock:
-            if len(self._table) + len(table) > limits.TABLE_BLOCKS_MAX:
-                raise ValueError(f"a block table holds at most {limits.TABLE_BLOCKS_MAX} blocks")
-            self._table += table
-            if not self._ended:
-                loads = self._follow(self._ledger.fillings.loads_of(table))
-                self._ledger.connection.post(messages.Extend(self._handle, table, loads))
-                self._fail_with_loads()
-
-    def restart(self, slot: int | None = None) -> None:
-        """Starts over: the blocks are the engine's again at once, and the receiver stays open.
-
-        `extend` gives the new table, and later steps send everything again. They name the request
-        by `slot`, by default the one that it had. The request's saves in that slot are cancelled.
-        """
-        slot = self._slot if slot is None else checks.integer("slot", slot, 0, limits.INT32_MAX)
-        ledger = self._ledger
-        with ledger.lock:
-            self._cancel_saves()
-            if self._ended or self._failure is not None:
-                return
-            if slot is None:
-                raise ValueError("this send has no slot for later steps: call restart(slot=...)")
-            ledger.check_slot(slot, self)
-            ticket = next(ledger.tickets)
-            ledger.board.reissue(self._cell, ticket)
-            self._release_slot()
-            self._slot, self._table, self._loads = slot, [], []
-            self._take_slot(slot)
-            ledger.connection.post(messages.Restart(self._handle, ticket))
-
-    def _cancel_saves(self) -> None:
-        """They would store whatever the blocks hold next."""
-        ledger = self._ledger
-        sharing = (r for r in ledger.fillings.readers_of(self._table) if r._slot == self._slot)
-        for reader in (*self._saves, *sharing):
-            if not isinstance(reader, Send):
-                ledger.abort(reader, Failure(Reason.CANCELLED, "its slot's send restarted"))
-        self._saves = []
-
-    def _check_covers(self, tokens: int) -> None:
-        needed = blocks_for(self._layout, tokens)
-        if len(self._table) < needed:
-            raise ValueError(
-                f"the block table of {self._id!r} is too short: {tokens} tokens need {needed} "
-                f"blocks, and it has {len(self._table)}"
-            )
-
-    def _take_slot(self, slot: int) -> None:
-        self._ledger.slots[slot] = self
-        self._saves += self._ledger.saves.get(slot, ())
-
-    def _release_slot(self) -> None:
-        if self._slot is not None and self._ledger.slots.get(self._slot) is self:
-            del self._ledger.slots[self._slot]

@@ -10,10 +10,8 @@ from collections.abc import Hashable, Iterator
 from kvxferd import _native
 from kvxferd._core import limits, messages
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.layout import Layout, Rank
-from kvxferd._core.party import Party
+from kvxferd._core.layout import Rank
 from kvxferd._core.plan import arrange
-from kvxferd._core.prefix_plan import entry_bytes
 from kvxferd._daemon import logs, signal_sources, sockets
 from kvxferd._daemon.calls import Calls
 from kvxferd._daemon.channel import Channel
@@ -23,6 +21,7 @@ from kvxferd._daemon.prefix_pool import PrefixPool
 from kvxferd._daemon.queue_keys import queue_key, shown
 from kvxferd._daemon.receives import Receives
 from kvxferd._daemon.resident import Resident, populate
+from kvxferd._daemon.roster import Roster
 from kvxferd._daemon.sends import Sends
 from kvxferd._memory import sealed_memfd
 
@@ -36,47 +35,13 @@ class Attachments:
         self.receives = receives
         self.address = address
         self.pool = pool
-        self.operators = Operators(node, pool, lambda: [c.resident for c in self.served.values()])
+        self.roster = Roster(node.config)
+        self.operators = Operators(node, pool, self.roster.residents)
         self.all: set[Attachment] = set()
-        self.served: dict[int, Calls] = {}  # by resident
-        # By model and name, for lookups without a cache. They outlast a restart of the ranks.
-        self.layouts: dict[tuple[str, str], Layout] = {}
         self._claims: dict[Hashable, Attachment] = {}
 
     def adopt(self, sock: socket.socket) -> None:
         self.all.add(Attachment(self, sock))
-
-    def admit(self, calls: Calls) -> None:
-        party = calls.resident.party
-        self.served[calls.resident.id] = calls
-        self.layouts.pop((party.model, party.name), None)
-        self.layouts[party.model, party.name] = party.layout
-        if len(self.layouts) > 2 * limits.ENGINE_CONNECTIONS_MAX:
-            del self.layouts[next(iter(self.layouts))]
-        self.sends.table.attach(party)
-        self.operators.introduce(calls.resident)
-        self._seat(party)
-        if 0 < (size := self.node.config.pool.host_bytes) < (block := entry_bytes(party.layout)):
-            logs.warning("pool.host_bytes has no room for one block", bytes=size, block_bytes=block)
-
-    def dismiss(self, calls: Calls, failure: Failure) -> None:
-        del self.served[calls.resident.id]
-        calls.close(failure)
-        self._seat(calls.resident.party)
-
-    def tick(self) -> None:
-        for calls in self.served.values():
-            resident = calls.resident
-            if resident.staged and resident.transfers and (failure := resident.device_failure()):
-                calls.cancel_all(failure)
-
-    def _seat(self, party: Party) -> None:
-        """Numbers this engine's ranks on this node, for the stagger of their windows."""
-        residents = (calls.resident for calls in self.served.values())
-        fellows = [r for r in residents if r.party.engine[:2] == party.engine[:2]]
-        fellows.sort(key=lambda fellow: (fellow.party.rank.dp, fellow.party.shard))
-        for seat, fellow in enumerate(fellows):
-            fellow.scheduler.seat(seat, len(fellows))
 
     @contextlib.contextmanager
     def claim(self, thing: Hashable, claimant: "Attachment", problem: str) -> Iterator[None]:
@@ -111,7 +76,7 @@ class Attachment:
         """Fences before it closes the socket: the client takes the close as that promise."""
         if calls := self.calls:
             self.calls = None
-            self._house.dismiss(calls, failure)
+            self._house.roster.dismiss(calls, failure)
         self._held.close()
         self._channel.close()
         self._house.all.discard(self)
@@ -205,7 +170,7 @@ class Attachment:
             self._channel.send(messages.Pong())
         elif isinstance(message, messages.Lookup):
             model, name = self.hello.model, self.hello.name
-            layouts = self._house.layouts
+            layouts = self._house.roster.layouts
             layout = self.calls.resident.party.layout if self.calls else layouts.get((model, name))
             found = self._house.pool.lookup(model, layout, message.keys)
             self._channel.send(messages.Found(message.number, found))
@@ -236,7 +201,9 @@ class Attachment:
         self.calls = Calls(
             resident, self.steps, self.source, house.sends, house.receives, house.pool
         )
-        house.admit(self.calls)
+        house.roster.admit(self.calls)
+        house.sends.table.attach(party)
+        house.operators.introduce(resident)
         self._channel.send(messages.Mapped())
 
     def _settle(self, call: messages.Map, memory_fd: int, pulse: _native.Pulse) -> Resident:

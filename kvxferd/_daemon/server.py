@@ -184,7 +184,7 @@ class _Daemon:
             elif kind == _native.EventKind.SAVED:
                 self._pool.saved(subject)
             elif kind == _native.EventKind.PASSED:
-                if calls := self._attachments.served.get(subject):
+                if calls := self._attachments.roster.served.get(subject):
                     calls.resident.catch_up()
             elif link := self._port.links.get(subject) or self._receives.links.get(subject):
                 link.lane_failed(Failure(_LINK_EVENTS[kind], detail))
@@ -193,7 +193,7 @@ class _Daemon:
         interval = min(min(self._node.patience) / 10, 0.25)
         asyncio.get_running_loop().call_later(interval, self._tick)
         now = time.monotonic()
-        self._attachments.tick()
+        self._attachments.roster.tick()
         self._pool.tick(now)
         self._sends.table.tick(now)
         self._receives.table.tick(now)
@@ -220,7 +220,7 @@ class _Daemon:
             ranks=len(ranks),
             ranks_in_doubt=sum(h.signals == "external" and s.in_doubt() for h, _, s in ranks),
             queue_depth=max((source.depth() for _, source, _ in ranks), default=0),
-            rings=[c.resident.scheduler.ring_bytes() for c in self._attachments.served.values()],
+            rings=[r.scheduler.ring_bytes() for r in self._attachments.roster.residents()],
             index=self._pool.index,
         )
 

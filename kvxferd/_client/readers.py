@@ -1,0 +1,149 @@
+"""The transfers that read a rank's blocks: what sends and saves share, and sends."""
+
+from collections.abc import Sequence
+
+from kvxferd._client.cache import Cache
+from kvxferd._client.ledger import Ledger
+from kvxferd._client.transfer import Transfer
+from kvxferd._core import checks, limits, messages
+from kvxferd._core.errors import Failure, Reason, failed_load
+from kvxferd._core.layout import blocks_for
+
+
+class Reader(Transfer):
+    """A send or a save. Methods that start with an underscore need the ledger's lock."""
+
+    _writes = False
+    _gated = True
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        id: str,
+        cache: Cache,
+        timeout: float | None,
+        table: list[int],
+        slot: int | None,
+    ) -> None:
+        super().__init__(ledger, id, cache.layers, timeout)
+        self._table = table
+        self._slot = slot
+        self._loads: list[Transfer] = []  # that were filling its blocks
+
+    def _follow(self, loads: Sequence[Transfer]) -> list[int]:
+        """Returns their handles. If one has failed, nothing may be read from now on; the caller
+        tells the daemon of the blocks, and then calls `_fail_with_loads`."""
+        for load in loads:
+            self._loads.append(load)
+            if load._failure is not None:
+                self._ledger.revoke(self)
+            elif self._waits:
+                load._urge(len(self._layers))
+        return [load._handle for load in loads if not load._ended]
+
+    def _fail_with_loads(self) -> None:
+        for load in self._loads:
+            if (failure := load._failure) is not None:
+                self._ledger.abort(self, failed_load(failure, load.id))
+
+    def _urge(self, layers: int) -> None:
+        if not self._waits:
+            for load in self._loads:
+                load._urge(len(self._layers))
+        super()._urge(layers)
+
+    def _stop_urging(self, layers: int) -> None:
+        super()._stop_urging(layers)
+        if not self._waits:
+            for load in self._loads:
+                if len(self._layers) in load._waits:
+                    load._stop_urging(len(self._layers))
+
+    def _on_end(self) -> None:
+        self._release_slot()
+        self._ledger.fillings.readers.pop(self, None)
+
+    def _release_slot(self) -> None:
+        raise NotImplementedError
+
+
+class Send(Reader):
+    """A transfer whose block table may grow, and which can start over after a preemption."""
+
+    _public_name = "Send"
+    _side = "sender"
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        id: str,
+        cache: Cache,
+        timeout: float | None,
+        table: list[int],
+        slot: int | None,
+        tokens: int,
+    ) -> None:
+        super().__init__(ledger, id, cache, timeout, table, slot)
+        self._layout = cache.layout
+        self._pool_blocks = cache.blocks
+        self._tokens = tokens
+        self._saves: list[Reader] = []  # that held its slot together with it
+
+    def extend(self, blocks: Sequence[int]) -> None:
+        """Appends blocks to the table. Does nothing once the send has ended."""
+        table = checks.block_table(blocks, self._pool_blocks)
+        with self._ledger.lock:
+            if len(self._table) + len(table) > limits.TABLE_BLOCKS_MAX:
+                raise ValueError(f"a block table holds at most {limits.TABLE_BLOCKS_MAX} blocks")
+            self._table += table
+            if not self._ended:
+                loads = self._follow(self._ledger.fillings.loads_of(table))
+                self._ledger.connection.post(messages.Extend(self._handle, table, loads))
+                self._fail_with_loads()
+
+    def restart(self, slot: int | None = None) -> None:
+        """Starts over: the blocks are the engine's again at once, and the receiver stays open.
+
+        `extend` gives the new table, and later steps send everything again. They name the request
+        by `slot`, by default the one that it had. The request's saves in that slot are cancelled.
+        """
+        slot = self._slot if slot is None else checks.integer("slot", slot, 0, limits.INT32_MAX)
+        ledger = self._ledger
+        with ledger.lock:
+            self._cancel_saves()
+            if self._ended or self._failure is not None:
+                return
+            if slot is None:
+                raise ValueError("this send has no slot for later steps: call restart(slot=...)")
+            ledger.check_slot(slot, self)
+            ticket = next(ledger.tickets)
+            ledger.board.reissue(self._cell, ticket)
+            self._release_slot()
+            self._slot, self._table, self._loads = slot, [], []
+            self._take_slot(slot)
+            ledger.connection.post(messages.Restart(self._handle, ticket))
+
+    def _cancel_saves(self) -> None:
+        """They would store whatever the blocks hold next."""
+        ledger = self._ledger
+        sharing = (r for r in ledger.fillings.readers_of(self._table) if r._slot == self._slot)
+        for reader in (*self._saves, *sharing):
+            if not isinstance(reader, Send):
+                ledger.abort(reader, Failure(Reason.CANCELLED, "its slot's send restarted"))
+        self._saves = []
+
+    def _check_covers(self, tokens: int) -> None:
+        needed = blocks_for(self._layout, tokens)
+        if len(self._table) < needed:
+            raise ValueError(
+                f"the block table of {self._id!r} is too short: {tokens} tokens need {needed} "
+                f"blocks, and it has {len(self._table)}"
+            )
+
+    def _take_slot(self, slot: int) -> None:
+        self._ledger.slots[slot] = self
+        self._saves += self._ledger.saves.get(slot, ())
+
+    def _release_slot(self) -> None:
+        if self._slot is not None and self._ledger.slots.get(self._slot) is self:
+            del self._ledger.slots[self._slot]
