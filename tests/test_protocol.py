@@ -173,6 +173,24 @@ def test_a_stream_in_another_order_is_offered_first(cluster, dial, version):
     assert found == frame(8, attempt, [(0, 0, 32, 0), (0, 1, 32, 0)], payload, share, cell)
 
 
+@pytest.mark.parametrize("second", [{"tp": 1, "tp_size": 2}, {"tp": 1, "tp_size": 3}])
+def test_a_reused_number_or_an_impossible_party_ends_only_the_link(cluster, dial, second):
+    daemon, shape = cluster.daemon(transport="tcp"), {**SHAPE, "kv_heads": 4}
+    prefill, control = cluster.worker(daemon, shape=shape), dial(daemon)
+    out, bystander = prefill.offer("r", [5, 2], tokens=3), prefill.offer("other", [1], tokens=2)
+    layout = {**PARTY["layout"], "planes": [{"name": n, **PLANE, "kv_heads": 4} for n in "kv"]}
+    say(control, type="hello", versions=[2], checksums=True)
+    daemon.await_metric("open_transfers", 2)
+    for rank in ({"tp_size": 2}, second):
+        party = {**PARTY, "layout": layout, "rank": {**PARTY["rank"], **rank}}
+        say(control, type="want", transfer=1, request="r", party=party, have=0, tokens=3, tag=None)
+        if rank is not second:
+            say(control, type="ack", transfer=1)
+    fail("protocol", out)
+    decode = cluster.worker(daemon, name="decode", shape=shape)
+    succeed(decode.fetch("other", daemon, [3], 2), bystander)
+
+
 def test_a_version_1_client_is_served(cluster, cleanup):
     daemon = cluster.daemon()
     client = cleanup.enter_context(socket.socket(socket.AF_UNIX))

@@ -155,6 +155,39 @@ def test_of_two_links_only_the_stalled_one_is_given_up(cluster, proxy_to):
     near.await_metric("peers", 1, direction="send")
 
 
+@pytest.mark.parametrize("late_rank_called", [False, True])
+def test_a_rank_that_has_sent_its_part_waits_for_a_slow_one(cluster, proxy_to, late_rank_called):
+    near = cluster.daemon(transport="tcp", stall_timeout_seconds=0.4)
+    (early, late), proxy = engine(partial(cluster.worker, near), 2), proxy_to(near)
+    decode = cluster.worker(cluster.daemon())
+    into, out = decode.fetch("r", proxy), early.offer("r")
+    send = partial(late.send, "r", blocks=SOURCE, tokens=TOKENS, slot=0)
+    last = send() if late_rank_called else None
+    assert not into.wait(1)
+    last = last or send()
+    late.compute("r", SOURCE)
+    succeed(into, out, last)
+    proxy.lanes_open.clear()
+    fail("stalled", early.offer("stuck"), late.offer("stuck"), decode.fetch("stuck", proxy))
+
+
+def test_a_success_kept_for_an_unneeded_rank_is_no_other_engines(cluster):
+    sources, shape = [cluster.daemon(), cluster.daemon()], {"kv_heads": 1}
+    needed, spare = (cluster.worker(sources[tp], rank=Rank(tp, 2), shape=shape) for tp in range(2))
+    other = cluster.worker(sources[1], name="other", shape=shape)
+    decode = cluster.worker(cluster.daemon(), shape=shape)
+    succeed(decode.fetch("r", [node.address for node in sources]), needed.offer("r"))
+    time.sleep(SETTLE)
+    out = other.offer("r")
+    assert not out.wait(SETTLE)
+    succeed(spare.offer("r"), decode.fetch("r", sources[1]), out)
+
+
+def test_ranks_of_one_engine_that_disagree_on_its_size_are_refused(nodes, decode):
+    outs = [nodes.prefill(rank=rank).offer("r") for rank in (Rank(1, 2), Rank(0, 1))]
+    fail("mismatch", decode.fetch("r", nodes.near), *outs, naming="tp_size or pp_size")
+
+
 def test_stages_and_copies_of_heads_on_several_nodes(cluster):
     """With one head, only each stage's first rank has bytes to send. The others call last."""
     sources, shape = [cluster.daemon() for _ in range(3)], {"kv_heads": 1}

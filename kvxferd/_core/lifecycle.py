@@ -44,6 +44,7 @@ class Patience(NamedTuple):
 class Progress(NamedTuple):
     ready: bool  # there are bytes that should be moving
     at: float  # when the transfer last got anywhere
+    drained: bool = False  # every byte is on its way
 
 
 @dataclass(eq=False, kw_only=True)

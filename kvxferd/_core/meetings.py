@@ -112,8 +112,7 @@ class Meetings:
         for meeting in list(meetings):
             mine, other = meeting.sides(sending)
             if mine.admits(party) and (mine.engine or other.model == party.model):
-                # An outcome that was kept for another prompt is not this caller's.
-                if not meeting.ended or mine.members or other.fits(caller.tag):
+                if not meeting.ended or mine.members or _is_owed(meeting, caller):
                     return meeting
             elif mine.model == party.model and meeting.failure is not None and not other.members:
                 # A retry. The other side never heard of that failure, and now it should not.
@@ -192,6 +191,15 @@ class Meetings:
                 del self._by_request[meeting.request]
         # Members point back at their meeting; without this only the cycle collector frees them.
         meeting.senders.members, meeting.receivers.members = {}, {}
+
+
+def _is_owed(meeting: Meeting, caller: Send | Want) -> bool:
+    """Whether a kept outcome is this caller's. It is not if it was kept for another prompt, or is a
+    success that would have needed this rank's bytes."""
+    sending = isinstance(caller, Send)
+    wants = meeting.receivers.members.values() if sending and meeting.delivered else ()
+    needed = any(w.have < w.tokens and part_between(caller.party, w.party) for w in wants)
+    return not needed and meeting.sides(sending)[1].fits(caller.tag)
 
 
 def all_present(receivers: Side[Want]) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvxferd._core import checks
-from kvxferd._core.layout import Layout, Rank, layout_fields, stage_layers
+from kvxferd._core.layout import Layout, Rank, layout_fields, planes_of, stage_layers
 
 EngineKey = tuple[str, str, int]
 Shard = tuple[int, int]
@@ -24,6 +24,8 @@ class Party:
         checks.text("model", self.model)
         checks.text("name", self.name)
         stage_layers(self.layout, self.rank, self.layers)
+        for plane in planes_of(self.layout):
+            plane.heads_on(self.rank)
 
     @property
     def layers(self) -> range:

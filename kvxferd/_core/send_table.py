@@ -10,7 +10,7 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import Event, Patience, Progress, State
 from kvxferd._core.meetings import Meeting, Meetings, Send, Want, all_present
 from kvxferd._core.messages import ProtocolError
-from kvxferd._core.parts import part_between, stage_problem
+from kvxferd._core.parts import held_by, part_between, stage_problem
 from kvxferd._core.party import Party, difference
 
 
@@ -85,6 +85,11 @@ class SendTable:
             detail = "another engine is already receiving this request"
             self._effects.refuse(want, Failure(Reason.TAKEN, detail))
             return
+        if meeting is not None and any(
+            (other.link, other.transfer) == (want.link, want.transfer)
+            for other in meeting.receivers.members.values()
+        ):
+            raise ProtocolError("a transfer was asked for twice")
         want.meeting = meeting = meeting or self._start(want.request)
         meeting.receivers.engine = want.party.engine
         meeting.receivers.members[want.party.shard] = want
@@ -170,7 +175,7 @@ class SendTable:
     def _standing(self, send: Send) -> tuple[Progress, str, Want | None]:
         """How the send gets on, what it waits for, and the want whose bytes have waited longest."""
         progress_of, served = self._effects.progress, _served_by(send)
-        streams = [(progress_of(send, want), want) for want in served if not want.acknowledged]
+        streams = [(self._towards(send, want), want) for want in served if not want.acknowledged]
         if ready := [stream for stream in streams if stream[0].ready]:
             progress, want = min(ready, key=lambda stream: stream[0].at)
             return progress, "the link", want
@@ -183,6 +188,18 @@ class SendTable:
         moments = [progress_of(other, want).at for other in senders for want in _served_by(other)]
         latest = max([progress_of(send, None).at, *moments])
         return Progress(ready=False, at=latest), "the request's other ranks", None
+
+    def _towards(self, send: Send, want: Want) -> Progress:
+        """A rank that has sent its part is owed an answer only when all parts have gone."""
+        own = self._effects.progress(send, want)
+        if not own.drained or part_between(send.party, want.party) == held_by(want.party):
+            return own
+        senders = send.meeting.senders.members.values()
+        parts = [
+            self._effects.progress(s, want) for s in senders if part_between(s.party, want.party)
+        ]
+        all_gone = len(senders) == send.party.shard_count and all(part.drained for part in parts)
+        return Progress(all_gone, max(part.at for part in parts))
 
     def _fail(self, meeting: Meeting, failure: Failure, now: float) -> None:
         if not meeting.ended:
@@ -229,6 +246,11 @@ def _misfit(send: Send, want: Want) -> str | None:
     if problem := difference(send.party, want.party):
         return problem
     senders = send.meeting.senders.members
+    first_send = next(iter(senders.values()))
+    first_want = next(iter(send.meeting.receivers.members.values()))
+    for one, other in ((first_send.party, send.party), (first_want.party, want.party)):
+        if (one.rank.tp_size, one.rank.pp_size) != (other.rank.tp_size, other.rank.pp_size):
+            return f"tp_size or pp_size differs between two ranks of the engine {one.name!r}"
     plain = send.party.rank.pp_size == 1 and send.party.layers == want.party.layers
     if (
         len(senders) == send.party.shard_count

@@ -152,7 +152,7 @@ class Sends:
         leg = held.legs.get((want.link, want.transfer)) if want else None
         if leg is None or leg.stream is None:
             return Progress(ready=False, at=held.stream.written_at())
-        return Progress(*leg.stream.progress())
+        return Progress(*leg.stream.progress(), leg.stream.drained())
 
     def end(self, send: Send, failure: Failure | None) -> None:
         held = self.holdings.pop(send.id)

@@ -45,6 +45,7 @@ void bind_streams(py::module_& m) {
       .def(py::init<std::shared_ptr<Resident>, Traffic, uint32_t, uint64_t, BlockTable, uint32_t>())
       .def("extend", &Outbound::extend)
       .def("branch", &Outbound::branch)
+      .def("drained", &Outbound::drained)
       .def("hold", &Outbound::hold)
       .def("release", &Outbound::release)
       .def("hear_of_load", &Outbound::hear_of_load)

@@ -126,6 +126,11 @@ Progress Outbound::progress() const {
   return {false, std::max(active_ns_, written_ns_)};
 }
 
+bool Outbound::drained() const {
+  std::lock_guard lock(hub_->mutex);
+  return outlet_ && claimed_bytes_ == total_bytes_;
+}
+
 int64_t Outbound::written_ns() const {
   std::lock_guard lock(hub_->mutex);
   return written_ns_;

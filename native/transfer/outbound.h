@@ -53,6 +53,8 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   void close();
 
   Progress progress() const;
+  // Whether its outlet has taken every byte.
+  bool drained() const;
   // When a layer was last marked, or when the attempt began.
   int64_t written_ns() const;
   uint32_t cell() const { return cell_; }
