@@ -5,6 +5,8 @@ import torch
 import kvxferd
 from kvxferd._cli import bench_rank
 from kvxferd._core.layout import planes_of
+from kvxferd._core.rank import Rank
+from kvxferd._core.strands import block_shape
 
 
 def register(
@@ -13,11 +15,11 @@ def register(
     tensors = [
         {
             plane.name: torch.zeros(
-                (blocks, layout.block_size, plane.kv_heads, plane.head_dim),
+                (blocks, *block_shape(plane, Rank(), layout.block_size)),
                 dtype=torch.bfloat16,
                 device=device,
             )
-            for plane in planes_of(layout)
+            for plane in planes_of(layout, 0)
         }
         for _ in range(layout.layers)
     ]

@@ -11,7 +11,9 @@ from kvxferd._client.readers import Send
 from kvxferd._client.step import Step
 from kvxferd._client.transfer import Transfer
 from kvxferd._core.errors import DaemonError, TransferError
-from kvxferd._core.layout import Layout, Rank
+from kvxferd._core.layout import Layout
+from kvxferd._core.planes import Plane
+from kvxferd._core.rank import Rank
 from kvxferd._native import AttentionMetadataView, ExpandedDecodeMetadataView
 
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "Engine",
     "ExpandedDecodeMetadataView",
     "Layout",
+    "Plane",
     "Rank",
     "Send",
     "Step",

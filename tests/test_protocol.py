@@ -229,7 +229,7 @@ class Source:
         self.decode = cluster.worker(cluster.daemon(connections_per_peer=1), shape=SHAPE)
         self.into = self.decode.fetch("r", f"127.0.0.1:{listener.getsockname()[1]}", [5, 2], 3)
         self.control = cleanup.enter_context(listener.accept()[0])
-        assert hear(self.control) == {"type": "hello", "versions": [1, 2], "checksums": True}
+        assert hear(self.control) == {"type": "hello", "versions": [1, 2, 3], "checksums": True}
         welcome = {"version": 1, "token": "t", "checksums": True, "carries": True}
         say(self.control, type="welcome", local_socket=None, **welcome)
         self.lane = cleanup.enter_context(listener.accept()[0])
@@ -311,7 +311,7 @@ def test_a_sources_failure_comes_with_its_reason(source):
 def test_versions_with_nothing_in_common_are_both_named(cluster, dial):
     control = dial(cluster.daemon())
     say(control, type="hello", versions=[7, 8], checksums=True)
-    assert "speaks [1, 2], its caller [7, 8]" in hear(control)["detail"]
+    assert "speaks [1, 2, 3], its caller [7, 8]" in hear(control)["detail"]
 
 
 def test_nonsense_closes_only_its_own_connection(cluster, dial, cleanup):

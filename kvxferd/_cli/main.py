@@ -65,6 +65,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.set_defaults(run=_bench)
 
+    status = commands.add_parser("status", help="show each DP rank's tokens, budgets and bytes")
+    _add_daemon(status)
+    status.set_defaults(run=_status)
+
     trace = commands.add_parser("trace", help="record a running daemon, for Perfetto and as SVG")
     _add_daemon(trace)
     trace.add_argument("--seconds", type=_duration, default=5.0, help="(default: 5)")
@@ -126,6 +130,12 @@ def _bench(options: argparse.Namespace) -> None:
     from kvxferd._cli.bench import run_bench
 
     run_bench(options.mib, options.repeats, as_json=options.json)
+
+
+def _status(options: argparse.Namespace) -> None:
+    from kvxferd._cli.status import run_status
+
+    run_status(_socket(options))
 
 
 def _trace(options: argparse.Namespace) -> None:

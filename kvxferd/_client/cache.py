@@ -1,13 +1,15 @@
 """A rank's paged KV pool. This one is in memory that the daemon maps too."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from kvxferd import _native
-from kvxferd._core import checks
-from kvxferd._core.layout import Layout, planes_of
+from kvxferd._core import checks, limits
+from kvxferd._core.layout import Layout, group_of, planes_of
 from kvxferd._core.party import Party
-from kvxferd._core.plan import arrange
+from kvxferd._core.planes import Plane
+from kvxferd._core.pool_map import arrange
+from kvxferd._core.strands import block_shape
 from kvxferd._devices import CPU
 from kvxferd._memory import new_shared
 
@@ -21,10 +23,18 @@ class Cache:
     Iterating gives the rank's layers in order. The memory lives for as long as any view of it does.
     """
 
-    def __init__(self, party: Party, blocks: int) -> None:
+    def __init__(self, party: Party, blocks: Any) -> None:
         self._party = party
-        self._blocks = blocks
-        self._sites, size = arrange(party.layout, party.rank, party.layer_count, blocks)
+        groups = party.layout.groups
+        counts = (
+            by_group(blocks, party.layout)
+            if isinstance(blocks, Mapping)
+            else [blocks] * len(groups)
+        )
+        self._block_counts = [
+            checks.integer("blocks", n, 1, limits.POOL_BLOCKS_MAX) for n in counts
+        ]
+        self._sites, size = arrange(party, self._block_counts)
         self._device = CPU
         self._ring_bytes: int | None = None
         self._fd, mapping = new_shared("pool", size)  # what the daemon is given
@@ -37,7 +47,8 @@ class Cache:
 
     @property
     def blocks(self) -> int:
-        return self._blocks
+        """How many it has; with several groups, in the first."""
+        return self._block_counts[0]
 
     @property
     def layers(self) -> range:
@@ -46,12 +57,11 @@ class Cache:
 
     def memory(self, layer: int, plane: str) -> memoryview:
         """The bytes behind `cache[layer][plane]`, for callers without torch."""
-        names = [known.name for known in planes_of(self.layout)]
-        if plane not in names:
-            raise ValueError(f"plane must be one of {names}, not {checks.brief(plane)}")
-        layer = checks.integer("layer", layer, self.layers[0], self.layers[-1])
-        offset, block_bytes = self._sites[layer - self.layers[0]][names.index(plane)]
-        return self._memory[offset : offset + self._blocks * block_bytes]
+        sites = self._sites[checks.integer("layer", layer, self.layers[0], self.layers[-1])]
+        if plane not in list(sites):
+            raise ValueError(f"plane must be one of {list(sites)}, not {checks.brief(plane)}")
+        offset, block_bytes, group = sites[plane]
+        return self._memory[offset : offset + self._block_counts[group] * block_bytes]
 
     def __getitem__(self, layer: int) -> "dict[str, torch.Tensor]":
         if layer not in self._tensors:
@@ -80,6 +90,23 @@ class Cache:
             return {
                 plane.name: torch.frombuffer(
                     self.memory(layer, plane.name), dtype=getattr(torch, plane.dtype)
-                ).view(self._blocks, *plane.block_shape(self._party.rank, self.layout.block_size))
-                for plane in planes_of(self.layout)
+                ).view(-1, *self._block_shape(plane))
+                for plane in planes_of(self.layout, layer)
             }
+
+    def _block_shape(self, plane: Plane) -> tuple[int, ...]:
+        return block_shape(plane, self._party.rank, group_of(self.layout, plane).block_size)
+
+
+def by_group(blocks: Any, layout: Layout, default: Any = None) -> list[Any]:
+    """The argument `blocks` for each group. One that is left out gets the default, if any."""
+    groups = layout.groups
+    if not isinstance(blocks, Mapping):
+        if len(groups) == 1:
+            return [blocks]
+    elif set(blocks) <= set(groups) and (default is not None or len(blocks) == len(groups)):
+        return [blocks.get(group, default) for group in groups]
+    raise ValueError(
+        f"blocks must be {'a list, or ' if len(groups) == 1 else ''}a dict with the groups "
+        f"{list(groups)}, not {checks.brief(blocks)}"
+    )

@@ -78,6 +78,11 @@ class Connection:
             if not backlog and not self._wire.flush():
                 self.wake()
 
+    def take_fd(self) -> int:
+        """For `on_message`: the descriptor that came with the message. The caller closes it."""
+        assert self._wire is not None
+        return self._wire.take_fd()
+
     def wake(self) -> None:
         """Needs the lock."""
         if self._bell >= 0:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
+from kvxferd._client import tables
 from kvxferd._client.cache import Cache
 from kvxferd._client.pacer import Pacer
 from kvxferd._client.prefix import Load, Save, checked_blocks, packed_keys
@@ -14,8 +15,9 @@ from kvxferd._client.step import Step
 from kvxferd._client.transfer import Transfer
 from kvxferd._core import checks, limits, messages
 from kvxferd._core.address import DEFAULT_SOCKET, Address
-from kvxferd._core.layout import Layout, Rank, blocks_for, stage_layers
+from kvxferd._core.layout import Layout, stage_layers
 from kvxferd._core.party import Party
+from kvxferd._core.rank import Rank
 
 _SINGLE_RANK = Rank()
 
@@ -80,14 +82,16 @@ class Engine:
         """What a receiver passes as `source` to reach this rank's daemon."""
         return self._session.address
 
-    def allocate(self, layout: Layout, blocks: int, *, layers: range | None = None) -> Cache:
+    def allocate(
+        self, layout: Layout, blocks: int | Mapping[str, int], *, layers: range | None = None
+    ) -> Cache:
         """Makes the rank's KV pool, zeroed, in host memory that the daemon reads and writes.
 
-        `layers` are those of this pipeline stage, by default an even share. Raises MemoryError if
-        the host or the cgroup has too little left.
+        `blocks` is one count for every group, or {group: count}. `layers` are those of this
+        pipeline stage, by default an even share. Raises MemoryError if the host or the cgroup has
+        too little left.
         """
-        party = self._party(layout, layers)
-        cache = Cache(party, checks.integer("blocks", blocks, 1, limits.POOL_BLOCKS_MAX))
+        cache = Cache(self._party(layout, layers), blocks)
         self._session.map(cache)
         return cache
 
@@ -107,7 +111,7 @@ class Engine:
         self,
         id: str,
         *,
-        blocks: Sequence[int],
+        blocks: tables.Blocks,
         tokens: int,
         slot: int | None = None,
         written: int = 0,
@@ -122,7 +126,6 @@ class Engine:
         cache, pacer = self._held()
         id, clean_tag = checks.text("id", id), checks.tag(tag)
         timeout = checks.seconds("timeout", timeout)
-        table = checks.block_table(blocks, cache.blocks)
         tokens = checks.integer("tokens", tokens, 0, limits.INT32_MAX)
         written = checks.integer("written", written, 0, tokens)
         if slot is not None:
@@ -132,7 +135,7 @@ class Engine:
         else:
             raise ValueError(f"only {written} of {tokens} tokens are written, so it needs a slot")
         ledger = self._ledger
-        send = Send(ledger, id, cache, timeout, table, slot, tokens)
+        send = Send(ledger, id, cache, timeout, blocks, slot, tokens)
         send._check_covers(written)
         after = pacer.mark()
         with ledger.lock:
@@ -142,9 +145,18 @@ class Engine:
             if ledger.open_request(send):
                 if slot is not None and written < tokens:
                     send._take_slot(slot)
-                ledger.fillings.readers[send] = None
-                loads = send._follow(ledger.fillings.loads_of(table))
-                call = (id, table, tokens, written, clean_tag, timeout, after, loads)
+                table, *others = send._tables
+                call = (
+                    id,
+                    table,
+                    tokens,
+                    written,
+                    clean_tag,
+                    timeout,
+                    after,
+                    send._begin(),
+                    others,
+                )
                 ledger.connection.post(messages.Send(send._handle, send._cell, *call))
                 send._fail_with_loads()
         return send
@@ -154,7 +166,7 @@ class Engine:
         id: str,
         *,
         source: str | Sequence[str],
-        blocks: Sequence[int],
+        blocks: tables.Blocks,
         tokens: int,
         have: int = 0,
         tag: bytes | str | int | None = None,
@@ -170,14 +182,14 @@ class Engine:
         sources = _checked_sources(source)
         tokens = checks.integer("tokens", tokens, 0, limits.INT32_MAX)
         have = checks.integer("have", have, 0, tokens)
-        table = _checked_destination(checks.block_table(blocks, cache.blocks), cache, have, tokens)
+        table, *others = tables.for_receive(blocks, cache, have, tokens)
         ledger = self._ledger
         into = Transfer(ledger, id, cache.layers, timeout)
         after = pacer.mark()
         with ledger.lock:
             ledger.check_id(id)
             if ledger.open_request(into):
-                call = (id, sources, table, tokens, have, clean_tag, timeout, after)
+                call = (id, sources, table, tokens, have, clean_tag, timeout, after, others)
                 ledger.connection.post(messages.Receive(into._handle, into._cell, *call))
         return into
 
@@ -208,9 +220,7 @@ class Engine:
                     ledger.saves.setdefault(slot, []).append(save)
                     if slot in ledger.slots:
                         ledger.slots[slot]._saves.append(save)
-                ledger.fillings.readers[save] = None
-                loads = save._follow(ledger.fillings.loads_of(table))
-                call = (packed, table, first_block, slot, timeout, after, loads)
+                call = (packed, table, first_block, slot, timeout, after, save._begin())
                 ledger.connection.post(messages.Save(save._handle, save._cell, *call))
                 save._fail_with_loads()
         return save
@@ -315,17 +325,3 @@ def _checked_sources(source: Any) -> list[str]:
         return list(dict.fromkeys(str(Address.parse_dialable(text)) for text in texts))
     except ValueError as error:
         raise ValueError(f"source: {error}") from None
-
-
-def _checked_destination(table: list[int], cache: Cache, have: int, tokens: int) -> list[int]:
-    needed = blocks_for(cache.layout, tokens)
-    if len(table) < needed:
-        raise ValueError(
-            f"the block table is too short: {tokens} tokens need {needed} blocks, "
-            f"and it has {len(table)}"
-        )
-    first = have // cache.layout.block_size if have < tokens else needed
-    written = set(table[first:needed])
-    if len(written) < needed - first or not written.isdisjoint(table[:first]):
-        raise ValueError("a block that is to be written stands twice in the block table")
-    return table[:needed]

@@ -36,8 +36,10 @@ class Pacer:
             raise RuntimeError("no transfer can start while the stream is being captured")
         return mark
 
-    def has_passed(self, mark: int) -> bool:
-        return mark == 0 or self.pulse.marks_passed() >= mark
+    def borrow(self, fd: int, size: int) -> int:
+        """Lets the mover use the daemon's commons. Returns the number of that loan."""
+        assert self.mover is not None
+        return self.mover.borrow(_native.Ring(fd, size, _native.RingUse.COMMONS))
 
     def close(self) -> None:
         atexit.unregister(self._stop)

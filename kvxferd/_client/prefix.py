@@ -6,13 +6,14 @@ import threading
 from concurrent import futures
 from typing import Any
 
-from kvxferd._client.cache import Cache
+from kvxferd._client.cache import Cache, by_group
 from kvxferd._client.connection import Connection
 from kvxferd._client.ledger import Ledger
 from kvxferd._client.readers import Reader
 from kvxferd._client.transfer import Transfer
 from kvxferd._core import checks, limits, messages
 from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.prefix_plan import can_be_pooled
 
 _LOOKUP_SECONDS = 0.25
 
@@ -42,6 +43,9 @@ def packed_keys(keys: Any) -> bytes:
 def checked_blocks(
     keys: bytes, blocks: Any, first_block: Any, cache: Cache
 ) -> tuple[list[int], int]:
+    if not can_be_pooled(cache.layout):
+        raise ValueError("the prefix pool takes layouts of one group, without a window or a state")
+    (blocks,) = by_group(blocks, cache.layout)
     table, count = checks.block_table(blocks, cache.blocks), len(keys) // limits.KEY_DIGEST_BYTES
     if len(table) != count:
         raise ValueError(f"give one block for each key, not {len(table)} for {count}")

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from kvxferd._client import tables
 from kvxferd._client.cache import Cache
 from kvxferd._client.ledger import Ledger
 from kvxferd._client.transfer import Transfer
 from kvxferd._core import checks, limits, messages
 from kvxferd._core.errors import Failure, Reason, failed_load
-from kvxferd._core.layout import blocks_for
+from kvxferd._core.layout import groups_of
 
 
 class Reader(Transfer):
@@ -26,9 +27,14 @@ class Reader(Transfer):
         slot: int | None,
     ) -> None:
         super().__init__(ledger, id, cache.layers, timeout)
-        self._table = table
+        self._table = table  # of the first group; a layout that can be loaded has no other
         self._slot = slot
         self._loads: list[Transfer] = []  # that were filling its blocks
+
+    def _begin(self) -> list[int]:
+        """Counts it among the rank's readers, and follows the loads of its blocks."""
+        self._ledger.fillings.readers[self] = None
+        return self._follow(self._ledger.fillings.loads_of(self._table))
 
     def _follow(self, loads: Sequence[Transfer]) -> list[int]:
         """Returns their handles. If one has failed, nothing may be read from now on; the caller
@@ -79,27 +85,20 @@ class Send(Reader):
         id: str,
         cache: Cache,
         timeout: float | None,
-        table: list[int],
+        blocks: tables.Blocks,
         slot: int | None,
         tokens: int,
     ) -> None:
-        super().__init__(ledger, id, cache, timeout, table, slot)
-        self._layout = cache.layout
-        self._pool_blocks = cache.blocks
+        self._tables = tables.added_to_send(blocks, cache, _no_blocks(cache), tokens)
+        super().__init__(ledger, id, cache, timeout, self._tables[0], slot)
+        self._cache = cache
         self._tokens = tokens
         self._saves: list[Reader] = []  # that held its slot together with it
 
-    def extend(self, blocks: Sequence[int]) -> None:
-        """Appends blocks to the table. Does nothing once the send has ended."""
-        table = checks.block_table(blocks, self._pool_blocks)
+    def extend(self, blocks: tables.Blocks) -> None:
+        """Appends to the table, or to those of some groups. Does nothing once it has ended."""
         with self._ledger.lock:
-            if len(self._table) + len(table) > limits.TABLE_BLOCKS_MAX:
-                raise ValueError(f"a block table holds at most {limits.TABLE_BLOCKS_MAX} blocks")
-            self._table += table
-            if not self._ended:
-                loads = self._follow(self._ledger.fillings.loads_of(table))
-                self._ledger.connection.post(messages.Extend(self._handle, table, loads))
-                self._fail_with_loads()
+            self._append(tables.added_to_send(blocks, self._cache, self._tables, self._tokens))
 
     def restart(self, slot: int | None = None) -> None:
         """Starts over: the blocks are the engine's again at once, and the receiver stays open.
@@ -119,7 +118,8 @@ class Send(Reader):
             ticket = next(ledger.tickets)
             ledger.board.reissue(self._cell, ticket)
             self._release_slot()
-            self._slot, self._table, self._loads = slot, [], []
+            self._slot, self._tables, self._loads = slot, _no_blocks(self._cache), []
+            self._table = self._tables[0]
             self._take_slot(slot)
             ledger.connection.post(messages.Restart(self._handle, ticket))
 
@@ -132,12 +132,23 @@ class Send(Reader):
                 ledger.abort(reader, Failure(Reason.CANCELLED, "its slot's send restarted"))
         self._saves = []
 
+    def _append(self, added: tables.Tables) -> None:
+        for table, more in zip(self._tables, added, strict=True):
+            table += more
+        if not self._ended:
+            loads = self._follow(self._ledger.fillings.loads_of(added[0]))
+            self._ledger.connection.post(messages.Extend(self._handle, added[0], loads, added[1:]))
+            self._fail_with_loads()
+
     def _check_covers(self, tokens: int) -> None:
-        needed = blocks_for(self._layout, tokens)
-        if len(self._table) < needed:
+        tables.check_covers(self._tables, self._cache, tokens, self._tokens, f" of {self._id!r}")
+
+    def _check_step(self, end: int) -> None:
+        """For a step that takes its request to `end` tokens."""
+        if end > self._tokens and any(group.state for group in groups_of(self._cache.layout)):
             raise ValueError(
-                f"the block table of {self._id!r} is too short: {tokens} tokens need {needed} "
-                f"blocks, and it has {len(self._table)}"
+                f"the step takes {self._id!r} to {end} tokens, and its send needs the recurrent "
+                f"state at {self._tokens}"
             )
 
     def _take_slot(self, slot: int) -> None:
@@ -147,3 +158,7 @@ class Send(Reader):
     def _release_slot(self) -> None:
         if self._slot is not None and self._ledger.slots.get(self._slot) is self:
             del self._ledger.slots[self._slot]
+
+
+def _no_blocks(cache: Cache) -> tables.Tables:
+    return [[] for _ in cache._block_counts]

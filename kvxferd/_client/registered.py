@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from kvxferd import _native
 from kvxferd._client.cache import Cache
 from kvxferd._core import checks, limits
-from kvxferd._core.layout import Plane, planes_of
+from kvxferd._core.layout import planes_of
 from kvxferd._core.party import Party
-from kvxferd._core.plan import arrange
+from kvxferd._core.planes import Plane
+from kvxferd._core.pool_map import arrange
 from kvxferd._devices import Array, describe, open_device
 from kvxferd._memory import new_shared
 
@@ -19,21 +20,25 @@ if TYPE_CHECKING:
 class Registered(Cache):
     def __init__(self, party: Party, tensors: Any, ring_bytes: int) -> None:
         self._party = party
-        given = _by_layer(party, tensors)
-        self._tensors = given
-        self._arrays = _described(party, given)
-        self._blocks = self._arrays[0].shape[0]
-        self._device = open_device(given[party.first_layer][planes_of(party.layout)[0].name])
+        self._tensors = _by_layer(party, tensors)
+        self._arrays: list[Array] = []  # layer after layer, plane after plane
+        counts = self._describe()
+        # A stage that has no plane of a group takes any table for it.
+        self._block_counts = [
+            counts.get(group, limits.POOL_BLOCKS_MAX) for group in party.layout.groups
+        ]
+        self._device = open_device(next(t for layer in self for t in layer.values()))
         self._ring_bytes = ring_bytes
-        self._fd, _ = new_shared("staging ring", _native.ring_file_bytes(ring_bytes))
+        self._fd, _ = new_shared(
+            "staging ring", _native.ring_file_bytes(ring_bytes, _native.RingUse.OWN)
+        )
 
     def memory(self, layer: int, plane: str) -> memoryview:
         raise ValueError("a registered cache has no memory of ours: use cache[layer][plane]")
 
     def _start_mover(self, board: _native.Board, pulse: _native.Pulse) -> _native.Mover:
-        party = self._party
-        sites, _ = arrange(party.layout, party.rank, party.layer_count, self._blocks)
-        offsets = [site.offset for layer in sites for site in layer]
+        sites, _ = arrange(self._party, self._block_counts)
+        offsets = [site.offset for layer in sites.values() for site in layer.values()]
         rows = [
             (
                 offset,
@@ -44,17 +49,34 @@ class Registered(Cache):
             for offset, array in zip(offsets, self._arrays, strict=True)
         ]
         assert self._ring_bytes is not None
-        ring = _native.Ring(self._fd, self._ring_bytes)
+        ring = _native.Ring(self._fd, self._ring_bytes, _native.RingUse.OWN)
         return _native.Mover(self._device.native, board, pulse, ring, rows)
+
+    def _describe(self) -> dict[str, int]:
+        """Returns the number of blocks in each group that the rank has a plane of."""
+        counts: dict[str, int] = {}
+        # Groups may be views of the same memory: the engine gives a block to one at a time.
+        owners: dict[tuple[str, int], str] = {}
+        for layer, planes in self._tensors.items():
+            for plane in planes_of(self.layout, layer):
+                name = f"layer {layer}, plane {plane.name}"
+                try:
+                    self._arrays.append(array := describe(planes[plane.name]))
+                    blocks = counts.setdefault(plane.group, array.shape[0] if array.shape else 1)
+                    _check(array, plane, (blocks, *self._block_shape(plane)), self._arrays[0])
+                except ValueError as error:
+                    raise ValueError(f"{name}: {error}") from None
+                if (owner := owners.setdefault((plane.group, array.address), name)) != name:
+                    raise ValueError(f"{name}: the tensor has the memory of {owner}")
+        return counts
 
 
 def _by_layer(party: Party, tensors: Any) -> "dict[int, dict[str, torch.Tensor]]":
-    names = [plane.name for plane in planes_of(party.layout)]
     if isinstance(tensors, Cache):
         tensors = list(tensors)
     if not isinstance(tensors, Sequence) or isinstance(tensors, str | bytes):
         raise ValueError(
-            f"tensors must be a list with a dict of {names} for each layer, "
+            f"tensors must be a list with a dict of planes for each layer, "
             f"not a {type(tensors).__name__}"
         )
     if len(tensors) != party.layer_count:
@@ -63,6 +85,7 @@ def _by_layer(party: Party, tensors: Any) -> "dict[int, dict[str, torch.Tensor]]
             f"{party.layers}"
         )
     for layer, planes in zip(party.layers, tensors, strict=True):
+        names = [plane.name for plane in planes_of(party.layout, layer)]
         if not isinstance(planes, Mapping) or set(planes) != set(names):
             found = (
                 checks.brief(list(planes)) if isinstance(planes, Mapping) else type(planes).__name__
@@ -71,34 +94,15 @@ def _by_layer(party: Party, tensors: Any) -> "dict[int, dict[str, torch.Tensor]]
     return {layer: dict(planes) for layer, planes in zip(party.layers, tensors, strict=True)}
 
 
-def _described(party: Party, tensors: Mapping[int, Mapping[str, Any]]) -> list[Array]:
-    """Layer after layer, plane after plane."""
-    arrays: list[Array] = []
-    owners: dict[int, str] = {}
-    for layer, planes in tensors.items():
-        for plane in planes_of(party.layout):
-            name = f"layer {layer}, plane {plane.name}"
-            try:
-                array = describe(planes[plane.name])
-                _check(array, party, plane, arrays[0] if arrays else array)
-            except ValueError as error:
-                raise ValueError(f"{name}: {error}") from None
-            if owners.setdefault(array.address, name) != name:
-                raise ValueError(f"{name}: the tensor has the memory of {owners[array.address]}")
-            arrays.append(array)
-    return arrays
-
-
-def _check(array: Array, party: Party, plane: Plane, first: Array) -> None:
-    blocks = first.shape[0] if first.shape else 1
-    shape = (blocks, *plane.block_shape(party.rank, party.layout.block_size))
+def _check(array: Array, plane: Plane, shape: tuple[int, ...], first: Array) -> None:
     if (array.shape, array.dtype) != (shape, plane.dtype):
-        axes = "tokens, heads" if plane.order == "NHD" else "heads, tokens"
+        grid = "tokens, heads" if plane._order == "NHD" else "heads, tokens"
+        axes = f", as [blocks, {grid}, head_dim]" if plane._form == "tokens" else ""
         raise ValueError(
             f"the tensor is {array.dtype} {list(array.shape)}, and the layout needs "
-            f"{plane.dtype} {list(shape)}, as [blocks, {axes}, head_dim]"
+            f"{plane.dtype} {list(shape)}{axes}"
         )
-    checks.integer("the number of blocks", blocks, 1, limits.POOL_BLOCKS_MAX)
+    checks.integer("the number of blocks", shape[0], 1, limits.POOL_BLOCKS_MAX)
     if array.place != first.place:
         raise ValueError(f"the tensor is on {array.place}, and the first one on {first.place}")
     if not array.writable:

@@ -99,6 +99,8 @@ class Session:
         elif isinstance(message, messages.Found):
             self.lookups.answer(message.number, message.blocks)
         elif isinstance(message, messages.Mapped):
+            if message.commons_bytes is not None:
+                self._borrow(self._connection.take_fd(), message.commons_bytes)
             self._answer_map(None)
         elif isinstance(message, messages.Refused):
             self._answer_map(refusal(message))
@@ -126,9 +128,19 @@ class Session:
         return bool(self.ledger)
 
     def _post_map(self, cache: Cache, pacer: Pacer) -> None:
-        call = messages.Map(cache._party, cache.blocks, cache._ring_bytes)
+        first, *others = cache._block_counts
+        call = messages.Map(cache._party, first, cache._ring_bytes, others)
         self._connection.post(call, [cache._fd, pacer.pulse_fd])
         self.signals.mapped(pacer)
+
+    def _borrow(self, fd: int, size: int) -> None:
+        assert self.pacer is not None
+        try:
+            self._connection.post(messages.Borrow(self.pacer.borrow(fd, size)))
+        except (OSError, RuntimeError) as error:
+            log.warning("this rank goes without the daemon's shared staging memory: %s", error)
+        finally:
+            os.close(fd)
 
     def _answer_map(self, error: Exception | None) -> None:
         mapping, self._mapping = self._mapping, None

@@ -168,7 +168,7 @@ class Counters(Signals):
         if not reaches:
             return None
         # The next forward pass is this step's, unless an earlier step may still be running.
-        idle = not self._open_steps and self._pacer.has_passed(self._last_mark)
+        idle = not self._open_steps and self._pacer.pulse.has_passed(self._last_mark)
         raw = os.pread(self.fds[0], _COUNTER.size, 0)
         known = chunks and idle and len(raw) == _COUNTER.size
         counter = (_COUNTER.unpack(raw)[0] + 1) % _STEP_COUNTER_MODULUS if known else None

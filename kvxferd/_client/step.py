@@ -47,7 +47,7 @@ class Step:
             reaches = [(reader._handle, tokens) for reader, tokens in reached]
             computed = [chunk for chunk in self._chunks if chunk[2] > 0]
             self._open = step = self._signals.begin(computed, reaches, len(self._layers))
-            self._pacer.timeline.begin_step(step.number)
+            self._pacer.timeline.begin_step(step.number, sum(new for _, _, new in computed), [], [])
         open_steps.add(self._attention_recorded)
         if step.signaller is not None and self._pacer.synchronous:
             fast = step.signaller.fast_layer_written(self._layers.start, self.layer_written)
@@ -118,6 +118,9 @@ class Step:
             for slot, cached, new in self._chunks
             if (send := ledger.slots.get(slot)) is not None
         ]
+        for slot, cached, new in self._chunks:
+            if slot in ledger.slots:
+                ledger.slots[slot]._check_step(cached + new)
         for send, tokens in sends:
             send._check_covers(tokens)
         for send, tokens in sends:

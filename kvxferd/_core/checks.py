@@ -1,6 +1,7 @@
 """Checks on what callers pass. Each returns the clean value or raises ValueError with its name."""
 
 import operator
+import re
 import reprlib
 from numbers import Real
 from typing import Any
@@ -29,6 +30,16 @@ def text(name: str, value: Any) -> str:
             f"not {brief(value)}"
         )
     return str(value)
+
+
+def label(name: str, value: Any) -> str:
+    most = limits.LABEL_CHARS_MAX
+    if not isinstance(value, str) or not re.fullmatch(rf"[\w .:/+-]{{1,{most}}}", value, re.ASCII):
+        raise ValueError(
+            f"{name} must be 1 to {most} ASCII letters, digits, spaces or any of _.:/+-, "
+            f"not {brief(value)}"
+        )
+    return value
 
 
 def seconds(name: str, value: Any) -> float | None:

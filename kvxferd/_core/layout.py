@@ -1,110 +1,73 @@
-"""Cache shapes as data, and a rank's place in its engine."""
+"""The shape of a model's cache: its layers' planes, and the groups that share a block table."""
 
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
 from kvxferd._core import checks, limits
+from kvxferd._core.planes import Plane, checked_planes
+from kvxferd._core.rank import Rank
+from kvxferd._core.strands import Strand, block_bytes, strands_in
 
-DTYPE_BYTES = {
-    "float64": 8,
-    "float32": 4,
-    "float16": 2,
-    "bfloat16": 2,
-    "float8_e4m3fn": 1,
-    "float8_e5m2": 1,
-    "int8": 1,
-    "uint8": 1,
-}
-_PLANES_MAX = 16
+_BLOCK_SIZE_MAX = 1 << 20
 
 
-def _set_integer(record: object, field: str, low: int, high: int) -> None:
-    """Checks a field of a frozen dataclass, and turns an array's integer into a plain one."""
-    object.__setattr__(record, field, checks.integer(field, getattr(record, field), low, high))
-
-
-@dataclass(frozen=True)
-class Rank:
-    """A process's place in tensor, pipeline and data parallelism."""
-
-    tp: int = 0
-    tp_size: int = 1
-    pp: int = 0
-    pp_size: int = 1
-    dp: int = 0
-    dp_size: int = 1
-
-    def __post_init__(self) -> None:
-        for axis in ("tp", "pp", "dp"):
-            _set_integer(self, f"{axis}_size", 1, limits.RANKS_MAX)
-            _set_integer(self, axis, 0, getattr(self, f"{axis}_size") - 1)
-
-
-@dataclass(frozen=True)
-class Plane:
-    """One tensor of a layer. `kv_heads` is the model's total."""
-
+class Group(NamedTuple):
     name: str
-    dtype: str
-    kv_heads: int
-    head_dim: int
-    order: str
+    block_size: int
+    window: int | None
+    state: bool
+    whole: bool  # some of its planes move only as whole blocks
 
-    def __post_init__(self) -> None:
-        checks.text("a plane's name", self.name)
-        if self.dtype not in DTYPE_BYTES:
-            raise ValueError(
-                f"dtype must be one of {', '.join(DTYPE_BYTES)}, not {checks.brief(self.dtype)}"
-            )
-        if self.order not in ("NHD", "HND"):
-            raise ValueError(f"order must be NHD or HND, not {checks.brief(self.order)}")
-        _set_integer(self, "kv_heads", 1, limits.RANKS_MAX)
-        _set_integer(self, "head_dim", 1, 1 << 20)
+    def first_token(self, have: int, tokens: int) -> int:
+        """The first of tokens [have, tokens) that moves."""
+        return have if self.window is None else max(have, tokens - self.window)
 
-    @property
-    def head_bytes(self) -> int:
-        """The size of one head of one token."""
-        return self.head_dim * DTYPE_BYTES[self.dtype]
-
-    def heads_on(self, rank: Rank) -> int:
-        if self.kv_heads < rank.tp_size:
-            return 1
-        if self.kv_heads % rank.tp_size:
-            raise ValueError(
-                f"kv_heads {self.kv_heads} cannot be split over tp_size {rank.tp_size}"
-            )
-        return self.kv_heads // rank.tp_size
-
-    def heads_of(self, rank: Rank) -> range:
-        first = rank.tp * self.kv_heads // rank.tp_size
-        return range(first, first + self.heads_on(rank))
-
-    def block_shape(self, rank: Rank, block_size: int) -> tuple[int, int, int]:
-        if self.order == "NHD":
-            return block_size, self.heads_on(rank), self.head_dim
-        return self.heads_on(rank), block_size, self.head_dim
-
-    def block_bytes(self, rank: Rank, block_size: int) -> int:
-        return block_size * self.heads_on(rank) * self.head_bytes
+    def entries(self, have: int, tokens: int) -> range:
+        """The part of a block table that tokens [have, tokens) move from or to."""
+        if self.state:
+            return range(int(have < tokens))
+        end = -(-tokens // self.block_size)
+        return range(
+            self.first_token(have, tokens) // self.block_size if have < tokens else end, end
+        )
 
 
-class Layout(msgspec.Struct, frozen=True, rename={"_planes": "planes"}):
-    """The shape of a model's paged KV cache. Build one with `Layout.attention`."""
+class Layout(
+    msgspec.Struct,
+    frozen=True,
+    cache_hash=True,
+    omit_defaults=True,
+    rename=lambda field: field.lstrip("_"),
+):
+    """The shape of a model's paged KV cache. Build one with a method of this class."""
 
     layers: int
     block_size: int
     _planes: tuple[Plane, ...]
+    _layer_planes: tuple[tuple[int, ...], ...] = ()  # by number; none if every layer has them all
+    _block_sizes: tuple[tuple[str, int], ...] = ()  # of the groups that have another
 
     def __post_init__(self) -> None:
-        for field, high in (("layers", limits.LAYERS_MAX), ("block_size", 1 << 20)):
+        for field, high in (("layers", limits.LAYERS_MAX), ("block_size", _BLOCK_SIZE_MAX)):
             value = checks.integer(field, getattr(self, field), 1, high)
             msgspec.structs.force_setattr(self, field, value)
-        checks.integer("the number of planes", len(self._planes), 1, _PLANES_MAX)
+        count = sum(len(plane._sections) or 1 for plane in self._planes)
+        checks.integer("the number of different planes and parts", count, 1, limits.PLANES_MAX)
+        if self._layer_planes and (
+            len(self._layer_planes) != self.layers
+            or set().union(*self._layer_planes) != set(range(len(self._planes)))
+        ):
+            raise ValueError("the layers do not list the layout's planes")
+        for name, size in self._block_sizes:
+            checks.integer(f"the block_size of {checks.brief(name)}", size, 1, _BLOCK_SIZE_MAX)
+        checks.integer("the number of groups", len(groups_of(self)), 1, limits.GROUPS_MAX)
         for plane in self._planes:
-            size = plane.block_bytes(Rank(), self.block_size)
+            size = block_bytes(plane, Rank(), group_of(self, plane).block_size)
             checks.integer(f"the bytes in a block of {plane.name}", size, 1, limits.BLOCK_BYTES_MAX)
+        strands_of(self, Rank())
 
     @classmethod
     def attention(
@@ -122,17 +85,99 @@ class Layout(msgspec.Struct, frozen=True, rename={"_planes": "planes"}):
         `layers` and `kv_heads` are the model's totals. NHD is [blocks, tokens, heads, dim]; HND
         swaps the middle two. `dtype` is a name or a torch dtype.
         """
-        name = str(dtype).removeprefix("torch.")
-        planes = tuple(Plane(plane, name, kv_heads, head_dim, order) for plane in ("k", "v"))
+        planes = tuple(Plane(name, dtype, kv_heads, head_dim, order) for name in ("k", "v"))
         return cls(layers, block_size, planes)
 
+    @classmethod
+    def of(
+        cls, layers: Sequence[Sequence[Plane]], *, block_size: int | Mapping[str, int] = 16
+    ) -> "Layout":
+        """Any cache: the planes of each of the model's layers. A layer may have none.
 
-def planes_of(layout: Layout) -> tuple[Plane, ...]:
-    return layout._planes
+        `block_size` is one for all groups, or {group: size} for each group that is not a state.
+        """
+        if not isinstance(layers, list | tuple):
+            raise ValueError(
+                f"layers must be a list of lists of planes, not {checks.brief(layers)}"
+            )
+        checks.integer("the number of layers", len(layers), 1, limits.LAYERS_MAX)
+        numbers: dict[Plane, int] = {}
+        listed = tuple(
+            tuple(numbers.setdefault(p, len(numbers)) for p in checked_planes(f"layer {i}", planes))
+            for i, planes in enumerate(layers)
+        )
+        if set(listed) == {tuple(numbers.values())}:
+            listed = ()
+        if not isinstance(block_size, Mapping):
+            return cls(len(layers), block_size, tuple(numbers), listed)
+        paged = list(dict.fromkeys(plane.group for plane in numbers if plane._form != "state"))
+        if set(block_size) != set(paged) or not paged:
+            raise ValueError(
+                f"block_size must name the groups {paged}, not {checks.brief(block_size)}"
+            )
+        sizes = {g: checks.integer("block_size", block_size[g], 1, _BLOCK_SIZE_MAX) for g in paged}
+        others = tuple((name, size) for name, size in sizes.items() if size != sizes[paged[0]])
+        return cls(len(layers), sizes[paged[0]], tuple(numbers), listed, others)
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        """The names of its block tables, in the order in which the layers bring them up."""
+        return tuple(group.name for group in groups_of(self))
 
 
-def blocks_for(layout: Layout, tokens: int) -> int:
-    return -(-tokens // layout.block_size)
+def planes_of(layout: Layout, layer: int) -> tuple[Plane, ...]:
+    if not layout._layer_planes:
+        return layout._planes
+    return tuple(layout._planes[number] for number in layout._layer_planes[layer])
+
+
+@functools.lru_cache(maxsize=limits.PEERS_MAX)
+def groups_of(layout: Layout) -> tuple[Group, ...]:
+    groups: dict[str, Group] = {}
+    sizes = dict(layout._block_sizes)
+    for plane in layout._planes:
+        size = sizes.get(plane.group, layout.block_size)
+        new = Group(plane.group, size, plane._window, plane._form == "state", False)
+        known = groups.setdefault(new.name, new)
+        if (known.window, known.state) != (new.window, new.state):
+            raise ValueError(
+                f"{plane.name} differs from the other planes of group {new.name!r} in its window, "
+                f"or in being a state: give it another group"
+            )
+        if plane._form in ("blocks", "opaque"):
+            groups[new.name] = known._replace(whole=True)
+    return tuple(groups.values())
+
+
+def group_of(layout: Layout, plane: Plane) -> Group:
+    return groups_of(layout)[layout.groups.index(plane.group)]
+
+
+@functools.lru_cache(maxsize=limits.PEERS_MAX)
+def strands_of(layout: Layout, rank: Rank) -> tuple[tuple[Strand, ...], ...]:
+    """For each of the model's layers, in the order of their names."""
+    by_planes: dict[tuple[Plane, ...], tuple[Strand, ...]] = {}
+    layers = [planes_of(layout, layer) for layer in range(layout.layers)]
+    for layer, planes in enumerate(layers):
+        if planes in by_planes:
+            continue
+        found = [s for p in planes for s in strands_in(p, rank, group_of(layout, p).block_size)]
+        name = f"the number of planes and parts in layer {layer}"
+        checks.integer(name, len(found), 0, limits.PLANES_PER_LAYER_MAX)
+        for names in ([plane.name for plane in planes], [strand.name for strand in found]):
+            if len(set(names)) < len(names):
+                raise ValueError(f"a name stands twice among the planes of layer {layer}: {names}")
+        by_planes[planes] = tuple(sorted(found, key=lambda strand: strand.name))
+    return tuple(by_planes[planes] for planes in layers)
+
+
+def is_basic(layout: Layout) -> bool:
+    """Whether `Layout.attention` makes it. Protocols before version 3 know no other."""
+    first = layout._planes[0]
+    shape = first.dtype, first._kv_heads, first._head_dim, first._order
+    known = first.dtype != "int32" and not first.dtype.endswith(("fnuz", "fnu"))
+    planes = tuple(Plane(name, *shape) for name in ("k", "v"))
+    return known and layout._planes == planes and not layout._layer_planes
 
 
 def stage_layers(layout: Layout, rank: Rank, layers: Any = None) -> range:
@@ -150,15 +195,3 @@ def stage_layers(layout: Layout, rank: Rank, layers: Any = None) -> range:
             f"not {checks.brief(layers)}"
         )
     return layers
-
-
-def layout_fields(layout: Layout) -> dict[str, object]:
-    """Everything that two layouts must share, under the names that callers know."""
-    found: dict[str, object] = {
-        "layers": layout.layers,
-        "planes": [plane.name for plane in planes_of(layout)],
-    }
-    for plane in planes_of(layout):
-        for field in ("dtype", "kv_heads", "head_dim"):
-            found[f"{field} of {plane.name}"] = getattr(plane, field)
-    return found

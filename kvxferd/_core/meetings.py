@@ -198,7 +198,11 @@ def _is_owed(meeting: Meeting, caller: Send | Want) -> bool:
     success that would have needed this rank's bytes."""
     sending = isinstance(caller, Send)
     wants = meeting.receivers.members.values() if sending and meeting.delivered else ()
-    needed = any(w.have < w.tokens and part_between(caller.party, w.party) for w in wants)
+    needed = any(
+        w.have < w.tokens
+        and (difference(caller.party, w.party) or part_between(caller.party, w.party))
+        for w in wants
+    )
     return not needed and meeting.sides(sending)[1].fits(caller.tag)
 
 

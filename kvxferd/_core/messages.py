@@ -13,13 +13,13 @@ import msgspec
 from msgspec import Meta
 
 from kvxferd._core import limits
-from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.layout import Rank
+from kvxferd._core.errors import Failure
 from kvxferd._core.party import Party
+from kvxferd._core.rank import Rank
 
-CLIENT_VERSIONS = (1, 2)  # also cover the board, the pulse, the ring and our own queue messages
-OPERATOR_VERSIONS = (1,)
-PEER_VERSIONS = (1, 2)  # also cover the frames, and the board as a peer on the same host reads it
+CLIENT_VERSIONS = (1, 2, 3)  # also cover the shared memories and our own queue messages
+OPERATOR_VERSIONS = (1, 2)
+PEER_VERSIONS = (1, 2, 3)  # also cover the frames, and the board as a peer on this host reads it
 
 Int32 = Annotated[int, Meta(ge=0, le=limits.INT32_MAX)]
 Serial = Annotated[int, Meta(ge=1, lt=1 << 47)]
@@ -27,6 +27,7 @@ Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_BYTES_MAX)]
 Tag = Annotated[bytes, Meta(max_length=limits.TAG_BYTES_MAX)]
 Seconds = Annotated[float, Meta(ge=0, le=limits.TIMEOUT_SECONDS_MAX)]
 Table = Annotated[list[Int32], Meta(max_length=limits.TABLE_BLOCKS_MAX)]
+MoreTables = Annotated[list[Table], Meta(max_length=limits.GROUPS_MAX)]  # after the first group's
 Keys = Annotated[bytes, Meta(max_length=limits.KEYS_MAX * limits.KEY_DIGEST_BYTES)]
 Mark = Annotated[int, Meta(ge=0, lt=1 << 62)]  # the call counts once the pulse has passed it
 Versions = Annotated[tuple[Int32, ...], Meta(max_length=64)]
@@ -80,6 +81,13 @@ class Map(Message):
     ring_bytes: Annotated[int, Meta(ge=limits.RING_BYTES_MIN, le=limits.RING_BYTES_MAX)] | None = (
         None
     )
+    more_blocks: Annotated[list[Int32], Meta(max_length=limits.GROUPS_MAX)] = []
+
+
+class Borrow(Message):
+    """The mover has pinned the commons."""
+
+    loan: Int32
 
 
 class Send(Message):
@@ -93,12 +101,14 @@ class Send(Message):
     timeout: Seconds | None
     after: Mark = 0
     loads: list[Serial] = []  # that are filling its blocks
+    more_blocks: MoreTables = []
 
 
 class Extend(Message):
     handle: Serial
     blocks: Table
     loads: list[Serial] = []
+    more_blocks: MoreTables = []
 
 
 class Restart(Message):
@@ -117,6 +127,7 @@ class Receive(Message):
     tag: Tag | None
     timeout: Seconds | None
     after: Mark = 0
+    more_blocks: MoreTables = []
 
 
 class Save(Message):
@@ -177,8 +188,10 @@ class Attached(Message):
     pool_bytes: int
 
 
-class Mapped(Message):
-    pass
+class Mapped(Message, omit_defaults=True):
+    """Comes with the commons, if they have a size."""
+
+    commons_bytes: int | None = None
 
 
 class Ended(Message):
@@ -205,6 +218,33 @@ class Flushed(Message):
     blocks: int
     size: int
     other_models: list[str]
+
+
+class Status(Message):
+    versions: Versions
+
+
+class DpRank(msgspec.Struct):
+    """The ranks that one DP rank of an engine has on this node. Bytes are their sums."""
+
+    model: str
+    name: str
+    dp: int
+    ranks: int
+    padded: bool
+    in_step: bool
+    from_metadata: bool  # this and the next three are of the latest step
+    decoding: bool
+    tokens: int
+    step_bytes: int
+    window_bytes: int
+    staging_bytes: int
+    waiting_bytes: int
+    moved_bytes: list[int]  # sent, received, saved and loaded
+
+
+class Standings(Message):
+    dp_ranks: list[DpRank]
 
 
 class Record(Message):
@@ -319,16 +359,15 @@ class Goodbye(Message):
     failure: Failure
 
 
-_Call = Send | Extend | Restart | Receive | Save | Load | Cancel | StepBegin | StepEnd
-_FromClient = Attach | Map | Lookup | _Call | Flush | Record | Ping
+_Call = Borrow | Send | Extend | Restart | Receive | Save | Load | Cancel | StepBegin | StepEnd
+_FromClient = Attach | Map | Lookup | _Call | Flush | Status | Record | Ping
 _FromDaemon = Attached | Refused | Mapped | Ended | Found | Pong
-_ToOperator = Flushed | Recording | Traced | Spans | Recorded | Refused
+_ToOperator = Flushed | Standings | Recording | Traced | Spans | Recorded | Refused
 _FromReceiver = (
     Hello | Join | Want | Accept | Ack | Detached | Shared | Fail | Goodbye | Ping | Pong
 )
 _FromSender = Welcome | Refused | Offer | Share | Unshare | Fail | Goodbye | Ping | Pong
 
-_REASONS_FROM_VERSION_2 = (Reason.DEVICE, Reason.EVICTED, Reason.POOL_FULL)
 _LENGTH = struct.Struct("<I")
 _ENCODER = msgspec.json.Encoder()
 _PARTY_DECODER = msgspec.json.Decoder(Party)
@@ -337,15 +376,6 @@ _PARTY_DECODER = msgspec.json.Decoder(Party)
 def encode(message: Message) -> bytes:
     body = _ENCODER.encode(message)
     return _LENGTH.pack(len(body)) + body
-
-
-def for_version_1(message: Message) -> Message:
-    """Version 1 lacks some reasons, and a reader of it would end the connection at one."""
-    failure = getattr(message, "failure", None)
-    if failure is None or failure.reason not in _REASONS_FROM_VERSION_2:
-        return message
-    older = Failure(Reason.STEP_FAILED, f"{failure.reason.value}: {failure.detail}")
-    return msgspec.structs.replace(message, failure=older)
 
 
 def pack_party(party: Party) -> msgspec.Raw:

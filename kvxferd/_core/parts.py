@@ -4,47 +4,42 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kvxferd._core.layout import planes_of
+from kvxferd._core import limits
 from kvxferd._core.party import Party
-
-_PAIRS_KEPT = 1 << 14
+from kvxferd._core.rank import Rank, heads_of
 
 
 class Part(NamedTuple):
-    """Some heads of some layers, by their global numbers."""
+    """Some heads of some layers, by their global numbers.
+
+    Strands with equally many heads are split alike, so `heads` goes by that number.
+    """
 
     layers: range
-    heads: tuple[range, ...]  # per plane
+    heads: tuple[tuple[int, range], ...]
 
     def overlaps(self, other: "Part") -> bool:
-        heads = map(_common, self.heads, other.heads)
+        theirs = dict(other.heads)
+        heads = (_common(mine, theirs.get(total, range(0))) for total, mine in self.heads)
         return bool(_common(self.layers, other.layers)) and any(heads)
 
 
+@functools.lru_cache(maxsize=limits.PAIRS_KEPT)
 def held_by(party: Party) -> Part:
-    return Part(
-        party.layers, tuple(plane.heads_of(party.rank) for plane in planes_of(party.layout))
-    )
+    totals = _head_counts(party, party.layers)
+    return Part(party.layers, tuple((total, heads_of(party.rank, total)) for total in totals))
 
 
-@functools.lru_cache(maxsize=_PAIRS_KEPT)
+@functools.lru_cache(maxsize=limits.PAIRS_KEPT)
 def part_between(sender: Party, receiver: Party) -> Part | None:
-    """Over all of a sending engine's ranks, these cover the receiver once. The layouts must fit.
-
-    The ranks that hold copies of one head take the receivers in turn.
-    """
-    mine, theirs = held_by(sender), held_by(receiver)
-    layers, heads = (
-        _common(mine.layers, theirs.layers),
-        tuple(map(_common, mine.heads, theirs.heads)),
+    """Over all of a sending engine's ranks, these cover the receiver once. The layouts must fit."""
+    layers = _common(sender.layers, receiver.layers)
+    heads = tuple(
+        (total, sent)
+        for total in _head_counts(sender, layers)
+        if (sent := _heads_between(sender.rank, receiver.rank, total))
     )
-    if not layers or not all(heads):
-        return None
-    total, rank = planes_of(sender.layout)[0].kv_heads, sender.rank
-    first, end = (-(-head * rank.tp_size // total) for head in (heads[0].start, heads[0].stop))
-    if rank.tp_size > total and rank.tp != first + (receiver.rank.tp - first) % (end - first):
-        return None
-    return Part(layers, heads)
+    return Part(layers, heads) if heads else None
 
 
 def stage_problem(senders: Iterable[Party], receiver: Party) -> str | None:
@@ -54,6 +49,20 @@ def stage_problem(senders: Iterable[Party], receiver: Party) -> str | None:
         if (count := sum(layer in layers for layers in stages.values())) != 1:
             return f"the stage's layers differ: {count} of the sender's stages hold layer {layer}"
     return None
+
+
+def _heads_between(sender: Rank, receiver: Rank, total: int) -> range:
+    """The ranks that hold copies of one head take the receivers in turn."""
+    heads = _common(heads_of(sender, total), heads_of(receiver, total))
+    if not heads or sender.tp_size <= total:
+        return heads
+    first, end = (-(-head * sender.tp_size // total) for head in (heads.start, heads.stop))
+    return heads if sender.tp == first + (receiver.tp - first) % (end - first) else range(0)
+
+
+def _head_counts(party: Party, layers: range) -> list[int]:
+    strands = party.strands
+    return sorted({strand.traits.kv_heads for layer in layers for strand in strands[layer]})
 
 
 def _common(a: range, b: range) -> range:

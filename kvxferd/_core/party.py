@@ -1,16 +1,20 @@
 """Who takes part in a transfer, and whether two parties fit each other."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator
 
-from kvxferd._core import checks
-from kvxferd._core.layout import Layout, Rank, layout_fields, planes_of, stage_layers
+import msgspec
+
+from kvxferd._core import checks, limits
+from kvxferd._core.layout import Layout, groups_of, planes_of, stage_layers, strands_of
+from kvxferd._core.rank import Rank
+from kvxferd._core.strands import Strand, Traits, check_split
 
 EngineKey = tuple[str, str, int]
 Shard = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class Party:
+class Party(msgspec.Struct, frozen=True, cache_hash=True):
     """One rank and its cache."""
 
     model: str
@@ -24,12 +28,19 @@ class Party:
         checks.text("model", self.model)
         checks.text("name", self.name)
         stage_layers(self.layout, self.rank, self.layers)
-        for plane in planes_of(self.layout):
-            plane.heads_on(self.rank)
+        if not any(planes_of(self.layout, layer) for layer in self.layers):
+            raise ValueError(f"none of this rank's layers, {self.layers}, has a plane")
+        for plane in self.layout._planes:
+            check_split(plane, self.rank)
 
     @property
     def layers(self) -> range:
         return range(self.first_layer, self.first_layer + self.layer_count)
+
+    @property
+    def strands(self) -> tuple[tuple[Strand, ...], ...]:
+        """For each of the model's layers, as this rank would hold them."""
+        return strands_of(self.layout, self.rank)
 
     @property
     def engine(self) -> EngineKey:
@@ -46,15 +57,45 @@ class Party:
         return self.rank.pp_size * self.rank.tp_size
 
 
+@functools.lru_cache(maxsize=limits.PAIRS_KEPT)
 def difference(sender: Party, receiver: Party) -> str | None:
     """Names the first field that keeps these two from exchanging KV, with both values."""
-    pairs: list[tuple[str, object, object]] = [("model", sender.model, receiver.model)]
-    if sender.layout != receiver.layout:
-        theirs = layout_fields(receiver.layout)
-        pairs += [
-            (key, mine, theirs.get(key)) for key, mine in layout_fields(sender.layout).items()
-        ]
-    for field, sent, wanted in pairs:
+    for field, sent, wanted, where in _fields(sender, receiver):
         if sent != wanted:
-            return f"{field} differs: the sender has {sent!r}, the receiver {wanted!r}"
+            return f"{field} differs{where}: the sender has {sent!r}, the receiver {wanted!r}"
     return None
+
+
+def tokens_problem(layout: Layout, sent: int, have: int, wanted: int) -> str | None:
+    """Why a send of `sent` tokens cannot serve a receive of tokens [have, wanted)."""
+    if have == wanted or wanted == sent:
+        return None
+    problem = f"tokens differs: the sender has {sent}, the receiver asks for {wanted}"
+    if wanted > sent:
+        return problem
+    for group in groups_of(layout):
+        if group.state:
+            return f"{problem}, and recurrent state exists only for the sender's"
+        if group.first_token(have, wanted) < group.first_token(0, sent):
+            return f"{problem}, and the sender holds only its last window of {group.window}"
+    return None
+
+
+def _fields(sender: Party, receiver: Party) -> Iterator[tuple[str, object, object, str]]:
+    """Each is asked for only if those before it were equal."""
+    yield "model", sender.model, receiver.model, ""
+    yield "layers", sender.layout.layers, receiver.layout.layers, ""
+    pairs = list(zip(sender.strands, receiver.strands, strict=True))
+    kinds = dict.fromkeys(pairs)
+    for mine, theirs in kinds:
+        where = f" in layer {pairs.index((mine, theirs))}" if len(kinds) > 1 else ""
+        yield "planes", [s.name for s in mine], [s.name for s in theirs], where
+        for one, other in zip(mine, theirs, strict=True):
+            for field, sent, wanted in zip(Traits._fields, one.traits, other.traits, strict=True):
+                yield f"{_called(field, one)} of {one.name}", sent, wanted, where
+
+
+def _called(field: str, strand: Strand) -> str:
+    if field == "kv_heads" and strand.traits.format is not None:
+        return "parts" if strand.traits.per == "request" else "shards"
+    return "what a row is kept for" if field == "per" else field

@@ -1,34 +1,25 @@
-"""The planner: where a pool keeps its planes, and where a request's bytes lie in its blocks.
+"""The planner: where a request's bytes lie in its blocks.
 
-A plane of a layer travels from one rank to another as one byte stream, with the heads that the two
-have in common. If either side is NHD, it goes token by token. Between two HND caches it goes tile
-by tile, and within a tile head by head; a tile is the most tokens that divide both block sizes. So
-between equal layouts it is in memory order.
+A strand of a layer travels from one rank to another as one byte stream, with the heads that the two
+have in common. It goes row by row, unless both keep each head's tokens side by side. Then it goes
+tile by tile, and within a tile head by head; a tile is the most tokens that divide both block
+sizes. So between equal layouts it is in memory order.
 
-A plan describes that stream by position in one side's block table, so it serves every layer and
-costs the same for any number of blocks.
+A plan describes that stream by position in one side's block table, so it serves every layer of a
+kind and costs the same for any number of blocks.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
-from kvxferd._core.layout import Layout, Plane, Rank, planes_of
+from kvxferd._core import limits
+from kvxferd._core.layout import Group, group_of
 from kvxferd._core.parts import Part, held_by
 from kvxferd._core.party import Party
+from kvxferd._core.strands import Strand
 
-_PAGE_BYTES = 4096
-
-
-class Site(NamedTuple):
-    """Block b of this plane starts `offset + b * block_bytes` into the pool."""
-
-    offset: int
-    block_bytes: int
-
-
-class Arrangement(NamedTuple):
-    sites: list[list[Site]]  # per layer of the rank, per plane
-    size: int
+_Cut = tuple[int, int, int, int]  # first block, blocks, first row in the block, rows per block
 
 
 class Span(NamedTuple):
@@ -47,68 +38,95 @@ class Span(NamedTuple):
     row_stride: int = 0
 
 
-class Plan(NamedTuple):
+class Course(NamedTuple):
+    """One strand's stream. A block is final when its tokens are, and all are at `tokens`."""
+
     tokens: int
     block_tokens: int
-    planes: list[list[Span]]
+    spans: list[Span]
+
+
+class Plan(NamedTuple):
     first_layer: int  # counted from the rank's first
-    layers: int
+    layer_kinds: list[int]
+    kinds: list[list[Course]]  # one for each strand of such a layer
 
 
-def arrange(layout: Layout, rank: Rank, layer_count: int, blocks: int) -> Arrangement:
-    """Layer after layer and plane after plane, each starting on a page."""
-    sites: list[list[Site]] = []
-    size = 0
-    for _ in range(layer_count):
-        sites.append([])
-        for plane in planes_of(layout):
-            block_bytes = plane.block_bytes(rank, layout.block_size)
-            sites[-1].append(Site(size, block_bytes))
-            size += -(-blocks * block_bytes // _PAGE_BYTES) * _PAGE_BYTES
-    return Arrangement(sites, size)
+class _Share(NamedTuple):
+    strand: Strand
+    group: Group
+    heads: range  # counted from the rank's first
+    tile: int
 
 
 def plan(party: Party, have: int, tokens: int) -> Plan:
-    """Covers the rank's tokens [have, tokens) and not a byte more, in memory order."""
-    return plan_part(party, party.layout, held_by(party), have, tokens)
+    """Covers the rank's tokens [have, tokens), in memory order."""
+    return plan_part(party, party, held_by(party), have, tokens)
 
 
-def plan_part(party: Party, other: Layout, part: Part, have: int, tokens: int) -> Plan:
-    """The same for a part of them, in the order in which it travels to or from `other`."""
-    layout, size = party.layout, party.layout.block_size
-    cuts, planes = _cut(have, tokens, size), []
-    for plane, theirs, heads in zip(planes_of(layout), planes_of(other), part.heads, strict=True):
-        held = plane.heads_of(party.rank)
-        heads = range(heads.start - held.start, heads.stop - held.start)
-        if plane.order == "NHD":
-            spans = [_nhd_span(plane.head_bytes, len(held), heads, *cut) for cut in cuts]
-        else:
-            tile = _tile(plane, size, theirs, other.block_size)
-            spans = [
-                s for cut in cuts for s in _hnd_spans(plane.head_bytes, size, tile, heads, *cut)
-            ]
-        planes.append(spans)
-    return Plan(tokens, size, planes, part.layers.start - party.first_layer, len(part.layers))
+def plan_part(
+    party: Party, other: Party, part: Part, have: int, tokens: int, computed: int = 0
+) -> Plan:
+    """The same for a part of them, in the order in which it travels to or from `other`.
+
+    It is compact: a partial block gives only its valid tokens. The exceptions are strands that
+    cannot be cut. The engine may be about to compute more than `tokens`, up to `computed`.
+    """
+    layer_kinds, kinds = _shares(party, other, part)
+    courses = [[_course(share, have, tokens, computed) for share in kind] for kind in kinds]
+    return Plan(part.layers.start - party.first_layer, layer_kinds, courses)
 
 
+@functools.lru_cache(maxsize=limits.PAIRS_KEPT)
 def is_plain(sender: Party, receiver: Party, part: Part) -> bool:
     """Whether the part comes as `plan` has it, so that the receiver need not be told about it."""
-    size, other_size = receiver.layout.block_size, sender.layout.block_size
-    return part == held_by(receiver) and all(
-        plane.order == "NHD" or _tile(plane, size, theirs, other_size) == size
-        for plane, theirs in zip(planes_of(receiver.layout), planes_of(sender.layout), strict=True)
-    )
+    whole = held_by(receiver)
+    return _shares(receiver, sender, part) == _shares(receiver, receiver, whole) and part == whole
 
 
-def _tile(plane: Plane, size: int, other: Plane, other_size: int) -> int:
-    return math.gcd(size, other_size) if plane.order == other.order == "HND" else 1
+@functools.lru_cache(maxsize=limits.PAIRS_KEPT)
+def _shares(party: Party, other: Party, part: Part) -> tuple[list[int], list[tuple[_Share, ...]]]:
+    """The kind of each of the part's layers, and what moves of each kind's strands."""
+    heads = dict(part.heads)
+
+    def share(mine: Strand, theirs: Strand) -> _Share:
+        sent, first = heads.get(mine.traits.kv_heads, range(0)), mine.heads.start
+        tile = math.gcd(mine.rows, theirs.rows) if mine.tiled and theirs.tiled else 1
+        group = group_of(party.layout, mine.plane)
+        return _Share(mine, group, range(sent.start - first, sent.stop - first), tile)
+
+    mine, theirs = party.strands, other.strands
+    kinds: dict[tuple[_Share, ...], int] = {}
+    by_strands = {
+        pair: kinds.setdefault(tuple(map(share, *pair)), len(kinds))
+        for pair in dict.fromkeys((mine[layer], theirs[layer]) for layer in part.layers)
+    }
+    return [by_strands[mine[layer], theirs[layer]] for layer in part.layers], list(kinds)
 
 
-def _cut(begin: int, end: int, size: int) -> list[tuple[int, int, int, int]]:
-    """Splits tokens [begin, end) into a partial block, whole blocks and another partial block.
+def _course(share: _Share, have: int, tokens: int, computed: int) -> Course:
+    strand, group, heads, tile = share
+    size, per = group.block_size, strand.traits.per
+    if per == "token":
+        cuts = _cut(group.first_token(have, tokens), tokens, size)
+    else:
+        entries = group.entries(have, tokens)
+        cuts = [(entries.start, len(entries), 0, strand.rows)]
+    if not heads:
+        spans = []
+    elif strand.tiled:
+        spans = [span for cut in cuts for span in _tile_spans(strand, heads, tile, *cut)]
+    else:
+        spans = [_row_span(strand, heads, *cut) for cut in cuts]
+    if group.state:
+        return Course(tokens, limits.INT32_MAX, spans)
+    if group.whole:  # a later token of the last block may change its scale, and so all of it
+        tokens = max(tokens, min(computed, -(-tokens // size) * size))
+    return Course(tokens, size, spans)
 
-    Each part is (first block, blocks, first token in the block, tokens per block).
-    """
+
+def _cut(begin: int, end: int, size: int) -> list[_Cut]:
+    """Splits tokens [begin, end) into a partial block, whole blocks and another partial block."""
     parts = []
     while begin < end:
         block, skipped = divmod(begin, size)
@@ -119,21 +137,27 @@ def _cut(begin: int, end: int, size: int) -> list[tuple[int, int, int, int]]:
     return parts
 
 
-def _nhd_span(
-    head: int, held: int, heads: range, first: int, blocks: int, skipped: int, count: int
+def _row_span(
+    strand: Strand, heads: range, first: int, blocks: int, skipped: int, count: int
 ) -> Span:
-    offset = (skipped * held + heads.start) * head
-    if len(heads) == held:
-        return Span(first, blocks, offset, count * held * head, 1, 0)
-    return Span(first, blocks, offset, len(heads) * head, count, held * head)
+    size, row_stride, head_stride = strand.head_bytes, strand.row_stride, strand.head_stride
+    offset = strand.offset + skipped * row_stride + heads.start * head_stride
+    if len(heads) == 1 or head_stride == size:
+        size *= len(heads)
+        if size == row_stride:
+            return Span(first, blocks, offset, count * size, 1, 0)
+        return Span(first, blocks, offset, size, count, row_stride)
+    if len(heads) * head_stride == row_stride:
+        return Span(first, blocks, offset, size, count * len(heads), head_stride)
+    return Span(first, blocks, offset, size, len(heads), head_stride, count, row_stride)
 
 
-def _hnd_spans(
-    head: int, size: int, tile: int, heads: range, first: int, blocks: int, skipped: int, count: int
+def _tile_spans(
+    strand: Strand, heads: range, tile: int, first: int, blocks: int, skipped: int, count: int
 ) -> list[Span]:
     """There are several only for a partial block."""
-    start = heads.start * size * head
-    if len(heads) == 1 or count == tile == size:
+    head, start = strand.head_bytes, strand.offset + heads.start * strand.head_stride
+    if len(heads) == 1 or count == tile == strand.rows:
         return [Span(first, blocks, start + skipped * head, len(heads) * count * head, 1, 0)]
     return [
         Span(
@@ -142,7 +166,7 @@ def _hnd_spans(
             offset=start + (index * tile + inside) * head,
             run_bytes=tokens * head,
             runs=len(heads),
-            run_stride=size * head,
+            run_stride=strand.head_stride,
             rows=tiles,
             row_stride=tile * head,
         )

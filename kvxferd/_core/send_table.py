@@ -11,7 +11,7 @@ from kvxferd._core.lifecycle import Event, Patience, Progress, State
 from kvxferd._core.meetings import Meeting, Meetings, Send, Want, all_present
 from kvxferd._core.messages import ProtocolError
 from kvxferd._core.parts import held_by, part_between, stage_problem
-from kvxferd._core.party import Party, difference
+from kvxferd._core.party import Party, difference, tokens_problem
 
 
 class SendEffects(Protocol):
@@ -260,6 +260,4 @@ def _misfit(send: Send, want: Want) -> str | None:
         return problem
     if send.tag is not None and want.tag is not None and send.tag != want.tag:
         return "tag differs: the two sides mean different prompts"
-    if want.tokens > max(send.tokens, want.have):
-        return f"tokens differs: the sender has {send.tokens}, the receiver asks for {want.tokens}"
-    return None
+    return tokens_problem(send.party.layout, send.tokens, want.have, want.tokens)

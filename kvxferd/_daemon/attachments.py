@@ -10,8 +10,8 @@ from collections.abc import Hashable, Iterator
 from kvxferd import _native
 from kvxferd._core import limits, messages
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.layout import Rank
-from kvxferd._core.plan import arrange
+from kvxferd._core.pool_map import arrange, strand_sites
+from kvxferd._core.rank import Rank
 from kvxferd._daemon import logs, signal_sources, sockets
 from kvxferd._daemon.calls import Calls
 from kvxferd._daemon.channel import Channel
@@ -94,14 +94,16 @@ class Attachment:
             raise messages.ProtocolError(f"a daemon serves {limits.ENGINE_CONNECTIONS_MAX} ranks")
         if isinstance(hello, messages.Attach):
             self._attach(hello)
-        elif isinstance(hello, messages.Flush | messages.Record):
+        elif isinstance(hello, messages.Flush | messages.Status | messages.Record):
             self.title = "an operator's command"
             self._house.operators.serve(hello, self._channel)
         else:
             raise messages.unexpected(hello)
 
     def _attach(self, hello: messages.Attach) -> None:
-        self._channel.version = version = messages.agree(messages.CLIENT_VERSIONS, hello.versions)
+        self._channel.version = self._version = version = messages.agree(
+            messages.CLIENT_VERSIONS, hello.versions
+        )
         rank = hello.rank
         who = "the scheduler" if rank is None else f"rank tp={rank.tp} pp={rank.pp} dp={rank.dp}"
         self.title = f"{who} of {hello.model!r} ({hello.name!r})"
@@ -187,7 +189,7 @@ class Attachment:
             raise messages.ProtocolError("the pool is that of another rank")
         with contextlib.ExitStack() as fds:
             fds.callback(os.close, memory_fd := self._channel.wire.take_fd())
-            if self._channel.version == 1:  # it has no pulse, so it is always idle
+            if self._version == 1:  # it has no pulse, so it is always idle
                 pulse_fd = sealed_memfd("kvxferd-pulse", _native.PULSE_BYTES)
             else:
                 pulse_fd = self._channel.wire.take_fd()
@@ -201,22 +203,31 @@ class Attachment:
         self.calls = Calls(
             resident, self.steps, self.source, house.sends, house.receives, house.pool
         )
-        house.roster.admit(self.calls)
+        commons_fd = house.roster.admit(self.calls)
         house.sends.table.attach(party)
         house.operators.introduce(resident)
-        self._channel.send(messages.Mapped())
+        if commons_fd is None or self._version < 3:
+            self._channel.send(messages.Mapped())
+        else:
+            self._channel.send(
+                messages.Mapped(self._node.config.staging.shared_bytes), [commons_fd]
+            )
 
     def _settle(self, call: messages.Map, memory_fd: int, pulse: _native.Pulse) -> Resident:
-        party = call.party
-        sites, size = arrange(party.layout, party.rank, party.layer_count, call.blocks)
+        party, blocks = call.party, [call.blocks, *call.more_blocks]
+        if len(blocks) != len(party.layout.groups):
+            raise messages.ProtocolError("the pool has other groups than its layout")
+        pool_map = arrange(party, blocks)
+        sites, size = strand_sites(party, pool_map), pool_map.size
         ring, lent = None, []
         if call.ring_bytes is not None:
-            ring = _native.Ring(memory_fd, call.ring_bytes)
-            pool = _native.Pool(None, self._board, call.blocks, sites)
+            use = _native.RingUse.OWN if self._version >= 3 else _native.RingUse.OWN_WITHOUT_REPEATS
+            ring = _native.Ring(memory_fd, call.ring_bytes, use)
+            pool = _native.Pool(None, self._board, blocks, sites)
         elif size > os.fstat(memory_fd).st_size:
             raise messages.ProtocolError("the pool's memory is smaller than its layout")
         else:
-            pool = _native.Pool(memory_fd, self._board, call.blocks, sites)
+            pool = _native.Pool(memory_fd, self._board, blocks, sites)
             lent = [self._reopen_read_only(fd) for fd in (memory_fd, self._board_fd)]
         self._held.callback(asyncio.create_task(populate(ring or pool)).cancel)
         return Resident(self._node, party, pool, pulse, ring, lent, self._channel.send)

@@ -47,13 +47,15 @@ class Calls:
                 self._save(message)
             case messages.Load(handle) if handle not in ids:
                 self._load(message)
-            case messages.Extend(handle, blocks, loads):
+            case messages.Extend(handle, blocks, loads, more_blocks):
                 self._wait_for(loads, handle)
-                self._sends.extend(ids.get(handle, 0), blocks)
+                self._sends.extend(ids.get(handle, 0), [blocks, *more_blocks])
             case messages.Restart(handle, ticket):
                 self._sends.restart(ids.get(handle, 0), ticket)
             case messages.Cancel(handle, failure):
                 self._cancel(handle, failure)
+            case messages.Borrow(loan):
+                resident.scheduler.use_commons(loan)
             case _:
                 raise messages.unexpected(message)
 
@@ -80,7 +82,7 @@ class Calls:
         self._source.end(step)
 
     def _send(self, call: messages.Send) -> None:
-        held = bool(call.loads) or not self.resident.has_passed(call.after)
+        held = bool(call.loads) or not self.resident.pulse.has_passed(call.after)
         self._sends.open(self.resident, call, held)
         if held:
             self._release(call)

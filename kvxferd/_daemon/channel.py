@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.messages import Grammar, Message, ProtocolError, for_version_1
+from kvxferd._core.messages import Grammar, Message, ProtocolError
+from kvxferd._core.older import for_version
 from kvxferd._wire import Wire
 
 
@@ -40,7 +41,7 @@ class Channel:
         """Never calls back. What one turn of the loop sends goes out in one write."""
         if self.closed:
             return
-        self.wire.queue(for_version_1(message) if self.version == 1 else message, fds)
+        self.wire.queue(for_version(message, self.version), fds)
         if not self._flush_is_due:
             self._flush_is_due = True
             self._loop.call_soon(self._flush)

@@ -64,11 +64,16 @@ def _bytes(units: dict[str, Any], low: int) -> Parse:
     return parse
 
 
-def _ring_bytes(text: str) -> int:
-    value = _quantity(text, _BYTES, "bytes, such as 67108864 or 64MiB")
-    if not limits.RING_BYTES_MIN <= value <= limits.RING_BYTES_MAX:
-        raise ValueError(f"{text} is out of range; give 64KiB to 4GiB")
-    return int(value)
+def _ring_bytes(may_be_off: bool) -> Parse:
+    def parse(text: str) -> int:
+        value = _quantity(text, _BYTES, "bytes, such as 67108864 or 64MiB")
+        if not limits.RING_BYTES_MIN <= value <= limits.RING_BYTES_MAX and (
+            value or not may_be_off
+        ):
+            raise ValueError(f"{text} is out of range; give {'0, or ' * may_be_off}64KiB to 4GiB")
+        return int(value)
+
+    return parse
 
 
 def _share(text: str) -> float:
@@ -158,7 +163,13 @@ class PoolConfig:
 
 @dataclass(frozen=True)
 class StagingConfig:
-    ring_bytes: int = _key(64 << 20, _ring_bytes)
+    ring_bytes: int = _key(64 << 20, _ring_bytes(may_be_off=False))
+    shared_bytes: int = _key(0, _ring_bytes(may_be_off=True))
+
+
+@dataclass(frozen=True)
+class DpConfig:
+    sizing: str = _key("auto", _choice("auto", "equal"))
 
 
 @dataclass(frozen=True)
@@ -198,6 +209,7 @@ class Config:
     pool: PoolConfig = _section(PoolConfig)
     staging: StagingConfig = _section(StagingConfig)
     gate: GateConfig = _section(GateConfig)
+    dp: DpConfig = _section(DpConfig)
     log: LogConfig = _section(LogConfig)
 
     def contradiction(self) -> tuple[str, str] | None:

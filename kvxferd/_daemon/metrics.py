@@ -1,7 +1,7 @@
-"""The Prometheus metrics. No label ever holds a user's text, so the set of series is fixed."""
+"""The Prometheus metrics. No label ever holds a user's text, so the set of series is bounded."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -12,13 +12,15 @@ from prometheus_client.utils import floatToGoString
 
 from kvxferd import _native
 from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.messages import DpRank
 from kvxferd._core.prefix_index import PrefixIndex
 
 DIRECTIONS = ("send", "receive")
-# These three are in the order of the native counters.
+# These are in the order of the native counters.
 TRANSPORTS = ("tcp", "shm")
 _GATED = ("load", "save", "send")
 _RING_DIRECTIONS = ("to_host", "to_device")
+_MOVED = (*DIRECTIONS, "save", "load")
 _EXPOSED_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
@@ -41,6 +43,8 @@ class Reading:
     queue_depth: int
     rings: list[list[int]]  # per rank: bytes in use in each direction, and what each has
     index: PrefixIndex
+    dp_ranks: list[DpRank]
+    dp_moved_before: dict[int, list[int]]
 
 
 class Metrics:
@@ -57,7 +61,7 @@ class Metrics:
             (direction, reason): transfers.labels(
                 direction, "failure" if reason else "success", reason.value if reason else "none"
             )
-            for direction in (*DIRECTIONS, "save", "load")
+            for direction in _MOVED
             for reason in (None, *Reason)
         }
         self.exposed = Histogram(
@@ -97,6 +101,7 @@ class _StateCollector(Collector):
         yield from _gate(reading.stats)
         yield from _rings(reading)
         yield from _pool(reading)
+        yield from _dp(reading)
 
 
 def _traffic(stats: _native.Stats) -> Iterator[Metric]:
@@ -199,6 +204,34 @@ def _pool(reading: Reading) -> Iterator[Metric]:
     copied.add_metric(["save"], stats.saved_bytes)
     copied.add_metric(["load"], stats.inbound_bytes[2])
     yield copied
+
+
+def _dp(reading: Reading) -> Iterator[Metric]:
+    """Engines that share a daemon add up."""
+    for field, text in (
+        ("tokens", "New tokens in the latest step."),
+        ("step_bytes", "The KV that the latest step's prefill tokens make."),
+        ("window_bytes", "The budget of gated bytes for a window, now."),
+        ("staging_bytes", "The budget of shared staging memory, now."),
+        ("waiting_bytes", "KV that is written and not yet on its way."),
+    ):
+        gauge = GaugeMetricFamily(f"kvxferd_dp_{field}", text, labels=["dp"])
+        for dp, value in _sums((rank.dp, getattr(rank, field)) for rank in reading.dp_ranks):
+            gauge.add_metric([str(dp)], value)
+        yield gauge
+    moved = CounterMetricFamily("kvxferd_dp_bytes", "KV bytes moved.", labels=["dp", "direction"])
+    rows = [*reading.dp_moved_before.items(), *((r.dp, r.moved_bytes) for r in reading.dp_ranks)]
+    for index, direction in enumerate(_MOVED):
+        for dp, value in _sums((dp, counts[index]) for dp, counts in rows):
+            moved.add_metric([str(dp), direction], value)
+    yield moved
+
+
+def _sums(rows: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    sums: dict[int, int] = {}
+    for key, value in rows:
+        sums[key] = sums.get(key, 0) + value
+    return sorted(sums.items())
 
 
 def _buckets(histogram: _native.Histogram) -> list[tuple[str, float]]:

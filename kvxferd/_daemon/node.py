@@ -22,7 +22,9 @@ class Node:
             gate.deadline_seconds,
         )
         self.hub = _native.Hub(
-            config.send_rate_bytes_per_second, config.pool.load_rate_bytes_per_second
+            config.send_rate_bytes_per_second,
+            config.pool.load_rate_bytes_per_second,
+            config.dp.sizing == "auto",
         )
         self.workers = _native.Workers(config.data_threads)
         self.metrics = Metrics()

@@ -1,4 +1,4 @@
-"""What an operator's commands ask for over the Unix socket: a flush, or a trace."""
+"""What an operator's commands ask for over the Unix socket: a flush, the status, or a trace."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -9,6 +9,7 @@ from kvxferd._daemon.channel import Channel
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.prefix_pool import PrefixPool
 from kvxferd._daemon.resident import Resident
+from kvxferd._daemon.standings import dp_ranks
 
 _TAKE_SECONDS = 0.05
 _MODELS_SHOWN_MAX = 20
@@ -24,13 +25,17 @@ class Operators:
         self._recording: asyncio.Task[None] | None = None
         self._recorder: Channel | None = None
 
-    def serve(self, call: messages.Flush | messages.Record, channel: Channel) -> None:
+    def serve(
+        self, call: messages.Flush | messages.Status | messages.Record, channel: Channel
+    ) -> None:
         messages.agree(messages.OPERATOR_VERSIONS, call.versions)
         if isinstance(call, messages.Flush):
             entries, size = self._pool.index.flush(call.model)
             logs.info("flushed the prefix pool", model=call.model, blocks=entries, bytes=size)
             others = self._pool.index.models()[:_MODELS_SHOWN_MAX]
             channel.send(messages.Flushed(entries, size, others))
+        elif isinstance(call, messages.Status):
+            channel.send(messages.Standings(dp_ranks(self._residents())))
         elif self._recorder is not None:
             channel.send(messages.Refused("another trace is being recorded"))
         else:

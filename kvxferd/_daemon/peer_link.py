@@ -62,7 +62,7 @@ class PeerLink:
             carriage = _native.Carriage.CHECKED if checksums else _native.Carriage.UNCHECKED
         self.transport = transport
         self._channel = channel
-        self._native = _native.Link(self._node.hub, self.id, carriage)
+        self._native = _native.Link(self._node.hub, self.id, carriage, (channel.version or 0) >= 3)
         channel.on_message, channel.on_broken = self._hear, self.break_off
         return self._native
 

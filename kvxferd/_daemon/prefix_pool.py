@@ -11,7 +11,7 @@ from kvxferd._core.layout import Layout
 from kvxferd._core.lifecycle import Event, Life, Progress
 from kvxferd._core.plan import plan
 from kvxferd._core.prefix_index import Entry, Lease, PrefixIndex
-from kvxferd._core.prefix_plan import GRAIN_BYTES, shelving
+from kvxferd._core.prefix_plan import GRAIN_BYTES, can_be_pooled, shelving
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.resident import Holding, Resident
 from kvxferd._memory import new_shared
@@ -70,7 +70,7 @@ class PrefixPool:
         table = [0] * skipped + [call.blocks[position] for position in lease.written]
         written = blocks * size if call.slot is None else 0
         job.stream = stream = _native.Outbound(
-            resident.native, _native.Traffic.SAVE, call.cell, call.handle, table, written
+            resident.native, _native.Traffic.SAVE, call.cell, call.handle, [table], written
         )
         stream.hold()
         native_plan = _native.Plan(*plan(party, skipped * size, blocks * size))
@@ -92,7 +92,7 @@ class PrefixPool:
         job.lease = lease
         native_plan = _native.Plan(*plan(party, 0, job.life.tokens))
         job.stream = _native.Inbound(
-            resident.native, job.life.id, call.cell, call.handle, call.blocks, native_plan
+            resident.native, job.life.id, call.cell, call.handle, [call.blocks], native_plan
         )
         return job
 
@@ -146,6 +146,8 @@ class PrefixPool:
 
     def _open(self, resident: Resident, call: messages.Save | messages.Load, direction: str) -> Job:
         party = resident.party
+        if not can_be_pooled(party.layout):
+            raise messages.ProtocolError(f"a {direction} does not fit its layout")
         life = Life(
             id=next(self._node.ids),
             party=party,

@@ -2,7 +2,7 @@
 
 import os
 
-from kvxferd._core.layout import Rank
+from kvxferd._core.rank import Rank
 from kvxferd._daemon.config import QueueConfig
 
 _BASE_ID = 1024

@@ -35,11 +35,11 @@ class Receives:
         party, id = resident.party, next(self._node.ids)
         if call.have > call.tokens:
             raise messages.ProtocolError("a receive has more tokens than it asks for")
-        stream = None
+        stream, tables = None, [call.blocks, *call.more_blocks]
         if call.have < call.tokens:
             native_plan = _native.Plan(*plan(party, call.have, call.tokens))
             stream = _native.Inbound(
-                resident.native, id, call.cell, call.handle, call.blocks, native_plan
+                resident.native, id, call.cell, call.handle, tables, native_plan
             )
         sources = set(call.sources)
         room = len(self.links) + len(sources - self._by_source.keys()) <= limits.PEERS_MAX
@@ -56,7 +56,7 @@ class Receives:
             links=[link.id for link in links],
         )
         resident.transfers[call.handle] = id
-        self.holdings[id] = _Incoming(resident, call.handle, len(call.blocks), stream)
+        self.holdings[id] = _Incoming(resident, call.handle, sum(map(len, tables)), stream)
         if stream is not None:
             for link in links:
                 link.listen(id, stream)
@@ -96,7 +96,7 @@ class Receives:
     def expect(self, receive: Receive, link: int, sender: Party, part: Part) -> int | None:
         stream, id = self.holdings[receive.id].stream, next(self._node.ids)
         assert stream is not None
-        its_plan = plan_part(receive.party, sender.layout, part, receive.have, receive.tokens)
+        its_plan = plan_part(receive.party, sender, part, receive.have, receive.tokens)
         return id if self.links[link].expect(stream, id, _native.Plan(*its_plan)) else None
 
     def fence(self, receive: Receive) -> bool:

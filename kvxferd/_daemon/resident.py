@@ -49,12 +49,8 @@ class Resident:
         self._deferred: list[tuple[int, int, Callable[[], None]]] = []  # a heap, by mark
         self._order = itertools.count()
 
-    def has_passed(self, mark: int) -> bool:
-        """Whether the device has done all that the engine had queued when it set this mark."""
-        return mark == 0 or self.pulse.marks_passed() >= mark
-
     def after(self, mark: int, action: Callable[[], None]) -> None:
-        if self.has_passed(mark):
+        if self.pulse.has_passed(mark):
             action()
         else:
             heapq.heappush(self._deferred, (mark, next(self._order), action))
@@ -62,7 +58,7 @@ class Resident:
 
     def catch_up(self) -> None:
         """Does what waited for the marks that have been passed."""
-        while self._deferred and self.has_passed(self._deferred[0][0]):
+        while self._deferred and self.pulse.has_passed(self._deferred[0][0]):
             heapq.heappop(self._deferred)[2]()
         if self._deferred:
             self.scheduler.watch(self._deferred[0][0])

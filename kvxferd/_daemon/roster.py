@@ -1,13 +1,16 @@
 """The attached ranks that have a cache."""
 
+import operator
+
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
 from kvxferd._core.layout import Layout
 from kvxferd._core.party import Party
-from kvxferd._core.prefix_plan import entry_bytes
+from kvxferd._core.prefix_plan import can_be_pooled, entry_bytes
 from kvxferd._daemon import logs
 from kvxferd._daemon.calls import Calls
 from kvxferd._daemon.config import Config
+from kvxferd._daemon.crews import Crews
 from kvxferd._daemon.resident import Resident
 
 
@@ -16,12 +19,16 @@ class Roster:
         self.served: dict[int, Calls] = {}  # by resident
         # By model and name, for lookups without a cache. They outlast a restart of the ranks.
         self.layouts: dict[tuple[str, str], Layout] = {}
+        self._crews = Crews(config)
+        # By DP rank, what ranks that have left had moved, so that the metrics never fall.
+        self.moved_before: dict[int, list[int]] = {}
         self._pool_bytes = config.pool.host_bytes
 
     def residents(self) -> list[Resident]:
         return [calls.resident for calls in self.served.values()]
 
-    def admit(self, calls: Calls) -> None:
+    def admit(self, calls: Calls) -> int | None:
+        """Returns what `Crews.join` does."""
         party = calls.resident.party
         self.served[calls.resident.id] = calls
         self.layouts.pop((party.model, party.name), None)
@@ -29,13 +36,20 @@ class Roster:
         if len(self.layouts) > 2 * limits.ENGINE_CONNECTIONS_MAX:
             del self.layouts[next(iter(self.layouts))]
         self._seat(party)
-        if 0 < (size := self._pool_bytes) < (block := entry_bytes(party.layout)):
+        size, block = self._pool_bytes, entry_bytes(party.layout)
+        if 0 < size < block and can_be_pooled(party.layout):
             logs.warning("pool.host_bytes has no room for one block", bytes=size, block_bytes=block)
+        return self._crews.join(calls.resident)
 
     def dismiss(self, calls: Calls, failure: Failure) -> None:
-        del self.served[calls.resident.id]
+        resident = calls.resident
+        del self.served[resident.id]
         calls.close(failure)
-        self._seat(calls.resident.party)
+        self._crews.leave(resident)
+        self._seat(resident.party)
+        dp, moved = resident.party.rank.dp, resident.scheduler.standing().moved_bytes
+        before = self.moved_before.get(dp, [0] * len(moved))
+        self.moved_before[dp] = list(map(operator.add, before, moved))
 
     def tick(self) -> None:
         for calls in self.served.values():

@@ -8,9 +8,10 @@ from typing import Protocol
 from kvxferd import _native
 from kvxferd._core import limits, messages
 from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.layout import is_basic
 from kvxferd._core.lifecycle import Progress
 from kvxferd._core.meetings import Send, Want
-from kvxferd._core.parts import part_between
+from kvxferd._core.parts import Part, part_between
 from kvxferd._core.plan import is_plain, plan_part
 from kvxferd._core.send_table import SendTable
 from kvxferd._daemon.node import Node
@@ -41,6 +42,7 @@ class _Leg:
     """A send's way to one receiving rank."""
 
     want: Want
+    part: Part
     number: int | None  # what its frames name as their transfer; None while it is only offered
     stream: _native.Outbound | None = None  # of the current attempt, once that has started
 
@@ -63,9 +65,9 @@ class Sends:
 
     def open(self, resident: Resident, call: messages.Send, held: bool) -> None:
         """Nothing of a `held` stream is read until the caller releases it."""
-        node, now = self._node, time.monotonic()
+        node, now, tables = self._node, time.monotonic(), [call.blocks, *call.more_blocks]
         stream = _native.Outbound(
-            resident.native, _SEND, call.cell, call.handle, call.blocks, call.written
+            resident.native, _SEND, call.cell, call.handle, tables, call.written
         )
         if held:
             stream.hold()
@@ -80,21 +82,24 @@ class Sends:
         )
         resident.transfers[call.handle] = send.id
         self.holdings[send.id] = _Outgoing(
-            resident, call.handle, len(call.blocks), call.cell, stream
+            resident, call.handle, sum(map(len, tables)), call.cell, stream
         )
         self.table.open(send, now)
 
-    def extend(self, id: int, blocks: list[int]) -> None:
+    def extend(self, id: int, tables: list[list[int]]) -> None:
         if held := self.holdings.get(id):
-            if held.blocks + len(blocks) > limits.TABLE_BLOCKS_MAX:
+            held.blocks += sum(map(len, tables))
+            if held.blocks > limits.TABLE_BLOCKS_MAX * len(tables):
                 raise messages.ProtocolError("a block table grew past its limit")
-            held.stream.extend(blocks)
-            held.blocks += len(blocks)
+            held.stream.extend(tables)
 
     def restart(self, id: int, ticket: int) -> None:
         if held := self.holdings.get(id):
             held.stream.close()
-            held.stream = _native.Outbound(held.resident.native, _SEND, held.cell, ticket, [], 0)
+            tables: list[list[int]] = [[] for _ in held.resident.party.layout.groups]
+            held.stream = _native.Outbound(
+                held.resident.native, _SEND, held.cell, ticket, tables, 0
+            )
             held.blocks = 0
             for leg in held.legs.values():
                 leg.stream = None
@@ -127,25 +132,26 @@ class Sends:
             part = part_between(send.party, want.party)
             assert part is not None
             plain = is_plain(send.party, want.party, part)
-            if outlet.version == 1 and (lack := _beyond_version_1(held, outlet, plain)):
-                detail = f"the receiving daemon speaks protocol 1, which cannot take {lack}"
-                failure = Failure(Reason.MISMATCH, detail)
+            if lack := _beyond_its_version(held.resident, outlet, plain):
+                daemon = f"the receiving daemon speaks protocol {outlet.version}"
+                failure = Failure(Reason.MISMATCH, f"{daemon}, which cannot take {lack}")
                 asyncio.get_running_loop().call_soon(self.cancel, send.id, failure)
                 return
-            leg = held.legs[want.link, want.transfer] = _Leg(want, want.transfer if plain else None)
+            leg = held.legs[want.link, want.transfer] = _Leg(
+                want, part, want.transfer if plain else None
+            )
             if not plain:
                 outlet.tell(messages.Offer(want.transfer, send.id, messages.pack_party(send.party)))
         self._start(send, leg)
 
     def _start(self, send: Send, leg: _Leg) -> None:
-        held, party, want = self.holdings[send.id], send.party, leg.want
-        part = part_between(party, want.party)
-        if leg.number is None or part is None:
+        held, want = self.holdings[send.id], leg.want
+        if leg.number is None:
             return
         first = leg is next(iter(held.legs.values()))
         leg.stream = held.stream if first else held.stream.branch()
-        plan = _native.Plan(*plan_part(party, want.party.layout, part, want.have, want.tokens))
-        self.outlets[want.link].stream(held.resident, leg.stream, leg.number, plan)
+        plan = plan_part(send.party, want.party, leg.part, want.have, want.tokens, send.tokens)
+        self.outlets[want.link].stream(held.resident, leg.stream, leg.number, _native.Plan(*plan))
 
     def progress(self, send: Send, want: Want | None) -> Progress:
         held = self.holdings[send.id]
@@ -168,9 +174,11 @@ class Sends:
         asyncio.get_running_loop().call_soon(self.outlets[link].break_off, failure)
 
 
-def _beyond_version_1(held: _Outgoing, outlet: Outlet, plain: bool) -> str | None:
-    if not plain:
+def _beyond_its_version(resident: Resident, outlet: Outlet, plain: bool) -> str | None:
+    if outlet.version == 1 and not plain:
         return "KV from another tp_size, stage, block_size or order: upgrade it"
-    if held.resident.staged and outlet.transport == "shm":
+    if outlet.version == 1 and resident.staged and outlet.transport == "shm":
         return "a registered cache's KV on one host: upgrade it, or set transport: tcp"
+    if outlet.version == 2 and not plain and not is_basic(resident.party.layout):
+        return "a part of this cache shape: upgrade it"
     return None

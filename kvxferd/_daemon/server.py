@@ -29,6 +29,7 @@ from kvxferd._daemon.receiver_link import PeerPort
 from kvxferd._daemon.receives import Receives
 from kvxferd._daemon.resident import Holding
 from kvxferd._daemon.sends import Sends
+from kvxferd._daemon.standings import dp_ranks
 from kvxferd._memory import available_bytes, check_room, host_available_bytes
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -54,6 +55,8 @@ def serve(config: Config) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (files_max, files_max))
     with _memory_for("pool.host_bytes"):
         check_room("prefix pool", config.pool.host_bytes, available_bytes())
+    with _memory_for("staging.shared_bytes"):
+        check_room("shared staging", config.staging.shared_bytes, available_bytes())
     with _memory_for("staging.ring_bytes"):  # it counts against its engine's cgroup, not ours
         check_room("staging ring", config.staging.ring_bytes, host_available_bytes())
     with contextlib.ExitStack() as stack:
@@ -201,7 +204,7 @@ class _Daemon:
             link.tick(now)
 
     def _reading(self) -> Reading:
-        sends, receives = self._sends, self._receives
+        sends, receives, roster = self._sends, self._receives, self._attachments.roster
         attached = [(a.hello, a.source, a.steps) for a in self._attachments.all]
         ranks = [(hello, source, steps) for hello, source, steps in attached if hello and source]
         peers = Counter(("send", link.transport or "") for link in self._port.links.values())
@@ -220,8 +223,10 @@ class _Daemon:
             ranks=len(ranks),
             ranks_in_doubt=sum(h.signals == "external" and s.in_doubt() for h, _, s in ranks),
             queue_depth=max((source.depth() for _, source, _ in ranks), default=0),
-            rings=[r.scheduler.ring_bytes() for r in self._attachments.roster.residents()],
+            rings=[r.scheduler.ring_bytes() for r in roster.residents()],
             index=self._pool.index,
+            dp_ranks=dp_ranks(roster.residents()),
+            dp_moved_before=roster.moved_before,
         )
 
 

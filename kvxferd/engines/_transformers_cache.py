@@ -10,6 +10,8 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 import kvxferd
 from kvxferd._core import checks, limits
 from kvxferd._core.layout import planes_of
+from kvxferd._core.rank import Rank
+from kvxferd._core.strands import block_shape
 
 _NOT_LLAMA_STYLE = "the adapter needs a decoder whose layers all keep K and V of one shape"
 
@@ -61,11 +63,11 @@ def own_tensors(
         return [
             {
                 plane.name: torch.zeros(
-                    (blocks, layout.block_size, plane.kv_heads, plane.head_dim),
+                    (blocks, *block_shape(plane, Rank(), layout.block_size)),
                     dtype=getattr(torch, plane.dtype),
                     device=device,
                 )
-                for plane in planes_of(layout)
+                for plane in planes_of(layout, 0)
             }
             for _ in range(layout.layers)
         ]

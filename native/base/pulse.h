@@ -9,6 +9,7 @@
 #include <string>
 
 #include "base/wakeups.h"
+#include "metadata/bulletin.h"
 
 namespace kvxferd {
 
@@ -43,13 +44,17 @@ class Pulse final : public Sleeper {
   };
 
  public:
-  static constexpr size_t kBytes = sizeof(Memory);
+  // The bulletin follows the rest. A client before protocol 3 has none.
+  static constexpr size_t kBytes = sizeof(Memory) + sizeof(Bulletin);
 
   explicit Pulse(int fd) : mapping_(fd, Access::kWrite) {
-    if (mapping_.size() < kBytes) throw std::invalid_argument("the pulse is too small");
+    if (mapping_.size() < sizeof(Memory)) throw std::invalid_argument("the pulse is too small");
   }
 
   Doorbell& doorbell() const { return memory().doorbell; }
+  Bulletin* bulletin() const {
+    return mapping_.size() < kBytes ? nullptr : reinterpret_cast<Bulletin*>(&memory() + 1);
+  }
   void wake() override { doorbell().ring(); }
 
   // Client side. One thread at a time publishes.

@@ -36,6 +36,15 @@ class Ring {
   static constexpr uint64_t kSlotBytesMax = 512 << 10;
   static constexpr uint32_t kSlotsMax = kBytesMax / 2 / kSlotBytesMax;
 
+  // A slot of the commons is named by the number of its loan, shifted by this, plus its index.
+  static constexpr int kLoanShift = 16;
+
+  enum class Use {
+    kOwn,
+    kOwnWithoutRepeats,  // of a client before protocol 3, whose mover knows no Run::repeats
+    kCommons,            // smaller slots, all towards the host, and its queues stay unused
+  };
+
   struct Queue {
     alignas(128) Doorbell doorbell;  // the mover's
     std::atomic<uint32_t> posted;
@@ -44,17 +53,21 @@ class Ring {
   };
 
   // The size of the file for a ring with `bytes` of slots. It is whole pages on any processor.
-  static uint64_t file_bytes(uint64_t bytes) {
-    const Shape shape(bytes);
+  static uint64_t file_bytes(uint64_t bytes, Use use = Use::kOwn) {
+    const Shape shape(bytes, use);
     return (shape.orders_at() + 2 * shape.slots * sizeof(Order) + 0xFFFF) & ~uint64_t{0xFFFF};
   }
 
-  Ring(int fd, uint64_t bytes) : mapping_(fd, Access::kWrite), shape_(bytes) {
-    if (mapping_.size() < file_bytes(bytes)) throw std::invalid_argument("the ring is too small");
+  Ring(int fd, uint64_t bytes, Use use = Use::kOwn)
+      : mapping_(fd, Access::kWrite), shape_(bytes, use), use_(use) {
+    if (mapping_.size() < file_bytes(bytes, use))
+      throw std::invalid_argument("the ring is too small");
   }
 
   const Mapping& mapping() const { return mapping_; }
   uint32_t slots() const { return shape_.slots; }  // in each direction
+  uint32_t all_slots() const { return 2 * shape_.slots; }
+  bool takes_repeats() const { return use_ != Use::kOwnWithoutRepeats; }
   uint32_t slot_bytes() const { return shape_.slot_bytes; }
 
   // Fill it past the cache. Another core read it last, and unless the two share a cache, taking its
@@ -71,9 +84,10 @@ class Ring {
 
  private:
   struct Shape {
-    explicit Shape(uint64_t bytes) {
+    Shape(uint64_t bytes, Use use) {
       if (bytes < kBytesMin || bytes > kBytesMax) throw std::invalid_argument("no such ring size");
-      slot_bytes = std::min(kSlotBytesMax, bytes / 8 & ~uint64_t{4095});
+      slot_bytes = std::clamp<uint64_t>(bytes / (use == Use::kCommons ? 64 : 8) & ~4095, 4096,
+                                        kSlotBytesMax);
       slots = bytes / 2 / slot_bytes;
     }
     uint64_t queues_at() const { return uint64_t{2} * slots * slot_bytes; }
@@ -90,6 +104,7 @@ class Ring {
 
   Mapping mapping_;
   Shape shape_;
+  Use use_;
 };
 
 }  // namespace kvxferd

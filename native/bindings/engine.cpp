@@ -32,7 +32,11 @@ void bind_engine(py::module_& m) {
       .def(py::init<std::shared_ptr<Device>, std::shared_ptr<Pulse>>())
       .def_property_readonly("synchronous", &Timeline::synchronous)
       .def("mark", recording(&Timeline::mark))
-      .def("begin_step", &Timeline::begin_step)
+      .def("begin_step",
+           [](Timeline& timeline, uint64_t step, uint64_t tokens, std::vector<int32_t> dp_tokens,
+              std::vector<int32_t> dp_is_decode) {
+             timeline.begin_step(step, {tokens, std::move(dp_tokens), std::move(dp_is_decode)});
+           })
       .def("end_step", recording(&Timeline::end_step))
       .def("layer_written", recording(&Timeline::layer_written))
       .def("attention", recording(&Timeline::attention))
@@ -49,6 +53,7 @@ void bind_engine(py::module_& m) {
         return std::make_unique<Mover>(std::move(device), std::move(board), std::move(pulse),
                                        std::move(ring), Tensors(tensors));
       }))
+      .def("borrow", &Mover::borrow, WithoutGil())
       .def("writes", &Mover::writes)
       .def("close", &close_within<Mover>, WithoutGil());
 }

@@ -70,10 +70,14 @@ void bind_shared_memory(py::module_& m) {
       .def(py::init<int>())
       .def("wake", &Pulse::wake)
       .def("nudge", &Pulse::nudge)
-      .def("marks_passed", &Pulse::marks_passed);
+      .def("has_passed", [](Pulse& pulse, uint64_t mark) { return pulse.marks_passed() >= mark; });
+  py::enum_<Ring::Use>(m, "RingUse")
+      .value("OWN", Ring::Use::kOwn)
+      .value("OWN_WITHOUT_REPEATS", Ring::Use::kOwnWithoutRepeats)
+      .value("COMMONS", Ring::Use::kCommons);
   m.def("ring_file_bytes", &Ring::file_bytes);
   Shared<Ring>(m, "Ring")
-      .def(py::init<int, uint64_t>())
+      .def(py::init<int, uint64_t, Ring::Use>())
       .def_property_readonly("size", [](Ring& ring) { return ring.mapping().size(); })
       .def(
           "populate",
@@ -91,7 +95,7 @@ void bind_hub(py::module_& m) {
       .value("SAVED", EventKind::kSaved)
       .value("PASSED", EventKind::kPassed);
   Shared<Hub>(m, "Hub")
-      .def(py::init<uint64_t, uint64_t>())
+      .def(py::init<uint64_t, uint64_t, bool>())
       .def("fileno", [](Hub& hub) { return hub.python->bell.fd(); })
       .def("stats", &Hub::read_stats)
       .def("trace", [](Hub& hub, bool on) { hub.trace.turn(on); })
@@ -120,7 +124,7 @@ void bind_links(py::module_& m) {
           "populate", [](Share& share, size_t at, size_t bytes) { share.pool.populate(at, bytes); },
           WithoutGil());
   Shared<Link>(m, "Link")
-      .def(py::init<std::shared_ptr<Hub>, uint64_t, Carriage>())
+      .def(py::init<std::shared_ptr<Hub>, uint64_t, Carriage, bool>())
       .def("add_send_lane", &Link::add_send_lane)
       .def("add_receive_lane", &Link::add_receive_lane)
       .def("add_share", &Link::add_share)

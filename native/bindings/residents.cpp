@@ -5,10 +5,32 @@
 namespace kvxferd {
 namespace {
 
-using RunRows = std::vector<std::tuple<uint64_t, uint64_t>>;
-using SiteRows = std::vector<std::tuple<uint64_t, uint32_t>>;
+using ExtentRows = std::vector<std::tuple<uint64_t, uint64_t>>;
+using SiteRows = std::vector<std::tuple<uint64_t, uint32_t, uint32_t>>;
 using SpanRows = std::vector<
     std::tuple<uint32_t, uint32_t, uint64_t, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t>>;
+using CourseRows = std::vector<std::tuple<uint32_t, uint32_t, SpanRows>>;
+
+Plan make_plan(uint32_t first_layer, std::vector<uint16_t> layer_kinds,
+               const std::vector<CourseRows>& rows) {
+  std::vector<std::vector<Course>> kinds;
+  for (const CourseRows& kind : rows) {
+    auto& courses = kinds.emplace_back();
+    for (const auto& [tokens, block_tokens, spans] : kind) {
+      courses.emplace_back(tokens, block_tokens, records<Span>(spans));
+    }
+  }
+  return Plan(first_layer, std::move(layer_kinds), std::move(kinds));
+}
+
+Shelf make_shelf(std::shared_ptr<Mapping> memory, const std::vector<ExtentRows>& entries,
+                 const std::vector<std::tuple<uint64_t, uint32_t>>& layers,
+                 const std::vector<std::vector<ExtentRows>>& rows) {
+  std::vector<std::vector<Shelf::Extents>> kinds;
+  for (const auto& kind : rows) kinds.push_back(nested_records<Shelf::Extent>(kind));
+  return Shelf(std::move(memory), nested_records<Shelf::Extent>(entries),
+               records<Shelf::Layer>(layers), kinds);
+}
 
 template <typename Transfer>
 std::pair<bool, double> progress_of(const Transfer& stream) {
@@ -18,8 +40,8 @@ std::pair<bool, double> progress_of(const Transfer& stream) {
 
 void bind_places(py::module_& m) {
   Shared<Pool>(m, "Pool")
-      .def(py::init([](std::optional<int> fd, std::shared_ptr<Board> board, uint32_t blocks,
-                       const std::vector<SiteRows>& sites) {
+      .def(py::init([](std::optional<int> fd, std::shared_ptr<Board> board,
+                       const std::vector<uint32_t>& blocks, const std::vector<SiteRows>& sites) {
         return std::make_shared<Pool>(fd, std::move(board), blocks, nested_records<Site>(sites));
       }))
       .def_property_readonly("size", [](Pool& pool) { return pool.mapping().size(); })
@@ -27,22 +49,14 @@ void bind_places(py::module_& m) {
           "populate",
           [](Pool& pool, size_t at, size_t bytes) { pool.mapping().populate(at, bytes); },
           WithoutGil());
-  py::class_<Plan>(m, "Plan").def(
-      py::init([](uint32_t tokens, uint32_t block_tokens, const std::vector<SpanRows>& planes,
-                  uint32_t first_layer, uint32_t layers) {
-        return Plan(tokens, block_tokens, nested_records<Span>(planes), first_layer, layers);
-      }));
-  py::class_<Shelf>(m, "Shelf")
-      .def(py::init([](std::shared_ptr<Mapping> memory, const std::vector<RunRows>& entries,
-                       const std::vector<RunRows>& planes, uint32_t layers, uint64_t layer_bytes) {
-        return Shelf(std::move(memory), nested_records<Run>(entries), nested_records<Run>(planes),
-                     layers, layer_bytes);
-      }));
+  py::class_<Plan>(m, "Plan").def(py::init(&make_plan));
+  py::class_<Shelf>(m, "Shelf").def(py::init(&make_shelf));
 }
 
 void bind_streams(py::module_& m) {
   Shared<Outbound>(m, "Outbound")
-      .def(py::init<std::shared_ptr<Resident>, Traffic, uint32_t, uint64_t, BlockTable, uint32_t>())
+      .def(
+          py::init<std::shared_ptr<Resident>, Traffic, uint32_t, uint64_t, BlockTables, uint32_t>())
       .def("extend", &Outbound::extend)
       .def("branch", &Outbound::branch)
       .def("drained", &Outbound::drained)
@@ -56,7 +70,7 @@ void bind_streams(py::module_& m) {
       .def("progress", &progress_of<Outbound>)
       .def("written_at", [](const Outbound& stream) { return stream.written_ns() * 1e-9; });
   Shared<Inbound>(m, "Inbound")
-      .def(py::init<std::shared_ptr<Resident>, uint64_t, uint32_t, uint64_t, BlockTable, Plan>())
+      .def(py::init<std::shared_ptr<Resident>, uint64_t, uint32_t, uint64_t, BlockTables, Plan>())
       .def("listen", &Inbound::listen)
       .def("add_part", &Inbound::add_part)
       .def("precede", &Inbound::precede)
@@ -64,11 +78,34 @@ void bind_streams(py::module_& m) {
       .def("progress", &progress_of<Inbound>);
 }
 
+void bind_crews(py::module_& m) {
+  Shared<Crew>(m, "Crew").def(py::init([](bool equal_shares, std::shared_ptr<Ring> ring) {
+    return std::make_shared<Crew>(equal_shares, ring ? std::make_shared<Commons>(ring) : nullptr);
+  }));
+  using S = const Standing&;
+  py::class_<Standing>(m, "Standing")
+      .def_property_readonly("step_at", [](S s) { return s.counts.at_ns * 1e-9; })
+      .def_property_readonly("own_tokens", [](S s) { return s.counts.own_tokens; })
+      .def_property_readonly("dp_tokens", [](S s) { return s.counts.dp_tokens; })
+      .def("decodes", [](S s, uint32_t dp) { return s.counts.decodes(dp); })
+      .def_readonly("in_step", &Standing::in_step)
+      .def_readonly("window_bytes", &Standing::window_bytes)
+      .def_readonly("staging_bytes", &Standing::staging_bytes)
+      .def_readonly("waiting_bytes", &Standing::waiting_bytes)
+      .def_property_readonly("moved_bytes", [](S s) {
+        return std::array{s.moved.sent, s.moved.received, s.moved.saved, s.moved.loaded};
+      });
+}
+
 void bind_scheduler(py::module_& m) {
   py::class_<Scheduler>(m, "Scheduler")
       .def(py::init<std::shared_ptr<Resident>>())
       .def("close", &Scheduler::close)
       .def("seat", &Scheduler::seat)
+      .def("join", [](Scheduler& scheduler, std::shared_ptr<Crew> crew, uint32_t dp,
+                      uint64_t token_bytes) { scheduler.join(std::move(crew), {dp, token_bytes}); })
+      .def("use_commons", &Scheduler::use_commons)
+      .def("standing", &Scheduler::standing)
       .def("watch", &Scheduler::watch)
       .def("ring_bytes", &Scheduler::ring_bytes)
       .def("problem",
@@ -104,6 +141,7 @@ void bind_residents(py::module_& m) {
       .def(py::init<std::shared_ptr<Hub>, uint64_t, std::shared_ptr<Pool>, std::shared_ptr<Pulse>,
                     GateRules, std::shared_ptr<Ring>>());
   bind_streams(m);
+  bind_crews(m);
   bind_scheduler(m);
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <deque>
+#include <mutex>
 
 namespace kvxferd {
 namespace {
@@ -10,6 +11,21 @@ namespace {
 // us.
 constexpr size_t kBatchesMax = 2;
 constexpr int64_t kSleepNs = 60'000'000'000;
+
+// A ring that the device can copy to and from.
+struct Pinned {
+  Pinned(std::shared_ptr<Device> device, std::shared_ptr<Ring> ring, uint32_t loan)
+      : device(std::move(device)), ring(std::move(ring)), loan(loan) {
+    this->device->pin(memory());
+  }
+  Pinned(const Pinned&) = delete;
+  ~Pinned() { device->unpin(memory()); }
+  std::span<std::byte> memory() const { return {ring->mapping().data(), ring->mapping().size()}; }
+
+  const std::shared_ptr<Device> device;
+  const std::shared_ptr<Ring> ring;
+  const uint32_t loan;  // 0 for the rank's own
+};
 
 }  // namespace
 
@@ -20,17 +36,22 @@ struct Mover::Shared {
         board(std::move(board)),
         pulse(std::move(pulse)),
         ring(std::move(ring)),
-        tensors(std::move(tensors)) {
-    this->device->pin(memory());
+        own(this->device, this->ring, 0),
+        tensors(std::move(tensors)) {}
+
+  std::shared_ptr<Pinned> current_commons() {
+    std::lock_guard lock(commons_mutex);
+    return commons;
   }
-  ~Shared() { device->unpin(memory()); }
-  std::span<std::byte> memory() const { return {ring->mapping().data(), ring->mapping().size()}; }
 
   const std::shared_ptr<Device> device;
   const std::shared_ptr<Board> board;
   const std::shared_ptr<Pulse> pulse;
   const std::shared_ptr<Ring> ring;
+  const Pinned own;
   const Tensors tensors;
+  std::mutex commons_mutex;
+  std::shared_ptr<Pinned> commons;
   std::array<std::atomic<uint32_t>, kCellCount> writes{};
   std::atomic<bool> stopping = false;
 };
@@ -65,6 +86,8 @@ class Mover::Pump {
     uint64_t ticket;
   };
   struct Batch {
+    uint32_t taken = 0;
+    std::shared_ptr<Pinned> commons;
     std::vector<Order*> orders;
     std::vector<Lease> written;
     std::unique_ptr<DeviceEvent> end;
@@ -89,33 +112,46 @@ class Mover::Pump {
     Batch& batch = batches_.emplace_back();
     const int64_t now = now_ns();
     copies_.clear();
-    for (; taken_ != queue_.posted.load() && batch.orders.size() < orders_max_; ++taken_) {
-      const uint32_t slot = queue_.slots[taken_ % Ring::kSlotsMax].load();
-      if (slot >= ring_.slots()) throw std::out_of_range("the daemon named no slot of the ring");
-      Order& order = ring_.order(direction_, slot);
-      order.started_ns = now;
-      batch.orders.push_back(&order);
-      const Lease lease{order.cell, order.ticket};
-      const Cell& cell = shared_->board->cell(lease.cell);
-      // We count and then look, while the engine revokes and then looks. One sees the other.
-      if (direction_ == Direction::kToDevice) {
-        shared_->writes[lease.cell].fetch_add(1);
-        batch.written.push_back(lease);
+    const uint32_t posted = queue_.posted.load();
+    batch.commons = shared_->current_commons();  // so it is no older than these orders
+    for (; taken_ != posted && batch.taken < orders_max_; ++taken_, ++batch.taken) {
+      const uint32_t name = queue_.slots[taken_ % Ring::kSlotsMax].load();
+      const uint32_t loan = name >> Ring::kLoanShift, slot = name - (loan << Ring::kLoanShift);
+      if (loan == 0) {
+        if (slot >= ring_.slots()) throw std::out_of_range("the daemon named no slot of the ring");
+        add_order(batch, ring_, slot, now);
+      } else if (batch.commons && loan == batch.commons->loan) {  // or else its daemon is gone
+        if (direction_ != Direction::kToHost || slot >= batch.commons->ring->all_slots()) {
+          throw std::out_of_range("the daemon named no slot of the commons");
+        }
+        add_order(batch, *batch.commons->ring, slot, now);
       }
-      if (cell.holds(lease.ticket)) add_copies(order, ring_.slot(direction_, slot));
     }
     if (!copies_.empty()) device_.copy(stream_, direction_, copies_);
     batch.end = device_.record(stream_);
     if (!batch.end) throw std::runtime_error("the mover's own stream is being captured");
   }
 
-  void add_copies(const Order& order, std::byte* host) {
-    uint64_t room = ring_.slot_bytes();
+  void add_order(Batch& batch, const Ring& ring, uint32_t slot, int64_t now) {
+    Order& order = ring.order(direction_, slot);
+    order.started_ns = now;
+    batch.orders.push_back(&order);
+    const Lease lease{order.cell, order.ticket};
+    const Cell& cell = shared_->board->cell(lease.cell);
+    // We count and then look, while the engine revokes and then looks. One sees the other.
+    if (direction_ == Direction::kToDevice) {
+      shared_->writes[lease.cell].fetch_add(1);
+      batch.written.push_back(lease);
+    }
+    if (!cell.holds(lease.ticket)) return;
+    std::byte* host = ring.slot(direction_, slot);
+    uint64_t room = ring.slot_bytes();
     for (const Run run : std::span(order.runs, std::min(order.run_count, Order::kRunsMax))) {
-      if (run.bytes > room) throw std::out_of_range("the daemon asked for more than a slot holds");
+      const uint64_t bytes = run.all_bytes();
+      if (bytes > room) throw std::out_of_range("the daemon asked for more than a slot holds");
       shared_->tensors.locate(run, host, copies_);
-      host += run.bytes;
-      room -= run.bytes;
+      host += bytes;
+      room -= bytes;
     }
   }
 
@@ -125,7 +161,7 @@ class Mover::Pump {
     const int64_t now = now_ns();
     for (Order* order : batch.orders) order->finished_ns = now;
     let_go(batch);
-    queue_.done.fetch_add(batch.orders.size());
+    queue_.done.fetch_add(batch.taken);
     batches_.pop_front();
     shared_->pulse->wake();
   }
@@ -170,6 +206,15 @@ Mover::Mover(std::shared_ptr<Device> device, std::shared_ptr<Board> board,
   auto scatter = std::make_shared<Pump>(shared_, Direction::kToDevice);
   threads_.start("kvxferd-gather", [pump = std::move(gather)] { pump->run(); });
   threads_.start("kvxferd-scatter", [pump = std::move(scatter)] { pump->run(); });
+}
+
+uint32_t Mover::borrow(std::shared_ptr<Ring> commons) {
+  const auto old = shared_->current_commons();  // unpinned after the unlock, if no batch has it
+  const uint32_t loan = (old ? old->loan : 0) % UINT16_MAX + 1;
+  auto pinned = std::make_shared<Pinned>(shared_->device, std::move(commons), loan);
+  std::lock_guard lock(shared_->commons_mutex);
+  shared_->commons = std::move(pinned);
+  return loan;
 }
 
 bool Mover::writes(uint32_t cell) const { return shared_->writes.at(cell).load() > 0; }

@@ -19,6 +19,8 @@ class Mover {
         std::shared_ptr<Ring> ring, Tensors tensors);
   ~Mover() { close(0); }
 
+  // Pins the commons, in place of an earlier daemon's. Returns the number by which orders name it.
+  uint32_t borrow(std::shared_ptr<Ring> commons);
   // The fence: once a cell's lease is revoked and this is false, nothing writes its blocks. When it
   // turns false after a revocation, the cell announces its end.
   bool writes(uint32_t cell) const;

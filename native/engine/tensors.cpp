@@ -26,19 +26,41 @@ Tensors::Tensors(const std::vector<Tensor>& tensors) {
 }
 
 void Tensors::locate(Run run, std::byte* host, std::vector<Copy>& out) const {
-  while (run.bytes > 0) {
-    const auto next = std::ranges::upper_bound(tensors_, run.offset, {}, &Rows::offset);
-    if (next == tensors_.begin() || run.offset - next[-1].offset >= next[-1].bytes) {
-      throw std::out_of_range("the daemon asked for bytes outside the tensors");
+  if (run.repeats > 0 && run.stride > run.bytes) {
+    const Rows& rows = holding(run.offset);
+    const Copy first = first_copy(rows, run.offset - rows.offset, run.reach());
+    const size_t count = run.repeats + 1;
+    if (first.bytes == run.reach()) {
+      return out.push_back({host, first.device, run.bytes, count, run.stride});
     }
-    const Rows& rows = next[-1];
-    while (run.bytes > 0 && run.offset - rows.offset < rows.bytes) {
-      out.push_back(first_copy(rows, run.offset - rows.offset, run.bytes));
-      out.back().host = host;
-      const uint64_t bytes = out.back().bytes * out.back().rows;
-      host += bytes;
-      run = {run.offset + bytes, run.bytes - bytes};
+    // Each repeat may be a row of a view, and every n-th one.
+    const bool every_nth = first.bytes == rows.row_bytes && run.stride % first.bytes == 0;
+    if (every_nth && run.bytes == first.bytes && first.rows * first.bytes == run.reach()) {
+      const size_t pitch = run.stride / first.bytes * first.pitch;
+      return out.push_back({host, first.device, run.bytes, count, pitch});
     }
+  }
+  for (uint32_t row = 0; row <= run.repeats; ++row, host += run.bytes) {
+    locate_row(run.row(row), run.bytes, host, out);
+  }
+}
+
+const Tensors::Rows& Tensors::holding(uint64_t offset) const {
+  const auto next = std::ranges::upper_bound(tensors_, offset, {}, &Rows::offset);
+  if (next == tensors_.begin() || offset - next[-1].offset >= next[-1].bytes) {
+    throw std::out_of_range("the daemon asked for bytes outside the tensors");
+  }
+  return next[-1];
+}
+
+void Tensors::locate_row(uint64_t offset, uint64_t bytes, std::byte* host,
+                         std::vector<Copy>& out) const {
+  for (const uint64_t end = offset + bytes; offset < end;) {
+    const Rows& rows = holding(offset);
+    Copy& copy = out.emplace_back(first_copy(rows, offset - rows.offset, end - offset));
+    copy.host = host;
+    host += copy.bytes * copy.rows;
+    offset += copy.bytes * copy.rows;
   }
 }
 

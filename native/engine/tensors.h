@@ -39,6 +39,8 @@ class Tensors {
     std::vector<Axis> axes;  // the innermost first
   };
 
+  const Rows& holding(uint64_t offset) const;
+  void locate_row(uint64_t offset, uint64_t bytes, std::byte* host, std::vector<Copy>& out) const;
   static Copy first_copy(const Rows& rows, uint64_t at, uint64_t bytes_max);
 
   std::vector<Rows> tensors_;

@@ -51,6 +51,11 @@ class Timeline::Shared {
     pulse_->publish(*phase);
   }
 
+  void announce(StepCounts& counts) {
+    counts.at_ns = now_ns();
+    if (Bulletin* bulletin = pulse_->bulletin()) bulletin->write(counts);
+  }
+
   void run() {
     std::unique_lock lock(mutex_);
     for (;;) {
@@ -128,11 +133,14 @@ std::optional<uint64_t> Timeline::mark(Stream stream) {
   return thread_.inherited() ? 0 : shared_->mark(stream);
 }
 
-void Timeline::begin_step(uint64_t step) {
+void Timeline::begin_step(uint64_t step, StepCounts counts) {
   if (thread_.inherited()) return;
   Shared& shared = *shared_;
   ++shared.steps_begun;
-  shared.then([&shared, step] { shared.publish(shared.phases.begin(step)); });
+  shared.then([&shared, step, counts = std::move(counts)]() mutable {
+    shared.announce(counts);
+    shared.publish(shared.phases.begin(step));
+  });
 }
 
 std::optional<uint64_t> Timeline::end_step(Stream stream, uint64_t step) {

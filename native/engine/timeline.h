@@ -27,7 +27,7 @@ class Timeline {
   // so already, and none if the stream is being captured.
   std::optional<uint64_t> mark(Stream stream);
 
-  void begin_step(uint64_t step);
+  void begin_step(uint64_t step, StepCounts counts = {});
   // Returns its mark.
   std::optional<uint64_t> end_step(Stream stream, uint64_t step);
   // From the first call on, only this timeline may use the signaller.

@@ -51,14 +51,21 @@ class Gate {
     layers_reached_ = std::max(layers_reached_, phase.layer + 1);
     // The order rotates, so that no rank is always the last.
     opens_ns_ = phase.at_ns + (seat_ + phase.layer) % seats_ * rules_.stagger_ns;
-    room_ = rules_.window_bytes > 0 ? rules_.window_bytes : kUnlimited;
+    spent_ = 0;
   }
 
-  uint64_t room(int64_t now) const {
+  // `budget` gives the bytes of the whole window, if the rules limit those.
+  template <typename Budget>
+  uint64_t room(int64_t now, Budget budget) const {
     if (idle()) return kUnlimited;
-    return phase_.activity == Activity::kAttention && now >= opens_ns_ ? room_ : 0;
+    if (phase_.activity != Activity::kAttention || now < opens_ns_) return 0;
+    return rules_.window_bytes == 0 ? kUnlimited : std::max<uint64_t>(budget(), spent_) - spent_;
   }
-  void spend(uint64_t bytes) { room_ -= std::min(room_, bytes); }
+  uint64_t room(int64_t now) const {
+    return room(now, [this] { return rules_.window_bytes; });
+  }
+  void spend(uint64_t bytes) { spent_ += bytes; }
+  uint64_t spent() const { return spent_; }  // since the latest window began
   // When there will be room without another phase.
   int64_t opens_after(int64_t now) const {
     return phase_.activity == Activity::kAttention && opens_ns_ > now ? opens_ns_ : kNever;
@@ -77,7 +84,7 @@ class Gate {
   Phase phase_{};
   uint32_t layers_reached_ = 0;
   int64_t opens_ns_ = 0;
-  uint64_t room_ = 0;
+  uint64_t spent_ = 0;
 };
 
 }  // namespace kvxferd

@@ -11,6 +11,9 @@ void Gatekeeper::refresh() {
     trace(phase);
     gate.observe(phase);
   });
+  const Bulletin* const bulletin = pulse_->bulletin();
+  if (auto counts = bulletin ? bulletin->read(edition_) : std::nullopt)
+    counts_ = std::move(*counts);
 }
 
 void Gatekeeper::trace(const Phase& next) {
@@ -24,7 +27,7 @@ void Gatekeeper::trace(const Phase& next) {
 }
 
 uint64_t Gatekeeper::allow(Traffic traffic, Wait& wait, bool awaited, int64_t now) {
-  uint64_t room = awaited || wait.late ? kUnlimited : gate.room(now);
+  uint64_t room = awaited || wait.late ? kUnlimited : this->room(now);
   if (room == 0) {
     if (now < deadline_ns(wait.since_ns)) return 0;
     count_late(traffic, wait);
@@ -47,8 +50,9 @@ void Gatekeeper::park(std::shared_ptr<Outbound> stream, int64_t until_ns, Wakeup
 
 int64_t Gatekeeper::review(int64_t now, Wakeups& wakeups) {
   if (parked_.empty()) return kNever;
+  const bool open = room(now) > 0;
   for (Parked& parked : std::exchange(parked_, {})) {
-    if (gate.room(now) > 0 || now >= parked.until_ns || !parked.stream->can_wait()) {
+    if (open || now >= parked.until_ns || !parked.stream->can_wait()) {
       parked.stream->resume(now, wakeups);
     } else {
       parked_.push_back(std::move(parked));

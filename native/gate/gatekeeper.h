@@ -4,6 +4,7 @@
 // whatever has waited for the deadline. Everything here needs the hub's lock.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -29,8 +30,9 @@ class Gatekeeper {
   bool gates(Traffic traffic) const { return gate.rules().gated[static_cast<size_t>(traffic)]; }
   int64_t deadline_ns(int64_t since_ns) const { return since_ns + gate.rules().deadline_ns; }
 
-  // Brings the gate up to date with the engine.
+  // Brings the gate and the counts up to date with the engine.
   void refresh();
+  const StepCounts& counts() const { return counts_; }
   // How many of the layer's bytes may go now. The caller spends what it takes.
   uint64_t allow(Traffic traffic, Wait& wait, bool awaited, int64_t now);
   void count_late(Traffic traffic, Wait& wait);
@@ -43,6 +45,7 @@ class Gatekeeper {
   void clear() { parked_.clear(); }
 
   Gate gate;
+  std::function<uint64_t()> budget;  // of a window, in place of the rules' own
 
  private:
   struct Parked {
@@ -50,12 +53,17 @@ class Gatekeeper {
     int64_t until_ns;
   };
 
+  uint64_t room(int64_t now) const {
+    return budget ? gate.room(now, std::cref(budget)) : gate.room(now);
+  }
   void trace(const Phase& next);
 
   Hub& hub_;
   const uint64_t resident_;
   const std::shared_ptr<Pulse> pulse_;
   uint64_t next_phase_ = 0;
+  uint64_t edition_ = 0;
+  StepCounts counts_;
   int64_t step_began_ns_ = 0;
   std::vector<Parked> parked_;
 };

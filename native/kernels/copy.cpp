@@ -15,15 +15,7 @@ namespace {
 
 constexpr size_t kLine = 64;
 constexpr size_t kShortRunBytes = 2048;
-constexpr size_t kRunsAhead = 12;
-
-// The processor's own prefetcher finds its way through a long run, but not from one short run to
-// the next.
-void prefetch(const std::byte* pool, std::span<const Run> runs) {
-  if (runs.size() <= kRunsAhead || runs[kRunsAhead].bytes >= kShortRunBytes) return;
-  const Run& run = runs[kRunsAhead];
-  for (uint64_t at = 0; at < run.bytes; at += kLine) __builtin_prefetch(pool + run.offset + at);
-}
+constexpr size_t kRowsAhead = 12;
 
 void copy_lines_portable(std::byte* to, const std::byte* from, size_t lines) {
   std::memcpy(to, from, lines * kLine);
@@ -65,27 +57,53 @@ std::span<const StoreKernel> store_kernels() {
   return kernels;
 }
 
+Source::Source(const std::byte* pool, std::span<const Run> runs)
+    : pool_(pool), end_(runs.data() + runs.size()), at_{runs.data()}, ahead_(at_) {
+  for (size_t i = 0; i < kRowsAhead && ahead_.run != end_; ++i) ahead_.advance();
+}
+
+std::span<const std::byte> Source::take(uint64_t bytes_max) {
+  const std::span bytes(peek(), std::min<uint64_t>(at_.run->bytes - taken_, bytes_max));
+  taken_ += bytes.size();
+  if (taken_ < at_.run->bytes) return bytes;
+  taken_ = 0;
+  at_.advance();
+  if (ahead_.run == end_) return bytes;
+  // The processor's own prefetcher finds its way through a long run, but not from one short run to
+  // the next.
+  if (const uint32_t length = ahead_.run->bytes; length < kShortRunBytes) {
+    const std::byte* const start = pool_ + ahead_.run->row(ahead_.row);
+    for (uint32_t at = 0; at < length; at += kLine) __builtin_prefetch(start + at);
+  }
+  ahead_.advance();
+  return bytes;
+}
+
 void gather(std::byte* buffer, const std::byte* pool, std::span<const Run> runs) {
-  for (size_t i = 0; i < runs.size(); ++i) {
-    prefetch(pool, runs.subspan(i));
-    std::memcpy(buffer, pool + runs[i].offset, runs[i].bytes);
-    buffer += runs[i].bytes;
+  for (Source source(pool, runs); !source.empty();) {
+    const auto bytes = source.take();
+    std::memcpy(buffer, bytes.data(), bytes.size());
+    buffer += bytes.size();
   }
 }
 
 uint32_t gather_crc32c(std::byte* buffer, const std::byte* pool, std::span<const Run> runs,
                        uint32_t crc) {
   const CrcKernel& kernel = crc_kernels().front();
-  uint64_t bytes = 0;
-  for (const Run& run : runs) bytes += run.bytes;
-  if (bytes < runs.size() * kShortRunBytes) {  // ending a checksum costs as much as such a run
-    gather(buffer, pool, runs);
-    return crc32c(buffer, bytes, crc);
-  }
+  uint64_t total = 0, rows = 0;
   for (const Run& run : runs) {
-    const Run& next = &run == &runs.back() ? run : (&run)[1];
-    crc = kernel.copy(crc, buffer, pool + run.offset, run.bytes, pool + next.offset);
-    buffer += run.bytes;
+    total += run.all_bytes();
+    rows += run.repeats + 1;
+  }
+  if (total < rows * kShortRunBytes) {  // ending a checksum costs as much as such a run
+    gather(buffer, pool, runs);
+    return crc32c(buffer, total, crc);
+  }
+  for (Source source(pool, runs); !source.empty();) {
+    const auto bytes = source.take();
+    const std::byte* const next = source.empty() ? bytes.data() : source.peek();
+    crc = kernel.copy(crc, buffer, bytes.data(), bytes.size(), next);
+    buffer += bytes.size();
   }
   return crc;
 }
@@ -105,22 +123,18 @@ void finish_stores() {
 #endif
 }
 
-void scatter(std::byte* to, std::span<const Run> to_runs, const std::byte* from,
-             std::span<const Run> from_runs, const StoreKernel& kernel) {
-  auto next_source = from_runs.begin();
-  Run source{};
-  for (Run target : to_runs) {
-    while (target.bytes > 0) {
-      if (source.bytes == 0) {
-        prefetch(from, {next_source, from_runs.end()});
-        source = *next_source++;
+void scatter(std::byte* to, std::span<const Run> runs, Source& from, const StoreKernel& kernel) {
+  Source source = from;  // a local one stays in registers across the stores
+  for (const Run& run : runs) {
+    for (uint32_t row = 0; row <= run.repeats; ++row) {
+      for (uint32_t done = 0; done < run.bytes;) {
+        const auto bytes = source.take(run.bytes - done);
+        store(to + run.row(row) + done, bytes.data(), bytes.size(), kernel);
+        done += bytes.size();
       }
-      const uint64_t bytes = std::min(target.bytes, source.bytes);
-      store(to + target.offset, from + source.offset, bytes, kernel);
-      target = {target.offset + bytes, target.bytes - bytes};
-      source = {source.offset + bytes, source.bytes - bytes};
     }
   }
+  from = source;
   finish_stores();
 }
 

@@ -7,10 +7,46 @@
 
 namespace kvxferd {
 
-// Contiguous bytes, as an offset from the start of a pool.
+// Contiguous bytes at an offset from the start of a pool, and as many again `repeats` times, each
+// `stride` after the one before. So one stands for a head's tokens in a whole block.
 struct Run {
+  static constexpr uint32_t kRepeatsMax = (1 << 12) - 1, kStrideMax = (1 << 20) - 1;
+
+  uint64_t all_bytes() const { return uint64_t{bytes} * (repeats + 1); }
+  uint64_t reach() const { return uint64_t{stride} * repeats + bytes; }
+  uint64_t row(uint32_t index) const { return offset + uint64_t{stride} * index; }
+
   uint64_t offset;
-  uint64_t bytes;
+  uint32_t bytes;
+  uint32_t repeats : 12 = 0;
+  uint32_t stride : 20 = 0;
+};
+
+// Reads the bytes of some runs in order. It refers to the runs, which must stay.
+class Source {
+ public:
+  Source() = default;
+  Source(const std::byte* pool, std::span<const Run> runs);
+
+  bool empty() const { return at_.run == end_; }
+  const std::byte* peek() const { return pool_ + at_.run->row(at_.row) + taken_; }
+  // The next contiguous bytes.
+  std::span<const std::byte> take(uint64_t bytes_max = UINT64_MAX);
+
+ private:
+  struct Place {
+    void advance() {
+      if (row++ == run->repeats) *this = {run + 1, 0};
+    }
+
+    const Run* run = nullptr;
+    uint32_t row = 0;
+  };
+
+  const std::byte* pool_ = nullptr;
+  const Run* end_ = nullptr;
+  Place at_, ahead_;
+  uint32_t taken_ = 0;  // of the row
 };
 
 struct StoreKernel {
@@ -33,9 +69,9 @@ void store(std::byte* to, const std::byte* from, size_t bytes,
            const StoreKernel& kernel = store_kernels().front());
 void finish_stores();
 
-// Pool to pool; both lists cover equally many bytes. The destination bypasses the cache, since this
-// core will not read it. The bytes are visible to other cores on return.
-void scatter(std::byte* to, std::span<const Run> to_runs, const std::byte* from,
-             std::span<const Run> from_runs, const StoreKernel& kernel = store_kernels().front());
+// Fills the runs with the source's next bytes. They bypass the cache, since this core will not read
+// them, and are visible to other cores on return.
+void scatter(std::byte* to, std::span<const Run> runs, Source& from,
+             const StoreKernel& kernel = store_kernels().front());
 
 }  // namespace kvxferd

@@ -5,11 +5,16 @@ namespace kvxferd {
 void Copier::save(uint64_t id, const std::shared_ptr<Outbound>& stream, Plan plan, Shelf shelf) {
   const Pool& pool = *resident_->pool;
   plan.check(pool);
-  bool fits = shelf.layers() == pool.layers() && shelf.planes() == pool.planes();
-  for (uint32_t i = 0; fits && i < pool.planes(); ++i) fits = plan.bytes(i) == shelf.bytes(i);
+  bool fits = shelf.layers() == pool.layers() && plan.layers() == pool.layers();
+  for (uint32_t layer = 0; fits && layer < pool.layers(); ++layer) {
+    const auto& courses = plan.courses(layer);
+    fits = shelf.strands(layer) == courses.size();
+    for (uint32_t i = 0; fits && i < courses.size(); ++i) {
+      fits = courses[i].bytes() == shelf.bytes(layer, i);
+    }
+  }
   if (!fits) throw std::invalid_argument("a save does not fit its place in the prefix pool");
-  const uint64_t bytes = shelf.bytes_per_layer() * shelf.layers();
-  auto save = std::make_shared<Save>(Save{std::move(shelf), bytes});
+  auto save = std::make_shared<Save>(Save{std::move(shelf), plan.bytes()});
   {
     std::lock_guard lock(resident_->hub->mutex);
     saves_[id] = std::move(save);
@@ -66,6 +71,9 @@ bool Copier::choose_load(int64_t& due_ns) {
   Hub& hub = *resident_->hub;
   std::unique_lock lock(hub.mutex);
   std::erase_if(loads_, [](auto& load) { return load->all_chosen() || load->stream().closed(); });
+  uint64_t wanted = 0;
+  for (const auto& load : loads_) wanted += load->next_bytes(resident_->keeper.gate.rules());
+  resident_->demand(Traffic::kLoad) = {wanted, wanted};
   if (loads_.empty()) return false;
   const int64_t now = now_ns();
   const uint64_t bytes_max = hub.load_rate.frame_bytes(kCopyBytesMax);
@@ -93,8 +101,7 @@ bool Copier::choose_load(int64_t& due_ns) {
                        .transfer = 0,
                        .attempt = 1,
                        .pieces = pending_.pieces,
-                       .source = shelf.data(),
-                       .source_runs = pending_.runs,
+                       .source = {shelf.data(), pending_.runs},
                        .sender_cell = nullptr};
   return true;
 }
@@ -116,8 +123,8 @@ bool Copier::save_turn() {
   }
   runs_.clear();
   for (const Piece& piece : draft_.kv.pieces) save->shelf.locate(piece, runs_);
-  const bool owned =
-      draft_.read([&] { scatter(save->shelf.data(), runs_, draft_.source, draft_.kv.runs); });
+  Source source(draft_.source, draft_.kv.runs);
+  const bool owned = draft_.read([&] { scatter(save->shelf.data(), runs_, source); });
 
   const int64_t now = now_ns();
   Wakeups wakeups;

@@ -3,11 +3,24 @@
 namespace kvxferd {
 
 Load::Load(std::shared_ptr<Inbound> stream, Shelf shelf, int64_t now)
-    : stream_(std::move(stream)),
-      shelf_(std::move(shelf)),
-      layer_bytes_(shelf_.bytes_per_layer()),
-      opened_ns_(now),
-      layers_(shelf_.layers()) {}
+    : stream_(std::move(stream)), shelf_(std::move(shelf)), opened_ns_(now) {
+  for (uint32_t layer = 0; layer < shelf_.layers(); ++layer)
+    layers_.push_back({shelf_.bytes(layer)});
+  skip_chosen();
+}
+
+uint64_t Load::next_bytes(const GateRules& rules) const {
+  const size_t end = std::max(layers_reached_, first_) + size_t{1} + rules.prefetch_layers;
+  uint64_t bytes = 0;
+  for (size_t layer = first_; layer < std::min(end, layers_.size()); ++layer) {
+    bytes += layers_[layer].bytes - layers_[layer].chosen;
+  }
+  return bytes;
+}
+
+void Load::skip_chosen() {
+  while (!all_chosen() && layers_[first_].chosen == layers_[first_].bytes) ++first_;
+}
 
 uint64_t Load::choose(Gatekeeper& keeper, uint64_t bytes_max, std::vector<Piece>& pieces,
                       int64_t now, int64_t& due_ns) {
@@ -17,12 +30,12 @@ uint64_t Load::choose(Gatekeeper& keeper, uint64_t bytes_max, std::vector<Piece>
   const uint64_t horizon = uint64_t{layers_reached_} + keeper.gate.rules().prefetch_layers;
   const uint64_t end = std::min<uint64_t>(std::max<uint64_t>(horizon, first_ + 1), layers_.size());
   for (uint32_t layer = first_; layer < end; ++layer) {
-    uint64_t bytes = std::min(layer_bytes_ - layers_[layer].chosen, bytes_max);
+    uint64_t bytes = std::min(layers_[layer].bytes - layers_[layer].chosen, bytes_max);
     if (bytes > 0 && gated) bytes = std::min(bytes, allowance(keeper, layer, now, due_ns));
     if (bytes == 0) continue;
     if (gated) keeper.gate.spend(bytes);
     cut(layer, bytes, pieces);
-    while (!all_chosen() && layers_[first_].chosen == layer_bytes_) ++first_;
+    skip_chosen();
     return bytes;
   }
   return 0;
@@ -30,11 +43,11 @@ uint64_t Load::choose(Gatekeeper& keeper, uint64_t bytes_max, std::vector<Piece>
 
 uint64_t Load::allowance(Gatekeeper& keeper, uint32_t index, int64_t now, int64_t& due_ns) {
   const Gate& gate = keeper.gate;
-  auto& [chosen, wait] = layers_[index];
+  auto& [bytes, chosen, wait] = layers_[index];
   const bool awaited = index < stream_->awaited_layers();
-  uint64_t target = layer_bytes_;
+  uint64_t target = bytes;
   if (!awaited && !gate.idle() && !wait.late) {
-    target = gate.rules().prefetch_bytes(index, layers_reached_, layer_bytes_);
+    target = gate.rules().prefetch_bytes(index, layers_reached_, bytes);
   }
   if (target <= chosen) {
     // Its turn has not come, and will not unless windows keep opening.
@@ -58,10 +71,10 @@ void Load::cut(uint32_t layer, uint64_t bytes, std::vector<Piece>& pieces) {
   pieces.clear();
   uint64_t from = layers_[layer].chosen;
   layers_[layer].chosen += bytes;
-  for (uint16_t plane = 0; bytes > 0; ++plane) {
-    const uint64_t skipped = std::min(from, shelf_.bytes(plane));
-    const uint32_t length = std::min(shelf_.bytes(plane) - skipped, bytes);
-    if (length > 0) pieces.push_back({static_cast<uint16_t>(layer), plane, length, skipped});
+  for (uint16_t strand = 0; bytes > 0; ++strand) {
+    const uint64_t skipped = std::min(from, shelf_.bytes(layer, strand));
+    const uint32_t length = std::min(shelf_.bytes(layer, strand) - skipped, bytes);
+    if (length > 0) pieces.push_back({static_cast<uint16_t>(layer), strand, length, skipped});
     from -= skipped;
     bytes -= length;
   }

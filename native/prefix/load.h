@@ -20,6 +20,9 @@ class Load {
   // Whether the engine is blocked on bytes that have yet to be chosen.
   bool awaited() const { return !all_chosen() && first_ < stream_->awaited_layers(); }
 
+  // About how much it would take in a window without a limit.
+  uint64_t next_bytes(const GateRules& rules) const;
+
   // Chooses up to `bytes_max` of one layer and returns how many. If the gate lets none pass, lowers
   // `due_ns` to when it may.
   uint64_t choose(Gatekeeper& keeper, uint64_t bytes_max, std::vector<Piece>& pieces, int64_t now,
@@ -27,16 +30,17 @@ class Load {
 
  private:
   struct Layer {
-    uint64_t chosen = 0;  // counted through its planes
-    Wait wait;
+    uint64_t bytes;
+    uint64_t chosen = 0;  // counted through its strands
+    Wait wait = {};
   };
 
   uint64_t allowance(Gatekeeper& keeper, uint32_t layer, int64_t now, int64_t& due_ns);
+  void skip_chosen();
   void cut(uint32_t layer, uint64_t bytes, std::vector<Piece>& pieces);
 
   const std::shared_ptr<Inbound> stream_;
   const Shelf shelf_;
-  const uint64_t layer_bytes_;
   const int64_t opened_ns_;
   std::vector<Layer> layers_;
   uint32_t first_ = 0;           // the layers before it are chosen whole

@@ -1,7 +1,7 @@
 // Where one save's or load's blocks lie in the prefix pool.
 //
-// An entry of the pool holds one block of the whole model: every layer, plane and head. A rank's
-// part of it is the same runs in each entry and each layer, and Python's planner gives them.
+// An entry of the pool holds one block of the whole model: every layer, strand and head. A rank's
+// part of it is the same in each entry and in each layer of a kind, and Python's planner gives it.
 #pragma once
 
 #include <memory>
@@ -14,29 +14,46 @@ namespace kvxferd {
 
 class Shelf {
  public:
-  // `entries` has, for each block, the runs of `memory` that make up its entry. `planes` has, for
-  // each plane, the runs of an entry that hold the rank's block of its first layer, in the rank's
-  // order. Each later one of its `layers` lies `layer_bytes` further on.
-  Shelf(std::shared_ptr<Mapping> memory, std::vector<std::vector<Run>> entries,
-        std::vector<std::vector<Run>> planes, uint32_t layers, uint64_t layer_bytes);
+  struct Extent {
+    uint64_t offset;
+    uint64_t bytes;
+  };
+  using Extents = std::vector<Extent>;
+  struct Layer {
+    uint64_t offset;  // in an entry
+    uint32_t kind;
+  };
+
+  // `entries` has, for each block, the parts of `memory` that make up its entry. `kinds` has, for
+  // each strand of such a layer, the parts of that layer which hold the rank's block, in its order.
+  Shelf(std::shared_ptr<Mapping> memory, std::vector<Extents> entries, std::vector<Layer> layers,
+        const std::vector<std::vector<Extents>>& kinds);
 
   std::byte* data() const { return memory_->data(); }
-  uint32_t layers() const { return layers_; }
-  uint32_t planes() const { return planes_.size(); }
-  // The length of a plane's stream.
-  uint64_t bytes(uint32_t plane) const { return block_bytes_[plane] * entries_.size(); }
-  uint64_t bytes_per_layer() const;
+  uint32_t layers() const { return layers_.size(); }
+  uint32_t strands(uint32_t layer) const { return kind_of(layer).size(); }
+  // The length of a strand's stream, and of all of a layer's.
+  uint64_t bytes(uint32_t layer, uint32_t strand) const {
+    return kind_of(layer)[strand].block_bytes * entries_.size();
+  }
+  uint64_t bytes(uint32_t layer) const;
 
   // Appends the runs of the pool that hold this piece.
   void locate(const Piece& piece, std::vector<Run>& out) const;
 
  private:
+  struct Strand {
+    Extents extents;
+    uint64_t block_bytes = 0;
+    uint64_t reach = 0;
+  };
+
+  const std::vector<Strand>& kind_of(uint32_t layer) const { return kinds_[layers_[layer].kind]; }
+
   std::shared_ptr<Mapping> memory_;
-  std::vector<std::vector<Run>> entries_;
-  std::vector<std::vector<Run>> planes_;
-  std::vector<uint64_t> block_bytes_;  // per plane
-  uint32_t layers_;
-  uint64_t layer_bytes_;
+  std::vector<Extents> entries_;
+  std::vector<Layer> layers_;
+  std::vector<std::vector<Strand>> kinds_;
 };
 
 }  // namespace kvxferd

@@ -4,12 +4,18 @@
 #include <memory>
 #include <optional>
 
+#include "dp/crew.h"
+#include "dp/demand.h"
 #include "gate/gatekeeper.h"
 #include "staging/gathers.h"
 #include "staging/scatters.h"
 #include "transfer/plan.h"
 
 namespace kvxferd {
+
+struct MovedBytes {
+  uint64_t sent = 0, received = 0, saved = 0, loaded = 0;
+};
 
 struct Resident {
   // With a ring, the rank is staged and its pool has no mapping.
@@ -34,6 +40,12 @@ struct Resident {
   const std::shared_ptr<Pulse> pulse;
 
   // These need the hub's lock.
+  Demand& demand(Traffic traffic) { return demands[static_cast<size_t>(traffic)]; }
+  const Demand& demand(Traffic traffic) const { return demands[static_cast<size_t>(traffic)]; }
+
+  Berth berth;
+  std::array<Demand, kTrafficKinds> demands{};
+  MovedBytes moved;
   Gatekeeper keeper;
   std::optional<Gathers> gathers;
   std::optional<Scatters> scatters;

@@ -22,13 +22,51 @@ void Scheduler::close() {
   std::lock_guard lock(resident_->hub->mutex);
   copier_->clear();
   resident_->keeper.clear();
-  if (resident_->gathers) resident_->gathers->clear();
+  if (resident_->gathers) {
+    resident_->gathers->collect(now_ns(), wakeups);  // gives back what it can of the commons
+    resident_->gathers->clear();
+  }
+  if (crew_) std::exchange(crew_, nullptr)->leave(*resident_);
   if (resident_->scatters) resident_->scatters->clear(wakeups);
 }
 
 void Scheduler::seat(uint32_t seat, uint32_t seats) {
   std::lock_guard lock(resident_->hub->mutex);
   resident_->keeper.gate.seat(seat, seats);
+}
+
+void Scheduler::join(std::shared_ptr<Crew> crew, Berth berth) {
+  Resident& resident = *resident_;
+  std::lock_guard lock(resident.hub->mutex);
+  crew_ = std::move(crew);
+  resident.berth = berth;
+  resident.keeper.budget = [crew = crew_, &resident] { return crew->window(resident).limit; };
+  if (resident.gathers) {
+    resident.gathers->budget = [crew = crew_, &resident] { return crew->staging(resident).limit; };
+  }
+  crew_->join(resident);
+}
+
+void Scheduler::use_commons(uint32_t loan) {
+  std::lock_guard lock(resident_->hub->mutex);
+  if (!crew_ || !resident_->gathers) throw std::invalid_argument("this rank was lent no commons");
+  resident_->gathers->slots.use_commons(crew_->commons, loan);
+}
+
+Standing Scheduler::standing() const {
+  Resident& resident = *resident_;
+  std::lock_guard lock(resident.hub->mutex);
+  Gatekeeper& keeper = resident.keeper;
+  keeper.refresh();
+  const auto granted = [](Allowance allowance) {
+    return std::min(allowance.need, allowance.limit);
+  };
+  return {keeper.counts(),
+          !keeper.gate.idle(),
+          crew_ ? granted(crew_->window(resident)) : keeper.gate.rules().window_bytes,
+          crew_ ? granted(crew_->staging(resident)) : 0,
+          resident.demand(Traffic::kSend).waiting + resident.demand(Traffic::kSave).waiting,
+          resident.moved};
 }
 
 void Scheduler::watch(uint64_t mark) {

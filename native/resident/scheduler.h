@@ -13,6 +13,16 @@
 
 namespace kvxferd {
 
+// A rank's latest step, its budgets now, and its bytes so far.
+struct Standing {
+  StepCounts counts;
+  bool in_step;
+  uint64_t window_bytes;  // 0 also where windows have no limit
+  uint64_t staging_bytes;
+  uint64_t waiting_bytes;  // written, and not yet on their way
+  MovedBytes moved;
+};
+
 class Scheduler {
  public:
   explicit Scheduler(std::shared_ptr<Resident> resident);
@@ -24,6 +34,10 @@ class Scheduler {
 
   Copier& copier() { return *copier_; }
   void seat(uint32_t seat, uint32_t seats);
+  void join(std::shared_ptr<Crew> crew, Berth berth);
+  // The rank's mover has pinned its crew's commons.
+  void use_commons(uint32_t loan);
+  Standing standing() const;
   // Asks for one kPassed event, when the device has passed this mark.
   void watch(uint64_t mark);
 
@@ -39,6 +53,7 @@ class Scheduler {
 
   const std::shared_ptr<Resident> resident_;
   const std::shared_ptr<Copier> copier_;
+  std::shared_ptr<Crew> crew_;
   uint64_t watched_mark_ = 0;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

@@ -14,29 +14,30 @@ Gathers::Gathers(Hub& hub, uint64_t resident, std::shared_ptr<Ring> ring,
     : slots(std::move(ring), Direction::kToHost),
       hub_(hub),
       resident_(resident),
-      thread_(std::move(thread)),
-      by_slot_(slots.count()) {}
+      thread_(std::move(thread)) {}
 
 void Gathers::request(std::shared_ptr<Outbound> stream, const std::shared_ptr<Outlet>& outlet,
                       int64_t now, Wakeups& wakeups) {
-  customers_[outlet].streams.push_back(std::move(stream));
+  const uint64_t length = stream->queue_length();
+  customers_[outlet].streams.push(std::move(stream), length);
   serve(now, wakeups);
 }
 
 void Gathers::release(Fetch& fetch, int64_t now, Wakeups& wakeups) {
   if (const auto found = customers_.find(fetch.outlet); found != customers_.end()) {
-    if (--found->second.owed == 0 && found->second.streams.empty()) customers_.erase(found);
+    found->second.owed -= !fetch.borrowed;
+    if (found->second.idle()) customers_.erase(found);
   }
   if (const auto slot = std::exchange(fetch.slot, std::nullopt)) {
     slots.give_back(*slot);
-    by_slot_[*slot].reset();
+    by_slot_.erase(*slot);
   }
   serve(now, wakeups);
 }
 
 int64_t Gathers::collect(int64_t now, Wakeups& wakeups) {
   while (const auto slot = slots.next_done(now)) {
-    const std::shared_ptr<Fetch> fetch = by_slot_[*slot];
+    const std::shared_ptr<Fetch> fetch = by_slot_.at(*slot);
     const Order& order = slots.order(*slot);
     hub_.trace.add(SpanKind::kToHost, resident_, fetch->kv.pieces, order.started_ns,
                    order.finished_ns);
@@ -50,57 +51,68 @@ int64_t Gathers::collect(int64_t now, Wakeups& wakeups) {
   return due;
 }
 
-// Of those that may have another frame, the one that was served longest ago.
-Gathers::Customers::iterator Gathers::next_customer() {
+// Of those that may have another of the ring's slots, or of any, the one that was served longest
+// ago.
+Gathers::Customers::iterator Gathers::next_customer(bool any) {
   auto best = customers_.end();
   for (auto it = customers_.begin(); it != customers_.end(); ++it) {
-    if (it->second.streams.empty() || it->second.owed >= slots.depth()) continue;
+    if (it->second.streams.empty() || (!any && it->second.owed >= slots.depth())) continue;
     if (best == customers_.end() || it->second.served_at < best->second.served_at) best = it;
   }
   return best;
 }
 
 void Gathers::serve(int64_t now, Wakeups& wakeups) {
-  for (auto found = next_customer(); found != customers_.end(); found = next_customer()) {
-    if (!slots.any_free()) {
-      if (std::exchange(short_of_slots_, true)) return;
-      ++hub_.stats.ring_waits[0];
-      return wakeups.add(thread_);
-    }
-    auto& [outlet, customer] = *found;
-    const auto stream = std::move(customer.streams.front());
-    customer.streams.pop_front();
-    customer.served_at = ++turn_;
-    const auto fetch = std::make_shared<Fetch>();
-    const uint64_t bytes_max = std::min<uint64_t>(slots.bytes_each(), outlet->frame_bytes_max());
-    if (stream->next_to_fetch(fetch->kv, bytes_max, now, wakeups))
-      customer.streams.push_back(stream);
-    if (fetch->kv.bytes == 0) {
-      if (customer.owed == 0 && customer.streams.empty()) customers_.erase(found);
-      continue;
-    }
-    fetch->outlet = outlet;
-    fetch->stream = stream;
-    fetch->slot = slots.take();
-    by_slot_[*fetch->slot] = fetch;
-    ++customer.owed;
-    slots.post(*fetch->slot, stream->cell(), stream->ticket(), fetch->kv.runs, now, wakeups);
+  auto next = next_customer(false);
+  for (; next != customers_.end() && slots.any_free(); next = next_customer(false)) {
+    fetch(next, slots.take(), now, wakeups);
   }
-  short_of_slots_ = false;
+  if (const bool short_now = next != customers_.end();
+      !std::exchange(short_of_slots_, short_now) && short_now) {
+    ++hub_.stats.ring_waits[0];
+    wakeups.add(thread_);
+  }
+  while (slots.can_borrow() && (next = next_customer(true)) != customers_.end() && may_borrow()) {
+    fetch(next, slots.borrow(), now, wakeups);
+  }
+}
+
+void Gathers::fetch(Customers::iterator found, uint32_t slot, int64_t now, Wakeups& wakeups) {
+  auto& [outlet, customer] = *found;
+  const auto stream = customer.streams.pop();
+  customer.served_at = ++turn_;
+  const auto fetch = std::make_shared<Fetch>();
+  Capacity capacity = slots.capacity(slot);
+  capacity.bytes = std::min(capacity.bytes, outlet->frame_bytes_max());
+  if (stream->next_to_fetch(fetch->kv, capacity, now, wakeups)) {
+    customer.streams.push(stream, stream->queue_length());
+  }
+  if (fetch->kv.bytes == 0) {
+    if (customer.idle()) customers_.erase(found);
+    return slots.give_back(slot);
+  }
+  fetch->outlet = outlet;
+  fetch->stream = stream;
+  fetch->slot = slot;
+  fetch->borrowed = Slots::is_borrowed(slot);
+  by_slot_[slot] = fetch;
+  customer.owed += !fetch->borrowed;
+  slots.post(slot, stream->cell(), stream->ticket(), fetch->kv.runs, now, wakeups);
 }
 
 // The frames stay owed, so their outlet gets no other slot until it has come for them.
 int64_t Gathers::take_back(int64_t now) {
   int64_t due = kNever;
-  for (std::shared_ptr<Fetch>& fetch : by_slot_) {
-    if (!fetch || fetch->lying_since_ns == 0) continue;
-    if (const int64_t stale_at = fetch->lying_since_ns + kLyingNsMax; now < stale_at) {
+  std::erase_if(by_slot_, [&](const auto& entry) {
+    Fetch& fetch = *entry.second;
+    if (fetch.lying_since_ns == 0 || fetch.borrowed) return false;
+    if (const int64_t stale_at = fetch.lying_since_ns + kLyingNsMax; now < stale_at) {
       due = std::min(due, stale_at);
-    } else {
-      slots.give_back(*std::exchange(fetch->slot, std::nullopt));
-      fetch.reset();
+      return false;
     }
-  }
+    slots.give_back(*std::exchange(fetch.slot, std::nullopt));
+    return true;
+  });
   return due;
 }
 

@@ -3,10 +3,11 @@
 // A slot holds one frame of final bytes, and waits only for its outlet, never for another frame or
 // layer. So interleaved requests cannot deadlock. An outlet may be owed only a few frames, and when
 // slots run out, those that a slow outlet has left lying are taken back and fetched again later.
-// So it delays only itself. Everything here needs the hub's lock.
+// So it delays only itself. Beyond those few, frames go into slots borrowed from the commons, as
+// far as the rank's budget allows. Everything here needs the hub's lock.
 #pragma once
 
-#include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -15,6 +16,7 @@
 #include "transfer/hub.h"
 #include "transfer/outlet.h"
 #include "transfer/plan.h"
+#include "transfer/turns.h"
 
 namespace kvxferd {
 
@@ -24,7 +26,8 @@ struct Fetch {
   std::shared_ptr<Outlet> outlet;
   std::weak_ptr<Outbound> stream;
   std::optional<uint32_t> slot;  // none once it has been taken back
-  int64_t lying_since_ns = 0;    // 0 while the mover or the outlet works on it
+  bool borrowed = false;
+  int64_t lying_since_ns = 0;  // 0 while the mover or the outlet works on it
 };
 
 class Gathers {
@@ -44,16 +47,21 @@ class Gathers {
   }
 
   Slots slots;
+  std::function<uint64_t()> budget;  // of the commons
 
  private:
   struct Customer {
-    std::deque<std::shared_ptr<Outbound>> streams;
-    uint32_t owed = 0;  // fetches that it has not released
+    bool idle() const { return owed == 0 && streams.empty(); }
+
+    Turns<std::shared_ptr<Outbound>> streams;
+    uint32_t owed = 0;  // fetches in the ring's own slots that it has not released
     uint64_t served_at = 0;
   };
   using Customers = std::map<std::shared_ptr<Outlet>, Customer>;
 
-  Customers::iterator next_customer();
+  Customers::iterator next_customer(bool any);
+  bool may_borrow() const { return slots.borrowed_bytes() < budget(); }
+  void fetch(Customers::iterator customer, uint32_t slot, int64_t now, Wakeups& wakeups);
   void serve(int64_t now, Wakeups& wakeups);
   int64_t take_back(int64_t now);
 
@@ -61,7 +69,7 @@ class Gathers {
   const uint64_t resident_;
   const std::shared_ptr<Sleeper> thread_;  // which calls collect()
   Customers customers_;
-  std::vector<std::shared_ptr<Fetch>> by_slot_;
+  std::map<uint32_t, std::shared_ptr<Fetch>> by_slot_;
   uint64_t turn_ = 0;
   bool short_of_slots_ = false;
 };

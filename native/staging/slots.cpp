@@ -38,9 +38,36 @@ uint32_t Slots::take() {
   return slot;
 }
 
+void Slots::give_back(uint32_t slot) {
+  if (!is_borrowed(slot)) return free_.push_back(slot);
+  commons_->free.push_back(index(slot));
+  borrowed_bytes_ -= commons_->ring->slot_bytes();
+}
+
+void Slots::use_commons(std::shared_ptr<Commons> commons, uint32_t loan) {
+  if (!commons || commons_ || loan == 0 || loan > UINT16_MAX) {
+    throw std::invalid_argument("there is no such loan");
+  }
+  commons_ = std::move(commons);
+  loan_ = loan;
+}
+
+// The queue keeps room for an order in each of the ring's own slots.
+bool Slots::can_borrow() const {
+  return adopted_ && commons_ && !commons_->free.empty() &&
+         borrowed_bytes_ / commons_->ring->slot_bytes() + count() < Ring::kSlotsMax;
+}
+
+uint32_t Slots::borrow() {
+  const uint32_t slot = commons_->free.back();
+  commons_->free.pop_back();
+  borrowed_bytes_ += commons_->ring->slot_bytes();
+  return loan_ << Ring::kLoanShift | slot;
+}
+
 void Slots::post(uint32_t slot, uint32_t cell, uint64_t ticket, std::span<const Run> runs,
                  int64_t now, Wakeups& wakeups) {
-  Order& order = ring_->order(direction_, slot);
+  Order& order = this->order(slot);
   order.ticket = ticket;
   order.cell = cell;
   order.run_count = runs.size();

@@ -6,7 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "base/ring.h"
+#include "staging/commons.h"
+#include "transfer/plan.h"
 
 namespace kvxferd {
 
@@ -19,13 +20,24 @@ class Slots {
   uint32_t used() const { return adopted_ ? count() - free_.size() : 0; }
   // How many slots keep one consumer busy.
   uint32_t depth() const { return count() / 4; }
-  std::byte* data(uint32_t slot) const { return ring_->slot(direction_, slot); }
-  const Order& order(uint32_t slot) const { return ring_->order(direction_, slot); }
+  // These three also take a borrowed slot.
+  std::byte* data(uint32_t slot) const { return ring_of(slot).slot(direction_, index(slot)); }
+  Order& order(uint32_t slot) const { return ring_of(slot).order(direction_, index(slot)); }
+  Capacity capacity(uint32_t slot) const {
+    return {ring_of(slot).slot_bytes(), Order::kRunsMax, ring_->takes_repeats()};
+  }
 
   bool any_free();
   // The slot given back last: it is in the cache.
   uint32_t take();
-  void give_back(uint32_t slot) { free_.push_back(slot); }
+  void give_back(uint32_t slot);
+
+  // The mover has pinned the commons, and knows them by this number.
+  void use_commons(std::shared_ptr<Commons> commons, uint32_t loan);
+  bool can_borrow() const;
+  uint32_t borrow();
+  static bool is_borrowed(uint32_t slot) { return slot >> Ring::kLoanShift != 0; }
+  uint64_t borrowed_bytes() const { return borrowed_bytes_; }
 
   void post(uint32_t slot, uint32_t cell, uint64_t ticket, std::span<const Run> runs, int64_t now,
             Wakeups& wakeups);
@@ -35,6 +47,9 @@ class Slots {
   int64_t silence_ns(int64_t now) const;
 
  private:
+  static uint32_t index(uint32_t slot) { return slot & ((1 << Ring::kLoanShift) - 1); }
+  const Ring& ring_of(uint32_t slot) const { return is_borrowed(slot) ? *commons_->ring : *ring_; }
+
   const std::shared_ptr<Ring> ring_;
   const Direction direction_;
   Ring::Queue& queue_;
@@ -45,6 +60,9 @@ class Slots {
   std::vector<uint32_t> free_;
   std::deque<uint32_t> pending_;
   int64_t moved_ns_;
+  std::shared_ptr<Commons> commons_;
+  uint32_t loan_ = 0;
+  uint64_t borrowed_bytes_ = 0;
 };
 
 }  // namespace kvxferd

@@ -25,6 +25,11 @@ inline Fd sealed(size_t bytes) {
   return fd;
 }
 
+inline Plan plan_of(Span span, uint32_t first_layer = 0, uint32_t layers = kLayers) {
+  const Course course(kTokens, 16, {span});
+  return Plan(first_layer, std::vector<uint16_t>(layers), {{course, course}});
+}
+
 struct Side {
   explicit Side(unsigned seed, bool staged = false, GateRules rules = {}) : table(kBlocks) {
     std::vector<std::vector<Site>> sites;
@@ -32,7 +37,7 @@ struct Side {
       sites.push_back(
           {{2 * layer * kPlaneBytes, kBlockBytes}, {(2 * layer + 1) * kPlaneBytes, kBlockBytes}});
     }
-    pool = std::make_shared<Pool>(pool_fd.get(), board, kBlocks, sites);
+    pool = std::make_shared<Pool>(pool_fd.get(), board, std::vector{kBlocks}, sites);
     auto seen = pool;
     if (staged) {
       // Both ends use one mapping of the ring, so that ThreadSanitizer sees their handshake.
@@ -40,7 +45,7 @@ struct Side {
       const auto address = reinterpret_cast<uintptr_t>(pool->mapping().data());
       const Tensors all({{0, address, 1, {{2 * kLayers * kPlaneBytes, 1}}}});
       mover.emplace(open_cpu(), board, pulse, ring, all);
-      seen = std::make_shared<Pool>(std::nullopt, board, kBlocks, sites);
+      seen = std::make_shared<Pool>(std::nullopt, board, std::vector{kBlocks}, sites);
     }
     resident = std::make_shared<Resident>(hub, 1, seen, pulse, rules, ring);
     scheduler.emplace(resident);
@@ -67,6 +72,7 @@ struct Side {
     }
   }
 
+  BlockTables tables() const { return {table}; }
   std::byte* block(uint32_t plane, uint32_t index) const {
     return pool->mapping().data() + plane * kPlaneBytes + table[index] * kBlockBytes;
   }
@@ -119,14 +125,14 @@ struct Pair {
 
   std::shared_ptr<Inbound> receive(uint64_t id) {
     far.board->cell(0).open(id);
-    auto stream = std::make_shared<Inbound>(far.resident, id, 0, id, far.table, plan);
+    auto stream = std::make_shared<Inbound>(far.resident, id, 0, id, far.tables(), plan);
     stream->listen(far.link);
     return stream;
   }
   std::shared_ptr<Outbound> send(uint64_t id, uint32_t written) {
     near.board->cell(0).open(++ticket);
-    auto stream =
-        std::make_shared<Outbound>(near.resident, Traffic::kSend, 0, ticket, near.table, written);
+    auto stream = std::make_shared<Outbound>(near.resident, Traffic::kSend, 0, ticket,
+                                             near.tables(), written);
     stream->start(near.link, id, near.ring ? 0 : kShare, plan);
     return stream;
   }
@@ -141,8 +147,7 @@ struct Pair {
   }
 
   Side near, far;
-  const std::vector<Span> spans = {{0, kBlocks, 0, kBlockBytes, 1, 0}};
-  const Plan plan{kTokens, 16, {spans, spans}};
+  const Plan plan = plan_of({0, kBlocks, 0, kBlockBytes, 1, 0});
   uint64_t ticket = 0;
 };
 

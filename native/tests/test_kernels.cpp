@@ -25,17 +25,28 @@ uint32_t crc_bit_by_bit(const std::byte* data, size_t bytes) {
   return ~state;
 }
 
-// Runs of random lengths that cover `bytes`, with random gaps between them.
+// Runs of random lengths and repeats that cover `bytes`, with random gaps between them.
 std::vector<Run> random_runs(uint64_t bytes, std::mt19937& random) {
   std::vector<Run> runs;
-  for (uint64_t at = 0; bytes > 0; bytes -= runs.back().bytes) {
-    const uint64_t length = std::min<uint64_t>(bytes, 1 + random() % 700);
-    at += random() % (length + 1);
-    runs.push_back({at, length});
-    at += length;
+  for (uint64_t at = 0; bytes > 0; bytes -= runs.back().all_bytes()) {
+    const uint32_t length = std::min<uint64_t>(bytes, 1 + random() % (random() % 4 ? 100 : 5000));
+    const uint32_t repeats = random() % 2 * (random() % std::min<uint64_t>(bytes / length, 20));
+    const uint32_t gap = random() % (length + 1);
+    runs.push_back({at + gap, length, repeats, length + gap});
+    at += gap + runs.back().reach();
   }
   std::ranges::shuffle(runs, random);
   return runs;
+}
+
+std::vector<uint64_t> offsets_of(const std::vector<Run>& runs) {
+  std::vector<uint64_t> offsets;
+  for (const Run& run : runs) {
+    for (uint64_t i = 0; i < run.all_bytes(); ++i) {
+      offsets.push_back(run.offset + i / run.bytes * run.stride + i % run.bytes);
+    }
+  }
+  return offsets;
 }
 
 }  // namespace
@@ -66,17 +77,13 @@ TEST(every_crc_kernel_equals_the_definition_at_any_length_alignment_and_split) {
 TEST(gather_and_every_scatter_kernel_equal_a_copy_byte_by_byte) {
   std::mt19937 random(2);
   for (int round = 0; round < 200; ++round) {
-    const size_t bytes = 1 + random() % 5000;
+    const size_t bytes = 1 + random() % 12000;
     const auto source = noise(2 * bytes, random), before = noise(2 * bytes, random);
     const auto from = random_runs(bytes, random), to = random_runs(bytes, random);
     std::vector<std::byte> stream, expected = before, gathered(bytes);
-    for (const Run& run : from) {
-      for (uint64_t i = 0; i < run.bytes; ++i) stream.push_back(source[run.offset + i]);
-    }
+    for (const uint64_t offset : offsets_of(from)) stream.push_back(source[offset]);
     auto next = stream.begin();
-    for (const Run& run : to) {
-      for (uint64_t i = 0; i < run.bytes; ++i) expected[run.offset + i] = *next++;
-    }
+    for (const uint64_t offset : offsets_of(to)) expected[offset] = *next++;
     gather(gathered.data(), source.data(), from);
     CHECK(gathered == stream);
     gathered.assign(bytes, {});
@@ -85,8 +92,11 @@ TEST(gather_and_every_scatter_kernel_equal_a_copy_byte_by_byte) {
     CHECK(gathered == stream);
     for (const StoreKernel& kernel : store_kernels()) {
       auto target = before;
-      scatter(target.data(), to, source.data(), from, kernel);
-      CHECK(target == expected);
+      Source reader(source.data(), from);
+      const size_t split = random() % to.size();
+      scatter(target.data(), std::span(to).first(split), reader, kernel);
+      scatter(target.data(), std::span(to).subspan(split), reader, kernel);
+      CHECK(target == expected && reader.empty());
     }
   }
 }

@@ -9,14 +9,16 @@ constexpr uint64_t kLayerBytes = 2 * kBlockBytes, kEntryBytes = kLayers * kLayer
 // Each entry is in two runs, far apart, and each of its planes is stored back half first.
 Shelf scattered_shelf(const std::shared_ptr<Mapping>& memory) {
   constexpr uint64_t kCut = 3 * 4096, kHalf = kBlockBytes / 2;
-  std::vector<std::vector<Run>> entries;
+  std::vector<Shelf::Extents> entries;
   for (uint64_t i = 0; i < kBlocks; ++i) {
     entries.push_back(
         {{i * kEntryBytes, kCut}, {(kBlocks - 1 - i) * kEntryBytes + kCut, kEntryBytes - kCut}});
   }
-  return Shelf(memory, entries,
-               {{{kHalf, kHalf}, {0, kHalf}}, {{3 * kHalf, kHalf}, {2 * kHalf, kHalf}}}, kLayers,
-               kLayerBytes);
+  std::vector<Shelf::Layer> layers;
+  for (uint32_t layer = 0; layer < kLayers; ++layer) layers.push_back({layer * kLayerBytes, 0});
+  const Shelf::Extents k = {{kHalf, kHalf}, {0, kHalf}},
+                       v = {{3 * kHalf, kHalf}, {2 * kHalf, kHalf}};
+  return Shelf(memory, entries, layers, {{k, v}});
 }
 
 struct PooledPair : Pair {
@@ -24,8 +26,8 @@ struct PooledPair : Pair {
 
   std::shared_ptr<Outbound> save(Side& side, uint64_t id) {
     side.board->cell(0).open(++ticket);
-    auto stream =
-        std::make_shared<Outbound>(side.resident, Traffic::kSave, 0, ticket, side.table, kTokens);
+    auto stream = std::make_shared<Outbound>(side.resident, Traffic::kSave, 0, ticket,
+                                             side.tables(), kTokens);
     side.scheduler->copier().save(id, stream, plan, scattered_shelf(memory));
     return stream;
   }
@@ -39,7 +41,7 @@ struct PooledPair : Pair {
   }
   std::shared_ptr<Inbound> open_load(Side& side, uint32_t cell) {
     side.board->cell(cell).open(++ticket);
-    return std::make_shared<Inbound>(side.resident, ticket, cell, ticket, side.table, plan);
+    return std::make_shared<Inbound>(side.resident, ticket, cell, ticket, side.tables(), plan);
   }
 
   std::shared_ptr<Mapping> memory =
@@ -98,7 +100,7 @@ TEST(a_send_reads_each_layer_only_after_the_load_that_fills_it) {
     const auto into = pair.receive(1);
     pair.near.board->cell(0).open(++pair.ticket);
     const auto out = std::make_shared<Outbound>(pair.near.resident, Traffic::kSend, 0, pair.ticket,
-                                                pair.near.table, kTokens);
+                                                pair.near.tables(), kTokens);
     load->precede(out);
     out->start(pair.near.link, 1, setup.near_staged ? 0 : kShare, pair.plan);
     usleep(5'000);

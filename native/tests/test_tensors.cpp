@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "check.h"
 #include "engine/tensors.h"
@@ -48,11 +49,20 @@ TEST(copies_reach_the_bytes_that_a_walk_over_every_element_does) {
       all.push_back(random_tensor(random, expected.size()));
       append_addresses(all.back(), 0, all.back().address, expected);
     }
-    const uint64_t from = random() % expected.size(),
-                   bytes = 1 + random() % (expected.size() - from);
-    std::vector<std::byte> host(bytes);
+    // Half of the time in whole rows of the first tensor, as a head's tokens are.
+    const uint32_t unit = round % 2 ? all[0].item_bytes * all[0].axes[3].size : 1;
+    const uint32_t units = expected.size() / unit, from = random() % units;
+    const uint32_t length = 1 + random() % (round % 3 ? 1 : units - from);
+    const uint32_t stride = length + random() % 4;
+    const uint32_t repeats = random() % (1 + (units - from - length) / stride);
+    const Run run{from * unit, length * unit, repeats, stride * unit};
+    std::vector<uintptr_t> wanted;
+    for (uint64_t i = 0; i < run.all_bytes(); ++i) {
+      wanted.push_back(expected[run.offset + i / run.bytes * run.stride + i % run.bytes]);
+    }
+    std::vector<std::byte> host(run.all_bytes());
     std::vector<Copy> copies;
-    Tensors(all).locate({from, bytes}, host.data(), copies);
+    Tensors(all).locate(run, host.data(), copies);
     std::vector<uintptr_t> found;
     for (const Copy& copy : copies) {
       CHECK(copy.host == host.data() + found.size() && (copy.rows == 1 || copy.pitch > copy.bytes));
@@ -60,7 +70,18 @@ TEST(copies_reach_the_bytes_that_a_walk_over_every_element_does) {
         found.push_back(copy.device + at / copy.bytes * copy.pitch + at % copy.bytes);
       }
     }
-    CHECK(std::ranges::equal(found, std::span(expected).subspan(from, bytes)));
+    CHECK(found == wanted);
+  }
+}
+
+TEST(one_head_of_a_blocks_tokens_is_one_copy_also_in_a_view) {
+  for (const int64_t pitch : {256, 512}) {
+    const Tensors tensors(
+        {{0, kBase, 2, {{4, 128 * pitch}, {16, 8 * pitch}, {8, pitch}, {128, 2}}}});
+    std::vector<std::byte> host(4096);
+    std::vector<Copy> copies;
+    tensors.locate({3 * 256, 256, 15, 2048}, host.data(), copies);
+    CHECK(copies.size() == 1 && copies[0].rows == 16 && std::cmp_equal(copies[0].pitch, 8 * pitch));
   }
 }
 

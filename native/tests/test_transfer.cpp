@@ -90,10 +90,10 @@ TEST(branches_fill_the_parts_of_one_receive) {
       const auto into = pair.receive(id);
       pair.near.board->cell(0).open(++pair.ticket);
       const auto out = std::make_shared<Outbound>(pair.near.resident, Traffic::kSend, 0,
-                                                  pair.ticket, pair.near.table, 0);
+                                                  pair.ticket, pair.near.tables(), 0);
       for (uint32_t part = 0; part < 4; ++part) {
-        const std::vector<Span> spans = {{0, kBlocks, part % 2 * 256, 256, 4, 512, 4, 2048}};
-        const Plan plan(kTokens, 16, {spans, spans}, part / 2 * 3, part / 2 ? 1 : 3);
+        const Span span{0, kBlocks, part % 2 * 256, 256, 4, 512, 4, 2048};
+        const Plan plan = plan_of(span, part / 2 * 3, part / 2 ? 1 : 3);
         CHECK(into->add_part(pair.far.link, id + 1 + part, plan));
         (part ? out->branch() : out)
             ->start(pair.near.link, id + 1 + part, setup.near_staged ? 0 : kShare, plan);
@@ -171,9 +171,9 @@ TEST(memory_that_could_shrink_and_plans_that_leave_their_blocks_are_refused) {
     return false;
   };
   Side side(1);
-  const std::vector<Span> wide = {{0, 1, 1, kBlockBytes, 1, 0}};
   CHECK(refused([] { Mapping(Fd(memfd_create("test", 0), "memfd_create").get(), Access::kRead); }));
-  CHECK(refused([&] { Plan(1, 16, {wide, wide}).check(*side.pool); }));
-  CHECK(refused([&] { side.pool->check({kBlocks}); }));
-  CHECK(refused([&] { Pool(side.pool_fd.get(), side.board, 9 * kBlocks, {{{0, kBlockBytes}}}); }));
+  CHECK(refused([&] { plan_of({0, 1, 1, kBlockBytes, 1, 0}).check(*side.pool); }));
+  CHECK(refused([&] { side.pool->check({{kBlocks}}); }));
+  CHECK(
+      refused([&] { Pool(side.pool_fd.get(), side.board, {9 * kBlocks}, {{{0, kBlockBytes}}}); }));
 }

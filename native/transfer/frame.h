@@ -17,10 +17,10 @@ inline constexpr uint32_t kPayloadBytesMax = 512 << 10;
 inline constexpr uint32_t kRunsMax = 4096;
 inline constexpr uint32_t kReferencedBytesMax = 2 << 20;
 
-// Bytes [offset, offset + bytes) of the stream of one plane of one layer.
+// Bytes [offset, offset + bytes) of the stream of one strand of one layer.
 struct Piece {
   uint16_t layer;
-  uint16_t plane;
+  uint16_t strand;
   uint32_t bytes;
   uint64_t offset;
 };

@@ -71,14 +71,14 @@ class RateLimit {
  public:
   explicit RateLimit(uint64_t bytes_per_second) : rate_(bytes_per_second) {}
 
-  // Keeps a frame near 5 ms of the link, so that transfers take turns on a slow one too.
+  // Keeps a frame near 0.5 ms of the link: a short transfer waits for those that have their turn.
   uint64_t frame_bytes(uint64_t wanted) const {
-    return rate_ == 0 ? wanted : std::min(wanted, std::max<uint64_t>(rate_ / 200 & ~4095, 4096));
+    return rate_ == 0 ? wanted : std::min(wanted, std::max<uint64_t>(rate_ / 2000 & ~4095, 4096));
   }
-  // Returns the time at which these bytes may go.
-  int64_t reserve(uint64_t bytes, int64_t now) {
+  // Returns the time at which these bytes may go. The caller has had bytes to give `since` then.
+  int64_t reserve(uint64_t bytes, int64_t now, int64_t since = 0) {
     if (rate_ == 0) return now;
-    free_at_ns_ = std::max(free_at_ns_, now - kCreditNs) + bytes * 1'000'000'000 / rate_;
+    free_at_ns_ = std::max({free_at_ns_, now - kCreditNs, since}) + bytes * 1'000'000'000 / rate_;
     return free_at_ns_;
   }
 
@@ -98,8 +98,8 @@ struct Hub {
     Bell bell;
   };
 
-  Hub(uint64_t send_bytes_per_second, uint64_t load_bytes_per_second)
-      : rate(send_bytes_per_second), load_rate(load_bytes_per_second) {}
+  Hub(uint64_t send_bytes_per_second, uint64_t load_bytes_per_second, bool short_first = true)
+      : short_first(short_first), rate(send_bytes_per_second), load_rate(load_bytes_per_second) {}
 
   // Needs the lock.
   void report(Event event, Wakeups& wakeups) {
@@ -117,6 +117,7 @@ struct Hub {
     return stats;
   }
 
+  const bool short_first;  // or else streams simply take turns
   std::mutex mutex;
   std::condition_variable copy_finished;
   std::vector<Event> events;  // at most one per open transfer, link and resident

@@ -18,45 +18,34 @@ struct Waiters final : Sleeper {
   const bool end;
 };
 
-// Moves the first `bytes` of the delivery's source to `to`.
-void consume_source(Delivery& delivery, std::byte* to, uint64_t bytes) {
-  while (bytes > 0) {
-    Run& run = delivery.source_runs.front();
-    const uint64_t length = std::min(run.bytes, bytes);
-    store(to, delivery.source + run.offset, length);
-    to += length;
-    bytes -= length;
-    run = {run.offset + length, run.bytes - length};
-    if (run.bytes == 0) delivery.source_runs = delivery.source_runs.subspan(1);
-  }
-  finish_stores();
-}
-
-void check(const Plan& plan, const Pool& pool, const BlockTable& table) {
-  plan.check(pool);
-  if (table.size() < plan.blocks()) throw std::invalid_argument("the block table is too short");
-}
-
 }  // namespace
 
-Inbound::Inbound(std::shared_ptr<Resident> resident, uint64_t id, uint32_t cell, uint64_t ticket,
-                 BlockTable table, Plan plan)
+Inbound::Inbound(std::shared_ptr<Resident> resident, uint64_t id, uint32_t index, uint64_t ticket,
+                 BlockTables tables, Plan plan)
     : hub_(resident->hub),
       id_(id),
       resident_(std::move(resident)),
-      cell_(cell),
+      cell_(index),
       ticket_(ticket),
-      table_(std::move(table)),
+      tables_(std::move(tables)),
       whole_{std::move(plan)},
-      missing_layers_(resident_->pool->layers()),
       moved_ns_(now_ns()) {
   const Pool& pool = *resident_->pool;
-  pool.check(table_);
-  pool.board().cell(cell_);
-  check(whole_.plan, pool, table_);
-  uint64_t layer_bytes = 0;
-  for (uint32_t plane = 0; plane < pool.planes(); ++plane) layer_bytes += whole_.plan.bytes(plane);
-  missing_bytes_.assign(pool.layers(), layer_bytes);
+  pool.check(tables_);
+  whole_.plan.check(pool, tables_);
+  if (whole_.plan.layers() != pool.layers()) throw std::invalid_argument("a layer is not planned");
+  Cell& cell = this->cell();
+  layer_waiters_ = std::make_shared<Waiters>(resident_->pool, cell, false);
+  end_waiters_ = std::make_shared<Waiters>(resident_->pool, cell, true);
+  for (uint32_t layer = 0; layer < pool.layers(); ++layer) {
+    if (missing_bytes_.emplace_back(whole_.plan.bytes(layer)) > 0) {
+      ++missing_layers_;
+    } else if (cell.pin(ticket_)) {  // it has no planes
+      cell.add_layer(layer);
+      cell.unpin(ticket_);
+      cell.announce_layer();
+    }
+  }
 }
 
 void Inbound::listen(const std::shared_ptr<Link>& link) {
@@ -69,7 +58,7 @@ void Inbound::listen(const std::shared_ptr<Link>& link) {
 bool Inbound::add_part(const std::shared_ptr<Link>& link, uint64_t id, Plan plan) {
   std::lock_guard lock(hub_->mutex);
   if (!resident_ || whole_.attempt > 0) return false;
-  check(plan, *resident_->pool, table_);
+  plan.check(*resident_->pool, tables_);
   parts_.emplace(id, Part{std::move(plan), link->id()});
   link->inbound[id] = shared_from_this();
   links_.emplace_back(link, id);
@@ -102,7 +91,10 @@ bool Inbound::close() {
     resident->pool->board().cell(cell_).revoke(ticket_);
     resident->scatters->wake_waiters(wakeups);
   }
-  hub_->copy_finished.wait(lock, [&] { return writers_ == 0; });
+  const auto writing = [](const auto& entry) { return entry.second.writers > 0; };
+  hub_->copy_finished.wait(
+      lock, [&] { return whole_.writers == 0 && std::ranges::none_of(parts_, writing); });
+  layer_waiters_ = end_waiters_ = nullptr;  // they would keep the pool mapped
   return missing_layers_ == 0;
 }
 
@@ -171,32 +163,31 @@ void Inbound::begin_attempt(Part& part, uint64_t attempt) {
   }
   if (pinned) cell().unpin(ticket_);
   part.attempt = attempt;
-  part.admitted.assign(part.plan.layers(pool) * pool.planes(), {});
-  part.written_bytes.assign(part.plan.layers(pool), 0);
+  part.admitted.assign(part.plan.layers() * pool.strands_max(), {});
+  part.written_bytes.assign(part.plan.layers(), 0);
 }
 
 // Moves the front of the delivery's pieces, as far as the limits allow, into `kv`. Returns false,
 // and fails the transfer, if one contradicts the plan.
-bool Inbound::admit(Delivery& delivery, uint64_t bytes_max, size_t runs_max, Selection& kv,
-                    Wakeups& wakeups) {
+bool Inbound::admit(Delivery& delivery, const Capacity& capacity, Selection& kv, Wakeups& wakeups) {
   const Pool& pool = *resident_->pool;
   Part& part = part_of(delivery.transfer);
   const Plan& plan = part.plan;
   kv.clear();
-  while (!delivery.pieces.empty() && kv.bytes < bytes_max && kv.runs.size() < runs_max) {
+  while (!delivery.pieces.empty() && kv.bytes < capacity.bytes && kv.runs.size() < capacity.runs) {
     Piece& piece = delivery.pieces.front();
     Piece front = piece;
     front.layer += plan.first_layer();
-    bool valid = piece.layer < plan.layers(pool) && piece.plane < pool.planes() && piece.bytes > 0;
+    bool valid = piece.layer < plan.layers() && piece.strand < pool.sites(front.layer).size();
     if (valid) {
-      const uint64_t length = plan.bytes(piece.plane);
-      valid = piece.offset <= length && piece.bytes <= length - piece.offset;
+      const uint64_t length = plan.courses(front.layer)[piece.strand].bytes();
+      valid = piece.bytes > 0 && piece.offset <= length && piece.bytes <= length - piece.offset;
     }
     if (valid) {
-      const uint64_t wanted = std::min<uint64_t>(piece.bytes, bytes_max - kv.bytes);
-      front.bytes = plan.locate(piece.plane, pool.site(front.layer, piece.plane), table_,
-                                piece.offset, wanted, kv.runs, runs_max);
-      Coverage& admitted = part.admitted[piece.layer * pool.planes() + piece.plane];
+      const Site& site = pool.sites(front.layer)[piece.strand];
+      front.bytes = plan.courses(front.layer)[piece.strand].locate(
+          site, tables_[site.group], piece.offset, piece.bytes, capacity, kv);
+      Coverage& admitted = part.admitted[piece.layer * pool.strands_max() + piece.strand];
       valid = admitted.add(front.offset, front.offset + front.bytes);
     }
     if (!valid) {
@@ -207,7 +198,6 @@ bool Inbound::admit(Delivery& delivery, uint64_t bytes_max, size_t runs_max, Sel
       return false;
     }
     kv.pieces.push_back(front);
-    kv.bytes += front.bytes;
     piece.offset += front.bytes;
     piece.bytes -= front.bytes;
     if (piece.bytes == 0) delivery.pieces = delivery.pieces.subspan(1);
@@ -215,58 +205,56 @@ bool Inbound::admit(Delivery& delivery, uint64_t bytes_max, size_t runs_max, Sel
   return true;
 }
 
-void Inbound::write(Delivery& delivery, Selection& kv, std::unique_lock<std::mutex>& lock,
-                    Wakeups& wakeups) {
-  if (!admit(delivery, kUnlimited, SIZE_MAX, kv, wakeups)) return;
-  const Resident& resident = *resident_;  // close() keeps it until we are done
-  Cell& cell = this->cell();
-  if (!cell.pin(ticket_)) return drop(delivery);
-  ++writers_;
-  ++part_of(delivery.transfer).writers;
+// Returns whether the sender owned its blocks throughout. It lets go of the lock meanwhile, and
+// close() keeps the resident until the caller has released the lock again.
+bool Inbound::copy(Delivery& delivery, const Selection& kv, std::byte* to,
+                   std::span<const Run> runs, std::unique_lock<std::mutex>& lock) {
+  const uint64_t resident = resident_->id;
+  Part& part = part_of(delivery.transfer);
+  ++part.writers;
   lock.unlock();
   const int64_t began_ns = now_ns();
   bool good = delivery.sender_owns();
   if (good) {
-    scatter(resident.pool->mapping().data(), kv.runs, delivery.source, delivery.source_runs);
+    scatter(to, runs, delivery.source);
     good = delivery.sender_owns();
   }
   const int64_t now = now_ns();
   lock.lock();
-  good ? count(resident, part_of(delivery.transfer), kv.pieces, delivery.origin, now, wakeups)
-       : drop(delivery);
+  const bool load = delivery.origin == Origin::kPrefixPool;
+  hub_->trace.add(load ? SpanKind::kLoad : SpanKind::kReceive, resident, kv.pieces, began_ns, now);
+  if (--part.writers == 0) hub_->copy_finished.notify_all();
+  return good;
+}
+
+void Inbound::write(Delivery& delivery, Selection& kv, std::unique_lock<std::mutex>& lock,
+                    Wakeups& wakeups) {
+  if (!admit(delivery, {kUnlimited, SIZE_MAX, true}, kv, wakeups)) return;
+  Resident& resident = *resident_;
+  Cell& cell = this->cell();
+  if (!cell.pin(ticket_)) return drop(delivery);
+  if (copy(delivery, kv, resident.pool->mapping().data(), kv.runs, lock)) {
+    count(resident, part_of(delivery.transfer), kv.pieces, delivery.origin, now_ns(), wakeups);
+  } else {
+    drop(delivery);
+  }
   cell.unpin(ticket_);
-  finish_write(resident, delivery, kv.pieces, began_ns, now);
 }
 
 void Inbound::stage(Delivery& delivery, uint32_t slot, Selection& kv,
                     std::unique_lock<std::mutex>& lock, Wakeups& wakeups) {
-  Resident& resident = *resident_;  // close() keeps it until we are done
-  Scatters& scatters = *resident.scatters;
-  if (!admit(delivery, scatters.slots.bytes_each(), Order::kRunsMax, kv, wakeups)) {
+  Scatters& scatters = *resident_->scatters;
+  if (!admit(delivery, scatters.slots.capacity(slot), kv, wakeups)) {
     return scatters.give_back(slot, wakeups);
   }
-  ++writers_;
-  ++part_of(delivery.transfer).writers;
-  lock.unlock();
-  const int64_t began_ns = now_ns();
-  bool good = delivery.sender_owns();
-  if (good) {
-    consume_source(delivery, scatters.slots.data(slot), kv.bytes);
-    good = delivery.sender_owns();
-  }
-  const int64_t now = now_ns();
-  lock.lock();
-  if (good && resident_) {
-    scatters.landing(slot).stream = shared_from_this();
-    scatters.landing(slot).pieces = kv.pieces;
-    scatters.slots.post(slot, cell_, ticket_, kv.runs, now, wakeups);
-    scatters.landing(slot).transfer = delivery.transfer;
-    ++part_of(delivery.transfer).landing;
-  } else {
+  const Run filled{0, static_cast<uint32_t>(kv.bytes)};
+  if (!copy(delivery, kv, scatters.slots.data(slot), {&filled, 1}, lock) || !resident_) {
     scatters.give_back(slot, wakeups);
-    drop(delivery);
+    return drop(delivery);
   }
-  finish_write(resident, delivery, kv.pieces, began_ns, now);
+  scatters.landing(slot) = {shared_from_this(), delivery.transfer, kv.pieces, delivery.origin};
+  scatters.slots.post(slot, cell_, ticket_, kv.runs, now_ns(), wakeups);
+  ++part_of(delivery.transfer).landing;
 }
 
 // The mover left out the order only if the ticket was revoked, and a ticket never comes back.
@@ -283,23 +271,16 @@ void Inbound::drop(Delivery& delivery) {
   hub_->stats.stale_frames += delivery.origin != Origin::kPrefixPool;
 }
 
-void Inbound::finish_write(const Resident& resident, const Delivery& delivery,
-                           std::span<const Piece> pieces, int64_t began_ns, int64_t now) {
-  const SpanKind kind =
-      delivery.origin == Origin::kPrefixPool ? SpanKind::kLoad : SpanKind::kReceive;
-  hub_->trace.add(kind, resident.id, pieces, began_ns, now);
-  --writers_;
-  if (--part_of(delivery.transfer).writers == 0) hub_->copy_finished.notify_all();
-}
-
 // The caller has pinned the cell.
-void Inbound::count(const Resident& resident, Part& part, std::span<const Piece> pieces,
-                    Origin origin, int64_t now, Wakeups& wakeups) {
+void Inbound::count(Resident& resident, Part& part, std::span<const Piece> pieces, Origin origin,
+                    int64_t now, Wakeups& wakeups) {
   Cell& cell = resident.pool->board().cell(cell_);
   const uint32_t missing_before = missing_layers_;
   moved_ns_ = now;
   for (const Piece& piece : pieces) {
     hub_->stats.inbound_bytes[static_cast<size_t>(origin)] += piece.bytes;
+    (origin == Origin::kPrefixPool ? resident.moved.loaded : resident.moved.received) +=
+        piece.bytes;
     part.written_bytes[piece.layer - part.plan.first_layer()] += piece.bytes;
     missing_bytes_[piece.layer] -= piece.bytes;
     if (missing_bytes_[piece.layer] > 0) continue;
@@ -310,7 +291,7 @@ void Inbound::count(const Resident& resident, Part& part, std::span<const Piece>
     }
   }
   if (missing_layers_ == missing_before) return;
-  wakeups.add(std::make_shared<Waiters>(resident.pool, cell, missing_layers_ == 0));
+  wakeups.add(missing_layers_ == 0 ? end_waiters_ : layer_waiters_);
   if (missing_layers_ > 0) return;
   // The event comes first: a client that sees the cell may reuse the id at once, and Python must
   // then be able to learn that this receive is over.

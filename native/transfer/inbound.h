@@ -23,15 +23,14 @@ struct Delivery {
   uint64_t transfer;  // names the part, if it is one
   uint64_t attempt;
   std::span<Piece> pieces;
-  const std::byte* source;
-  std::span<Run> source_runs;
+  Source source;
   const Cell* sender_cell;  // by reference: says whether the sender still owns those runs
 };
 
 class Inbound : public std::enable_shared_from_this<Inbound> {
  public:
   Inbound(std::shared_ptr<Resident> resident, uint64_t id, uint32_t cell, uint64_t ticket,
-          BlockTable table, Plan plan);
+          BlockTables tables, Plan plan);
 
   // Takes frames from this link. Of several, the first to deliver is the only one heard.
   void listen(const std::shared_ptr<Link>& link);
@@ -65,7 +64,7 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
     Plan plan;
     uint64_t link = 0;
     uint64_t attempt = 0;
-    std::vector<Coverage> admitted = {};       // per layer of the plan, and plane
+    std::vector<Coverage> admitted = {};       // per layer of the plan, and strand
     std::vector<uint64_t> written_bytes = {};  // per layer of the plan, in this attempt
     uint32_t writers = 0;                      // our threads that copy to the blocks or to a slot
     uint32_t landing = 0;                      // slots that the mover has yet to copy
@@ -77,16 +76,15 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
 
   Verdict screen(const Delivery& delivery, std::unique_lock<std::mutex>& lock);
   void begin_attempt(Part& part, uint64_t attempt);
-  bool admit(Delivery& delivery, uint64_t bytes_max, size_t runs_max, Selection& kv,
-             Wakeups& wakeups);
+  bool admit(Delivery& delivery, const Capacity& capacity, Selection& kv, Wakeups& wakeups);
+  bool copy(Delivery& delivery, const Selection& kv, std::byte* to, std::span<const Run> runs,
+            std::unique_lock<std::mutex>& lock);
   void write(Delivery& delivery, Selection& kv, std::unique_lock<std::mutex>& lock,
              Wakeups& wakeups);
   void stage(Delivery& delivery, uint32_t slot, Selection& kv, std::unique_lock<std::mutex>& lock,
              Wakeups& wakeups);
   void drop(Delivery& delivery);
-  void finish_write(const Resident& resident, const Delivery& delivery,
-                    std::span<const Piece> pieces, int64_t began_ns, int64_t now);
-  void count(const Resident& resident, Part& part, std::span<const Piece> pieces, Origin origin,
+  void count(Resident& resident, Part& part, std::span<const Piece> pieces, Origin origin,
              int64_t now, Wakeups& wakeups);
 
   const std::shared_ptr<Hub> hub_;
@@ -94,15 +92,15 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   std::shared_ptr<Resident> resident_;  // null once closed
   const uint32_t cell_;
   const uint64_t ticket_;
-  const BlockTable table_;
+  const BlockTables tables_;
   Part whole_;
   std::map<uint64_t, Part> parts_;
   std::vector<std::pair<std::weak_ptr<Link>, uint64_t>> links_;  // and our id on each
   std::vector<std::weak_ptr<Outbound>> readers_;
 
   std::vector<uint64_t> missing_bytes_;  // per layer, until they are written
-  uint32_t missing_layers_;
-  uint32_t writers_ = 0;  // of all parts
+  uint32_t missing_layers_ = 0;
+  std::shared_ptr<Sleeper> layer_waiters_, end_waiters_;
   bool reported_ = false;
   int64_t moved_ns_;
 };

@@ -44,7 +44,7 @@ void Link::close() {
     unmapped_after_the_unlock.swap(shares);
     lanes.swap(lanes_);
     idle_lanes_.clear();
-    queue_.clear();
+    queue_ = {};
     inbound.clear();
   }
   for (const auto& lane : lanes) lane->close();
@@ -59,7 +59,8 @@ void Link::report(EventKind kind, const std::string& detail) {
 // Each stream that joins the queue brings in one more lane, so none is idle while a stream waits.
 void Link::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
   if (ended_) return;
-  queue_.push_back(std::move(stream));
+  const uint64_t length = stream->queue_length();
+  queue_.push(std::move(stream), length);
   if (idle_lanes_.empty()) return;
   wakeups.add(std::move(idle_lanes_.back()));
   idle_lanes_.pop_back();
@@ -72,9 +73,7 @@ std::shared_ptr<Outbound> Link::dequeue(const std::shared_ptr<Lane>& lane) {
     idle_lanes_.push_back(lane);
     return nullptr;
   }
-  auto stream = std::move(queue_.front());
-  queue_.pop_front();
-  return stream;
+  return queue_.pop();
 }
 
 }  // namespace kvxferd

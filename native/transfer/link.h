@@ -1,7 +1,6 @@
 // The lanes between one sending daemon and one receiving daemon, and the streams that use them.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -9,6 +8,7 @@
 #include "base/board.h"
 #include "transfer/hub.h"
 #include "transfer/outlet.h"
+#include "transfer/turns.h"
 #include "transfer/worker.h"
 
 namespace kvxferd {
@@ -32,8 +32,9 @@ struct Share {
 
 class Link final : public Outlet, public std::enable_shared_from_this<Link> {
  public:
-  Link(std::shared_ptr<Hub> hub, uint64_t id, Carriage carriage)
-      : hub_(std::move(hub)), id_(id), carriage_(carriage) {}
+  // `knows_repeats`: whether the peer's protocol has Run::repeats.
+  Link(std::shared_ptr<Hub> hub, uint64_t id, Carriage carriage, bool knows_repeats = true)
+      : hub_(std::move(hub)), id_(id), carriage_(carriage), knows_repeats_(knows_repeats) {}
 
   // Both take a copy of the descriptor.
   void add_send_lane(Workers& workers, int socket);
@@ -61,6 +62,7 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
 
   void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) override;
   uint64_t frame_bytes_max() const override { return hub_->rate.frame_bytes(kPayloadBytesMax); }
+  bool takes_repeats() const override { return knows_repeats_ || !local(); }
   // Returns null if none has any, and then wakes `lane` when one does.
   std::shared_ptr<Outbound> dequeue(const std::shared_ptr<Lane>& lane);
   size_t lane_count() const { return lanes_.size(); }
@@ -74,10 +76,11 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
   const std::shared_ptr<Hub> hub_;
   const uint64_t id_;
   const Carriage carriage_;
+  const bool knows_repeats_;
   bool ended_ = false;
   std::vector<std::shared_ptr<Lane>> lanes_;
   std::vector<std::shared_ptr<Lane>> idle_lanes_;
-  std::deque<std::shared_ptr<Outbound>> queue_;
+  Turns<std::shared_ptr<Outbound>> queue_;
 };
 
 }  // namespace kvxferd

@@ -6,38 +6,40 @@
 namespace kvxferd {
 
 Outbound::Outbound(std::shared_ptr<Resident> resident, Traffic traffic, uint32_t cell,
-                   uint64_t ticket, BlockTable table, uint32_t written)
+                   uint64_t ticket, BlockTables tables, uint32_t written)
     : hub_(resident->hub),
       resident_(std::move(resident)),
       traffic_(traffic),
       cell_(cell),
       ticket_(ticket),
-      table_(std::move(table)),
+      tables_(std::move(tables)),
       layers_(resident_->pool->layers(), Layer{.written_tokens = written}),
       written_ns_(now_ns()) {
-  resident_->pool->check(table_);
+  resident_->pool->check(tables_);
   resident_->pool->board().cell(cell_);
 }
 
 std::shared_ptr<Outbound> Outbound::branch() {
   std::lock_guard lock(hub_->mutex);
   if (!resident_) throw std::logic_error("the stream is closed");
-  auto other = std::make_shared<Outbound>(resident_, traffic_, cell_, ticket_, BlockTable{}, 0);
-  other->table_ = table_;
+  auto other = std::make_shared<Outbound>(resident_, traffic_, cell_, ticket_, tables_, 0);
   for (size_t i = 0; i < layers_.size(); ++i) {
     other->layers_[i] = {.written_tokens = layers_[i].written_tokens, .holds = layers_[i].holds};
   }
   return branches_.emplace_back(std::move(other));
 }
 
-void Outbound::extend(const BlockTable& blocks) {
+void Outbound::extend(const BlockTables& added) {
+  for (const auto& other : branches_)
+    other->extend(added);  // only the caller's thread adds to them
+  Wakeups wakeups;
   std::lock_guard lock(hub_->mutex);
   if (!resident_) return;
-  resident_->pool->check(blocks);
-  table_.insert(table_.end(), blocks.begin(), blocks.end());
-  for (const auto& other : branches_) {
-    other->table_.insert(other->table_.end(), blocks.begin(), blocks.end());
+  resident_->pool->check(added);
+  for (size_t group = 0; group < added.size(); ++group) {
+    tables_[group].insert(tables_[group].end(), added[group].begin(), added[group].end());
   }
+  offer_all(now_ns(), wakeups);  // a table that comes from a device can be later than a signal
 }
 
 void Outbound::hold() {
@@ -93,10 +95,8 @@ void Outbound::start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t
   transfer_ = transfer;
   share_ = share;
   plan_ = std::move(plan);
-  cursors_.assign(layers_.size() * pool.planes(), 0);
-  for (uint32_t plane = 0; plane < pool.planes(); ++plane) {
-    total_bytes_ += plan_.bytes(plane) * plan_.layers(pool);
-  }
+  cursors_.resize(layers_.size() * pool.strands_max());
+  resident_->demand(traffic_).owed += plan_.bytes();
   active_ns_ = now_ns();
   offer_all(active_ns_, wakeups);
 }
@@ -109,6 +109,8 @@ void Outbound::close() {
   if (!resident_) return;
   resident.swap(resident_);
   resident->pool->board().cell(cell_).revoke(ticket_);
+  resident->demand(traffic_).owed -= plan_.bytes() - chosen_bytes_;
+  resident->demand(traffic_).waiting -= ready_bytes_ - chosen_bytes_;
   outlet_.reset();
   for (const auto& fetch : std::exchange(fetched_, {})) {
     resident->gathers->release(*fetch, now_ns(), wakeups);
@@ -122,13 +124,13 @@ Progress Outbound::progress() const {
   // Waiting behind other streams at an outlet that moves is no stall.
   if (queued_) return {true, std::max(active_ns_, outlet_->moved_ns.load())};
   if (backlog_bytes() > 0) return {false, now_ns()};  // the gate and the mover have own deadlines
-  if (claimed_bytes_ == total_bytes_) return {true, active_ns_};
+  if (claimed_bytes_ == plan_.bytes()) return {true, active_ns_};
   return {false, std::max(active_ns_, written_ns_)};
 }
 
 bool Outbound::drained() const {
   std::lock_guard lock(hub_->mutex);
-  return outlet_ && claimed_bytes_ == total_bytes_;
+  return outlet_ && claimed_bytes_ == plan_.bytes();
 }
 
 int64_t Outbound::written_ns() const {
@@ -152,14 +154,16 @@ void Outbound::offer(uint32_t index, int64_t now) {
   Layer& layer = layers_[index];
   if (!plan_.covers(index)) return;
   if (layer.holds > 0 || resident_->pool->board().cell(cell_).expects_load()) return;
-  const uint32_t blocks = std::min<size_t>(plan_.blocks_final(layer.written_tokens), table_.size());
+  const auto& sites = resident_->pool->sites(index);
   uint64_t added = 0;
-  for (uint32_t plane = 0; plane < resident_->pool->planes(); ++plane) {
-    added += plan_.bytes(plane, blocks) - plan_.bytes(plane, layer.ready_blocks);
+  for (uint32_t strand = 0; strand < sites.size(); ++strand) {
+    const size_t entries = tables_[sites[strand].group].size();
+    const uint64_t ready = plan_.courses(index)[strand].final_bytes(layer.written_tokens, entries);
+    added += ready - std::exchange(cursor(index, strand).ready, ready);
   }
   if (added == 0) return;
-  layer.ready_blocks = blocks;
   ready_bytes_ += added;
+  resident_->demand(traffic_).waiting += added;
   if (std::exchange(layer.due, true)) return;
   layer.wait = {.since_ns = now};
   due_layers_.push_back(index);
@@ -190,7 +194,7 @@ bool Outbound::claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wak
   if (resident_->gathers) {
     if (!claim_fetched(draft, now, wakeups)) return false;
   } else {
-    choose(draft.kv, bytes_max, kRunsMax, now, wakeups);
+    choose(draft.kv, {bytes_max, kRunsMax, outlet_->takes_repeats()}, now, wakeups);
     if (draft.kv.bytes == 0) return false;
     draft.source = resident_->pool->mapping().data();
     proceed(now, wakeups);
@@ -203,6 +207,7 @@ bool Outbound::claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wak
   draft.first_layer = plan_.first_layer();
   draft.resident = resident_;
   claimed_bytes_ += draft.kv.bytes;
+  (traffic_ == Traffic::kSend ? resident_->moved.sent : resident_->moved.saved) += draft.kv.bytes;
   active_ns_ = now;
   ++readers_;
   return true;
@@ -217,8 +222,7 @@ void Outbound::finish_read(Draft& draft, int64_t now, Wakeups& wakeups) {
 }
 
 // Parks the stream if the gate stops it.
-void Outbound::choose(Selection& kv, uint64_t bytes_max, size_t runs_max, int64_t now,
-                      Wakeups& wakeups) {
+void Outbound::choose(Selection& kv, const Capacity& capacity, int64_t now, Wakeups& wakeups) {
   kv.clear();
   Gatekeeper& keeper = resident_->keeper;
   const bool gated = keeper.gates(traffic_);
@@ -226,7 +230,7 @@ void Outbound::choose(Selection& kv, uint64_t bytes_max, size_t runs_max, int64_
     keeper.refresh();
     now = now_ns();  // not before a window that was read just now
   }
-  while (!due_layers_.empty() && kv.bytes < bytes_max) {
+  while (!due_layers_.empty() && kv.bytes < capacity.bytes) {
     Layer& layer = layers_[due_layers_.front()];
     const uint64_t room = gated ? keeper.allow(traffic_, layer.wait, awaited(), now) : kUnlimited;
     if (room == 0) {
@@ -237,8 +241,9 @@ void Outbound::choose(Selection& kv, uint64_t bytes_max, size_t runs_max, int64_
       const int64_t delay = now - std::exchange(layer.signalled_ns, 0);
       hub_->stats.signal_to_send.observe(std::max<int64_t>(delay, 0));
     }
-    const uint64_t before = kv.bytes, limit = before + std::min(room, bytes_max - before);
-    const bool whole = choose_layer(due_layers_.front(), kv, limit, runs_max);
+    const uint64_t before = kv.bytes, limit = before + std::min(room, capacity.bytes - before);
+    const bool whole =
+        choose_layer(due_layers_.front(), kv, {limit, capacity.runs, capacity.repeats});
     if (gated) keeper.gate.spend(kv.bytes - before);
     if (!whole) return;
     layer.due = false;
@@ -247,33 +252,34 @@ void Outbound::choose(Selection& kv, uint64_t bytes_max, size_t runs_max, int64_
 }
 
 // Returns whether all that is ready of the layer fitted into the frame.
-bool Outbound::choose_layer(uint32_t layer, Selection& kv, uint64_t bytes_max, size_t runs_max) {
-  const Pool& pool = *resident_->pool;
-  for (uint32_t plane = 0; plane < pool.planes(); ++plane) {
-    uint64_t& cursor = cursors_[layer * pool.planes() + plane];
-    const uint64_t ready = plan_.bytes(plane, layers_[layer].ready_blocks) - cursor;
-    if (ready == 0) continue;
+bool Outbound::choose_layer(uint32_t layer, Selection& kv, const Capacity& capacity) {
+  const auto& sites = resident_->pool->sites(layer);
+  Demand& demand = resident_->demand(traffic_);
+  for (uint16_t strand = 0; strand < sites.size(); ++strand) {
+    auto& [chosen, ready] = cursor(layer, strand);
+    if (chosen == ready) continue;
     if (kv.pieces.size() == kPiecesMax) return false;
-    const uint64_t bytes = plan_.locate(plane, pool.site(layer, plane), table_, cursor,
-                                        std::min(ready, bytes_max - kv.bytes), kv.runs, runs_max);
-    if (bytes > 0) {
-      kv.pieces.push_back({static_cast<uint16_t>(layer), static_cast<uint16_t>(plane),
-                           static_cast<uint32_t>(bytes), cursor});
-    }
-    cursor += bytes;
-    kv.bytes += bytes;
-    if (bytes < ready) return false;
+    const Site& site = sites[strand];
+    const uint32_t bytes = plan_.courses(layer)[strand].locate(site, tables_[site.group], chosen,
+                                                               ready - chosen, capacity, kv);
+    if (bytes > 0) kv.pieces.push_back({static_cast<uint16_t>(layer), strand, bytes, chosen});
+    chosen += bytes;
+    chosen_bytes_ += bytes;
+    demand.owed -= bytes;
+    demand.waiting -= bytes;
+    if (chosen < ready) return false;
   }
   return true;
 }
 
-bool Outbound::next_to_fetch(Selection& kv, uint64_t bytes_max, int64_t now, Wakeups& wakeups) {
+bool Outbound::next_to_fetch(Selection& kv, const Capacity& capacity, int64_t now,
+                             Wakeups& wakeups) {
   if (!resident_) return false;
   if (!refetch_.empty()) {
     kv = std::move(refetch_.front());
     refetch_.pop_front();
   } else if (!parked_) {
-    choose(kv, bytes_max, Order::kRunsMax, now, wakeups);
+    choose(kv, capacity, now, wakeups);
   }
   return wants_slot_ = has_work();
 }
@@ -298,7 +304,7 @@ bool Outbound::claim_fetched(Draft& draft, int64_t now, Wakeups& wakeups) {
     }
     fetch->lying_since_ns = 0;
     draft.kv = std::move(fetch->kv);
-    draft.kv.runs.assign(1, {0, draft.kv.bytes});
+    draft.kv.runs.assign(1, {0, static_cast<uint32_t>(draft.kv.bytes)});
     draft.source = gathers.slots.data(*fetch->slot);
     draft.fetch = std::move(fetch);
     if (!fetched_.empty()) queue_at_outlet(now, wakeups);

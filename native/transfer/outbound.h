@@ -35,12 +35,12 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
  public:
   // Tokens [0, written) are final in every layer.
   Outbound(std::shared_ptr<Resident> resident, Traffic traffic, uint32_t cell, uint64_t ticket,
-           BlockTable table, uint32_t written);
+           BlockTables tables, uint32_t written);
 
   // A further stream of the same blocks, for another receiving rank. It follows this one's table,
   // layers, holds and close.
   std::shared_ptr<Outbound> branch();
-  void extend(const BlockTable& blocks);
+  void extend(const BlockTables& added);
   // Nothing more is read from hold() until its release().
   void hold();
   void release();
@@ -72,6 +72,8 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   // true, the caller reads the runs and calls finish_read().
   bool claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wakeups);
   void finish_read(Draft& draft, int64_t now, Wakeups& wakeups);
+  // Shorter ones go first.
+  uint64_t queue_length() const { return hub_->short_first ? plan_.bytes() : 0; }
   uint64_t backlog_bytes() const { return ready_bytes_ - claimed_bytes_; }
 
   // For the gatekeeper.
@@ -80,19 +82,27 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
 
   // For the ring. The first may choose nothing, and returns whether to ask again. The second
   // returns false if the stream has no more use for the frame.
-  bool next_to_fetch(Selection& kv, uint64_t bytes_max, int64_t now, Wakeups& wakeups);
+  bool next_to_fetch(Selection& kv, const Capacity& capacity, int64_t now, Wakeups& wakeups);
   bool take_fetched(std::shared_ptr<Fetch> fetch, int64_t now, Wakeups& wakeups);
 
  private:
   struct Layer {
     uint32_t written_tokens;
     uint32_t holds = 0;
-    uint32_t ready_blocks = 0;
     bool due = false;
     int64_t signalled_ns = 0;  // 0 once its first bytes are chosen
     Wait wait = {};
   };
 
+  // Of one strand's stream.
+  struct Cursor {
+    uint64_t chosen = 0;
+    uint64_t ready = 0;
+  };
+
+  Cursor& cursor(uint32_t layer, uint32_t strand) {
+    return cursors_[layer * resident_->pool->strands_max() + strand];
+  }
   bool awaited() const { return resident_->pool->board().cell(cell_).awaited_layers() > 0; }
   bool has_work() const { return !refetch_.empty() || (!due_layers_.empty() && !parked_); }
 
@@ -100,8 +110,8 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   void offer_all(int64_t now, Wakeups& wakeups);
   void proceed(int64_t now, Wakeups& wakeups);
   void queue_at_outlet(int64_t now, Wakeups& wakeups);
-  void choose(Selection& kv, uint64_t bytes_max, size_t runs_max, int64_t now, Wakeups& wakeups);
-  bool choose_layer(uint32_t layer, Selection& kv, uint64_t bytes_max, size_t runs_max);
+  void choose(Selection& kv, const Capacity& capacity, int64_t now, Wakeups& wakeups);
+  bool choose_layer(uint32_t layer, Selection& kv, const Capacity& capacity);
   bool claim_fetched(Draft& draft, int64_t now, Wakeups& wakeups);
 
   const std::shared_ptr<Hub> hub_;
@@ -109,7 +119,7 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   const Traffic traffic_;
   const uint32_t cell_;
   const uint64_t ticket_;
-  BlockTable table_;
+  BlockTables tables_;
   std::vector<Layer> layers_;
   int64_t written_ns_;
   std::vector<std::shared_ptr<Outbound>> branches_;
@@ -118,13 +128,13 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   uint64_t transfer_ = 0;
   uint64_t share_ = 0;
   Plan plan_;
-  std::vector<uint64_t> cursors_;  // per layer and plane: stream bytes chosen
+  std::vector<Cursor> cursors_;
   std::deque<uint32_t> due_layers_;
   bool queued_ = false;  // at the outlet
   bool parked_ = false;  // at the gate
   uint32_t readers_ = 0;
-  uint64_t total_bytes_ = 0;
   uint64_t ready_bytes_ = 0;
+  uint64_t chosen_bytes_ = 0;
   uint64_t claimed_bytes_ = 0;
   int64_t active_ns_ = 0;  // the last claim, or when the stream began to wait for its outlet
 

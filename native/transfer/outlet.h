@@ -14,9 +14,10 @@ class Outlet {
  public:
   virtual ~Outlet() = default;
 
-  // Both need the hub's lock. Streams with bytes to give take turns, a frame each.
+  // These need the hub's lock. A stream with bytes to give queues for each frame.
   virtual void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) = 0;
   virtual uint64_t frame_bytes_max() const = 0;
+  virtual bool takes_repeats() const { return true; }
 
   // When it last took bytes.
   std::atomic<int64_t> moved_ns = 0;

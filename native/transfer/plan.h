@@ -1,7 +1,7 @@
 // Where a transfer's bytes lie in a pool.
 //
-// Each plane of each layer travels as one byte stream. Python's planner describes that stream with
-// a few spans, the same for every layer; the block table turns them into runs here.
+// Each strand of each layer travels as one byte stream. Python's planner describes that stream with
+// a few spans, the same for every layer of a kind; a block table turns them into runs here.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,10 @@
 
 namespace kvxferd {
 
+inline constexpr uint32_t kStrandsMax = 16;  // in a layer
+
 using BlockTable = std::vector<uint32_t>;
+using BlockTables = std::vector<BlockTable>;  // one for each cache group
 
 // In each of the table's entries [first_block, first_block + blocks): `runs` runs of `run_bytes`,
 // the first at `offset` into the block and each `run_stride` after the one before. That is one row,
@@ -33,10 +36,18 @@ struct Span {
   uint64_t bytes_per_block() const { return uint64_t{run_bytes} * runs * rows; }
 };
 
-// One plane of one layer in a pool: its block b starts at offset + b * block_bytes.
+// The plane that holds one strand of one layer: its block b starts at offset + b * block_bytes.
 struct Site {
   uint64_t offset;
   uint32_t block_bytes;
+  uint32_t group = 0;
+};
+
+// How much a selection may hold, and whether its reader knows runs that repeat.
+struct Capacity {
+  uint64_t bytes;
+  size_t runs;
+  bool repeats;
 };
 
 // Some pieces of a transfer's streams, and the runs of the pool that hold them.
@@ -56,64 +67,83 @@ struct Selection {
 // mapping; its sites are where a mapped one would have them.
 class Pool {
  public:
-  Pool(std::optional<int> fd, std::shared_ptr<Board> board, uint32_t blocks,
+  // `blocks` is for each group, and `sites` for each layer and strand.
+  Pool(std::optional<int> fd, std::shared_ptr<Board> board, std::vector<uint32_t> blocks,
        std::vector<std::vector<Site>> sites);
 
   bool mapped() const { return mapping_.has_value(); }
   const Mapping& mapping() const { return mapping_.value(); }
   Board& board() const { return *board_; }
   uint32_t layers() const { return sites_.size(); }
-  uint32_t planes() const { return sites_.front().size(); }
-  const Site& site(uint32_t layer, uint32_t plane) const { return sites_[layer][plane]; }
+  uint32_t strands_max() const { return strands_max_; }  // in any one layer
+  const std::vector<Site>& sites(uint32_t layer) const { return sites_[layer]; }
 
-  // Throws unless every id names a block of this pool.
-  void check(const BlockTable& table) const;
+  // Throws unless there is a table for each group, and every id names a block of it.
+  void check(const BlockTables& tables) const;
 
  private:
   std::optional<Mapping> mapping_;
   std::shared_ptr<Board> board_;
-  uint32_t blocks_;
+  std::vector<uint32_t> blocks_;
   std::vector<std::vector<Site>> sites_;
+  uint32_t strands_max_ = 0;
+};
+
+// One strand's stream. It is empty if another rank sends that strand.
+class Course {
+ public:
+  Course(uint32_t tokens, uint32_t block_tokens, std::vector<Span> spans);
+
+  // How many entries its table needs, and how many bytes each of their blocks.
+  uint32_t blocks() const { return blocks_; }
+  uint64_t reach() const { return reach_; }
+  uint64_t bytes() const { return bytes_; }
+  // How much may be read when tokens [0, written) are final and the table has that many entries. A
+  // block that later tokens will add to is held back, so that the stream does not depend on how
+  // prefill was chunked.
+  uint64_t final_bytes(uint32_t written, size_t entries) const;
+
+  // Adds to `out` the runs of stream bytes [from, from + bytes), or of as many as it has room for,
+  // and returns that number. Adjacent runs are merged.
+  uint64_t locate(const Site& site, const BlockTable& table, uint64_t from, uint64_t bytes,
+                  const Capacity& capacity, Selection& out) const;
+
+ private:
+  uint32_t tokens_;
+  uint32_t block_tokens_;
+  std::vector<Span> spans_;
+  uint32_t blocks_ = 0;
+  uint64_t reach_ = 0;
+  uint64_t bytes_ = 0;
 };
 
 class Plan {
  public:
   Plan() = default;
-  // For `layers` of the pool's layers from `first_layer` on, or as many as it has.
-  Plan(uint32_t tokens, uint32_t block_tokens, std::vector<std::vector<Span>> planes,
-       uint32_t first_layer = 0, uint32_t layers = kLayersMax);
+  // For the pool's layers from `first_layer` on. Each has the courses of one of the `kinds`.
+  Plan(uint32_t first_layer, std::vector<uint16_t> layer_kinds,
+       std::vector<std::vector<Course>> kinds);
 
-  // Throws if a span reaches outside a block of the pool.
+  // Throws if a span reaches outside a block of the pool, or outside the tables.
   void check(const Pool& pool) const;
+  void check(const Pool& pool, const BlockTables& tables) const;
 
   // On the wire, layers count from this one.
   uint32_t first_layer() const { return first_layer_; }
-  uint32_t layers(const Pool& pool) const {
-    return std::min(layers_, pool.layers() - first_layer_);
+  uint32_t layers() const { return layer_kinds_.size(); }
+  // These three take the pool's number of a layer.
+  bool covers(uint32_t layer) const { return layer - first_layer_ < layers(); }
+  const std::vector<Course>& courses(uint32_t layer) const {
+    return kinds_[layer_kinds_[layer - first_layer_]];
   }
-  bool covers(uint32_t layer) const { return layer - first_layer_ < layers_; }
-  // How many entries a table needs.
-  uint32_t blocks() const { return blocks_; }
-  // How many entries may be read when tokens [0, written) are final. A block that later tokens will
-  // add to is held back, so that the stream does not depend on how prefill was chunked.
-  uint32_t blocks_final(uint32_t written) const {
-    return written >= tokens_ ? blocks_ : written / block_tokens_;
-  }
-  // The length of a plane's stream: all of it, or the part in the table's first `blocks` entries.
-  uint64_t bytes(uint32_t plane, uint32_t blocks = UINT32_MAX) const;
-
-  // Appends the runs of stream bytes [from, from + bytes), merging those that are adjacent. Stops
-  // early when `out` holds `runs_max` runs. Returns how many bytes it covered.
-  uint64_t locate(uint32_t plane, const Site& site, const BlockTable& table, uint64_t from,
-                  uint64_t bytes, std::vector<Run>& out, size_t runs_max = SIZE_MAX) const;
+  uint64_t bytes(uint32_t layer) const;
+  uint64_t bytes() const { return bytes_; }
 
  private:
-  uint32_t tokens_ = 0;
-  uint32_t block_tokens_ = 1;
-  uint32_t blocks_ = 0;
   uint32_t first_layer_ = 0;
-  uint32_t layers_ = 0;
-  std::vector<std::vector<Span>> planes_;
+  std::vector<uint16_t> layer_kinds_;
+  std::vector<std::vector<Course>> kinds_;
+  uint64_t bytes_ = 0;
 };
 
 }  // namespace kvxferd

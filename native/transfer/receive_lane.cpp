@@ -88,7 +88,7 @@ void ReceiveLane::open(const FrameHeader& header, const std::byte* body) {
   pieces_.resize(header.pieces);
   std::memcpy(pieces_.data(), body, header.pieces_bytes());
   const Origin origin = link_->local() ? Origin::kThisHost : Origin::kNetwork;
-  delivery_ = {origin, link_->id(), header.transfer, header.attempt, pieces_, nullptr, {}, nullptr};
+  delivery_ = {origin, link_->id(), header.transfer, header.attempt, pieces_, {}, nullptr};
   if (!find_source(header, body + header.pieces_bytes())) {
     return stream->reject(EventKind::kInvalid, "a frame's payload does not match its pieces");
   }
@@ -102,17 +102,16 @@ bool ReceiveLane::find_source(const FrameHeader& header, const std::byte* payloa
     source_runs_.resize(header.payload_bytes / sizeof(Run));
     std::memcpy(source_runs_.data(), payload, header.payload_bytes);
     for (const Run& run : source_runs_) {
-      if (run.bytes == 0 || !share_->pool.contains(run.offset, run.bytes)) return false;
+      if (run.bytes == 0 || !share_->pool.contains(run.offset, run.reach())) return false;
     }
-    delivery_.source = share_->pool.data();
+    delivery_.source = {share_->pool.data(), source_runs_};
     delivery_.sender_cell = &share_->board.cell(header.cell);
   } else {
     source_runs_.assign(1, {0, header.payload_bytes});
-    delivery_.source = payload;
+    delivery_.source = {payload, source_runs_};
   }
-  delivery_.source_runs = source_runs_;
   uint64_t offered = 0, claimed = 0;
-  for (const Run& run : source_runs_) offered += run.bytes;
+  for (const Run& run : source_runs_) offered += run.all_bytes();
   for (const Piece& piece : pieces_) claimed += piece.bytes;
   return offered == claimed && claimed <= kReferencedBytesMax;
 }

@@ -53,11 +53,13 @@ std::shared_ptr<Outbound> SendLane::claim() {
     const uint64_t fair_share = stream->backlog_bytes() / link_->lane_count() & ~uint64_t{4095};
     const uint64_t bytes = hub.rate.frame_bytes(std::clamp(fair_share, kSplitBytesMin, bytes_max));
     if (!stream->claim(draft_, bytes, now, wakeups)) continue;
-    due_ns_ = hub.rate.reserve(draft_.kv.bytes, now);
+    if (busy_since_ns_ == 0) busy_since_ns_ = now;
+    due_ns_ = hub.rate.reserve(draft_.kv.bytes, now, busy_since_ns_);
     resident_ = draft_.resident->id;
     claimed_ns_ = now;
     return stream;
   }
+  busy_since_ns_ = 0;
   return nullptr;
 }
 

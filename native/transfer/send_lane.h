@@ -29,6 +29,7 @@ class SendLane final : public Lane {
   Draft draft_;
   uint64_t resident_ = 0;  // whose frame it is, and since when
   int64_t claimed_ns_ = 0;
+  int64_t busy_since_ns_ = 0;  // 0 while it is idle
   std::unique_ptr<Buffer> buffer_;
   std::span<const std::byte> unsent_;
 };

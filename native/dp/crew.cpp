@@ -1,0 +1,88 @@
+#include "dp/crew.h"
+
+#include "resident/resident.h"
+
+namespace kvxferd {
+namespace {
+
+uint64_t layer_bytes(const Resident& rank, const StepCounts& counts) {
+  return counts.prefill_tokens(rank.berth.dp) * rank.berth.token_bytes;
+}
+
+bool in_the_same_layer(const Gate& one, const Gate& other) {
+  return !one.idle() && one.layers_reached() > 0 && one.layers_reached() == other.layers_reached();
+}
+
+// In the window that goes with the one that `asker` is in, or has next.
+uint64_t window_need(const Resident& rank, const Gate& asker, const StepCounts& counts) {
+  const Gate& gate = rank.keeper.gate;
+  const uint64_t expected = layer_bytes(rank, counts);
+  const bool begun = in_the_same_layer(gate, asker);
+  const uint64_t spent = begun ? gate.spent() : 0;
+  if (begun ? gate.phase().activity != Activity::kAttention : gate.idle() && expected == 0) {
+    return spent;
+  }
+  uint64_t need = spent;
+  for (const Traffic traffic : {Traffic::kLoad, Traffic::kSave, Traffic::kSend}) {
+    if (!rank.keeper.gates(traffic)) continue;
+    need += rank.demand(traffic).next(expected - std::min(expected, spent));
+  }
+  return need;
+}
+
+uint64_t staging_need(const Resident& rank, const StepCounts& counts) {
+  if (!rank.gathers) return 0;
+  const uint64_t expected = layer_bytes(rank, counts);
+  return rank.gathers->slots.borrowed_bytes() + rank.demand(Traffic::kSave).next(expected) +
+         rank.demand(Traffic::kSend).next(expected);
+}
+
+}  // namespace
+
+Allowance Crew::window(const Resident& member) {
+  const Gate& gate = member.keeper.gate;
+  const uint64_t each = gate.rules().window_bytes, total = each * members_.size();
+  if (equal_shares_ || each == 0) return {each, each};
+  const StepCounts& counts = counts_for(member);
+  std::vector<uint64_t> others;
+  uint64_t left = total;
+  for (const Resident* other : members_) {
+    if (other == &member) continue;
+    others.push_back(window_need(*other, gate, counts));
+    const Gate& theirs = other->keeper.gate;
+    if (in_the_same_layer(theirs, gate)) left -= std::min(left, theirs.spent());
+  }
+  return {window_need(member, gate, counts), std::min(left, fair_share(total, std::move(others)))};
+}
+
+Allowance Crew::staging(const Resident& member) {
+  if (!commons || !member.gathers) return {};
+  if (equal_shares_) {
+    const uint64_t each = commons->bytes() / std::max<size_t>(members_.size(), 1);
+    return {each, each};
+  }
+  const StepCounts& counts = counts_for(member);
+  std::vector<uint64_t> others;
+  for (const Resident* other : members_) {
+    if (other != &member) others.push_back(staging_need(*other, counts));
+  }
+  return {staging_need(member, counts), fair_share(commons->bytes(), std::move(others))};
+}
+
+// Those of its own step or, if that has none, of the latest open step that has any. Also brings
+// the other members up to date with their engines.
+const StepCounts& Crew::counts_for(const Resident& member) {
+  static const StepCounts kNone;
+  const auto informed = [](const Gatekeeper& keeper) {
+    return !keeper.gate.idle() && !keeper.counts().dp_tokens.empty();
+  };
+  const StepCounts* latest = &kNone;
+  for (Resident* other : members_) {
+    if (other != &member) other->keeper.refresh();
+    const StepCounts& counts = other->keeper.counts();
+    if (informed(other->keeper) && counts.at_ns >= latest->at_ns) latest = &counts;
+  }
+  return informed(member.keeper) ? member.keeper.counts() : *latest;
+}
+
+}  // namespace kvxferd
