@@ -13,6 +13,18 @@ def kernels() -> tuple[str, str]:
     """The names of the checksum and the store kernel chosen for this processor."""
 
 def ring_file_bytes(ring_bytes: int, use: RingUse, /) -> int: ...
+def gather_blocks(
+    address: int,
+    item_bytes: int,
+    axes: Sequence[tuple[int, int]],
+    blocks: Sequence[int],
+    lengths: Sequence[int],
+    out_address: int,
+    threads_max: int,
+    /,
+) -> None:
+    """`axes` are a paged cache's four sizes and strides in bytes. `blocks` are those that the
+    sequences use, one sequence after another."""
 
 class RingUse:
     OWN: ClassVar[RingUse]

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.npu_operators import FakeNpu, on_host, on_npu
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvxferd.ops import gather_kv
@@ -16,6 +17,8 @@ STORAGE = {
     "NHD": lambda cache: cache,
     "HND": lambda cache: cache.transpose(1, 2).contiguous().transpose(1, 2),
     "interleaved": lambda cache: torch.stack([cache, cache], 1)[:, 1],
+    "heads innermost": lambda cache: cache.transpose(2, 3).contiguous().transpose(2, 3),
+    "one head repeated": lambda cache: cache[:, :, :1].expand_as(cache),
 }
 
 
@@ -98,6 +101,43 @@ def test_it_allocates_little_more_than_its_output(storage):
     sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
     sizes.pop(cache.untyped_storage().data_ptr(), None)
     assert 1 <= sum(sizes.values()) / sum(tensor.nbytes for tensor in dense) <= 1.2
+    indices = [t for t in made if isinstance(t, torch.Tensor) and not t.is_floating_point()]
+    assert max(index.numel() for index in indices) == 64 + 3  # one per block, none per token
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+def test_threads_share_large_blocks_between_them(storage, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    cache = STORAGE[storage](torch.randn(9, 100, 3, 130))
+    table, lengths = torch.randint(9, (3, 20)), [1999, 0, 701]
+    expected = torch.cat([cache[table[i]].flatten(0, 1)[:n] for i, n in enumerate(lengths)])
+    assert torch.equal(gather_kv(cache, cache, table, lengths)[0], expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # torch's own, as it loads forward mode
+def test_derivatives_pass_through_it():
+    cache = torch.randn(3, 2, 1, 1)
+
+    def total(values):
+        return gather_kv(cache, values, torch.tensor([[2, 0]]), [3])[1].sum()
+
+    leaf = cache.clone().requires_grad_()
+    total(leaf).backward()
+    assert leaf.grad.flatten().tolist() == [1, 0, 0, 0, 1, 1]
+    assert torch.equal(torch.func.grad(total)(cache), leaf.grad)
+    assert torch.func.grad(lambda x: x * total(cache))(torch.ones(())) == total(cache)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(cache, torch.ones_like(cache))
+        assert forward_ad.unpack_dual(total(dual)).tangent == 3
+
+
+def test_caches_whose_values_are_not_their_bytes():
+    table, numbers = torch.tensor([[1]]), torch.randn(2, 2, 1, 4, dtype=torch.complex64)
+    for cache in (numbers.conj(), numbers.conj().imag, numbers[..., :0]):
+        assert torch.equal(gather_kv(cache, cache, table, [2])[0], cache[1])
+    meta = numbers.to("meta")
+    key, _ = gather_kv(meta, meta, table, [2])
+    assert (key.device.type, key.shape) == ("meta", (2, 1, 4))
 
 
 @pytest.mark.parametrize(

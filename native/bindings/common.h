@@ -38,6 +38,7 @@ inline int64_t to_ns(double seconds) { return static_cast<int64_t>(seconds * 1e9
 
 void bind_devices(py::module_& m);
 void bind_engine(py::module_& m);
+void bind_gather(py::module_& m);
 void bind_metadata(py::module_& m);
 void bind_residents(py::module_& m);
 void bind_stats(py::module_& m);

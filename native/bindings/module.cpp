@@ -185,5 +185,6 @@ PYBIND11_MODULE(_native, m) {
   bind_residents(m);
   bind_signals(m);
   bind_engine(m);
+  bind_gather(m);
   bind_metadata(m);
 }
