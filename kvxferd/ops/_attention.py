@@ -157,7 +157,8 @@ def _attend_after_history(
     for start in range(0, new, band):
         end = min(start + band, new)
         seen = cached + end
-        visible = q.new_ones(end - start, seen, dtype=torch.bool).tril_(cached + start)
+        bias = q.new_zeros(end - start, seen)  # torch would turn a boolean mask into this
+        bias[:, cached + start :].fill_(-math.inf).triu_(1)
         out[:, :, start:end] = functional.scaled_dot_product_attention(
-            q[:, :, start:end], k[:, :, :seen], v[:, :, :seen], attn_mask=visible, scale=scale
+            q[:, :, start:end], k[:, :, :seen], v[:, :, :seen], attn_mask=bias, scale=scale
         )
