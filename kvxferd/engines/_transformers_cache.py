@@ -12,6 +12,7 @@ from kvxferd._core import checks, limits
 from kvxferd._core.layout import planes_of
 from kvxferd._core.rank import Rank
 from kvxferd._core.strands import block_shape
+from kvxferd.engines._transformers_attention import PagedAttention
 
 _NOT_LLAMA_STYLE = "the adapter needs a decoder whose layers all keep K and V of one shape"
 
@@ -74,8 +75,14 @@ def own_tensors(
 
 
 class PagedCache(Cache):
-    def __init__(self, pool: kvxferd.Cache, take_blocks: Callable[[int], list[int]]) -> None:
+    def __init__(
+        self,
+        pool: kvxferd.Cache,
+        take_blocks: Callable[[int], list[int]],
+        attention: PagedAttention,
+    ) -> None:
         self.table: list[int] = []
+        self.attention = attention
         # Called between the writing of a layer's new KV and the reading of all of it.
         self.before_attention: Callable[[int], None] | None = None
         self._device = pool[pool.layers[0]]["k"].device
@@ -112,7 +119,8 @@ class _PagedLayer(CacheLayerMixin):
         self.length = 0
         self._cache = cache
         self._index = index
-        self._planes = [planes[name].flatten(0, 1) for name in ("k", "v")]
+        self._paged = planes["k"], planes["v"]
+        self._planes = [plane.flatten(0, 1) for plane in self._paged]
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -133,11 +141,7 @@ class _PagedLayer(CacheLayerMixin):
         self.length += new
         if self._cache.before_attention is not None:
             self._cache.before_attention(self._index)
-        keys, values = (
-            plane.index_select(0, rows).transpose(0, 1)[None].to(key_states).contiguous()
-            for plane in self._planes
-        )
-        return keys, values
+        return self._cache.attention.states(self._paged, self._cache.table, rows, key_states)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         """The pool exists before the first token."""

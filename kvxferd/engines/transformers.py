@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 import kvxferd
 from kvxferd._core import checks, limits
+from kvxferd.engines._transformers_attention import PagedAttention
 from kvxferd.engines._transformers_cache import PagedCache, layout_of, own_tensors, portable_part
 
 __all__ = ["PagedModel", "Request"]
@@ -95,7 +96,7 @@ class Request:
         self._prompt = _checked_prompt(prompt, owner._model)
         self._tokens, self._in_chunks = portable_part(owner._model, len(self._prompt))
         self._tag = hashlib.sha256(array.array("q", self._prompt)).digest()
-        self._kv = PagedCache(owner.cache, owner._take)
+        self._kv = PagedCache(owner.cache, owner._take, PagedAttention(owner._model))
         self._using_kv: dict[str, Any] = {owner._cache_keyword: self._kv, "use_cache": True}
         self._slot = next(owner._slots)
         self._transfer: kvxferd.Transfer | None = None
