@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from kvxferd._client import tables
 from kvxferd._client.cache import Cache
+from kvxferd._client.metadata.batch import checked_batch
 from kvxferd._client.pacer import Pacer
 from kvxferd._client.prefix import Load, Save, checked_blocks, packed_keys
 from kvxferd._client.readers import Send
@@ -267,12 +268,24 @@ class Engine:
                 reader._fail_with_loads()
         return load
 
-    def step(self, chunks: Iterable[tuple[int, int, int]], metadata: None = None) -> Step:
-        """A forward pass over these (slot, tokens cached, tokens new). Use it in a `with`."""
-        if metadata is not None:
-            raise ValueError("metadata must be None: transfers are sized from the chunks")
+    def step(
+        self,
+        chunks: Iterable[tuple[int, int, int]] | None = None,
+        metadata: object = None,
+        *,
+        slots: Sequence[int | None] | None = None,
+    ) -> Step:
+        """A forward pass over these (slot, tokens cached, tokens new). Use it in a `with`.
+
+        `metadata` is an `AttentionMetadataView`, or has its attributes. Beside chunks, only its DP
+        fields count. With `slots` instead, one for each sequence or None, it also gives the chunks
+        and the sends' block tables. No call waits for a device.
+        """
         cache, pacer = self._held()
-        return Step(self._ledger, self._session.signals, pacer, cache.layers, chunks)
+        dp_size, block_size = cache._party.rank.dp_size, cache.layout.block_size
+        batch = checked_batch(chunks, metadata, slots, dp_size, block_size)
+        session = self._session
+        return Step(self._ledger, session.signals, pacer, session.handover, cache.layers, batch)
 
     def finished(self) -> list[Transfer]:
         """The transfers that ended since the last call, each exactly once."""

@@ -25,6 +25,12 @@ class Fillings:
             return []
         return [load for load in dict.fromkeys(map(self._by_block.get, table)) if load is not None]
 
+    def snapshot(self) -> "Fillings":
+        """Its `loads_of` gives the loads that matter now, also once they are forgotten here."""
+        frozen = Fillings()
+        frozen._by_block = self._by_block.copy()
+        return frozen
+
     def add(self, load: "Load", table: list[int]) -> None:
         self._by_block.update(dict.fromkeys(table, load))
 

@@ -135,7 +135,7 @@ class Send(Reader):
     def _append(self, added: tables.Tables) -> None:
         for table, more in zip(self._tables, added, strict=True):
             table += more
-        if not self._ended:
+        if any(added) and not self._ended:
             loads = self._follow(self._ledger.fillings.loads_of(added[0]))
             self._ledger.connection.post(messages.Extend(self._handle, added[0], loads, added[1:]))
             self._fail_with_loads()

@@ -9,6 +9,7 @@ from kvxferd import _native
 from kvxferd._client.cache import Cache
 from kvxferd._client.connection import Connection, log, refusal
 from kvxferd._client.ledger import Ledger
+from kvxferd._client.metadata.handover import Handover
 from kvxferd._client.pacer import Pacer
 from kvxferd._client.prefix import Lookups
 from kvxferd._client.signals import Counters, KeyedQueue, OwnQueue, Signals
@@ -36,6 +37,7 @@ class Session:
         try:
             board = _native.Board(self._board_fd)
             self.ledger = Ledger(self.lock, self._connection, board)
+            self.handover = Handover(self.ledger)
             if hello.rank is None:
                 pass  # it only looks up
             elif hello.signals == "client":
@@ -82,6 +84,7 @@ class Session:
         with self.lock:
             self.closed = True
             self.ledger.abort_all(Failure(Reason.CANCELLED, "an engine closed its connection"))
+        self.handover.close()
         self._connection.close()
 
     # What the connection calls.

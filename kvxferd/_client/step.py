@@ -1,17 +1,17 @@
 """One forward pass of the engine."""
 
-from collections.abc import Iterable
 from types import TracebackType
 from typing import Any
 
 from kvxferd._client import open_steps
 from kvxferd._client.ledger import Ledger
+from kvxferd._client.metadata.batch import Batch
+from kvxferd._client.metadata.handover import Handover
 from kvxferd._client.pacer import Pacer
 from kvxferd._client.readers import Reader
 from kvxferd._client.signals import OpenStep, Signals
-from kvxferd._core import checks, limits
+from kvxferd._core import checks
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.messages import Chunk
 
 
 class Step:
@@ -22,13 +22,22 @@ class Step:
     """
 
     def __init__(
-        self, ledger: Ledger, signals: Signals, pacer: Pacer, layers: range, chunks: Any
+        self,
+        ledger: Ledger,
+        signals: Signals,
+        pacer: Pacer,
+        handover: Handover,
+        layers: range,
+        batch: Batch,
     ) -> None:
         self._ledger = ledger
         self._signals = signals
         self._pacer = pacer
         self._layers = layers
-        self._chunks = _checked_chunks(chunks)
+        self._handover = handover
+        self._chunks = batch.chunks
+        self._tables = batch.tables
+        self._dp_counts = batch.dp_tokens, batch.dp_is_decode
         self._readers: list[Reader] = []
         self._open: OpenStep | None = None
         self._used = False
@@ -47,7 +56,8 @@ class Step:
             reaches = [(reader._handle, tokens) for reader, tokens in reached]
             computed = [chunk for chunk in self._chunks if chunk[2] > 0]
             self._open = step = self._signals.begin(computed, reaches, len(self._layers))
-            self._pacer.timeline.begin_step(step.number, sum(new for _, _, new in computed), [], [])
+            tokens = sum(new for _, _, new in computed)
+            self._pacer.timeline.begin_step(step.number, tokens, *self._dp_counts)
         open_steps.add(self._attention_recorded)
         if step.signaller is not None and self._pacer.synchronous:
             fast = step.signaller.fast_layer_written(self._layers.start, self.layer_written)
@@ -114,19 +124,20 @@ class Step:
         """The sends and saves in this step, and how many tokens of each it makes final."""
         ledger = self._ledger
         sends = [
-            (send, min(cached + new, send._tokens))
+            (slot, send, min(cached + new, send._tokens))
             for slot, cached, new in self._chunks
             if (send := ledger.slots.get(slot)) is not None
         ]
-        for slot, cached, new in self._chunks:
+        for slot, cached, new in self._chunks if sends else ():
             if slot in ledger.slots:
                 ledger.slots[slot]._check_step(cached + new)
-        for send, tokens in sends:
-            send._check_covers(tokens)
-        for send, tokens in sends:
+        if sends:
+            self._handover.cover(sends, self._tables)
+        self._tables = None  # which holds the engine's tensors
+        for _, send, tokens in sends:
             if tokens == send._tokens:
                 send._release_slot()
-        reached: list[tuple[Reader, int]] = [*sends]
+        reached: list[tuple[Reader, int]] = [(send, tokens) for _, send, tokens in sends]
         if ledger.saves:
             for slot, cached, new in self._chunks:
                 for save in list(ledger.saves.get(slot, ())):
@@ -148,23 +159,3 @@ class Step:
         if step is None:
             raise RuntimeError("the step is not open: call this inside its `with` block")
         return checks.integer("layer", layer, layers[0], layers[-1]) - layers[0], step
-
-
-def _checked_chunks(rows: Iterable[Any]) -> list[Chunk]:
-    chunks: dict[int, Chunk] = {}
-    try:
-        for row in rows:
-            if len(row) != 3:
-                raise TypeError
-            slot, cached, new = row
-            slot = checks.integer("a step's slot", slot, 0, limits.INT32_MAX)
-            cached = checks.integer("a step's cached tokens", cached, 0, limits.INT32_MAX)
-            new = checks.integer("a step's new tokens", new, 0, limits.INT32_MAX - cached)
-            if slot in chunks:
-                raise ValueError(f"slot {slot} is in the step twice")
-            if len(chunks) == limits.STEP_CHUNKS_MAX:
-                raise ValueError(f"a step holds at most {limits.STEP_CHUNKS_MAX} slots")
-            chunks[slot] = (slot, cached, new)
-    except TypeError:
-        raise ValueError("a step is a list of (slot, tokens cached, tokens new)") from None
-    return list(chunks.values())

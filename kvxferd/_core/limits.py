@@ -24,6 +24,7 @@ KEY_DIGEST_BYTES = 16
 POOL_ENTRIES_MAX = 1 << 21
 RING_BYTES_MIN, RING_BYTES_MAX = 64 << 10, 4 << 30
 DEFERRED_CALLS_MAX = 1 << 18  # of one rank, waiting for its device
+READBACK_BYTES_MAX = 64 << 20  # pinned by one rank, for block tables that lie on a device
 TRACE_SECONDS_MAX = 600
 
 ENGINE_CONNECTIONS_MAX = 1024

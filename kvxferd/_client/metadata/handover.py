@@ -1,0 +1,113 @@
+"""Gives the sends in a step their block tables, now or when a device has given them up."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from kvxferd._client.fillings import Fillings
+from kvxferd._client.ledger import Ledger
+from kvxferd._client.metadata.readback import Readback
+from kvxferd._client.metadata.tables import Entry, Reading, Tables
+from kvxferd._client.readers import Send
+from kvxferd._client.tables import check_covers
+from kvxferd._core import checks
+from kvxferd._core.errors import Failure, Reason, failed_load
+from kvxferd._core.layout import groups_of
+
+
+class _Claim(NamedTuple):
+    send: Send
+    attempt: object  # the send's tables, which `restart` replaces
+    tokens: int
+    room: int  # for tokens, in its blocks
+    entry: Callable[[], Entry]
+
+
+class Handover:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._readback = Readback(ledger.lock)
+        self._awaited: dict[Send, _Claim] = {}  # the latest whose blocks are still on a device
+
+    def cover(self, sends: Sequence[tuple[int, Send, int]], tables: Tables | None) -> None:
+        """Sees to it that each (slot, send, tokens) gets blocks for those tokens, or else raises
+        ValueError and changes nothing. Needs the lock."""
+        reading, claims = Reading(), []
+        for slot, send, tokens in sends:
+            if tables is not None and tokens and tables.has(slot):
+                entry = tables.take(reading, slot, tokens, _needs_state(send, tokens))
+                claims.append(_Claim(send, send._tables, tokens, tables.room(tokens), entry))
+            elif not self._will_cover(send, tokens):
+                send._check_covers(tokens)
+        if not reading.on_device:
+            for send, added in [(claim.send, _lacking(claim)) for claim in claims]:
+                send._append(added)
+        else:
+            self._awaited.update((claim.send, claim) for claim in claims)
+            deliver = partial(self._deliver, claims, self._ledger.fillings.snapshot())
+            self._readback.copy(reading.on_device, deliver)
+
+    def close(self) -> None:
+        """Without the lock."""
+        self._readback.close()
+
+    def _will_cover(self, send: Send, tokens: int) -> bool:
+        claim = self._awaited.get(send)
+        if claim is None or claim.attempt is not send._tables or _needs_state(send, tokens):
+            return False
+        return tokens <= claim.room
+
+    def _deliver(self, claims: list[_Claim], fillings: Fillings, failure: Failure | None) -> None:
+        for claim in claims:
+            send = claim.send
+            if self._awaited.get(send) is claim:
+                del self._awaited[send]
+            if send._ended or claim.attempt is not send._tables:
+                continue
+            if problem := failure or _give_late(claim, fillings):
+                self._ledger.abort(send, problem)
+
+
+def _give_late(claim: _Claim, fillings: Fillings) -> Failure | None:
+    try:
+        added = _lacking(claim)
+    except ValueError as error:
+        return Failure(Reason.STEP_FAILED, f"the sender's metadata is wrong: {error}")
+    # The ledger forgets a failed load once the engine has seen it, which may be after the step.
+    for load in fillings.loads_of(added[0]):
+        if load._failure is not None:
+            return failed_load(load._failure, load.id)
+    claim.send._append(added)
+    return None
+
+
+def _needs_state(send: Send, tokens: int) -> bool:
+    return tokens == send._tokens and any(group.state for group in groups_of(send._cache.layout))
+
+
+def _lacking(claim: _Claim) -> list[list[int]]:
+    """What the metadata adds to the send's tables: to its first paged group's and first state's."""
+    send, (source, blocks, state) = claim.send, claim.entry()
+    groups = groups_of(send._cache.layout)
+    given = {
+        False: (source, blocks),
+        True: ("linear_state_indices", [] if state is None else [state]),
+    }
+    added = []
+    for group, known, count in zip(groups, send._tables, send._cache._block_counts, strict=True):
+        field, table = given.pop(group.state, ("", []))
+        try:
+            checks.block_table(table, count)
+        except ValueError as error:
+            raise ValueError(f"{field}: {error}") from None
+        compared = range(group.entries(0, send._tokens).start, min(len(known), len(table)))
+        if table[compared.start : compared.stop] != known[compared.start : compared.stop]:
+            at = next(at for at in compared if table[at] != known[at])
+            raise ValueError(
+                f"{field} has block {table[at]} at place {at} of {send.id!r}, "
+                f"and its send has block {known[at]}"
+            )
+        added.append(table[len(known) :])
+    whole = list(map(list.__add__, send._tables, added))
+    check_covers(whole, send._cache, claim.tokens, send._tokens, f" of {send.id!r}")
+    return added
