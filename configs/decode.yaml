@@ -9,6 +9,10 @@ socket: /tmp/kvxferd-decode.sock
 # A daemon that only receives does the dialling, so this can stay on loopback in a cluster too.
 listen: 127.0.0.1:7441
 
+# The prefill nodes' secret, or a certificate from their authority; see docs/security.md.
+# auth:
+#   secret_file: /etc/kvxferd/secret
+
 transport: auto                 # shared memory from daemons on this host, TCP from the others
 connections_per_peer: 2         # data connections to each prefill daemon
 data_threads: 2                 # raise both to fill a faster link

@@ -6,12 +6,19 @@
 # Engines on this node pass this path to kvxferd.connect(). Under systemd or Kubernetes, use the
 # default, /run/kvxferd/kvxferd.sock.
 socket: /tmp/kvxferd-prefill.sock
+socket_mode: 0660               # socket_group names the group; by default it is the daemon's
 
-# Decode daemons dial this port. To serve other machines, on a network that you trust:
+# Decode daemons dial this port. To serve other machines:
 #   listen: 0.0.0.0:7440
 #   advertise: 10.0.0.1:7440
-#   allow_unauthenticated_peers: true
 listen: 127.0.0.1:7440
+
+# Any address but loopback needs a secret or TLS, on decode nodes too; see docs/security.md.
+# auth:
+#   secret_file: /etc/kvxferd/secret      # or, to encrypt as well:
+#   tls_cert_file: /etc/kvxferd/tls.crt
+#   tls_key_file: /etc/kvxferd/tls.key
+#   tls_ca_file: /etc/kvxferd/ca.crt
 
 transport: auto                 # shared memory to daemons on this host, TCP to the others
 send_rate_bytes_per_second: 0   # a cap such as 2GiB leaves room on a shared link; 0 is no cap

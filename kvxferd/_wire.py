@@ -75,6 +75,10 @@ class Wire:
 
     def close(self) -> None:
         self.socket.close()
+        self.close_fds()
+
+    def close_fds(self) -> None:
+        """Drops what is unsent or unclaimed, and leaves the socket open."""
         while self._outbox:
             _close_all(self._outbox.pop()[1])
         _close_all(self._fds)

@@ -78,7 +78,7 @@ def test_an_empty_file_gives_the_defaults(load, empty):
         ("queue:\n  pth: /x", ":2: queue.pth: unknown key; did you mean path?"),
         ("queue:\npath: /x", ":2: path: unknown key; write `path:` indented under `queue:`"),
         ("log:\n  transport: tcp", ":2: log.transport: unknown key; it belongs at the top level"),
-        ("xyzzy: 1", ":1: xyzzy: unknown key; use one of socket, listen"),
+        ("xyzzy: 1", ":1: xyzzy: unknown key; use one of socket, socket_mode"),
         (
             "transport: tcp\n\ntransport: shm",
             ":3: transport: duplicate key; keep it here or on line 1",

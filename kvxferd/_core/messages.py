@@ -31,6 +31,7 @@ MoreTables = Annotated[list[Table], Meta(max_length=limits.GROUPS_MAX)]  # after
 Keys = Annotated[bytes, Meta(max_length=limits.KEYS_MAX * limits.KEY_DIGEST_BYTES)]
 Mark = Annotated[int, Meta(ge=0, lt=1 << 62)]  # the call counts once the pulse has passed it
 Versions = Annotated[tuple[Int32, ...], Meta(max_length=64)]
+Methods = Annotated[tuple[Annotated[str, Meta(max_length=32)], ...], Meta(max_length=8)]
 Chunk = tuple[Int32, Int32, Int32]  # slot, tokens cached, tokens new
 SignalSource = Literal["client", "external", "counters"]
 
@@ -273,9 +274,10 @@ class Recorded(Message):
 # Receiving daemon to sending daemon.
 
 
-class Hello(Message):
+class Hello(Message, omit_defaults=True):
     versions: Versions
     checksums: bool
+    authentication: Methods = ()  # if any, see authentication.py for what follows
 
 
 class Join(Message):

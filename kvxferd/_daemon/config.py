@@ -126,6 +126,18 @@ def _path(bytes_max: int) -> Parse:
     return parse
 
 
+def _mode(text: str) -> int:
+    if not re.fullmatch(r"(0o?)?[67][0-7]{2}", text):
+        raise ValueError(f"{brief(text)} will not do; give an octal mode such as 0660 or 0600")
+    return int(text, 8)
+
+
+def _group(text: str) -> str:
+    if not re.fullmatch(r"[ -~]{1,256}", text):
+        raise ValueError(f"{brief(text)} will not do; give a group's name or number")
+    return text
+
+
 _queue_key = _integer(-(1 << 31), (1 << 32) - 1)
 
 
@@ -139,6 +151,14 @@ def _list(parse: Parse) -> Any:
 
 def _section(kind: type) -> Any:
     return field(default_factory=kind, metadata={"section": kind})
+
+
+@dataclass(frozen=True)
+class AuthConfig:
+    secret_file: str = _key("", _path(4095))
+    tls_cert_file: str = _key("", _path(4095))
+    tls_key_file: str = _key("", _path(4095))
+    tls_ca_file: str = _key("", _path(4095))
 
 
 @dataclass(frozen=True)
@@ -193,6 +213,8 @@ class LogConfig:
 @dataclass(frozen=True)
 class Config:
     socket: str = _key(DEFAULT_SOCKET, _path(107))
+    socket_mode: int = _key(0o660, _mode)
+    socket_group: str | None = _key(None, _group)
     listen: Address = _key(Address("127.0.0.1", 7440), Address.parse)
     advertise: Address | None = _key(None, Address.parse_dialable)
     allow_unauthenticated_peers: bool = _key(False, _boolean)
@@ -204,6 +226,7 @@ class Config:
     stall_timeout_seconds: float = _key(30.0, _seconds(0.05))
     wait_timeout_seconds: float = _key(300.0, _seconds(0.05))
     drain_timeout_seconds: float = _key(20.0, _seconds(0))
+    auth: AuthConfig = _section(AuthConfig)
     queue: QueueConfig = _section(QueueConfig)
     metrics: MetricsConfig = _section(MetricsConfig)
     pool: PoolConfig = _section(PoolConfig)
@@ -214,10 +237,16 @@ class Config:
 
     def contradiction(self) -> tuple[str, str] | None:
         """A key that does not fit the others, and what to do about it."""
-        if not self.listen.is_loopback and not self.allow_unauthenticated_peers:
+        tls_keys = ("tls_cert_file", "tls_key_file", "tls_ca_file")
+        missing = [key for key in tls_keys if not getattr(self.auth, key)]
+        if 0 < len(missing) < len(tls_keys):
+            return "auth", f"TLS also needs {' and '.join(missing)}"
+        closed = self.listen.is_loopback or self.auth != AuthConfig()
+        if not closed and not self.allow_unauthenticated_peers:
             return "listen", (
                 f"anyone who reaches {self.listen} could fetch KV, since peers are not "
-                f"authenticated; on a trusted network, set allow_unauthenticated_peers: true"
+                f"authenticated; set auth.secret_file or auth.tls_cert_file, or on a trusted "
+                f"network allow_unauthenticated_peers: true"
             )
         if self.queue.base_ids and self.queue.scheme != "custom_shift":
             return "queue.base_ids", "only one scheme uses it; set queue.scheme: custom_shift"

@@ -4,6 +4,7 @@ import itertools
 
 from kvxferd import _native
 from kvxferd._core.lifecycle import Patience
+from kvxferd._daemon.auth.credentials import Credentials
 from kvxferd._daemon.config import Config
 from kvxferd._daemon.metrics import Metrics
 
@@ -12,6 +13,7 @@ class Node:
     def __init__(self, config: Config) -> None:
         gate = config.gate
         self.config = config
+        self.credentials = Credentials(config)
         self.patience = Patience(config.stall_timeout_seconds, config.wait_timeout_seconds)
         self.gate_rules = _native.GateRules(
             (gate.loads, gate.saves, gate.sends),

@@ -9,10 +9,11 @@ import weakref
 
 from kvxferd import _native
 from kvxferd._core import limits, messages
-from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure
 from kvxferd._core.meetings import Want
 from kvxferd._daemon import logs, sockets
+from kvxferd._daemon.auth.doorman import Doorman
+from kvxferd._daemon.auth.peer_socket import method_of, tls_of
 from kvxferd._daemon.channel import Channel
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.peer_link import PeerLink
@@ -34,6 +35,7 @@ class PeerPort:
         self._local_socket = local_socket
         self._by_token: dict[str, ReceiverLink] = {}
         self._greeting: dict[Channel, asyncio.TimerHandle] = {}
+        self._doorman = Doorman(node.credentials, _GREETING_SECONDS, self.adopt)
 
     def adopt(self, sock: socket.socket) -> None:
         if len(self._greeting) >= limits.GREETINGS_MAX:
@@ -57,6 +59,9 @@ class PeerPort:
 
     def _greet(self, channel: Channel, message: messages.Message) -> None:
         try:
+            if self._doorman.takes_over(channel.wire.socket, message):
+                self._drop(channel)
+                return
             if isinstance(message, messages.Hello):
                 self._open_link(channel, message)
                 self._greeting.pop(channel).cancel()
@@ -65,7 +70,9 @@ class PeerPort:
                 raise messages.unexpected(message)
             self._by_token[message.token].add_lane(channel.wire.socket)
         except messages.ProtocolError as error:
-            logs.warning("refused a peer", detail=error)
+            logs.warning(
+                "refused a peer", peer=sockets.peer_name(channel.wire.socket), detail=error
+            )
             channel.send(messages.Refused(str(error)))
         self._drop(channel)
 
@@ -78,7 +85,8 @@ class PeerPort:
         # Shared memory shows a peer the whole pool, so it is for those who could read it anyway.
         if local and sockets.peer_uid(sock) not in (0, os.geteuid()):
             raise messages.ProtocolError("the two daemons run as different users")
-        peer = "on this host" if local else str(Address(*sock.getpeername()[:2]))
+        peer = sockets.peer_name(sock)
+        self._node.credentials.note_link(peer, method_of(sock))
         checksums = config.checksums or hello.checksums
         link = ReceiverLink(self._node, self._sends, self, peer, channel, checksums)
         self.links[link.id] = self._by_token[link.token] = self._sends.outlets[link.id] = link
@@ -109,9 +117,11 @@ class ReceiverLink(PeerLink):
     def add_lane(self, sock: socket.socket) -> None:
         if not self.carries or sock.family != self._family or self._lanes >= limits.LANES_MAX:
             raise messages.ProtocolError("this link takes no further data connection")
+        if method_of(sock) != method_of(self._control.wire.socket):
+            raise messages.ProtocolError("a data connection must authenticate as its link did")
         self._lanes += 1
         sockets.tune_send_lane(sock)
-        self._link.add_send_lane(self._node.workers, sock.fileno())
+        self._link.add_send_lane(self._node.workers, sock.fileno(), tls_of(sock))
 
     def tell(self, message: messages.Message) -> None:
         self._control.send(message)

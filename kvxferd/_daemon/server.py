@@ -60,7 +60,9 @@ def serve(config: Config) -> None:
     with _memory_for("staging.ring_bytes"):  # it counts against its engine's cgroup, not ours
         check_room("staging ring", config.staging.ring_bytes, host_available_bytes())
     with contextlib.ExitStack() as stack:
-        engines = stack.enter_context(sockets.listen_unix(config.socket))
+        engines = stack.enter_context(
+            sockets.listen_unix(config.socket, config.socket_mode, config.socket_group)
+        )
         peers = stack.enter_context(sockets.listen_tcp(config.listen, "listen"))
         pages = stack.enter_context(sockets.listen_tcp(config.metrics.listen, "metrics.listen"))
         node = Node(config)
@@ -122,6 +124,7 @@ class _Daemon:
                 socket=config.socket,
                 listen=str(sockets.bound_address(peers)),
                 advertise=str(self._address),
+                authentication=",".join(node.credentials.accepted),
                 metrics=str(sockets.bound_address(pages)),
                 kernels="/".join(_native.kernels()),
             )
@@ -196,6 +199,7 @@ class _Daemon:
         interval = min(min(self._node.patience) / 10, 0.25)
         asyncio.get_running_loop().call_later(interval, self._tick)
         now = time.monotonic()
+        self._node.credentials.tick(now)
         self._attachments.roster.tick()
         self._pool.tick(now)
         self._sends.table.tick(now)

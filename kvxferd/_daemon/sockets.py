@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import fcntl
+import grp
 import os
 import socket
 import stat
@@ -37,7 +38,7 @@ def listen_tcp(address: Address, key: str) -> socket.socket:
 
 
 @contextlib.contextmanager
-def listen_unix(name: str) -> Iterator[socket.socket]:
+def listen_unix(name: str, mode: int, group: str | None) -> Iterator[socket.socket]:
     """A lock beside the socket tells a running daemon's from one that a killed daemon left."""
     path = Path(name)
     with contextlib.ExitStack() as stack:
@@ -50,7 +51,9 @@ def listen_unix(name: str) -> Iterator[socket.socket]:
             _remove_stale_socket(path)
             sock.bind(name)
             stack.callback(path.unlink, missing_ok=True)
-            path.chmod(0o660)
+            if group is not None:
+                _give_to_group(path, group)
+            path.chmod(mode)
             sock.listen(_BACKLOG)
         except BlockingIOError:
             raise StartError(
@@ -62,6 +65,18 @@ def listen_unix(name: str) -> Iterator[socket.socket]:
                 f"that this user may write"
             ) from None
         yield sock
+
+
+def _give_to_group(path: Path, group: str) -> None:
+    try:
+        os.chown(path, -1, int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid)
+    except (KeyError, OverflowError):
+        raise StartError(f"socket_group: there is no group {group}") from None
+    except OSError as error:
+        raise StartError(
+            f"socket_group: cannot give the socket to {group}: {error.strerror}; "
+            f"the daemon's user must be in that group"
+        ) from None
 
 
 def _remove_stale_socket(path: Path) -> None:
@@ -85,6 +100,14 @@ def listen_abstract(name: str) -> socket.socket:
 
 def bound_address(sock: socket.socket) -> Address:
     return Address(*sock.getsockname()[:2])
+
+
+def peer_name(sock: socket.socket) -> str:
+    try:
+        local = sock.family == socket.AF_UNIX
+        return "on this host" if local else str(Address(*sock.getpeername()[:2]))
+    except OSError:
+        return "that has gone"
 
 
 def peer_uid(sock: socket.socket) -> int:

@@ -13,6 +13,9 @@ from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.receive_table import ReceiveTable
 from kvxferd._daemon import logs, sockets
+from kvxferd._daemon.auth.dialler import Dialler
+from kvxferd._daemon.auth.handshake import AuthenticationError
+from kvxferd._daemon.auth.peer_socket import tls_of
 from kvxferd._daemon.channel import Channel
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.peer_link import PeerLink
@@ -38,6 +41,7 @@ class SourceLink(PeerLink):
         self._table = table
         self._address = address
         self._forget = forget
+        self._dialler = Dialler(node.credentials)
         # What waits for the link to be established.
         self._early_messages: list[messages.Message] = []
         self._early_streams = weakref.WeakValueDictionary[int, _native.Inbound]()
@@ -68,13 +72,16 @@ class SourceLink(PeerLink):
             self.break_off(Failure(Reason.UNREACHABLE, f"no answer in {seconds:g} s"))
         except (OSError, UnicodeError) as error:
             self.break_off(Failure(Reason.UNREACHABLE, _explained(error)))
+        except AuthenticationError as error:
+            self.break_off(Failure(Reason.PROTOCOL, str(error)))
         except _DialError as error:
             self.break_off(error.failure)
 
     async def _dial(self) -> None:
         config = self._node.config
         with contextlib.ExitStack() as unused:
-            channel, welcome = await self._greet(await sockets.dial_tcp(self._address), unused)
+            first = await self._dialler.dial_first(self._address)
+            channel, welcome = await self._greet(first, unused)
             transport, where = "tcp", channel.wire.socket.getpeername()
             why = f"this daemon's transport is {config.transport}"
             if config.transport != "tcp":
@@ -92,7 +99,7 @@ class SourceLink(PeerLink):
                 raise _DialError(failure)
             family = channel.wire.socket.family
             lanes = [
-                unused.enter_context(await sockets.dial(family, where))
+                unused.enter_context(await self._dialler.dial(family, where))
                 for _ in range(config.connections_per_peer)
             ]
             if channel.closed:
@@ -100,7 +107,7 @@ class SourceLink(PeerLink):
             native = self._establish(channel, transport, welcome.checksums)
             for lane in lanes:
                 lane.send(messages.encode(messages.Join(welcome.token)), socket.MSG_NOSIGNAL)
-                native.add_receive_lane(self._node.workers, lane.fileno())
+                native.add_receive_lane(self._node.workers, lane.fileno(), tls_of(lane))
                 lane.close()
             unused.pop_all()
         logs.info("connected to a source", peer=self.peer, transport=transport, because=why)
@@ -118,7 +125,9 @@ class SourceLink(PeerLink):
             raise _DialError(Failure(Reason.MISMATCH, "the source's transport is tcp"))
         where = f"\0{sockets.LOCAL_PREFIX}{welcome.local_socket}"
         try:
-            sock = await sockets.dial(socket.AF_UNIX, where)
+            sock = await self._dialler.dial(socket.AF_UNIX, where)
+        except AuthenticationError as error:
+            raise _DialError(Failure(Reason.PROTOCOL, f"on its local socket, {error}")) from None
         except OSError:
             detail = "the source is on another host or in another network namespace"
             raise _DialError(Failure(Reason.MISMATCH, detail)) from None

@@ -42,5 +42,6 @@ void bind_gather(py::module_& m);
 void bind_metadata(py::module_& m);
 void bind_residents(py::module_& m);
 void bind_stats(py::module_& m);
+void bind_tls(py::module_& m);
 
 }  // namespace kvxferd

@@ -181,6 +181,7 @@ PYBIND11_MODULE(_native, m) {
   bind_shared_memory(m);
   bind_stats(m);
   bind_hub(m);
+  bind_tls(m);
   bind_links(m);
   bind_residents(m);
   bind_signals(m);

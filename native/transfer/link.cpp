@@ -7,15 +7,17 @@
 
 namespace kvxferd {
 
-void Link::add_send_lane(Workers& workers, int socket) {
-  adopt(std::make_shared<SendLane>(workers.next(), Fd::copy_of(socket), shared_from_this()));
+void Link::add_send_lane(Workers& workers, int socket, std::shared_ptr<TlsSession> tls) {
+  adopt(std::make_shared<SendLane>(workers.next(), Fd::copy_of(socket), shared_from_this()), tls);
 }
 
-void Link::add_receive_lane(Workers& workers, int socket) {
-  adopt(std::make_shared<ReceiveLane>(workers.next(), Fd::copy_of(socket), shared_from_this()));
+void Link::add_receive_lane(Workers& workers, int socket, std::shared_ptr<TlsSession> tls) {
+  adopt(std::make_shared<ReceiveLane>(workers.next(), Fd::copy_of(socket), shared_from_this()),
+        tls);
 }
 
-void Link::adopt(const std::shared_ptr<Lane>& lane) {
+void Link::adopt(const std::shared_ptr<Lane>& lane, std::shared_ptr<TlsSession> tls) {
+  lane->encrypt_with(std::move(tls));
   {
     std::lock_guard lock(hub_->mutex);
     if (ended_) return;

@@ -37,8 +37,8 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
       : hub_(std::move(hub)), id_(id), carriage_(carriage), knows_repeats_(knows_repeats) {}
 
   // Both take a copy of the descriptor.
-  void add_send_lane(Workers& workers, int socket);
-  void add_receive_lane(Workers& workers, int socket);
+  void add_send_lane(Workers& workers, int socket, std::shared_ptr<TlsSession> tls = nullptr);
+  void add_receive_lane(Workers& workers, int socket, std::shared_ptr<TlsSession> tls = nullptr);
 
   void add_share(uint64_t id, std::shared_ptr<Share> share);
   void drop_share(uint64_t id);
@@ -71,7 +71,7 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
   std::unordered_map<uint64_t, std::shared_ptr<Share>> shares;
 
  private:
-  void adopt(const std::shared_ptr<Lane>& lane);
+  void adopt(const std::shared_ptr<Lane>& lane, std::shared_ptr<TlsSession> tls);
 
   const std::shared_ptr<Hub> hub_;
   const uint64_t id_;

@@ -1,7 +1,6 @@
 #include "transfer/receive_lane.h"
 
 #include <sys/epoll.h>
-#include <sys/socket.h>
 
 #include <cerrno>
 #include <cstring>
@@ -33,7 +32,7 @@ Lane::Next ReceiveLane::turn() {
   // Reading a little past the frame brings the next header along, and leaves little to move down.
   // An empty buffer means that we had caught up, and then one call is likely to bring one frame.
   const size_t room = filled_ == 0 ? sizeof buffer_->bytes : needed_ + Buffer::kLookahead - filled_;
-  const ssize_t got = recv(socket_.get(), buffer_->bytes + filled_, room, MSG_DONTWAIT);
+  const ssize_t got = receive_some({buffer_->bytes + filled_, room});
   if (got == 0) throw std::runtime_error("the peer closed a data connection");
   if (got < 0) {
     if (errno != EAGAIN) throw_errno("receiving a frame");

@@ -1,7 +1,6 @@
 #include "transfer/send_lane.h"
 
 #include <sys/epoll.h>
-#include <sys/socket.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -31,8 +30,7 @@ Lane::Next SendLane::turn() {
   }
   const int64_t now = now_ns();
   if (now < due_ns_) return Next::kSleepUntilDue;
-  const ssize_t sent =
-      send(socket_.get(), unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  const ssize_t sent = send_some(unsent_);
   if (sent < 0) {
     if (errno == EAGAIN) return Next::kSleep;
     throw_errno("sending a frame");

@@ -1,6 +1,7 @@
 #include "transfer/worker.h"
 
 #include <sys/epoll.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <stdexcept>
@@ -17,6 +18,16 @@ void Lane::wake() { worker_->wake(shared_from_this()); }
 void Lane::close() {
   closing_ = true;
   wake();
+}
+
+ssize_t Lane::send_some(std::span<const std::byte> bytes) {
+  if (tls_) return tls_->send(socket_.get(), bytes);
+  return send(socket_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+ssize_t Lane::receive_some(std::span<std::byte> room) {
+  if (tls_) return tls_->receive(socket_.get(), room);
+  return recv(socket_.get(), room.data(), room.size(), MSG_DONTWAIT);
 }
 
 Worker::Worker() : epoll_(epoll_create1(EPOLL_CLOEXEC), "creating an epoll set") {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/wakeups.h"
+#include "tls/session.h"
 #include "transfer/frame.h"
 
 namespace kvxferd {
@@ -29,6 +30,9 @@ class Lane : public Sleeper, public std::enable_shared_from_this<Lane> {
   void wake() override;
   void close();
 
+  // Before its first turn. From then on the session is the lane's alone.
+  void encrypt_with(std::shared_ptr<TlsSession> tls) { tls_ = std::move(tls); }
+
  protected:
   enum class Next { kAgain, kSleep, kSleepUntilDue, kClose };
 
@@ -39,6 +43,10 @@ class Lane : public Sleeper, public std::enable_shared_from_this<Lane> {
   virtual Next turn() = 0;
   virtual void fail(const std::string& problem) = 0;
 
+  // As send(2) and recv(2) without blocking, through TLS if the lane has it.
+  ssize_t send_some(std::span<const std::byte> bytes);
+  ssize_t receive_some(std::span<std::byte> room);
+
   std::shared_ptr<Worker> worker_;
   Fd socket_;
   int64_t due_ns_ = 0;
@@ -47,6 +55,7 @@ class Lane : public Sleeper, public std::enable_shared_from_this<Lane> {
   friend class Worker;
 
   const uint32_t epoll_events_;
+  std::shared_ptr<TlsSession> tls_;
   std::atomic<bool> closing_ = false;
   bool runnable_ = false;
 };
