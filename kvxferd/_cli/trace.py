@@ -31,8 +31,8 @@ def run_trace(socket: str, seconds: float, out: str) -> None:
     ]
     about = {"kvxferd_format": _FORMAT_VERSION, "dropped_spans": recording.dropped}
     try:
-        events_path.write_text(json.dumps({"traceEvents": events, "otherData": about}))
-        picture_path.write_text(picture(recording), encoding="utf-8")
+        _write_privately(events_path, json.dumps({"traceEvents": events, "otherData": about}))
+        _write_privately(picture_path, picture(recording))
     except OSError as error:
         raise CommandError(f"--out: {error}") from None
     spans = sum(len(rank.spans) for rank in recording.ranks.values())
@@ -40,6 +40,12 @@ def run_trace(socket: str, seconds: float, out: str) -> None:
     if recording.dropped:
         print(f"{recording.dropped} more spans did not fit.")
     print(f"{events_path} opens in Perfetto, and {picture_path} in a browser.")
+
+
+def _write_privately(path: Path, text: str) -> None:
+    """A trace holds no KV, but its sizes and times tell of other users' prompts."""
+    path.touch(0o600)
+    path.write_text(text, encoding="utf-8")
 
 
 def _events(rank: TracedRank, process: int, origin: float) -> Iterator[dict[str, Any]]:

@@ -164,6 +164,8 @@ class Attachment:
             )
             source = signal_sources.Counters(self.steps, step_fd, layer_fd)
         self._held.callback(source.close)
+        if hello.signals == "client":  # or another rank could name this queue, and read it
+            self._claim(source.key, "that queue key is the private one of {holder}")
         return source
 
     def _serve(self, message: messages.Message) -> None:
