@@ -56,6 +56,8 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
         found[f"{case}/Mooncake/16 lanes"] = partial(
             peers.measure, _MOONCAKE, block, TOTAL, TOTAL, 1
         )
+    for name, function in (("kvxferd", "tls:ours"), ("ssl", "tls:pythons")):
+        found[f"tls_32k/{name}/"] = partial(_apart, function, 32 * KIB, TOTAL, _REPEATS)
     found["shm_32k/kvxferd/"] = partial(_throughput, "shm", 32 * KIB)
     for name, setting in _NIXL_CMA.items():
         found[f"shm_32k/NIXL/cma {name}"] = partial(

@@ -72,6 +72,8 @@ def table(results: Results) -> str:
     ):
         theirs = _best(results, case, contender, _RATE)
         rows.append(_row(_CASES[case], ours(case, _RATE, "GB/s"), theirs, low=low))
+    pythons = _series(results, "tls_32k/ssl/", _RATE, "GB/s", "Python's ssl")
+    rows.append(_row("Mutual TLS, 32 KiB blocks", ours("tls_32k", _RATE, "GB/s"), pythons, low=1.5))
     median, nixl = ours("layer", _TIME, "µs"), _best(results, "layer", "NIXL", _TIME)
     rows.append(_row("Last `layer_written` to `result()`, 8 x 32 KiB", median, nixl, high=2))
     p99, own_median = ours("layer", "p99_us", "µs"), ours("layer", _TIME, "µs", "its median")
