@@ -22,6 +22,7 @@ from test_daemon import refused_start
 from test_protocol import PARTY, hear, say
 
 from kvxferd import _native
+from kvxferd._core.address import Address
 from kvxferd._daemon.config_file import ConfigError, load_config
 
 
@@ -118,6 +119,21 @@ def test_an_engine_cannot_have_anothers_signal_queue(cluster):
     assert sysv_ipc.MessageQueue(key).mode & 0o777 == 0o600
     with pytest.raises(ValueError, match="collides"):
         cluster.worker(daemon, name="other", signals="external", queue_key=key)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
+def test_another_user_is_lent_no_pool(cluster, cleanup):
+    daemon, hello = cluster.daemon(), {"type": "hello", "versions": [3], "checksums": True}
+    remote = cleanup.enter_context(socket.create_connection(Address.parse(daemon.address)))
+    say(remote, **hello)
+    name, local = hear(remote)["local_socket"], cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    os.seteuid(65534)
+    try:
+        local.connect(f"\0kvxferd-peer-{name}")
+    finally:
+        os.seteuid(0)
+    say(local, **hello)
+    assert "different users" in hear(local)["detail"]
 
 
 def test_no_file_holds_kv_or_what_would_fetch_it(cluster, tmp_path):
