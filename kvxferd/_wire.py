@@ -22,11 +22,15 @@ class Wire:
         self._outbox: deque[tuple[bytearray, list[int]]] = deque()
         self._fds: deque[int] = deque()
 
+    def add_checksums(self) -> None:
+        """To every further message, in both directions."""
+        self._parser.checked = True
+
     def queue(self, message: Message, fds: Sequence[int] = ()) -> None:
         """Takes copies of `fds`."""
         if fds or not self._outbox:
             self._outbox.append((bytearray(), [os.dup(fd) for fd in fds]))
-        data = encode(message)
+        data = encode(message, self._parser.checked)
         self._outbox[-1][0].extend(data)
         self.unsent_bytes += len(data)
 

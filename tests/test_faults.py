@@ -151,33 +151,15 @@ def test_a_peer_that_stops_reading_delays_only_itself(cluster, transport):
     victim.assert_holds(("big", table, 0, 4096))
 
 
-@pytest.mark.parametrize(("place", "offset"), [("header", 18), ("pieces", 50), ("payload", 5000)])
-def test_a_flipped_bit_fails_the_transfer_and_never_reaches_the_pool(
-    cluster, proxy_to, place, offset
-):
-    near, _, prefill, decode = cluster.pair(transport="tcp", connections_per_peer=1)
-    proxy = proxy_to(near)
-    proxy.flip_at = offset
-    out, into = prefill.offer("r"), decode.fetch("r", proxy)
-    fail("checksum", into, out)
-    decode.assert_holds()
-    proxy.flip_at = None
-    succeed(prefill.offer("r"), decode.fetch("r", proxy))
-    decode.assert_holds(WHOLE)
-
-
 @pytest.mark.parametrize("unchecked", [{"near"}, {"far"}, {"near", "far"}])
 def test_checksums_are_off_only_if_both_sides_say_so(cluster, proxy_to, unchecked):
     near, far = (
         cluster.daemon(transport="tcp", checksums=n not in unchecked) for n in ("near", "far")
     )
     prefill, decode, proxy = cluster.worker(near), cluster.worker(far), proxy_to(near)
-    proxy.flip_at = 5000
-    out, into = prefill.offer("r"), decode.fetch("r", proxy)
-    if len(unchecked) == 2:
-        succeed(into, out)
-    else:
-        fail("checksum", into, out)
+    proxy.flip(5000)
+    succeed(prefill.offer("r"), decode.fetch("r", proxy))
+    assert far.metric("link_resumptions_total") == (len(unchecked) < 2)
 
 
 def test_nothing_outside_the_requested_tokens_goes_on_the_wire(cluster, proxy_to):
@@ -187,17 +169,6 @@ def test_nothing_outside_the_requested_tokens_goes_on_the_wire(cluster, proxy_to
     succeed(prefill.send("r", blocks=SOURCE, tokens=TOKENS), decode.fetch("r", proxy, have=37))
     assert len(proxy.lane_bytes) > 63 * 2048
     assert b"\xa5" * 8 not in proxy.lane_bytes
-
-
-def test_a_broken_connection_costs_only_what_was_open(cluster, proxy_to):
-    near, _, prefill, decode = cluster.pair(transport="tcp")
-    proxy = proxy_to(near)
-    out, into, _ = start_halfway(prefill, decode, proxy)
-    proxy.cut()
-    fail("peer_lost", out, into)
-    for _ in range(200):
-        succeed(prefill.offer("r", tokens=16), decode.fetch("r", proxy, tokens=16))
-    assert proxy.connections == 2 * 3  # one for control and two for data, opened twice
 
 
 def test_a_source_that_is_not_there_is_named(cluster):

@@ -302,6 +302,12 @@ def test_a_frame_that_contradicts_the_request_fails_it_and_writes_nothing(source
     assert hear(source.control)["failure"]["reason"] == "protocol"
 
 
+def test_a_damaged_frame_of_a_source_that_cannot_resume_fails_the_transfer(source):
+    source.lane.sendall(frame(source.transfer, 1, STREAMS, bytes(48))[:-1] + b"\x01")
+    fail("checksum", source.into)
+    source.decode.assert_holds()
+
+
 def test_a_sources_failure_comes_with_its_reason(source):
     failure = {"reason": "step_failed", "detail": "two\nlines"}
     say(source.control, type="fail", transfer=source.transfer, failure=failure)

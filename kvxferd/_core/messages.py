@@ -1,11 +1,15 @@
 """The control messages and their framing. docs/protocol.md is the reference for both.
 
-A message is a little-endian uint32 length and that much JSON. Readers ignore fields that they do
+A message is a little-endian uint32 length and that much JSON. Between daemons of version 3, two
+checksums follow the length once they have greeted each other.
+
+Readers ignore fields that they do
 not know, so a version may gain optional fields; anything else takes a new version.
 """
 
 import functools
 import struct
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -38,6 +42,10 @@ SignalSource = Literal["client", "external", "counters"]
 
 class ProtocolError(Exception):
     """The other end sent something that no version we speak allows."""
+
+
+class DamagedError(ProtocolError):
+    """A message failed its checksum."""
 
 
 class Message(msgspec.Struct, tag=str.lower, gc=False):
@@ -278,6 +286,7 @@ class Hello(Message, omit_defaults=True):
     versions: Versions
     checksums: bool
     authentication: Methods = ()  # if any, see authentication.py for what follows
+    resume: Name | None = None  # the token of a link whose connection broke
 
 
 class Join(Message):
@@ -305,6 +314,15 @@ class Accept(Message):
 
 class Ack(Message):
     transfer: Serial
+
+
+class Missing(Message):
+    """After a break: where each unfinished stream of a part has its first gap, in that attempt."""
+
+    transfer: Serial
+    stream: Serial
+    attempt: Mark
+    gaps: Annotated[list[tuple[Int32, Int32, Mark]], Meta(max_length=limits.GAPS_PER_MESSAGE_MAX)]
 
 
 class Detached(Message):
@@ -355,6 +373,12 @@ class Fail(Message):
     failure: Failure
 
 
+class Heard(Message):
+    """Counts all messages on the link but those of this kind, pings, pongs and the greeting."""
+
+    count: Mark
+
+
 class Goodbye(Message):
     """The link ends, and with it every transfer on it."""
 
@@ -365,19 +389,20 @@ _Call = Borrow | Send | Extend | Restart | Receive | Save | Load | Cancel | Step
 _FromClient = Attach | Map | Lookup | _Call | Flush | Status | Record | Ping
 _FromDaemon = Attached | Refused | Mapped | Ended | Found | Pong
 _ToOperator = Flushed | Standings | Recording | Traced | Spans | Recorded | Refused
-_FromReceiver = (
-    Hello | Join | Want | Accept | Ack | Detached | Shared | Fail | Goodbye | Ping | Pong
-)
-_FromSender = Welcome | Refused | Offer | Share | Unshare | Fail | Goodbye | Ping | Pong
+_FromPeer = Fail | Heard | Goodbye | Ping | Pong
+_FromReceiver = Hello | Join | Want | Accept | Ack | Missing | Detached | Shared | _FromPeer
+_FromSender = Welcome | Refused | Offer | Share | Unshare | _FromPeer
 
 _LENGTH = struct.Struct("<I")
+_CHECKS = struct.Struct("<II")  # of the length, and of the body
 _ENCODER = msgspec.json.Encoder()
 _PARTY_DECODER = msgspec.json.Decoder(Party)
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Message, checked: bool = False) -> bytes:
     body = _ENCODER.encode(message)
-    return _LENGTH.pack(len(body)) + body
+    length = _LENGTH.pack(len(body))
+    return length + (_CHECKS.pack(zlib.crc32(length), zlib.crc32(body)) if checked else b"") + body
 
 
 def pack_party(party: Party) -> msgspec.Raw:
@@ -417,6 +442,7 @@ FROM_SENDER = Grammar(_FromSender, limits.PEER_MESSAGE_BYTES_MAX)
 
 class Parser:
     def __init__(self, grammar: Grammar) -> None:
+        self.checked = False
         self._grammar = grammar
         self._buffer = bytearray()
 
@@ -426,15 +452,19 @@ class Parser:
     def __iter__(self) -> Iterator[Message]:
         """Takes out each whole message that has been fed."""
         buffer, limit = self._buffer, self._grammar.bytes_max
-        while len(buffer) >= _LENGTH.size:
+        while len(buffer) >= (start := _LENGTH.size + _CHECKS.size * self.checked):
             (size,) = _LENGTH.unpack_from(buffer)
+            checks = _CHECKS.unpack_from(buffer, _LENGTH.size) if self.checked else None
+            if checks and checks[0] != zlib.crc32(buffer[: _LENGTH.size]):
+                raise DamagedError("a message was damaged on its way")
             if size > limit:
                 raise ProtocolError(f"a message of {size} bytes is over the limit of {limit}")
-            end = _LENGTH.size + size
-            if len(buffer) < end:
+            if len(buffer) < start + size:
                 return
-            body = buffer[_LENGTH.size : end]
-            del buffer[:end]
+            body = buffer[start : start + size]
+            if checks and checks[1] != zlib.crc32(body):
+                raise DamagedError("a message was damaged on its way")
+            del buffer[: start + size]
             yield _decode(self._grammar.decoder, body)
 
 

@@ -131,6 +131,11 @@ class SendTable:
             if meeting in unanswered or not all_present(meeting.receivers):
                 self._abandon(meeting, failure, now)
 
+    def serving(self, link: int, transfer: int) -> list[Send]:
+        """The sends that an unanswered want has met."""
+        want = self._wants.get(link, {}).get(transfer)
+        return list(want.meeting.senders.members.values()) if want else []
+
     def depends_on(self, link: int) -> bool:
         return bool(self._wants.get(link))
 

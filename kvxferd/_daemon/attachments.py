@@ -146,7 +146,7 @@ class Attachment:
         source: signal_sources.SignalSource
         if hello.signals == "client":
             uid = sockets.peer_uid(self._channel.wire.socket)
-            source = signal_sources.OwnQueue(self.steps, self._board, uid)
+            source = signal_sources.OwnQueue(self.steps, self._board, uid, self._node.own_queues)
         elif hello.signals == "external":
             key = queue_key(self._node.config.queue, rank, hello.queue_key)
             self._claim(

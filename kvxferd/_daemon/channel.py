@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.messages import Grammar, Message, ProtocolError
+from kvxferd._core.messages import DamagedError, Grammar, Message, ProtocolError
 from kvxferd._core.older import for_version
 from kvxferd._wire import Wire
 
@@ -30,6 +30,9 @@ class Channel:
         self.on_message = on_message
         self.on_broken = on_broken
         self.closed = False
+        self.finished = False  # we send no more
+        self.broken = False
+        self.hung_up = False  # the other end closed it, as the kernel does for a dead process
         self.version: int | None = None  # once it is agreed
         self._loop = asyncio.get_running_loop()
         self._fd = sock.fileno()
@@ -39,7 +42,7 @@ class Channel:
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         """Never calls back. What one turn of the loop sends goes out in one write."""
-        if self.closed:
+        if self.closed or self.finished:
             return
         self.wire.queue(for_version(message, self.version), fds)
         if not self._flush_is_due:
@@ -54,6 +57,7 @@ class Channel:
 
     def finish(self) -> None:
         """Sends nothing more. The other end closes in turn, once it has read everything."""
+        self.finished = True
         with contextlib.suppress(OSError):
             self.wire.flush()
             self.wire.socket.shutdown(socket.SHUT_WR)
@@ -82,10 +86,17 @@ class Channel:
                 if self.closed:
                     return False
         except (EOFError, OSError) as error:
-            self.on_broken(Failure(Reason.PEER_LOST, str(error)))
+            self.hung_up = isinstance(error, EOFError)
+            self._break(Failure(Reason.PEER_LOST, str(error)))
+        except DamagedError as error:
+            self._break(Failure(Reason.CHECKSUM, str(error)))
         except (ProtocolError, ValueError) as error:
-            self.on_broken(Failure(Reason.PROTOCOL, str(error)))
+            self._break(Failure(Reason.PROTOCOL, str(error)))
         return not self.closed
+
+    def _break(self, failure: Failure) -> None:
+        self.broken = True
+        self.on_broken(failure)
 
     def _flush(self) -> None:
         self._flush_is_due = False
@@ -96,7 +107,7 @@ class Channel:
         except OSError:
             backed_up = False  # reading finds the end, after any last words
         if self.wire.unsent_bytes > limits.UNSENT_BYTES_MAX:
-            self.on_broken(Failure(Reason.STALLED, "it has stopped reading"))
+            self._break(Failure(Reason.STALLED, "it has stopped reading"))
         elif backed_up and not self._watching_writes:
             self._loop.add_writer(self._fd, self._flush)
         elif self._watching_writes and not backed_up:

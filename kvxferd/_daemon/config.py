@@ -225,6 +225,7 @@ class Config:
     data_threads: int = _key(2, _integer(1, 256))
     stall_timeout_seconds: float = _key(30.0, _seconds(0.05))
     wait_timeout_seconds: float = _key(300.0, _seconds(0.05))
+    heartbeat_timeout_seconds: float = _key(3.0, _seconds(0.05))
     drain_timeout_seconds: float = _key(20.0, _seconds(0))
     auth: AuthConfig = _section(AuthConfig)
     queue: QueueConfig = _section(QueueConfig)

@@ -70,6 +70,11 @@ class Metrics:
             buckets=_EXPOSED_BOUNDS,
             registry=self.registry,
         )
+        self.resumptions = Counter(
+            "kvxferd_link_resumptions",
+            "Links to a source that were resumed after a broken connection or damaged bytes.",
+            registry=self.registry,
+        )
         looked_up = Counter(
             "kvxferd_pool_lookup_blocks",
             "Keys that lookups asked for.",

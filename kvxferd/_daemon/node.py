@@ -7,6 +7,7 @@ from kvxferd._core.lifecycle import Patience
 from kvxferd._daemon.auth.credentials import Credentials
 from kvxferd._daemon.config import Config
 from kvxferd._daemon.metrics import Metrics
+from kvxferd._daemon.own_queues import OwnQueues
 
 
 class Node:
@@ -15,6 +16,9 @@ class Node:
         self.config = config
         self.credentials = Credentials(config)
         self.patience = Patience(config.stall_timeout_seconds, config.wait_timeout_seconds)
+        self.heartbeat_seconds = min(config.heartbeat_timeout_seconds, config.stall_timeout_seconds)
+        self.tick_seconds = min(min(self.patience) / 10, self.heartbeat_seconds / 20, 0.25)
+        self.own_queues = OwnQueues(config.socket)
         self.gate_rules = _native.GateRules(
             (gate.loads, gate.saves, gate.sends),
             gate.window_bytes,

@@ -1,9 +1,13 @@
-"""What both ends of a link between two daemons do: watch the other, and end the link once."""
+"""What both ends of a link between two daemons do: watch the other, keep the link across a broken
+connection, and end it once."""
+
+import asyncio
 
 from kvxferd import _native
-from kvxferd._core import messages
+from kvxferd._core import limits, messages
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.liveness import Liveness, Verdict
+from kvxferd._core.transcript import Transcript
 from kvxferd._daemon import logs
 from kvxferd._daemon.channel import Channel
 from kvxferd._daemon.node import Node
@@ -19,33 +23,54 @@ class PeerLink:
         self._node = node
         self._channel: Channel | None = None
         self._native: _native.Link | None = None
-        self._liveness = Liveness(node.patience.stall_seconds)
+        self._transcript: Transcript | None = None  # if it can be resumed
+        self._giving_up: asyncio.TimerHandle | None = None  # while it is interrupted
         self._closed = False
+        # Each of the three moments that the watch goes by may be noticed a tick late.
+        self._liveness = Liveness(node.heartbeat_seconds - 3 * node.tick_seconds)
+
+    def tell(self, message: messages.Message) -> None:
+        assert self._channel is not None
+        if self._transcript is None or self._transcript.say(message):
+            self._channel.send(message)
 
     def tick(self, now: float) -> None:
-        if self._channel is None:
+        transcript = self._transcript
+        if self._channel is None or self._giving_up is not None:
             return
         verdict = self._liveness.check(now, self._is_needed())
-        if verdict is Verdict.ASK:
-            self._channel.send(messages.Ping())
-        elif verdict is Verdict.SILENT:
-            seconds = self._node.patience.stall_seconds
+        if verdict is Verdict.SILENT:
+            seconds = self._node.heartbeat_seconds
             self.break_off(Failure(Reason.STALLED, f"no answer for {seconds:g} s"))
+        elif transcript is not None and transcript.overflowing:
+            detail = f"it has left {limits.UNCONFIRMED_MESSAGES_MAX} messages unconfirmed"
+            self.break_off(Failure(Reason.STALLED, detail))
+        elif verdict is Verdict.ASK:
+            self._channel.send(messages.Ping())
+        elif transcript is not None and transcript.has_news:
+            self._channel.send(transcript.report())
 
     def lane_failed(self, failure: Failure) -> None:
         if self._channel is not None:
             self._channel.catch_up()  # its last messages may settle transfers, or give the reason
-        self.break_off(failure)
+        if self._native is not None and self._native.lane_has_failed():  # and not an earlier one
+            self._broken(failure)
 
-    def finish(self) -> None:
+    def finish(self, failure: Failure) -> None:
         """Starts an orderly close."""
-        if self._channel is not None:
+        if self._giving_up is not None:
+            self.break_off(failure)
+        elif self._channel is not None:
+            if self._transcript is not None:  # or the other end would try to resume it
+                self._transcript = None
+                self._channel.send(messages.Goodbye(failure))
             self._channel.finish()
 
     def break_off(self, failure: Failure) -> None:
         if self._closed:
             return
         self._closed = True
+        self._stop_giving_up()
         log = logs.warning if self._is_needed() else logs.debug
         log("peer link ended", peer=self.peer, reason=failure.reason.value, detail=failure.detail)
         self._on_lost(Failure(failure.reason, f"peer {self.peer}: {failure.detail}"))
@@ -61,23 +86,73 @@ class PeerLink:
         else:
             carriage = _native.Carriage.CHECKED if checksums else _native.Carriage.UNCHECKED
         self.transport = transport
-        self._channel = channel
-        self._native = _native.Link(self._node.hub, self.id, carriage, (channel.version or 0) >= 3)
-        channel.on_message, channel.on_broken = self._hear, self.break_off
+        self._native = _native.Link(self._node.hub, self.id, carriage, channel.version or 0)
+        self._transcript = Transcript() if self._native.resumable else None
+        self._use(channel)
         return self._native
+
+    def _use(self, channel: Channel) -> None:
+        self._channel = channel
+        channel.on_message, channel.on_broken = self._hear, self._broken
+
+    def _broken(self, failure: Failure) -> None:
+        if self._closed:
+            return
+        if self._transcript is None or failure.reason not in (Reason.PEER_LOST, Reason.CHECKSUM):
+            self.break_off(failure)
+        else:
+            self._on_broken(failure)
+
+    def _interrupt(self, failure: Failure, seconds: float) -> None:
+        """The link ends unless it is back in time. A second call can only shorten that time."""
+        assert self._transcript is not None
+        assert self._native is not None
+        loop = asyncio.get_running_loop()
+        self._transcript.interrupt()
+        self._native.drop_lanes()
+        if self._giving_up is None or loop.time() + seconds < self._giving_up.when():
+            self._stop_giving_up()
+            self._giving_up = loop.call_later(seconds, self.break_off, failure)
+
+    def _stop_giving_up(self) -> None:
+        if self._giving_up is not None:
+            self._giving_up.cancel()
+            self._giving_up = None
 
     def _hear(self, message: messages.Message) -> None:
         assert self._channel is not None
         self._liveness.heard()
+        transcript = self._transcript
         if isinstance(message, messages.Ping):
             self._channel.send(messages.Pong())
         elif isinstance(message, messages.Goodbye):
             self._channel.close()
             self.break_off(message.failure)
+        elif isinstance(message, messages.Heard):
+            if transcript is not None:
+                self._on_heard(transcript, message)
         elif not isinstance(message, messages.Pong):
+            if transcript is not None:
+                transcript.hear()
             self._on_message(message)
 
+    def _on_heard(self, transcript: Transcript, heard: messages.Heard) -> None:
+        assert self._channel is not None
+        if transcript.live or self._channel.finished:
+            transcript.confirm(heard)
+            return
+        self._stop_giving_up()
+        self._resume(transcript, transcript.resume(heard))
+
     def _on_message(self, message: messages.Message) -> None:
+        raise NotImplementedError
+
+    def _on_broken(self, failure: Failure) -> None:
+        """For a link that can be resumed. Calls `_interrupt` or `break_off`."""
+        raise NotImplementedError
+
+    def _resume(self, transcript: Transcript, unheard: list[messages.Message]) -> None:
+        """Sends these again, in their place among whatever else it has to say."""
         raise NotImplementedError
 
     def _on_lost(self, failure: Failure) -> None:

@@ -9,8 +9,9 @@ import weakref
 
 from kvxferd import _native
 from kvxferd._core import limits, messages
-from kvxferd._core.errors import Failure
+from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.meetings import Want
+from kvxferd._core.transcript import Transcript
 from kvxferd._daemon import logs, sockets
 from kvxferd._daemon.auth.doorman import Doorman
 from kvxferd._daemon.auth.peer_socket import method_of, tls_of
@@ -21,6 +22,9 @@ from kvxferd._daemon.resident import Resident
 from kvxferd._daemon.sends import Sends
 
 _GREETING_SECONDS = 10.0
+# A connection that was closed, not reset, most likely ended with its daemon. But a proxy closes
+# one too, and then a receiver that is there dials again at once.
+_HUNG_UP_SECONDS = 0.075
 
 _Waiting = weakref.WeakKeyDictionary[_native.Outbound, tuple[int, _native.Plan]]
 
@@ -30,6 +34,7 @@ class PeerPort:
 
     def __init__(self, node: Node, sends: Sends, local_socket: str | None) -> None:
         self.links: dict[int, ReceiverLink] = {}
+        self.incarnation = secrets.token_hex(8)  # starts each of its tokens
         self._node = node
         self._sends = sends
         self._local_socket = local_socket
@@ -78,7 +83,10 @@ class PeerPort:
 
     def _open_link(self, channel: Channel, hello: messages.Hello) -> None:
         config, sock = self._node.config, channel.wire.socket
-        channel.version = version = messages.agree(messages.PEER_VERSIONS, hello.versions)
+        channel.version = messages.agree(messages.PEER_VERSIONS, hello.versions)
+        if hello.resume is not None:
+            self._link_to_resume(hello.resume).reconnect(channel)
+            return
         if len(self.links) >= limits.PEERS_MAX:
             raise messages.ProtocolError(f"a daemon serves {limits.PEERS_MAX} peers at most")
         local = sock.family == socket.AF_UNIX
@@ -90,9 +98,14 @@ class PeerPort:
         checksums = config.checksums or hello.checksums
         link = ReceiverLink(self._node, self._sends, self, peer, channel, checksums)
         self.links[link.id] = self._by_token[link.token] = self._sends.outlets[link.id] = link
-        channel.send(
-            messages.Welcome(version, link.token, checksums, link.carries, self._local_socket)
-        )
+        link.welcome(self._local_socket)
+
+    def _link_to_resume(self, token: str) -> "ReceiverLink":
+        if token in self._by_token:
+            return self._by_token[token]
+        if token.startswith(self.incarnation):
+            raise messages.ProtocolError("the source had given the link up")
+        raise messages.ProtocolError("the source has restarted")
 
 
 class ReceiverLink(PeerLink):
@@ -102,13 +115,15 @@ class ReceiverLink(PeerLink):
         super().__init__(node, peer)
         self._family = channel.wire.socket.family
         transport = "shm" if self._family == socket.AF_UNIX else "tcp"
-        self.token = secrets.token_hex(16)
+        self.token = port.incarnation + secrets.token_hex(16)
         self.carries = node.config.transport in ("auto", transport)
         self.version = channel.version
         self._sends = sends
         self._table = sends.table
         self._port = port
         self._lanes = 0
+        self._method = method_of(channel.wire.socket)
+        self._checksums = checksums
         # By resident: None once the peer has mapped its pool, and until then the waiting streams.
         self._shares: dict[int, _Waiting | None] = {}
         self._control = channel
@@ -117,14 +132,38 @@ class ReceiverLink(PeerLink):
     def add_lane(self, sock: socket.socket) -> None:
         if not self.carries or sock.family != self._family or self._lanes >= limits.LANES_MAX:
             raise messages.ProtocolError("this link takes no further data connection")
-        if method_of(sock) != method_of(self._control.wire.socket):
+        if method_of(sock) != self._method:
             raise messages.ProtocolError("a data connection must authenticate as its link did")
         self._lanes += 1
         sockets.tune_send_lane(sock)
         self._link.add_send_lane(self._node.workers, sock.fileno(), tls_of(sock))
 
-    def tell(self, message: messages.Message) -> None:
-        self._control.send(message)
+    def welcome(self, local_socket: str | None) -> None:
+        assert self.version is not None
+        welcome = messages.Welcome(
+            self.version, self.token, self._checksums, self.carries, local_socket
+        )
+        self._control.send(welcome)
+        if self.version >= 3:
+            self._control.wire.add_checksums()
+
+    def reconnect(self, channel: Channel) -> None:
+        """The receiver has found the connection broken, whether or not we have."""
+        sock = channel.wire.socket
+        alike = (sock.family, method_of(sock), channel.version) == (
+            self._family,
+            self._method,
+            self.version,
+        )
+        if self._transcript is None or not alike:
+            raise messages.ProtocolError("this link cannot be resumed")
+        self._control.close()
+        self._stop_giving_up()
+        failure = Failure(Reason.PEER_LOST, "it did not finish resuming the link")
+        self._interrupt(failure, self._node.heartbeat_seconds)
+        self._control, self._lanes = channel, 0
+        self._use(channel)
+        self.welcome(None)
 
     def stream(
         self, resident: Resident, stream: _native.Outbound, transfer: int, plan: _native.Plan
@@ -169,6 +208,8 @@ class ReceiverLink(PeerLink):
                 self._table.acknowledge(self.id, transfer, now)
             case messages.Fail(transfer, failure):
                 self._table.give_up(self.id, transfer, failure, now)
+            case messages.Missing():
+                self._sends.rewind(self.id, message)
             case messages.Detached(party, failure):
                 self._table.receiver_detached(self.id, party, failure, now)
             case messages.Shared(share):
@@ -178,6 +219,18 @@ class ReceiverLink(PeerLink):
                         stream.start(self._link, transfer, share, plan)
             case _:
                 raise messages.unexpected(message)
+
+    def _on_broken(self, failure: Failure) -> None:
+        """Only the receiver can dial. The end of what we send tells it to."""
+        hung_up = self._control.hung_up
+        self._interrupt(failure, _HUNG_UP_SECONDS if hung_up else self._node.heartbeat_seconds)
+        self._control.finish()
+        if self._control.broken:
+            self._control.close()
+
+    def _resume(self, transcript: Transcript, unheard: list[messages.Message]) -> None:
+        for message in (transcript.report(), *unheard):
+            self._control.send(message)
 
     def _on_lost(self, failure: Failure) -> None:
         self._table.link_lost(self.id, failure, time.monotonic())

@@ -123,6 +123,12 @@ class Sends:
             leg.number = number
             self._start(self.table.sends[id], leg)
 
+    def rewind(self, link: int, missing: messages.Missing) -> None:
+        for send in self.table.serving(link, missing.transfer):
+            leg = self.holdings[send.id].legs.get((link, missing.transfer))
+            if leg is not None and leg.stream is not None and leg.number == missing.stream:
+                leg.stream.rewind(missing.attempt, missing.gaps)
+
     # The table's effects.
 
     def stream(self, send: Send, want: Want) -> None:

@@ -173,7 +173,7 @@ class _Daemon:
         for attachment in list(self._attachments.all):
             attachment.close(_SHUTDOWN)
         for link in self._links():
-            link.finish()
+            link.finish(_SHUTDOWN)
         await _until(lambda: not self._links(), _GOODBYE_SECONDS)
         for link in self._links():
             link.break_off(_SHUTDOWN)
@@ -196,8 +196,7 @@ class _Daemon:
                 link.lane_failed(Failure(_LINK_EVENTS[kind], detail))
 
     def _tick(self) -> None:
-        interval = min(min(self._node.patience) / 10, 0.25)
-        asyncio.get_running_loop().call_later(interval, self._tick)
+        asyncio.get_running_loop().call_later(self._node.tick_seconds, self._tick)
         now = time.monotonic()
         self._node.credentials.tick(now)
         self._attachments.roster.tick()

@@ -1,13 +1,13 @@
 """Sets up the native reader for one rank's layer signals."""
 
 import contextlib
-import secrets
 from pathlib import Path
 
 import sysv_ipc
 
 from kvxferd import _native
 from kvxferd._core import messages
+from kvxferd._daemon.own_queues import OwnQueues
 from kvxferd._daemon.queue_keys import shown
 
 
@@ -52,31 +52,21 @@ class _Queue(SignalSource):
 class OwnQueue(_Queue):
     """A new queue for our own client, removed with its attachment."""
 
-    def __init__(self, steps: _native.Steps, board: _native.Board, client_uid: int) -> None:
-        queue = _new_private_queue()
+    def __init__(
+        self, steps: _native.Steps, board: _native.Board, client_uid: int, queues: OwnQueues
+    ) -> None:
+        self._queues = queues
+        queue = queues.create()
         try:
             queue.uid = client_uid  # as its creator we keep our own rights
             super().__init__(queue, _native.QueueReader(steps, board, queue.id, 0))
         except BaseException:
-            queue.remove()
+            queues.remove(queue)
             raise
 
     def close(self) -> None:
         super().close()
-        with contextlib.suppress(sysv_ipc.Error):
-            self._queue.remove()
-
-
-def _new_private_queue() -> sysv_ipc.MessageQueue:
-    """sysv_ipc's own random keys have 15 bits, which an engine's chosen key could easily hit."""
-    while True:
-        key = 1 << 30 | secrets.randbits(30)
-        try:
-            return sysv_ipc.MessageQueue(key, sysv_ipc.IPC_CREX, 0o600)
-        except sysv_ipc.ExistentialError:
-            continue
-        except (sysv_ipc.Error, OSError) as error:
-            raise OSError(f"cannot create a signal queue ({error}); see `ipcs -l`") from None
+        self._queues.remove(self._queue)
 
 
 class KeyedQueue(_Queue):

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
 import weakref
 from collections.abc import Callable
 
 from kvxferd import _native
-from kvxferd._core import messages
+from kvxferd._core import limits, messages
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.receive_table import ReceiveTable
+from kvxferd._core.transcript import Transcript
 from kvxferd._daemon import logs, sockets
 from kvxferd._daemon.auth.dialler import Dialler
 from kvxferd._daemon.auth.handshake import AuthenticationError
@@ -22,11 +24,15 @@ from kvxferd._daemon.peer_link import PeerLink
 from kvxferd._daemon.resident import populate
 
 _DIAL_SECONDS_MAX = 10.0
+_PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.2  # between two tries to resume
+# A link ends when so many connections in a row have broken early, without one good frame.
+_FRUITLESS_MAX, _EARLY_SECONDS = 8, 1.0
 
 
 class _DialError(Exception):
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: Failure, final: bool = False) -> None:
         self.failure = failure
+        self.final = final  # the source itself has said no
 
 
 class SourceLink(PeerLink):
@@ -46,6 +52,10 @@ class SourceLink(PeerLink):
         self._early_messages: list[messages.Message] = []
         self._early_streams = weakref.WeakValueDictionary[int, _native.Inbound]()
         self._populating: dict[int, asyncio.Task[None]] = {}
+        self._token = ""
+        self._connected_at = 0.0
+        self._fruitless = 0
+        self._old_control: socket.socket | None = None
         self._dialling = asyncio.create_task(self._dial_in_time())
 
     def listen(self, id: int, stream: _native.Inbound) -> None:
@@ -62,7 +72,7 @@ class SourceLink(PeerLink):
         if self._channel is None:
             self._early_messages.append(message)
         else:
-            self._channel.send(message)
+            super().tell(message)
 
     async def _dial_in_time(self) -> None:
         seconds = min(self._node.patience.stall_seconds, _DIAL_SECONDS_MAX)
@@ -97,25 +107,105 @@ class SourceLink(PeerLink):
                 for message in (*self._early_messages, messages.Goodbye(failure)):
                     channel.send(message)  # so that the senders hear of it too
                 raise _DialError(failure)
-            family = channel.wire.socket.family
-            lanes = [
-                unused.enter_context(await self._dialler.dial(family, where))
-                for _ in range(config.connections_per_peer)
-            ]
-            if channel.closed:
-                raise _DialError(Failure(Reason.PEER_LOST, "the connection was closed"))
+            lanes = await self._dial_lanes(channel, where, unused)
+            self._token, self._where = welcome.token, (channel.wire.socket.family, where)
             native = self._establish(channel, transport, welcome.checksums)
-            for lane in lanes:
-                lane.send(messages.encode(messages.Join(welcome.token)), socket.MSG_NOSIGNAL)
-                native.add_receive_lane(self._node.workers, lane.fileno(), tls_of(lane))
-                lane.close()
             unused.pop_all()
         logs.info("connected to a source", peer=self.peer, transport=transport, because=why)
         for stream in self._early_streams.values():
             stream.listen(native)
+        self._join(lanes)
         for message in self._early_messages:
-            channel.send(message)
+            self.tell(message)
         self._early_messages.clear()
+
+    async def _dial_lanes(
+        self, channel: Channel, where: object, unused: contextlib.ExitStack
+    ) -> list[socket.socket]:
+        family = channel.wire.socket.family
+        lanes = [
+            unused.enter_context(await self._dialler.dial(family, where))
+            for _ in range(self._node.config.connections_per_peer)
+        ]
+        if channel.closed:
+            raise _DialError(Failure(Reason.PEER_LOST, "the connection was closed"))
+        return lanes
+
+    def _join(self, lanes: list[socket.socket]) -> None:
+        assert self._native is not None
+        self._connected_at = time.monotonic()
+        for lane in lanes:
+            with lane:
+                with contextlib.suppress(OSError):  # the native lane finds it broken
+                    lane.send(messages.encode(messages.Join(self._token)), socket.MSG_NOSIGNAL)
+                self._native.add_receive_lane(self._node.workers, lane.fileno(), tls_of(lane))
+
+    def _on_broken(self, failure: Failure) -> None:
+        assert self._native is not None
+        assert self._channel is not None
+        early = time.monotonic() < self._connected_at + _EARLY_SECONDS
+        fruitless = early and self._native.moved_at() < self._connected_at
+        self._fruitless = self._fruitless + 1 if fruitless else 0
+        if self._fruitless == _FRUITLESS_MAX:
+            self.break_off(failure)
+            return
+        logs.debug("resuming a link", peer=self.peer, detail=failure.detail)
+        self._let_go_of_old_control()
+        # It stays open for now: the source would take its end for the end of this daemon.
+        self._old_control = socket.socket(fileno=os.dup(self._channel.wire.socket.fileno()))
+        self._channel.close()
+        self._interrupt(failure, self._node.heartbeat_seconds)
+        self._dialling = asyncio.create_task(self._keep_redialling(failure))
+
+    async def _keep_redialling(self, cause: Failure) -> None:
+        """Until the link is given up, which cancels this."""
+        pause = _PAUSE_SECONDS_MIN
+        while True:
+            try:
+                await self._redial()
+                return
+            except ConnectionRefusedError:
+                self.break_off(Failure(Reason.PEER_LOST, f"it is gone: {cause.detail}"))
+                return
+            except _DialError as error:
+                if error.final:
+                    self.break_off(Failure(Reason.PEER_LOST, error.failure.detail))
+                    return
+            except (OSError, AuthenticationError):
+                pass
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _PAUSE_SECONDS_MAX)
+
+    async def _redial(self) -> None:
+        assert self._transcript is not None
+        with contextlib.ExitStack() as unused:
+            first = await self._dialler.dial(*self._where)
+            channel, welcome = await self._greet(first, unused, self._token)
+            if welcome.token != self._token:
+                raise _DialError(Failure(Reason.PEER_LOST, "the source has restarted"), final=True)
+            lanes = await self._dial_lanes(channel, self._where[1], unused)
+            unused.pop_all()
+        self._use(channel)
+        self._join(lanes)
+        channel.send(self._transcript.report())
+
+    def _resume(self, transcript: Transcript, unheard: list[messages.Message]) -> None:
+        assert self._native is not None
+        assert self._channel is not None
+        for message in unheard:
+            self._channel.send(message)
+        self._let_go_of_old_control()
+        self._node.metrics.resumptions.inc()
+        logs.info("resumed a link", peer=self.peer)
+        step = limits.GAPS_PER_MESSAGE_MAX
+        for transfer, stream, attempt, gaps in self._native.find_gaps():
+            for at in range(0, len(gaps) or 1, step):
+                self.tell(messages.Missing(transfer, stream, attempt, gaps[at : at + step]))
+
+    def _let_go_of_old_control(self) -> None:
+        if self._old_control is not None:
+            self._old_control.close()
+            self._old_control = None
 
     async def _move_to_local(
         self, remote: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
@@ -136,7 +226,7 @@ class SourceLink(PeerLink):
         return channel, welcome, where
 
     async def _greet(
-        self, sock: socket.socket, unused: contextlib.ExitStack
+        self, sock: socket.socket, unused: contextlib.ExitStack, resume: str | None = None
     ) -> tuple[Channel, messages.Welcome]:
         reply: asyncio.Future[messages.Message | Failure] = asyncio.Future()
 
@@ -148,13 +238,17 @@ class SourceLink(PeerLink):
 
         channel = Channel(sock, messages.FROM_SENDER, answer, answer)
         unused.callback(channel.close)
-        channel.send(messages.Hello(messages.PEER_VERSIONS, self._node.config.checksums))
+        channel.send(
+            messages.Hello(messages.PEER_VERSIONS, self._node.config.checksums, resume=resume)
+        )
         match await reply:
             case messages.Welcome() as welcome if welcome.version in messages.PEER_VERSIONS:
                 channel.version = welcome.version
+                if welcome.version >= 3:
+                    channel.wire.add_checksums()
                 return channel, welcome
             case messages.Refused(detail):
-                raise _DialError(Failure(Reason.PROTOCOL, detail))
+                raise _DialError(Failure(Reason.PROTOCOL, detail), final=True)
             case Failure(reason, detail):
                 raise _DialError(Failure(reason, f"{detail}; is that a kvxferd's `listen` port?"))
         raise _DialError(Failure(Reason.PROTOCOL, "it did not answer as a kvxferd daemon does"))
@@ -189,6 +283,7 @@ class SourceLink(PeerLink):
         for task in (self._dialling, *self._populating.values()):
             if task is not asyncio.current_task():
                 task.cancel()
+        self._let_go_of_old_control()
         self._table.link_lost(self.id, failure)
         self._forget(self)
 

@@ -27,6 +27,16 @@ py::tuple take_spans(Hub& hub) {
   return py::make_tuple(rows, dropped);
 }
 
+py::list find_gaps(Link& link) {
+  py::list parts;
+  for (const Unfinished& part : link.find_gaps()) {
+    py::list gaps;
+    for (const Gap& gap : part.gaps) gaps.append(py::make_tuple(gap.layer, gap.strand, gap.offset));
+    parts.append(py::make_tuple(part.transfer, part.stream, part.attempt, gaps));
+  }
+  return parts;
+}
+
 void bind_mapping(py::module_& m) {
   Shared<Mapping>(m, "Mapping", py::buffer_protocol())
       .def(py::init([](int fd) { return std::make_shared<Mapping>(fd, Access::kWrite); }))
@@ -124,7 +134,12 @@ void bind_links(py::module_& m) {
           "populate", [](Share& share, size_t at, size_t bytes) { share.pool.populate(at, bytes); },
           WithoutGil());
   Shared<Link>(m, "Link")
-      .def(py::init<std::shared_ptr<Hub>, uint64_t, Carriage, bool>())
+      .def(py::init<std::shared_ptr<Hub>, uint64_t, Carriage, int>())
+      .def_property_readonly("resumable", &Link::resumable)
+      .def("moved_at", [](const Link& link) { return link.moved_ns * 1e-9; })
+      .def("lane_has_failed", &Link::lane_has_failed)
+      .def("drop_lanes", &Link::drop_lanes)
+      .def("find_gaps", &find_gaps)
       .def("add_send_lane", &Link::add_send_lane)
       .def("add_receive_lane", &Link::add_receive_lane)
       .def("add_share", &Link::add_share)

@@ -59,6 +59,11 @@ void bind_streams(py::module_& m) {
           py::init<std::shared_ptr<Resident>, Traffic, uint32_t, uint64_t, BlockTables, uint32_t>())
       .def("extend", &Outbound::extend)
       .def("branch", &Outbound::branch)
+      .def("rewind",
+           [](Outbound& stream, uint64_t attempt,
+              const std::vector<std::tuple<uint32_t, uint32_t, uint64_t>>& gaps) {
+             stream.rewind(attempt, records<Gap>(gaps));
+           })
       .def("drained", &Outbound::drained)
       .def("hold", &Outbound::hold)
       .def("release", &Outbound::release)

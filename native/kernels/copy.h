@@ -32,6 +32,9 @@ class Source {
   const std::byte* peek() const { return pool_ + at_.run->row(at_.row) + taken_; }
   // The next contiguous bytes.
   std::span<const std::byte> take(uint64_t bytes_max = UINT64_MAX);
+  void skip(uint64_t bytes) {
+    while (bytes > 0) bytes -= take(bytes).size();
+  }
 
  private:
   struct Place {

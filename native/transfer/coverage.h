@@ -28,6 +28,20 @@ class Coverage {
     return true;
   }
 
+  // [0, prefix()) has come.
+  uint64_t prefix() const { return prefix_; }
+  // How many bytes from `begin` on have come, without a gap; and how many have not.
+  uint64_t present_from(uint64_t begin) const {
+    if (begin < prefix_) return prefix_ - begin;
+    const auto next = std::ranges::upper_bound(islands_, begin, {}, &Island::end);
+    return next != islands_.end() && next->begin <= begin ? next->end - begin : 0;
+  }
+  uint64_t absent_from(uint64_t begin) const {
+    if (present_from(begin) > 0) return 0;
+    const auto next = std::ranges::upper_bound(islands_, begin, {}, &Island::end);
+    return next == islands_.end() ? UINT64_MAX : next->begin - begin;
+  }
+
  private:
   // Far above the number of frames that all lanes' socket buffers can hold.
   static constexpr size_t kIslandsMax = 1 << 16;
@@ -36,7 +50,7 @@ class Coverage {
     uint64_t begin, end;
   };
 
-  uint64_t prefix_ = 0;  // [0, prefix_) has come
+  uint64_t prefix_ = 0;
   std::vector<Island> islands_;
 };
 

@@ -25,6 +25,13 @@ struct Piece {
   uint64_t offset;
 };
 
+// Where the stream of one strand of one layer has its first gap.
+struct Gap {
+  uint32_t layer;
+  uint32_t strand;
+  uint64_t offset;
+};
+
 // Followed by the body: the pieces, then the payload.
 struct FrameHeader {
   uint32_t magic;

@@ -18,6 +18,14 @@ struct Waiters final : Sleeper {
   const bool end;
 };
 
+bool fits(const Piece& piece, const Plan& plan) {
+  if (piece.layer >= plan.layers() || piece.bytes == 0) return false;
+  const auto& courses = plan.courses(plan.first_layer() + piece.layer);
+  if (piece.strand >= courses.size()) return false;
+  const uint64_t length = courses[piece.strand].bytes();
+  return piece.offset <= length && piece.bytes <= length - piece.offset;
+}
+
 }  // namespace
 
 Inbound::Inbound(std::shared_ptr<Resident> resident, uint64_t id, uint32_t index, uint64_t ticket,
@@ -167,42 +175,63 @@ void Inbound::begin_attempt(Part& part, uint64_t attempt) {
   part.written_bytes.assign(part.plan.layers(), 0);
 }
 
-// Moves the front of the delivery's pieces, as far as the limits allow, into `kv`. Returns false,
-// and fails the transfer, if one contradicts the plan.
+std::optional<Unfinished> Inbound::find_gaps(uint64_t link, uint64_t stream) {
+  const Part& part = part_of(stream);
+  const bool heard = (part.link == 0 || part.link == link) && (&part != &whole_ || parts_.empty());
+  if (!accepting() || !heard) return std::nullopt;
+  resumed_ = true;
+  Unfinished unfinished{id_, stream, part.attempt, {}};
+  for (uint32_t layer = 0; part.attempt > 0 && layer < part.plan.layers(); ++layer) {
+    const auto& courses = part.plan.courses(part.plan.first_layer() + layer);
+    for (uint32_t strand = 0; strand < courses.size(); ++strand) {
+      const uint64_t end = part.admitted[layer * resident_->pool->strands_max() + strand].prefix();
+      if (end < courses[strand].bytes()) unfinished.gaps.push_back({layer, strand, end});
+    }
+  }
+  return unfinished;
+}
+
+// Returns false, for admit().
+bool Inbound::refuse(Delivery& delivery, Wakeups& wakeups) {
+  reported_ = true;
+  delivery.pieces = {};
+  hub_->report({EventKind::kInvalid, id_, "a frame repeats bytes or lies outside the request"},
+               wakeups);
+  return false;
+}
+
+// Moves the front of the delivery's pieces, as far as the capacity allows, into `kv`. Returns
+// whether that is any. Fails the transfer if one contradicts the plan.
 bool Inbound::admit(Delivery& delivery, const Capacity& capacity, Selection& kv, Wakeups& wakeups) {
   const Pool& pool = *resident_->pool;
   Part& part = part_of(delivery.transfer);
-  const Plan& plan = part.plan;
   kv.clear();
   while (!delivery.pieces.empty() && kv.bytes < capacity.bytes && kv.runs.size() < capacity.runs) {
     Piece& piece = delivery.pieces.front();
+    if (!fits(piece, part.plan)) return refuse(delivery, wakeups);
+    Coverage& admitted = part.admitted[piece.layer * pool.strands_max() + piece.strand];
     Piece front = piece;
-    front.layer += plan.first_layer();
-    bool valid = piece.layer < plan.layers() && piece.strand < pool.sites(front.layer).size();
-    if (valid) {
-      const uint64_t length = plan.courses(front.layer)[piece.strand].bytes();
-      valid = piece.bytes > 0 && piece.offset <= length && piece.bytes <= length - piece.offset;
-    }
-    if (valid) {
+    front.layer += part.plan.first_layer();
+    if (const uint64_t present = resumed_ ? admitted.present_from(piece.offset) : 0) {
+      if (kv.bytes > 0) break;  // the source can skip only what comes next
+      front.bytes = std::min<uint64_t>(piece.bytes, present);
+      delivery.source.skip(front.bytes);
+    } else {
+      if (resumed_)
+        front.bytes = std::min<uint64_t>(piece.bytes, admitted.absent_from(piece.offset));
       const Site& site = pool.sites(front.layer)[piece.strand];
-      front.bytes = plan.courses(front.layer)[piece.strand].locate(
-          site, tables_[site.group], piece.offset, piece.bytes, capacity, kv);
-      Coverage& admitted = part.admitted[piece.layer * pool.strands_max() + piece.strand];
-      valid = admitted.add(front.offset, front.offset + front.bytes);
+      front.bytes = part.plan.courses(front.layer)[piece.strand].locate(
+          site, tables_[site.group], piece.offset, front.bytes, capacity, kv);
+      if (!admitted.add(front.offset, front.offset + front.bytes)) {
+        return refuse(delivery, wakeups);
+      }
+      kv.pieces.push_back(front);
     }
-    if (!valid) {
-      reported_ = true;
-      delivery.pieces = {};
-      const char* problem = "a frame repeats bytes or lies outside the request";
-      hub_->report({EventKind::kInvalid, id_, problem}, wakeups);
-      return false;
-    }
-    kv.pieces.push_back(front);
     piece.offset += front.bytes;
     piece.bytes -= front.bytes;
     if (piece.bytes == 0) delivery.pieces = delivery.pieces.subspan(1);
   }
-  return true;
+  return kv.bytes > 0;
 }
 
 // Returns whether the sender owned its blocks throughout. It lets go of the lock meanwhile, and

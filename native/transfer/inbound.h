@@ -53,6 +53,8 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
 
   bool closed() const { return !resident_; }
   uint32_t awaited_layers() const { return cell().awaited_layers(); }
+  // Of the part that comes on this link under this id, if it has not come on another.
+  std::optional<Unfinished> find_gaps(uint64_t link, uint64_t stream);
   // The mover has copied these.
   void landed(const Landing& landing, int64_t now, Wakeups& wakeups);
 
@@ -76,6 +78,7 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
 
   Verdict screen(const Delivery& delivery, std::unique_lock<std::mutex>& lock);
   void begin_attempt(Part& part, uint64_t attempt);
+  bool refuse(Delivery& delivery, Wakeups& wakeups);
   bool admit(Delivery& delivery, const Capacity& capacity, Selection& kv, Wakeups& wakeups);
   bool copy(Delivery& delivery, const Selection& kv, std::byte* to, std::span<const Run> runs,
             std::unique_lock<std::mutex>& lock);
@@ -102,6 +105,7 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   uint32_t missing_layers_ = 0;
   std::shared_ptr<Sleeper> layer_waiters_, end_waiters_;
   bool reported_ = false;
+  bool resumed_ = false;  // so bytes that have come may come again
   int64_t moved_ns_;
 };
 

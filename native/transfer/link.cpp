@@ -37,25 +37,51 @@ void Link::drop_share(uint64_t id) {
   unmapped_after_the_unlock = shares.extract(id);
 }
 
+void Link::drop_lanes() {
+  decltype(lanes_) lanes;
+  std::unique_lock lock(hub_->mutex);
+  lanes.swap(lanes_);
+  idle_lanes_.clear();
+  lane_failed_ = false;
+  lock.unlock();
+  for (const auto& lane : lanes) lane->close();
+}
+
+std::vector<Unfinished> Link::find_gaps() {
+  std::vector<Unfinished> found;
+  std::lock_guard lock(hub_->mutex);
+  for (const auto& [stream, receive] : inbound) {
+    if (auto part = receive->find_gaps(id_, stream)) found.push_back(std::move(*part));
+  }
+  std::ranges::sort(found, {}, &Unfinished::stream);
+  return found;
+}
+
 void Link::close() {
   decltype(shares) unmapped_after_the_unlock;
-  decltype(lanes_) lanes;
   {
     std::lock_guard lock(hub_->mutex);
     ended_ = true;
     unmapped_after_the_unlock.swap(shares);
-    lanes.swap(lanes_);
-    idle_lanes_.clear();
     queue_ = {};
     inbound.clear();
   }
-  for (const auto& lane : lanes) lane->close();
+  drop_lanes();
 }
 
-void Link::report(EventKind kind, const std::string& detail) {
+void Link::report(const Lane& lane, EventKind kind, const std::string& detail) {
   Wakeups wakeups;
   std::lock_guard lock(hub_->mutex);
-  if (!std::exchange(ended_, true)) hub_->report({kind, id_, detail}, wakeups);
+  if (has(lane) && !std::exchange(lane_failed_, true)) hub_->report({kind, id_, detail}, wakeups);
+}
+
+bool Link::lane_has_failed() const {
+  std::lock_guard lock(hub_->mutex);
+  return lane_failed_;
+}
+
+bool Link::has(const Lane& lane) const {
+  return std::ranges::any_of(lanes_, [&](const auto& known) { return known.get() == &lane; });
 }
 
 // Each stream that joins the queue brings in one more lane, so none is idle while a stream waits.
@@ -70,7 +96,7 @@ void Link::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
 
 std::shared_ptr<Outbound> Link::dequeue(const std::shared_ptr<Lane>& lane) {
   std::erase(idle_lanes_, lane);
-  if (ended_) return nullptr;
+  if (!has(*lane)) return nullptr;  // what it claimed now would be lost without being missed
   if (queue_.empty()) {
     idle_lanes_.push_back(lane);
     return nullptr;

@@ -30,11 +30,18 @@ struct Share {
   Board board;
 };
 
+// A part of a receive, in the attempt that it has heard of.
+struct Unfinished {
+  uint64_t transfer;
+  uint64_t stream;
+  uint64_t attempt;
+  std::vector<Gap> gaps;
+};
+
 class Link final : public Outlet, public std::enable_shared_from_this<Link> {
  public:
-  // `knows_repeats`: whether the peer's protocol has Run::repeats.
-  Link(std::shared_ptr<Hub> hub, uint64_t id, Carriage carriage, bool knows_repeats = true)
-      : hub_(std::move(hub)), id_(id), carriage_(carriage), knows_repeats_(knows_repeats) {}
+  Link(std::shared_ptr<Hub> hub, uint64_t id, Carriage carriage, int version = 3)
+      : hub_(std::move(hub)), id_(id), carriage_(carriage), version_(version) {}
 
   // Both take a copy of the descriptor.
   void add_send_lane(Workers& workers, int socket, std::shared_ptr<TlsSession> tls = nullptr);
@@ -42,12 +49,17 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
 
   void add_share(uint64_t id, std::shared_ptr<Share> share);
   void drop_share(uint64_t id);
+  // Its streams stay, and go on when it has new lanes.
+  void drop_lanes();
+  // For each part that is still to come on this link. From now on they may get bytes twice.
+  std::vector<Unfinished> find_gaps();
   void close();
 
   Hub& hub() const { return *hub_; }
   uint64_t id() const { return id_; }
   Carriage carriage() const { return carriage_; }
   bool local() const { return carriage_ == Carriage::kReference; }
+  bool resumable() const { return version_ >= 3 && !local(); }
   bool by_reference(const FrameHeader& header) const { return local() && header.share != 0; }
   // How many bytes of a frame's body its checksum covers.
   size_t checked_bytes(const FrameHeader& header) const {
@@ -55,14 +67,15 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
     return header.pieces_bytes() + (all ? header.payload_bytes : 0);
   }
 
-  // Tells Python, once, that the link is of no more use.
-  void report(EventKind kind, const std::string& detail);
+  // Tells Python that the present lanes are of no more use, once for each set of them.
+  void report(const Lane& lane, EventKind kind, const std::string& detail);
+  bool lane_has_failed() const;
 
   // The rest needs the hub's lock.
 
   void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) override;
   uint64_t frame_bytes_max() const override { return hub_->rate.frame_bytes(kPayloadBytesMax); }
-  bool takes_repeats() const override { return knows_repeats_ || !local(); }
+  bool takes_repeats() const override { return version_ >= 3 || !local(); }
   // Returns null if none has any, and then wakes `lane` when one does.
   std::shared_ptr<Outbound> dequeue(const std::shared_ptr<Lane>& lane);
   size_t lane_count() const { return lanes_.size(); }
@@ -71,13 +84,15 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
   std::unordered_map<uint64_t, std::shared_ptr<Share>> shares;
 
  private:
+  bool has(const Lane& lane) const;
   void adopt(const std::shared_ptr<Lane>& lane, std::shared_ptr<TlsSession> tls);
 
   const std::shared_ptr<Hub> hub_;
   const uint64_t id_;
   const Carriage carriage_;
-  const bool knows_repeats_;
+  const int version_;  // of the protocol
   bool ended_ = false;
+  bool lane_failed_ = false;
   std::vector<std::shared_ptr<Lane>> lanes_;
   std::vector<std::shared_ptr<Lane>> idle_lanes_;
   Turns<std::shared_ptr<Outbound>> queue_;

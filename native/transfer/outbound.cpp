@@ -101,6 +101,34 @@ void Outbound::start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t
   offer_all(active_ns_, wakeups);
 }
 
+void Outbound::rewind(uint64_t attempt, const std::vector<Gap>& gaps) {
+  const int64_t now = now_ns();
+  Wakeups wakeups;
+  std::lock_guard lock(hub_->mutex);
+  if (!outlet_) return;
+  for (const auto& [layer, strand, offset] : gaps) {
+    if (layer >= plan_.layers() || strand >= plan_.courses(plan_.first_layer() + layer).size()) {
+      throw std::invalid_argument("a gap lies in no stream");
+    }
+    go_back(plan_.first_layer() + layer, strand, offset, now);
+  }
+  for (uint32_t layer = plan_.first_layer(); attempt != ticket_ && plan_.covers(layer); ++layer) {
+    for (uint32_t strand = 0; strand < plan_.courses(layer).size(); ++strand) {
+      go_back(layer, strand, 0, now);
+    }
+  }
+  proceed(now, wakeups);
+}
+
+void Outbound::go_back(uint32_t layer, uint32_t strand, uint64_t offset, int64_t now) {
+  uint64_t& chosen = cursor(layer, strand).chosen;
+  const uint64_t bytes = chosen - std::min(chosen, offset);
+  chosen -= bytes;
+  chosen_bytes_ -= bytes;
+  resident_->demand(traffic_).owed += bytes;
+  make_due(layer, bytes, now);
+}
+
 void Outbound::close() {
   for (const auto& other : branches_) other->close();  // only the caller's thread adds to them
   std::shared_ptr<Resident> resident;
@@ -124,13 +152,13 @@ Progress Outbound::progress() const {
   // Waiting behind other streams at an outlet that moves is no stall.
   if (queued_) return {true, std::max(active_ns_, outlet_->moved_ns.load())};
   if (backlog_bytes() > 0) return {false, now_ns()};  // the gate and the mover have own deadlines
-  if (claimed_bytes_ == plan_.bytes()) return {true, active_ns_};
+  if (all_claimed()) return {true, active_ns_};
   return {false, std::max(active_ns_, written_ns_)};
 }
 
 bool Outbound::drained() const {
   std::lock_guard lock(hub_->mutex);
-  return outlet_ && claimed_bytes_ == plan_.bytes();
+  return outlet_ && all_claimed();
 }
 
 int64_t Outbound::written_ns() const {
@@ -161,9 +189,14 @@ void Outbound::offer(uint32_t index, int64_t now) {
     const uint64_t ready = plan_.courses(index)[strand].final_bytes(layer.written_tokens, entries);
     added += ready - std::exchange(cursor(index, strand).ready, ready);
   }
-  if (added == 0) return;
   ready_bytes_ += added;
-  resident_->demand(traffic_).waiting += added;
+  make_due(index, added, now);
+}
+
+void Outbound::make_due(uint32_t index, uint64_t bytes, int64_t now) {
+  if (bytes == 0) return;
+  resident_->demand(traffic_).waiting += bytes;
+  Layer& layer = layers_[index];
   if (std::exchange(layer.due, true)) return;
   layer.wait = {.since_ns = now};
   due_layers_.push_back(index);
@@ -206,7 +239,6 @@ bool Outbound::claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wak
   draft.header.cell = cell_;
   draft.first_layer = plan_.first_layer();
   draft.resident = resident_;
-  claimed_bytes_ += draft.kv.bytes;
   (traffic_ == Traffic::kSend ? resident_->moved.sent : resident_->moved.saved) += draft.kv.bytes;
   active_ns_ = now;
   ++readers_;
@@ -280,6 +312,7 @@ bool Outbound::next_to_fetch(Selection& kv, const Capacity& capacity, int64_t no
     refetch_.pop_front();
   } else if (!parked_) {
     choose(kv, capacity, now, wakeups);
+    fetching_bytes_ += kv.bytes;
   }
   return wants_slot_ = has_work();
 }
@@ -304,6 +337,7 @@ bool Outbound::claim_fetched(Draft& draft, int64_t now, Wakeups& wakeups) {
     }
     fetch->lying_since_ns = 0;
     draft.kv = std::move(fetch->kv);
+    fetching_bytes_ -= draft.kv.bytes;
     draft.kv.runs.assign(1, {0, static_cast<uint32_t>(draft.kv.bytes)});
     draft.source = gathers.slots.data(*fetch->slot);
     draft.fetch = std::move(fetch);

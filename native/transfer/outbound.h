@@ -48,6 +48,9 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   void hear_of_load();
   // The outlet knows the stream as `transfer` and, by reference, the pool as `share`.
   void start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t share, Plan plan);
+  // Gives its bytes again from each of these on, or all of them if the receiver has not heard of
+  // this attempt. Throws at a gap that lies in none of its streams.
+  void rewind(uint64_t attempt, const std::vector<Gap>& gaps);
   // The fence: on return no thread of this daemon reads the blocks, and whatever the mover or a
   // daemon on the same host reads is discarded. It waits for one copy at most, never for a socket.
   void close();
@@ -74,7 +77,7 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   void finish_read(Draft& draft, int64_t now, Wakeups& wakeups);
   // Shorter ones go first.
   uint64_t queue_length() const { return hub_->short_first ? plan_.bytes() : 0; }
-  uint64_t backlog_bytes() const { return ready_bytes_ - claimed_bytes_; }
+  uint64_t backlog_bytes() const { return ready_bytes_ - chosen_bytes_ + fetching_bytes_; }
 
   // For the gatekeeper.
   bool can_wait() const { return resident_ && !awaited(); }
@@ -104,9 +107,12 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
     return cursors_[layer * resident_->pool->strands_max() + strand];
   }
   bool awaited() const { return resident_->pool->board().cell(cell_).awaited_layers() > 0; }
+  bool all_claimed() const { return chosen_bytes_ == plan_.bytes() && fetching_bytes_ == 0; }
   bool has_work() const { return !refetch_.empty() || (!due_layers_.empty() && !parked_); }
 
   void offer(uint32_t layer, int64_t now);
+  void make_due(uint32_t layer, uint64_t bytes, int64_t now);
+  void go_back(uint32_t layer, uint32_t strand, uint64_t offset, int64_t now);
   void offer_all(int64_t now, Wakeups& wakeups);
   void proceed(int64_t now, Wakeups& wakeups);
   void queue_at_outlet(int64_t now, Wakeups& wakeups);
@@ -135,8 +141,8 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   uint32_t readers_ = 0;
   uint64_t ready_bytes_ = 0;
   uint64_t chosen_bytes_ = 0;
-  uint64_t claimed_bytes_ = 0;
-  int64_t active_ns_ = 0;  // the last claim, or when the stream began to wait for its outlet
+  uint64_t fetching_bytes_ = 0;  // chosen, and not yet claimed
+  int64_t active_ns_ = 0;        // the last claim, or when the stream began to wait for its outlet
 
   // Staged only. Both are short, and lists cost a mapped stream no memory.
   bool wants_slot_ = false;

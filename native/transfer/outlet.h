@@ -19,7 +19,7 @@ class Outlet {
   virtual uint64_t frame_bytes_max() const = 0;
   virtual bool takes_repeats() const { return true; }
 
-  // When it last took bytes.
+  // When bytes last passed it.
   std::atomic<int64_t> moved_ns = 0;
 };
 

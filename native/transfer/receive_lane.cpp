@@ -9,6 +9,8 @@
 namespace kvxferd {
 namespace {
 
+constexpr const char* kDamagedFrame = "a frame was damaged on its way";
+
 bool well_formed(const FrameHeader& header) {
   return header.magic == kFrameMagic && header.header_crc == header.expected_header_crc() &&
          header.pieces > 0 && header.pieces <= kPiecesMax && header.payload_bytes > 0 &&
@@ -52,12 +54,15 @@ Lane::Next ReceiveLane::take_frames() {
       if (filled_ - taken_ < needed_) break;
       std::memcpy(&header, buffer_->bytes + taken_, sizeof header);
       if (!well_formed(header)) {
-        link_->report(EventKind::kLinkDamaged, "a frame header is damaged");
+        link_->report(*this, EventKind::kLinkDamaged, "a frame header is damaged");
         return Next::kClose;
       }
       needed_ = header.frame_bytes();
       if (filled_ - taken_ < needed_) break;
-      open(header, buffer_->bytes + taken_ + sizeof header);
+      if (!open(header, buffer_->bytes + taken_ + sizeof header)) {
+        link_->report(*this, EventKind::kLinkDamaged, kDamagedFrame);
+        return Next::kClose;
+      }
     }
     if (stream_ && !stream_->deliver(delivery_, scratch_, shared_from_this())) return Next::kSleep;
     stream_.reset();
@@ -69,8 +74,8 @@ Lane::Next ReceiveLane::take_frames() {
   return Next::kAgain;
 }
 
-// Sets stream_ if the frame is to be delivered.
-void ReceiveLane::open(const FrameHeader& header, const std::byte* body) {
+// Sets stream_ if the frame is to be delivered. Returns false if it is to be fetched again.
+bool ReceiveLane::open(const FrameHeader& header, const std::byte* body) {
   std::shared_ptr<Inbound> stream;
   {
     std::lock_guard lock(link_->hub().mutex);
@@ -78,20 +83,24 @@ void ReceiveLane::open(const FrameHeader& header, const std::byte* body) {
     share_ = find(link_->shares, header.share);
     if (!stream || (link_->by_reference(header) && !share_)) {
       ++link_->hub().stats.stale_frames;
-      return;
+      return true;
     }
   }
   if (crc32c(body, link_->checked_bytes(header)) != header.body_crc) {
-    return stream->reject(EventKind::kDamaged, "a frame was damaged on its way");
+    if (!link_->resumable()) stream->reject(EventKind::kDamaged, kDamagedFrame);
+    return !link_->resumable();
   }
+  link_->moved_ns.store(now_ns(), std::memory_order_relaxed);
   pieces_.resize(header.pieces);
   std::memcpy(pieces_.data(), body, header.pieces_bytes());
   const Origin origin = link_->local() ? Origin::kThisHost : Origin::kNetwork;
   delivery_ = {origin, link_->id(), header.transfer, header.attempt, pieces_, {}, nullptr};
-  if (!find_source(header, body + header.pieces_bytes())) {
-    return stream->reject(EventKind::kInvalid, "a frame's payload does not match its pieces");
+  if (find_source(header, body + header.pieces_bytes())) {
+    stream_ = std::move(stream);
+  } else {
+    stream->reject(EventKind::kInvalid, "a frame's payload does not match its pieces");
   }
-  stream_ = std::move(stream);
+  return true;
 }
 
 // Returns false unless the payload stands for exactly the bytes that the pieces claim.

@@ -14,10 +14,12 @@ class ReceiveLane final : public Lane {
 
  private:
   Next turn() override;
-  void fail(const std::string& problem) override { link_->report(EventKind::kLinkClosed, problem); }
+  void fail(const std::string& problem) override {
+    link_->report(*this, EventKind::kLinkClosed, problem);
+  }
 
   Next take_frames();
-  void open(const FrameHeader& header, const std::byte* body);
+  bool open(const FrameHeader& header, const std::byte* body);
   bool find_source(const FrameHeader& header, const std::byte* payload);
 
   const std::shared_ptr<Link> link_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <stdexcept>
 
 namespace kvxferd {
 namespace {
@@ -18,6 +19,8 @@ SendLane::SendLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Li
     : Lane(std::move(worker), std::move(socket), EPOLLOUT), link_(std::move(link)) {}
 
 Lane::Next SendLane::turn() {
+  // Its last frame may be lost, and there may be no other to fail on.
+  if (reset_) throw std::runtime_error("a data connection was reset");
   if (unsent_.empty()) {
     if (!buffer_) buffer_ = worker_->take_buffer();
     const auto stream = claim();

@@ -19,7 +19,9 @@ class SendLane final : public Lane {
 
  private:
   Next turn() override;
-  void fail(const std::string& problem) override { link_->report(EventKind::kLinkClosed, problem); }
+  void fail(const std::string& problem) override {
+    link_->report(*this, EventKind::kLinkClosed, problem);
+  }
 
   std::shared_ptr<Outbound> claim();
   void build(Outbound& stream);

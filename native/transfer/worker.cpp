@@ -104,7 +104,9 @@ void Worker::wait_for_sockets() {
   const int count = epoll_wait(epoll_.get(), events, kEventsPerWait, timeout_ms);
   for (int i = 0; i < count; ++i) {
     const auto found = lanes_.find(static_cast<Lane*>(events[i].data.ptr));
-    if (found != lanes_.end()) make_runnable(found->second);
+    if (found == lanes_.end()) continue;
+    found->second->reset_ |= events[i].events & EPOLLERR;
+    make_runnable(found->second);
   }
   while (!timers_.empty() && timers_.begin()->first <= now_ns()) {
     if (auto lane = timers_.begin()->second.lock()) make_runnable(lane);

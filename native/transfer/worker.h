@@ -50,6 +50,7 @@ class Lane : public Sleeper, public std::enable_shared_from_this<Lane> {
   std::shared_ptr<Worker> worker_;
   Fd socket_;
   int64_t due_ns_ = 0;
+  bool reset_ = false;  // its socket has an error
 
  private:
   friend class Worker;

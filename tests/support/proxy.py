@@ -1,56 +1,88 @@
-"""A TCP forwarder on loopback that can hold back, damage or cut what a source daemon sends."""
+"""A TCP forwarder on loopback that can hold back, damage or cut what two daemons send."""
 
 import contextlib
 import socket
+import struct
 import threading
 
 from kvxferd._core.address import Address
 
 
 class Proxy:
+    """A stream is "lane", "to_source" or "from_source"; the last two are a control connection's."""
+
     def __init__(self, target):
         self.connections = 0
         self.lanes_open = threading.Event()  # clear it to hold the frames; control goes on
         self.lanes_open.set()
-        self.flip_at = None  # an offset into each lane's bytes from now on
+        self.swallowing = set()  # streams whose bytes vanish
         self.lane_bytes = bytearray()
+        self._flip = None
+        self._lock = threading.Lock()
         self._target = Address.parse(target)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def cut(self):
-        while self._sockets:
-            with contextlib.suppress(OSError), self._sockets.pop() as sock:
-                sock.shutdown(socket.SHUT_RDWR)
+    def flip(self, offset, stream="lane", always=False):
+        """Damages the byte that far on in the first such stream to get there, or in all of them."""
+        self._flip = offset, stream, always, {}
+
+    def cut(self, reset=True):
+        """Ends every connection as a network does, or else as a proxy that closes them."""
+        sockets, self._sockets = self._sockets, []
+        for sock in sockets:
+            with contextlib.suppress(OSError):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
+        for sock in sockets:
+            with contextlib.suppress(OSError), sock:
+                sock.shutdown(socket.SHUT_RD if reset else socket.SHUT_RDWR)
 
     def close(self):
-        self._sockets.append(self._listener)
+        with contextlib.suppress(OSError), self._listener:
+            self._listener.shutdown(socket.SHUT_RDWR)
         self.lanes_open.set()
-        self.cut()
+        self.cut(reset=False)
 
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
-                far = socket.create_connection(self._target)
+                try:
+                    far = socket.create_connection(self._target)
+                except OSError:
+                    near.close()
+                    continue
                 self.connections += 1
                 self._sockets += [near, far]
-                threading.Thread(target=self._forward, args=(near, far), daemon=True).start()
-                threading.Thread(target=self._forward, args=(far, near), daemon=True).start()
+                for way in ((near, far, "to_source"), (far, near, "from_source")):
+                    threading.Thread(target=self._forward, args=way, daemon=True).start()
 
-    def _forward(self, source, sink):
-        is_lane, seen = None, 0
+    def _forward(self, source, sink, stream):
+        first = True
         with contextlib.suppress(OSError):
             while data := bytearray(source.recv(1 << 16)):
-                is_lane = data.startswith(b"KVX1") if is_lane is None else is_lane
-                if is_lane:
+                if first and data.startswith(b"KVX1"):
+                    stream = "lane"
+                first = False
+                if stream == "lane":
                     self.lanes_open.wait()
-                    if self.flip_at is not None:
-                        if 0 <= self.flip_at - seen < len(data):
-                            data[self.flip_at - seen] ^= 0x10
-                        seen += len(data)
-                    self.lane_bytes += data
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
+                self._damage(source, stream, data)
+                if stream not in self.swallowing:
+                    if stream == "lane":
+                        self.lane_bytes += data
+                    sink.sendall(data)
+            if source in self._sockets:
+                sink.shutdown(socket.SHUT_WR)
+
+    def _damage(self, source, stream, data):
+        with self._lock:
+            if self._flip is None or self._flip[1] != stream:
+                return
+            offset, _, always, seen = self._flip
+            before = seen.get(source, 0)
+            seen[source] = before + len(data)
+            if 0 <= offset - before < len(data):
+                data[offset - before] ^= 0x01
+                self._flip = self._flip if always else None

@@ -1,0 +1,189 @@
+"""Links that break or damage bytes are resumed; peers that are gone are told from those."""
+
+import random
+import time
+
+import pytest
+import sysv_ipc
+from support.devices import Cpu
+from support.kv import SOURCE, TARGET, TOKENS
+from support.staged import HALF, TINY_RING
+from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
+from test_faults import own_queue_keys, start_halfway
+
+from kvxferd import Rank
+from kvxferd._core import messages
+from kvxferd._core.transcript import Transcript
+
+WHOLE = ("r", TARGET, 0, TOKENS)
+LAYER_BYTES = TOKENS * 512
+
+
+@pytest.fixture(scope="module")
+def transport():
+    return "tcp"
+
+
+@pytest.fixture(scope="module")
+def daemon_settings():
+    return TINY_RING
+
+
+@pytest.fixture
+def proxy(nodes, proxy_to, prefill, decode):
+    """With its link established."""
+    proxy = proxy_to(nodes.near)
+    succeed(prefill.offer("warm"), decode.fetch("warm", proxy))
+    decode.reset()
+    return proxy
+
+
+def lose(proxy, *streams):
+    """What these streams carry from now until the cut never arrives."""
+    proxy.swallowing = set(streams)
+
+    def cut():
+        time.sleep(SETTLE)
+        proxy.swallowing = set()
+        proxy.cut()
+
+    return cut
+
+
+def test_only_what_is_missing_is_sent_again(nodes, prefill, decode, proxy):
+    sent = nodes.near.growth("bytes_total", direction="send")
+    resumed = nodes.far.growth("link_resumptions_total")
+    out, into = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0), decode.fetch("r", proxy)
+    prefill.write("r", SOURCE)
+    with prefill.step([(0, 0, TOKENS)]) as step:
+        for layer in (0, 2):
+            step.layer_written(layer)
+            assert into.wait_layer(layer, PATIENCE)
+        cut = lose(proxy, "lane")
+        step.layer_written(1)
+        cut()
+        assert into.wait_layer(1, PATIENCE)
+    succeed(into, out)
+    decode.assert_holds(WHOLE)
+    assert (sent(), resumed()) == (5 * LAYER_BYTES, 1)
+
+
+def test_a_want_an_acknowledgement_and_a_failure_each_outlive_a_break(prefill, decode, proxy):
+    cut = lose(proxy, "to_source")
+    out, into = prefill.offer("r"), decode.fetch("r", proxy)
+    cut()
+    succeed(into, out)
+    decode.assert_holds(WHOLE)
+
+    for id, stream in (("acknowledged", "to_source"), ("cancelled", "from_source")):
+        out = prefill.send(id, blocks=SOURCE, tokens=TOKENS, slot=0)
+        into = decode.fetch(id, proxy)
+        time.sleep(SETTLE)
+        cut = lose(proxy, stream)
+        prefill.compute(id, SOURCE) if id == "acknowledged" else out.cancel()
+        cut()
+        succeed(into, out) if id == "acknowledged" else fail("cancelled", into, out)
+
+
+def test_a_restart_that_the_receiver_never_saw_starts_everything_again(prefill, decode, proxy):
+    out, into, step = start_halfway(prefill, decode, proxy)
+    cut = lose(proxy, "lane")
+    out.restart()
+    step.__exit__(None, None, None)
+    out.extend(TARGET)
+    prefill.compute("r", TARGET)
+    cut()
+    succeed(into, out)
+    decode.assert_holds(WHOLE)
+
+
+@pytest.mark.parametrize(
+    ("stream", "offset"),
+    [("lane", 18), ("lane", 50), ("lane", 5000)]
+    + [(stream, offset) for stream in ("to_source", "from_source") for offset in (1, 5, 9, 25)],
+)
+def test_a_flipped_bit_is_fetched_again(nodes, prefill, decode, proxy, stream, offset):
+    resumed = nodes.far.growth("link_resumptions_total")
+    time.sleep(SETTLE)
+    proxy.flip(offset, stream)
+    succeed(prefill.offer("r"), decode.fetch("r", proxy))
+    decode.assert_holds(WHOLE)
+    eventually(lambda: resumed() >= 1)
+
+
+def test_a_link_that_damages_every_frame_is_given_up(prefill, decode, proxy):
+    proxy.flip(100, always=True)
+    fail("checksum", prefill.offer("r"), decode.fetch("r", proxy))
+    decode.assert_holds()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_parts_of_staged_and_mapped_ranks_survive_many_breaks(nodes, proxy_to, seed):
+    rng, proxy, shape = random.Random(seed), proxy_to(nodes.near), {**HALF, "head_dim": 256}
+    device = lambda: rng.choice([None, Cpu()])  # noqa: E731
+    senders = [nodes.prefill(rank=Rank(tp, 2), device=device(), shape=shape) for tp in range(2)]
+    decode = nodes.decode(device=device(), shape={**shape, "order": "HND"})
+    succeed(*[rank.offer("warm") for rank in senders], decode.fetch("warm", proxy))
+    outs = [rank.offer("r") for rank in senders]
+    resumed = nodes.far.growth("link_resumptions_total")
+    proxy.flip(rng.randrange(300_000, 400_000), always=True)
+    succeed(decode.fetch("r", proxy), *outs)
+    decode.assert_holds(WHOLE)
+    assert resumed() >= 1
+
+
+def test_a_restarted_source_is_told_from_the_old_one(cluster, proxy_to):
+    near, _, prefill, decode = cluster.pair(transport="tcp", heartbeat_timeout_seconds=30)
+    proxy = proxy_to(near)
+    _, into, _ = start_halfway(prefill, decode, proxy)
+    near.kill()
+    near.start()
+    fail("peer_lost", into, naming="has restarted")
+    eventually(lambda: prefill._ledger.connection.up)
+    succeed(prefill.offer("r"), decode.fetch("r", proxy))
+
+
+def test_a_link_that_does_not_come_back_is_given_up_on_both_sides(cluster, proxy_to):
+    near, _, prefill, decode = cluster.pair(transport="tcp", heartbeat_timeout_seconds=0.5)
+    proxy = proxy_to(near)
+    out, into, _ = start_halfway(prefill, decode, proxy)
+    proxy.swallowing = {"to_source"}
+    proxy.cut()
+    fail("peer_lost", out, into)
+
+
+@pytest.mark.parametrize("victim", ["near", "far"])
+def test_the_heartbeat_finds_a_silent_peer(cluster, transport, victim):
+    near, far, prefill, decode = cluster.pair(transport=transport, heartbeat_timeout_seconds=0.4)
+    out, into, _ = start_halfway(prefill, decode)
+    assert not into.wait(1)
+    with (near if victim == "near" else far).frozen():
+        fail("stalled", into if victim == "near" else out, naming="no answer for 0.4 s")
+
+
+def test_killing_a_daemon_and_its_engine_together_leaks_no_queue(cluster, doomed):
+    daemon = cluster.daemon()
+    for _ in range(3):
+        engine = doomed(daemon)
+        key = own_queue_keys(daemon)[-1]
+        with daemon.frozen():
+            engine.process.kill()
+            engine.process.wait()
+            daemon.process.kill()
+        daemon.kill()
+        sysv_ipc.MessageQueue(key)
+        daemon.start()
+        with pytest.raises(sysv_ipc.ExistentialError):
+            sysv_ipc.MessageQueue(key)
+
+
+def test_a_transcript_repeats_exactly_what_was_not_heard():
+    transcript, said = Transcript(), [messages.Ack(number) for number in range(1, 6)]
+    assert all(map(transcript.say, said[:4]))
+    transcript.confirm(messages.Heard(1))
+    transcript.interrupt()
+    assert not transcript.say(said[4])
+    for count in (0, 6):
+        with pytest.raises(messages.ProtocolError):
+            transcript.resume(messages.Heard(count))
+    assert transcript.resume(messages.Heard(3)) == said[3:]
