@@ -21,6 +21,17 @@ from kvxferd._cli.child import Child
 
 Files = dict[str, str]  # the `auth` section of a config
 
+# The daemons' choice. Python's ssl has no call for it, and would take the slower AES-256.
+_SUITE = "TLS_AES_128_GCM_SHA256"
+_OPENSSL_CONF = f"""openssl_conf = all
+[all]
+ssl_conf = ssl
+[ssl]
+system_default = default
+[default]
+Ciphersuites = {_SUITE}
+"""
+
 
 def ours(block_bytes: int, total_bytes: int, repeats: int) -> dict[str, float]:
     with _credentials() as files, rig("tcp", block_bytes, total_bytes, auth=files) as daemons:
@@ -28,14 +39,16 @@ def ours(block_bytes: int, total_bytes: int, repeats: int) -> dict[str, float]:
 
 
 def pythons(block_bytes: int, total_bytes: int, repeats: int) -> dict[str, float]:
-    with (
-        _credentials() as files,
-        Child(f"{__name__}:Sender", files, block_bytes, total_bytes) as sender,
-    ):
+    with contextlib.ExitStack() as stack:
+        files = stack.enter_context(_credentials())
+        conf = Path(files["tls_ca_file"]).with_name("openssl.cnf")
+        conf.write_text(_OPENSSL_CONF)
+        arguments, env = (files, block_bytes, total_bytes), {"OPENSSL_CONF": str(conf)}
+        sender = stack.enter_context(Child(f"{__name__}:Sender", *arguments, env=env))
         sender.result()
         port = sender.call("listen")
         sender.start("serve")
-        receiver = _Receiver(files, block_bytes, total_bytes, port)
+        receiver = _Receiver(*arguments, port)
         with receiver.connection:
             receiver.fetch()
             receiver.clear()
@@ -101,6 +114,8 @@ class _Receiver:
         self._blocks = _scattered_blocks(block_bytes, total_bytes, seed=2)
         context = _context(files, ssl.PROTOCOL_TLS_CLIENT)
         self.connection = context.wrap_socket(socket.create_connection(("127.0.0.1", port)))
+        if (cipher := self.connection.cipher()) is None or cipher[0] != _SUITE:
+            raise RuntimeError(f"Python's ssl chose {cipher}, and not {_SUITE}")
 
     def fetch(self) -> float:
         began = time.monotonic()

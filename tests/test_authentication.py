@@ -99,9 +99,9 @@ def test_control_messages_beyond_one_tls_batch_all_arrive(cluster):
     succeed(*transfers, *[prefill.send(request, blocks=[0], tokens=1) for request in requests])
 
 
-def test_a_byte_changed_under_tls_reaches_no_pool_even_without_checksums(cluster, tap_on):
+def test_a_byte_changed_under_tls_reaches_no_pool(cluster, tap_on):
     files = new_files("tls")
-    near, far = (guarded(cluster, files, transport="tcp", checksums=False) for _ in range(2))
+    near, far = (guarded(cluster, files, transport="tcp") for _ in range(2))
     prefill, decode, tap = cluster.worker(near), cluster.worker(far), tap_on(near)
     tap.damage = True
     prefill.offer("r")

@@ -95,7 +95,9 @@ class PeerPort:
             raise messages.ProtocolError("the two daemons run as different users")
         peer = sockets.peer_name(sock)
         self._node.credentials.note_link(peer, method_of(sock))
-        checksums = config.checksums or hello.checksums
+        checksums = (config.checksums or hello.checksums) and tls_of(
+            sock
+        ) is None  # TLS has its own
         link = ReceiverLink(self._node, self._sends, self, peer, channel, checksums)
         self.links[link.id] = self._by_token[link.token] = self._sends.outlets[link.id] = link
         link.welcome(self._local_socket)

@@ -3,6 +3,13 @@
 #include <stdexcept>
 
 namespace kvxferd {
+namespace {
+
+// OpenSSL's default suites, with the fastest first.
+constexpr char kSuites[] =
+    "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256";
+
+}  // namespace
 
 TlsContext::TlsContext(std::shared_ptr<OpenSsl> openssl)
     : openssl_(std::move(openssl)),
@@ -11,6 +18,7 @@ TlsContext::TlsContext(std::shared_ptr<OpenSsl> openssl)
   ssl_ctx_st* const context = context_.get();
   require(context != nullptr);
   require(api.SSL_CTX_ctrl(context, kSSL_CTRL_SET_MIN_PROTO_VERSION, kTLS1_3_VERSION, nullptr));
+  require(api.SSL_CTX_set_ciphersuites(context, kSuites));
   api.SSL_CTX_set_verify(context, kSSL_VERIFY_PEER | kSSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
   // So that an intermediate authority can be trusted without everything else under its root.
   require(

@@ -31,6 +31,7 @@ struct x509_store_st;
   X(SSL_CTX_get_cert_store, x509_store_st*(const ssl_ctx_st*))                              \
   X(SSL_CTX_load_verify_locations, int(ssl_ctx_st*, const char*, const char*))              \
   X(SSL_CTX_new, ssl_ctx_st*(const ssl_method_st*))                                         \
+  X(SSL_CTX_set_ciphersuites, int(ssl_ctx_st*, const char*))                                \
   X(SSL_CTX_set_default_passwd_cb, void(ssl_ctx_st*, int (*)(char*, int, int, void*)))      \
   X(SSL_CTX_set_num_tickets, int(ssl_ctx_st*, size_t))                                      \
   X(SSL_CTX_set_verify, void(ssl_ctx_st*, int, int (*)(int, x509_store_ctx_st*)))           \

@@ -24,7 +24,7 @@ class TlsSession {
   enum class Awaits { kNothing, kReadable, kWritable };
 
   static constexpr size_t kRecordBytes = kSSL3_RT_MAX_PLAIN_LENGTH;
-  static constexpr size_t kBatchBytes = 128 << 10;
+  static constexpr size_t kBatchBytes = 17 * kRecordBytes;    // two hold the largest frame
   static constexpr size_t kBufferBytes = kBatchBytes + 4096;  // with the records' overhead
   // A receive with this much room leaves nothing behind that polling the socket would miss.
   static constexpr size_t kReceiveBytesMax = kBufferBytes + kRecordBytes;
