@@ -224,6 +224,9 @@ class ReceiverLink(PeerLink):
 
     def _on_broken(self, failure: Failure) -> None:
         """Only the receiver can dial. The end of what we send tells it to."""
+        if not self._lanes and self._giving_up is None:  # it only greeted us
+            self.break_off(failure)
+            return
         hung_up = self._control.hung_up
         self._interrupt(failure, _HUNG_UP_SECONDS if hung_up else self._node.heartbeat_seconds)
         self._control.finish()
