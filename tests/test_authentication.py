@@ -1,8 +1,6 @@
 """Real daemons with secrets and certificates: who gets KV, what the wire shows, and rotation."""
 
-import contextlib
 import os
-import socket
 import time
 
 import pytest
@@ -19,21 +17,17 @@ class Tap(Proxy):
     """Keeps what passes either way, and can damage the next large piece."""
 
     def __init__(self, target):
-        self.seen, self.damage = [], False
+        self.seen, self.damage = {}, False
         super().__init__(target)
 
-    def _forward(self, source, sink):
-        self.seen.append(seen := bytearray())
-        with contextlib.suppress(OSError):
-            while data := bytearray(source.recv(1 << 16)):
-                if self.damage and len(data) > 8000:
-                    data[4000] ^= 1
-                seen += data
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
+    def _damage(self, source, stream, data):
+        if self.damage and len(data) > 8000:
+            self.damage = False
+            data[4000] ^= 1
+        self.seen.setdefault(source, bytearray()).extend(data)
 
     def saw(self, data):
-        return any(data in seen for seen in self.seen)
+        return any(data in seen for seen in self.seen.values())
 
 
 @pytest.fixture
@@ -99,14 +93,13 @@ def test_control_messages_beyond_one_tls_batch_all_arrive(cluster):
     succeed(*transfers, *[prefill.send(request, blocks=[0], tokens=1) for request in requests])
 
 
-def test_a_byte_changed_under_tls_reaches_no_pool(cluster, tap_on):
+def test_a_byte_changed_under_tls_is_fetched_again(cluster, tap_on):
     files = new_files("tls")
     near, far = (guarded(cluster, files, transport="tcp") for _ in range(2))
     prefill, decode, tap = cluster.worker(near), cluster.worker(far), tap_on(near)
     tap.damage = True
-    prefill.offer("r")
-    fail("peer_lost", decode.fetch("r", tap), naming="bad record mac")
-    decode.assert_holds()
+    move(prefill, decode, "r", tap)
+    assert far.metric("link_resumptions_total") == 1
 
 
 def test_strangers_are_refused_and_both_logs_say_why(cluster):
@@ -206,11 +199,13 @@ def test_links_that_come_and_go_leave_no_descriptor(cluster, proxy_to):
     files = new_files("tls")
     near, far = (guarded(cluster, files, transport="tcp") for _ in range(2))
     stranger = cluster.worker(guarded(cluster, new_files("tls")))
-    prefill, decode, proxy = cluster.worker(near), cluster.worker(far), proxy_to(near)
+    prefill, decode = cluster.worker(near), cluster.worker(far)
     counts = lambda: [len(os.listdir(daemon.proc("fd"))) for daemon in (near, far)]  # noqa: E731
     before = counts()
     for number in range(3):
-        move(prefill, decode, f"r{number}", proxy)
-        fail("protocol", stranger.fetch("r", near))
+        move(prefill, decode, f"r{number}", proxy := proxy_to(near))
         proxy.cut()
+        move(prefill, decode, f"resumed{number}", proxy)
+        fail("protocol", stranger.fetch("r", near))
+        proxy.close()
         eventually(lambda: counts() == before, "the same descriptors")

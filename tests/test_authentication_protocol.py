@@ -94,9 +94,9 @@ def test_a_receiver_that_follows_the_manual_gets_frames(cluster, connect, with_t
     welcome = open_link(control)
     assert welcome["checksums"] == (method == "secret")
     say(lane, type="join", token=welcome["token"])
-    say(control, type="want", **WANT)
+    say(control, checked=True, type="want", **WANT)
     assert prefill.view(0, "k")[5].tobytes() in read(lane, 48 + 4 * 16 + 48)
-    say(control, type="ack", transfer=7)
+    say(control, checked=True, type="ack", transfer=7)
     succeed(out)
 
 

@@ -8,7 +8,9 @@ import json
 import os
 import socket
 import struct
+import zlib
 
+import msgspec
 import numpy as np
 import pytest
 from support.kv import CANARY
@@ -51,9 +53,10 @@ def frame(transfer, attempt, pieces, payload, share=0, cell=0, checked=True):
     return header + struct.pack("<I", crc32c(header)) + body
 
 
-def say(sock, **message):
+def say(sock, checked=False, **message):
     body = json.dumps(message).encode()
-    sock.sendall(struct.pack("<I", len(body)) + body)
+    length = struct.pack("<I", len(body))
+    sock.sendall(length + struct.pack("<II", zlib.crc32(length), zlib.crc32(body)) * checked + body)
 
 
 def read(sock, size):
@@ -63,8 +66,11 @@ def read(sock, size):
     return data
 
 
-def hear(sock):
-    return json.loads(read(sock, *struct.unpack("<I", read(sock, 4))))
+def hear(sock, checked=False):
+    length, checks = read(sock, 4), read(sock, 8 * checked)
+    body = read(sock, *struct.unpack("<I", length))
+    assert checks == struct.pack("<II", zlib.crc32(length), zlib.crc32(body)) * checked
+    return json.loads(body)
 
 
 @pytest.fixture
@@ -104,6 +110,52 @@ def test_a_version_1_receiver_gets_these_bytes(cluster, dial):
     assert not out.done()
     say(control, type="ack", transfer=77)
     succeed(out)
+
+
+def test_a_version_3_receiver_resumes_its_link(cluster, dial):
+    daemon = cluster.daemon(transport="tcp")
+    prefill, lost, lost_lane = cluster.worker(daemon, shape=SHAPE), dial(daemon), dial(daemon)
+    out = prefill.offer("r", [5, 2], tokens=3)
+    say(lost, type="hello", versions=[3], checksums=True)
+    token = hear(lost)["token"]
+    say(lost_lane, type="join", token=token)
+    say(lost, True, type="want", transfer=7, request="r", party=PARTY, have=0, tokens=3, tag=None)
+    attempt, share, cell = struct.unpack_from("<QQI", read(lost_lane, 48 + 4 * 16 + 48), 24)
+
+    control, lane = dial(daemon), dial(daemon)
+    say(control, type="hello", versions=[3], checksums=True, resume=token)
+    assert hear(control)["token"] == token
+    say(lane, type="join", token=token)
+    say(control, True, type="heard", count=0)
+    assert hear(control, True) == {"type": "heard", "count": 1}
+    say(control, True, type="missing", transfer=7, stream=7, attempt=attempt, gaps=[[1, 0, 8]])
+    token_2 = prefill.view(1, "k")[2, 0].tobytes()
+    assert read(lane, 48 + 16 + 4) == frame(7, attempt, [(1, 0, 4, 8)], token_2, share, cell)
+    say(control, True, type="ack", transfer=7)
+    succeed(out)
+
+
+def test_a_version_3_party_describes_its_planes_so():
+    Plane, common = kvxferd.Plane, {"kv_heads": 2, "dtype": "int8", "window": 9}
+    k, v = (Plane.per_token(name, head_dim=4, **common) for name in "kv")
+    attention = [Plane.interleaved("kv", [k, v]), Plane.per_block("s", **common)]
+    state = Plane.state("conv", shape=[3, 6], dtype="int8", axis=1, parts=[2, (2, 2)])
+    packed = Plane.opaque("p", shape=[5], dtype="int8", format="nz", shards=2, group="g")
+    layout = kvxferd.Layout.of([attention, [], [state, packed]], block_size={"window": 4, "g": 8})
+    base = {"dtype": "int8", "kv_heads": 2, "head_dim": 1, "order": "NHD"}
+    halves, parts = [["k", 2, 4], ["v", 2, 4]], [["0", 2, 1], ["1", 2, 2]]
+    assert json.loads(msgspec.json.encode(layout)) == {
+        "layers": 3,
+        "block_size": 4,
+        "planes": [
+            dict(base, name="kv", head_dim=4, form="interleaved", window=9, sections=halves),
+            dict(base, name="s", form="blocks", window=9),
+            dict(base, name="conv", kv_heads=1, form="state", sections=parts, shape=[3, 6], axis=1),
+            dict(base, name="p", form="opaque", group="g", shape=[5], format="nz"),
+        ],
+        "layer_planes": [[0, 1], [], [2, 3]],
+        "block_sizes": [["g", 8]],
+    }
 
 
 @pytest.mark.parametrize(("version", "reason"), [(1, "step_failed"), (2, "evicted")])
