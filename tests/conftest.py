@@ -10,6 +10,7 @@ import sysv_ipc
 from hypothesis import settings
 from support.cluster import Cluster
 from support.devices import HARDWARE, device, late_device  # noqa: F401
+from support.engines import Engines
 from support.foreign import ForeignSender
 from support.proxy import Proxy
 
@@ -98,6 +99,12 @@ def prefill(nodes):
 @pytest.fixture
 def decode(nodes):
     return nodes.decode()
+
+
+@pytest.fixture
+def engines(nodes):
+    with contextlib.ExitStack() as stack:
+        yield Engines(nodes, stack)
 
 
 @pytest.fixture

@@ -1,82 +1,103 @@
 """The planner, against a copy that goes token by token."""
 
 import itertools
+import random
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
+from support.shapes import Shape, kv, random_pair, recurrent, scale
 
-from kvxferd import Layout, Rank
-from kvxferd._core.layout import blocks_for
-from kvxferd._core.parts import part_between
-from kvxferd._core.party import Party
+from kvxferd import _native
+from kvxferd._core.parts import held_by, part_between
+from kvxferd._core.party import Party, difference
 from kvxferd._core.plan import is_plain, plan, plan_part
 
-LAYERS = 4
+
+def parties(shape):
+    layout = shape.layout()
+    return [Party("m", "n", rank, layout, own[0], len(own)) for rank, own in shape.ranks()]
 
 
-@st.composite
-def engines(draw, kv_heads):
-    tp_size = draw(st.sampled_from([n for n in range(1, 14) if n > kv_heads or kv_heads % n == 0]))
-    edges = [0, *sorted(draw(st.sets(st.integers(1, LAYERS - 1), max_size=2))), LAYERS]
-    shape = {"block_size": draw(st.integers(1, 12)), "order": draw(st.sampled_from(["NHD", "HND"]))}
-    layout = Layout.attention(layers=LAYERS, kv_heads=kv_heads, head_dim=2, dtype="int8", **shape)
-    return [
-        Party("m", "n", Rank(tp, tp_size, pp, len(edges) - 1), layout, first, end - first)
-        for pp, (first, end) in enumerate(itertools.pairwise(edges))
-        for tp in range(tp_size)
-    ]
+def pool(shape, party, have, tokens):
+    """By layer and plane, [table entry, offset]: a number for each byte that moves, else -1."""
+    planes = {}
+    for layer in party.layers:
+        names = sorted(name for spec in shape.layers[layer] for name in spec.dims or [spec.name])
+        for spec in shape.layers[layer]:
+            size = shape.size(spec.group)
+            blocks = np.full((-(-tokens // size), spec.block(party.rank, size).size), -1)
+            for name, entry, offsets, labels in shape.cells(spec, party.rank, have, tokens, tokens):
+                blocks[entry, offsets] = labels * len(names) + names.index(name)
+            planes[layer, spec.name] = blocks
+    return planes
 
 
-def labels(party, tokens):
-    """What each byte of the rank's blocks is: (token, head, byte) as one number."""
-    layout, rank = party.layout, party.rank
-    plane, size = layout._planes[0], layout.block_size
-    first, count = rank.tp * plane.kv_heads // rank.tp_size, max(plane.kv_heads // rank.tp_size, 1)
-    every = np.arange(blocks_for(layout, tokens) * size * plane.kv_heads * 2)
-    blocks = every.reshape(-1, size, plane.kv_heads, 2)[:, :, first : first + count]
-    return (blocks if plane.order == "NHD" else blocks.swapaxes(1, 2)).reshape(len(blocks), -1)
+def streams(party, its_plan):
+    """Each stream's layer and plane, and the table entry and the offset of each of its bytes."""
+    _native.Plan(*its_plan)
+    for layer, kind in enumerate(its_plan.layer_kinds, party.first_layer + its_plan.first_layer):
+        for strand, course in zip(party.strands[layer], its_plan.kinds[kind], strict=True):
+            assert len(course.spans) <= 5
+            places = [np.zeros((2, 0), int)]
+            for span in course.spans:
+                counts = span.blocks, span.rows, span.runs, span.run_bytes
+                block, row, run, byte = np.indices(counts).reshape(4, -1)
+                offset = span.offset + row * span.row_stride + run * span.run_stride + byte
+                places.append([span.first_block + block, offset])
+            yield (layer, strand.plane.name), tuple(np.hstack(places))
 
 
-def stream(party, its_plan):
-    blocks, found = labels(party, its_plan.tokens), []
-    for span in its_plan.planes[0]:
-        for block, row, run in itertools.product(*map(range, (span.blocks, span.rows, span.runs))):
-            at = span.offset + row * span.row_stride + run * span.run_stride
-            found += blocks[span.first_block + block, at : at + span.run_bytes].tolist()
-    return found
-
-
-@settings(max_examples=300)
-@given(st.data(), st.sampled_from([1, 2, 4, 6]), st.integers(0, 30), st.integers(1, 30))
-def test_each_wanted_byte_comes_once_and_from_where_it_lies(data, kv_heads, have, more):
-    senders, receivers = data.draw(engines(kv_heads)), data.draw(engines(kv_heads))
-    receiver, tokens = data.draw(st.sampled_from(receivers)), have + more
-    arrived = {layer: [] for layer in receiver.layers}
-    for sender in senders:
+@pytest.mark.parametrize("seed", range(150))
+def test_each_wanted_byte_comes_once_and_from_where_it_lies(seed):
+    rng = random.Random(seed)
+    sending, receiving, step = random_pair(rng, (1, 2, 3, 4, 6, 8))
+    have = rng.choice([0, rng.randint(0, 30) // step * step])
+    tokens, receiver = have + rng.randint(1, 40), rng.choice(parties(receiving))
+    wanted = pool(receiving, receiver, have, tokens)
+    found = {key: np.full_like(blocks, -1) for key, blocks in wanted.items()}
+    moved = 0
+    for sender in parties(sending):
+        assert difference(sender, receiver) is None
         if (part := part_between(sender, receiver)) is None:
             continue
-        read = plan_part(sender, receiver.layout, part, have, tokens)
-        written = plan_part(receiver, sender.layout, part, have, tokens)
+        written = plan_part(receiver, sender, part, have, tokens)
         if is_plain(sender, receiver, part):
             written = plan(receiver, have, tokens)
-        bytes_ = stream(receiver, written)
-        assert stream(sender, read) == bytes_
-        assert sender.layers[read.first_layer] == receiver.layers[written.first_layer]
-        assert len(read.planes[0]) <= 5
-        for layer in receiver.layers[written.first_layer :][: read.layers]:
-            arrived[layer] += bytes_
-    mine = labels(receiver, tokens).flatten()
-    wanted = sorted(mine[(have * kv_heads * 2 <= mine) & (mine < tokens * kv_heads * 2)].tolist())
-    assert all(sorted(found) == wanted for found in arrived.values())
+        source = pool(sending, sender, have, tokens)
+        reads = streams(sender, plan_part(sender, receiver, part, have, tokens, tokens))
+        for (origin, read), (key, write) in zip(reads, streams(receiver, written), strict=True):
+            assert (origin[0], len(read[0])) == (key[0], len(write[0]))
+            found[key][write] = source[origin][read]
+            moved += len(read[0])
+    assert all(np.array_equal(found[key], wanted[key]) for key in wanted)
+    assert moved == sum((blocks >= 0).sum() for blocks in wanted.values())
+    assert moved == sum(len(at[0]) for _, at in streams(receiver, plan(receiver, have, tokens)))
 
 
-@given(st.sampled_from([1, 2, 4, 6]).flatmap(engines))
-def test_between_equal_engines_each_rank_serves_its_twin_in_memory_order(ranks):
+@pytest.mark.parametrize("seed", range(20))
+def test_between_equal_engines_each_rank_serves_its_twin_and_offers_nothing(seed):
+    ranks = parties(random_pair(random.Random(seed))[0])
     for sender, receiver in itertools.product(ranks, ranks):
         part = part_between(sender, receiver)
         assert (part is not None) == (sender == receiver)
-        if part is not None:
-            assert is_plain(sender, receiver, part)
-            whole = labels(sender, 2 * sender.layout.block_size)
-            assert stream(sender, plan(sender, 0, 2 * sender.layout.block_size)) == list(whole.flat)
+        assert part is None or is_plain(sender, receiver, part)
+
+
+@pytest.mark.parametrize("order", ["NHD", "HND"])
+def test_between_equal_planes_a_whole_block_is_one_run(order):
+    (party,) = parties(Shape([kv(order=order)]))
+    (courses,) = plan(party, 0, 1 << 20).kinds
+    assert [course.spans for course in courses] == [[(0, 1 << 16, 0, 1024, 1, 0, 1, 0)]] * 2
+
+
+def test_a_block_with_a_scale_is_final_only_when_the_sender_has_filled_it():
+    (party,) = parties(Shape([[*kv(), scale("scale")]]))
+    for computed, final in ((20, 20), (25, 25), (100, 32)):
+        (courses,) = plan_part(party, party, held_by(party), 0, 20, computed).kinds
+        assert {course.tokens for course in courses} == {final}
+
+
+def test_a_state_is_final_only_with_the_last_token():
+    (party,) = parties(Shape([recurrent()]))
+    (courses,) = plan(party, 0, 100).kinds
+    assert all(course.tokens == 100 and course.block_tokens > 99 for course in courses)

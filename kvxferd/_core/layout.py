@@ -1,7 +1,7 @@
 """The shape of a model's cache: its layers' planes, and the groups that share a block table."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,6 +12,7 @@ from kvxferd._core.rank import Rank
 from kvxferd._core.strands import Strand, block_bytes, strands_in
 
 _BLOCK_SIZE_MAX = 1 << 20
+_BASIC_HEAD_DIM_MAX = 1 << 20
 
 
 class Group(NamedTuple):
@@ -63,6 +64,8 @@ class Layout(
             raise ValueError("the layers do not list the layout's planes")
         for name, size in self._block_sizes:
             checks.integer(f"the block_size of {checks.brief(name)}", size, 1, _BLOCK_SIZE_MAX)
+            if name not in _paged_groups(self._planes)[1:]:
+                raise ValueError(f"{checks.brief(name)} is no group with a block_size of its own")
         checks.integer("the number of groups", len(groups_of(self)), 1, limits.GROUPS_MAX)
         for plane in self._planes:
             size = block_bytes(plane, Rank(), group_of(self, plane).block_size)
@@ -110,7 +113,7 @@ class Layout(
             listed = ()
         if not isinstance(block_size, Mapping):
             return cls(len(layers), block_size, tuple(numbers), listed)
-        paged = list(dict.fromkeys(plane.group for plane in numbers if plane._form != "state"))
+        paged = _paged_groups(numbers)
         if set(block_size) != set(paged) or not paged:
             raise ValueError(
                 f"block_size must name the groups {paged}, not {checks.brief(block_size)}"
@@ -123,6 +126,10 @@ class Layout(
     def groups(self) -> tuple[str, ...]:
         """The names of its block tables, in the order in which the layers bring them up."""
         return tuple(group.name for group in groups_of(self))
+
+
+def _paged_groups(planes: Iterable[Plane]) -> list[str]:
+    return list(dict.fromkeys(plane.group for plane in planes if plane._form != "state"))
 
 
 def planes_of(layout: Layout, layer: int) -> tuple[Plane, ...]:
@@ -153,15 +160,21 @@ def group_of(layout: Layout, plane: Plane) -> Group:
     return groups_of(layout)[layout.groups.index(plane.group)]
 
 
+def main_group(layout: Layout) -> Group:
+    """The one that an engine's only block table is for: one of all tokens, if there is any."""
+    return min(groups_of(layout), key=lambda group: (group.state, group.window is not None))
+
+
 @functools.lru_cache(maxsize=limits.PEERS_MAX)
 def strands_of(layout: Layout, rank: Rank) -> tuple[tuple[Strand, ...], ...]:
     """For each of the model's layers, in the order of their names."""
+    by_plane = {p: strands_in(p, rank, group_of(layout, p).block_size) for p in layout._planes}
     by_planes: dict[tuple[Plane, ...], tuple[Strand, ...]] = {}
     layers = [planes_of(layout, layer) for layer in range(layout.layers)]
     for layer, planes in enumerate(layers):
         if planes in by_planes:
             continue
-        found = [s for p in planes for s in strands_in(p, rank, group_of(layout, p).block_size)]
+        found = [strand for plane in planes for strand in by_plane[plane]]
         name = f"the number of planes and parts in layer {layer}"
         checks.integer(name, len(found), 0, limits.PLANES_PER_LAYER_MAX)
         for names in ([plane.name for plane in planes], [strand.name for strand in found]):
@@ -177,7 +190,8 @@ def is_basic(layout: Layout) -> bool:
     shape = first.dtype, first._kv_heads, first._head_dim, first._order
     known = first.dtype != "int32" and not first.dtype.endswith(("fnuz", "fnu"))
     planes = tuple(Plane(name, *shape) for name in ("k", "v"))
-    return known and layout._planes == planes and not layout._layer_planes
+    small = first._head_dim <= _BASIC_HEAD_DIM_MAX
+    return known and small and layout._planes == planes and not layout._layer_planes
 
 
 def stage_layers(layout: Layout, rank: Rank, layers: Any = None) -> range:

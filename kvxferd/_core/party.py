@@ -98,4 +98,6 @@ def _fields(sender: Party, receiver: Party) -> Iterator[tuple[str, object, objec
 def _called(field: str, strand: Strand) -> str:
     if field == "kv_heads" and strand.traits.format is not None:
         return "parts" if strand.traits.per == "request" else "shards"
+    if field == "format" and strand.traits.per == "request":
+        return "axis"
     return "what a row is kept for" if field == "per" else field

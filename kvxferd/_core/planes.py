@@ -79,10 +79,7 @@ class Plane(
             self._set_integer("window", limits.INT32_MAX)
         if self._group is not None:
             checks.label("group", self._group)
-        if self._form in ("opaque", "state"):
-            _checked_shape(self._shape)
-        if self._form == "opaque":
-            checks.label("format", self._format)
+        self._check_form()
         self._check_sections()
 
     @classmethod
@@ -133,12 +130,11 @@ class Plane(
             raise ValueError(
                 "interleaved planes are per-token, and differ only in name and head_dim"
             )
-        return msgspec.structs.replace(
-            planes[0],
-            name=name,
-            _form="interleaved" if per == "head" else "stacked",
-            _sections=tuple(Section(p.name, p._kv_heads, p._head_dim) for p in planes),
-        )
+        first = planes[0]
+        shared = first.dtype, first._kv_heads, first._head_dim, first._order
+        form: Form = "interleaved" if per == "head" else "stacked"
+        sections = tuple(Section(p.name, p._kv_heads, p._head_dim) for p in planes)
+        return cls(name, *shared, form, first._window, first._group, sections)
 
     @classmethod
     def opaque(
@@ -198,6 +194,23 @@ class Plane(
 
     def _set_integer(self, field: str, high: int) -> None:
         force_setattr(self, f"_{field}", checks.integer(field, getattr(self, f"_{field}"), 1, high))
+
+    def _check_form(self) -> None:
+        """A peer's plane has not come through one of the methods above."""
+        form = self._form
+        if form in ("opaque", "state"):
+            _checked_shape(self._shape)
+        if form == "opaque":
+            checks.label("format", self._format)
+        strays = {
+            "shape": self._shape and form not in ("opaque", "state"),
+            "format": self._format is not None and form != "opaque",
+            "order": self._order != "NHD" and form in ("blocks", "opaque", "state"),
+            "window": self._window and form == "state",
+        }
+        for field, stray in strays.items():
+            if stray:
+                raise ValueError(f"a plane of the form {form!r} has no {field}")
 
     def _check_sections(self) -> None:
         sections, joined = self._sections, self._form in ("interleaved", "stacked")
