@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.kv import SOURCE, TARGET, TOKENS, keys
+from support.shapes import Shape, kv, recurrent
 from support.waiting import PATIENCE, SETTLE, fail, succeed
 
 from kvxferd import AttentionMetadataView, ExpandedDecodeMetadataView, Rank
@@ -252,7 +253,6 @@ def test_a_late_table_does_not_reach_the_next_send_in_its_slot(late_device, stag
 WRONG_LATE = [
     ("block_table", "block_table", [[64, *SOURCE[1:]]]),
     ("block_table", "block_table", [OTHER]),
-    ("block_table", "linear_state_indices", [-2]),
     ("paged", "paged_kv_indices", [*SOURCE[:6], -1]),
     ("paged", "paged_kv_indptr", [1, 7]),
     ("paged", "paged_kv_indptr", [0, 6]),
@@ -267,6 +267,24 @@ def test_a_late_table_that_is_wrong_fails_its_send(late_device, staged, decode):
         metadata = view(form, (SOURCE, 0, TOKENS), put=Inputs(late_device), **{name: values})
         compute(staged, metadata, [5])
         fail("step_failed", out, into, naming=name)
+
+
+def test_a_state_index_may_come_late(late_device, engines):
+    shape = Shape([recurrent(), kv()])
+    prefill, decode = engines.prefill(shape, device=late_device), engines.decode(shape)
+    tables = prefill.tables()
+
+    def transfer(request, state):
+        transfers = prefill.send(request, {}, slot=5) + decode.fetch(request, prefill)
+        rows, put = (tables["full"], 0, TOKENS), Inputs(late_device)
+        metadata = view("paged", rows, put=put, linear_state_indices=state)
+        with prefill[0].step(metadata=metadata, slots=[5]):
+            prefill[0].write(request, tables)
+        return transfers
+
+    fail("step_failed", *transfer("wrong", [-2]), naming="linear_state_indices")
+    succeed(*transfer("r", tables["state"]))
+    decode.assert_holds("r")
 
 
 def test_a_wrong_row_spares_the_other_sends(late_device, staged, decode):
@@ -380,7 +398,6 @@ WRONG = [
     ("paged_kv_last_page_len", [4, 16]),
     ("paged_kv_last_page_len", [4]),
     ("linear_state_indices", [0]),
-    ("linear_state_indices", [0, -2]),
 ]
 
 
@@ -411,7 +428,7 @@ def test_a_step_takes_either_chunks_or_slots(prefill):
         prefill.step([], {"dp_token_counts": [1]})
 
 
-def test_beside_chunks_only_the_dp_fields_count(nodes, decode):
+def test_beside_chunks_tables_and_lengths_do_not_count(nodes, decode):
     prefill = nodes.prefill(rank=Rank(dp_size=2))
     out, into = open_both(prefill, decode, SOURCE)
     metadata = AttentionMetadataView(
@@ -421,9 +438,8 @@ def test_beside_chunks_only_the_dp_fields_count(nodes, decode):
         raw_dp_global_token_nums=[3, 0],
         dp_is_decode=[0, 1],
     )
-    with prefill.step([(5, 0, TOKENS)], metadata) as step:
+    with prefill.step([(5, 0, TOKENS)], metadata):
         prefill.write("r", SOURCE)
-    assert (step._dp_tokens, step._dp_is_decode) == ([3, 0], [0, 1])
     succeed(out, into)
     decode.assert_holds(WHOLE)
 

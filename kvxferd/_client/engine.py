@@ -16,7 +16,7 @@ from kvxferd._client.step import Step
 from kvxferd._client.transfer import Transfer
 from kvxferd._core import checks, limits, messages
 from kvxferd._core.address import DEFAULT_SOCKET, Address
-from kvxferd._core.layout import Layout, stage_layers
+from kvxferd._core.layout import Layout, main_group, stage_layers
 from kvxferd._core.party import Party
 from kvxferd._core.rank import Rank
 
@@ -282,7 +282,7 @@ class Engine:
         and the sends' block tables. No call waits for a device.
         """
         cache, pacer = self._held()
-        dp_size, block_size = cache._party.rank.dp_size, cache.layout.block_size
+        dp_size, block_size = cache._party.rank.dp_size, main_group(cache.layout).block_size
         batch = checked_batch(chunks, metadata, slots, dp_size, block_size)
         session = self._session
         return Step(self._ledger, session.signals, pacer, session.handover, cache.layers, batch)

@@ -30,9 +30,13 @@ def check_covers(tables: Tables, cache: Cache, reached: int, tokens: int, owner:
         needed = group.entries(0, 0 if group.state and reached < tokens else reached).stop
         if len(table) < needed:
             which = f" in group {group.name!r}" if len(tables) > 1 else ""
+            need = (
+                "the state needs a block"
+                if group.state
+                else f"{reached} tokens need {needed} blocks"
+            )
             raise ValueError(
-                f"the block table{owner} is too short{which}: {reached} tokens need {needed} "
-                f"blocks, and it has {len(table)}"
+                f"the block table{owner} is too short{which}: {need}, and it has {len(table)}"
             )
 
 

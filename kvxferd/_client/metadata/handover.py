@@ -12,7 +12,7 @@ from kvxferd._client.readers import Send
 from kvxferd._client.tables import check_covers
 from kvxferd._core import checks
 from kvxferd._core.errors import Failure, Reason, failed_load
-from kvxferd._core.layout import groups_of
+from kvxferd._core.layout import groups_of, main_group
 
 
 class _Claim(NamedTuple):
@@ -34,8 +34,9 @@ class Handover:
         ValueError and changes nothing. Needs the lock."""
         reading, claims = Reading(), []
         for slot, send, tokens in sends:
-            if tables is not None and tokens and tables.has(slot):
-                entry = tables.take(reading, slot, tokens, _needs_state(send, tokens))
+            with_state = _needs_state(send, tokens)
+            if tables is not None and tokens and tables.has(slot, with_state):
+                entry = tables.take(reading, slot, tokens, with_state)
                 claims.append(_Claim(send, send._tables, tokens, tables.room(tokens), entry))
             elif not self._will_cover(send, tokens):
                 send._check_covers(tokens)
@@ -86,16 +87,15 @@ def _needs_state(send: Send, tokens: int) -> bool:
 
 
 def _lacking(claim: _Claim) -> list[list[int]]:
-    """What the metadata adds to the send's tables: to its first paged group's and first state's."""
+    """What the metadata adds to the send's tables: to its main group's and its first state's."""
     send, (source, blocks, state) = claim.send, claim.entry()
     groups = groups_of(send._cache.layout)
-    given = {
-        False: (source, blocks),
-        True: ("linear_state_indices", [] if state is None else [state]),
-    }
+    given = {main_group(send._cache.layout): (source, blocks)}
+    if state_group := next((group for group in groups if group.state), None):
+        given[state_group] = "linear_state_indices", [] if state is None else [state]
     added = []
     for group, known, count in zip(groups, send._tables, send._cache._block_counts, strict=True):
-        field, table = given.pop(group.state, ("", []))
+        field, table = given.get(group, ("", []))
         try:
             checks.block_table(table, count)
         except ValueError as error:

@@ -144,8 +144,11 @@ class Tables:
         fields = [field for form in self._forms for field in form.fields]
         _check_devices(fields if self._states is None else [*fields, self._states])
 
-    def has(self, slot: int) -> bool:
-        return bool(self._forms) and slot in self._table_rows
+    def has(self, slot: int, with_state: bool) -> bool:
+        return (
+            bool(self._forms or (with_state and self._states is not None))
+            and slot in self._table_rows
+        )
 
     def room(self, tokens: int) -> int:
         """How many tokens fit into the blocks that these need."""
@@ -161,7 +164,8 @@ class Tables:
         number = self._rows[slot].number
 
         def entry() -> Entry:
-            (source, blocks), *others = [(name, list(values())) for name, values in parts]
+            found = [(name, list(values())) for name, values in parts]
+            (source, blocks), *others = found or [("", [])]
             for name, other in others:
                 if other != blocks:
                     raise ValueError(f"{source} and {name} give sequence {number} unequal blocks")
