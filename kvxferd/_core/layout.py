@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from kvxferd._core import checks, limits
+from kvxferd._core.model_planes import planes_from
 from kvxferd._core.planes import Plane, checked_planes
 from kvxferd._core.rank import Rank
 from kvxferd._core.strands import Strand, block_bytes, strands_in
@@ -121,6 +122,22 @@ class Layout(
         sizes = {g: checks.integer("block_size", block_size[g], 1, _BLOCK_SIZE_MAX) for g in paged}
         others = tuple((name, size) for name, size in sizes.items() if size != sizes[paged[0]])
         return cls(len(layers), sizes[paged[0]], tuple(numbers), listed, others)
+
+    @classmethod
+    def from_config(
+        cls,
+        config: Any,
+        *,
+        block_size: int | Mapping[str, int] = 16,
+        dtype: Any = None,
+        order: str = "NHD",
+    ) -> "Layout":
+        """The cache of a Hugging Face model, from its config object or its config.json as a dict.
+
+        `dtype` is by default the config's. A config that does not give the cache exactly raises
+        ValueError with the key at fault.
+        """
+        return cls.of(planes_from(config, dtype, order), block_size=block_size)
 
     @property
     def groups(self) -> tuple[str, ...]:
