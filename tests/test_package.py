@@ -64,4 +64,5 @@ def test_the_stub_lists_what_the_extension_has():
 def test_the_manual_covers_every_public_name_and_reason():
     manual = (ROOT / "docs/client.md").read_text()
     assert [name for name in kvxferd.__all__ if name not in manual] == []
+    manual = (ROOT / "docs/reliability.md").read_text()
     assert [reason for reason in Reason if f"| `{reason.value}` |" not in manual] == []

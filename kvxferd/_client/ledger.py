@@ -41,7 +41,6 @@ class Ledger:
         self._draining: set[Transfer] = set()  # revoked, while the mover still writes their blocks
         # Transfers that the daemon still knows. Their cells are taken, even if they have ended.
         self._posted: dict[int, Transfer] = {}
-        self._unposted: set[Transfer] = set()  # draining ones that the daemon has let go of
         self._free_cells = list(reversed(range(_native.CELL_COUNT)))
         self._next_deadline = math.inf
 
@@ -120,16 +119,15 @@ class Ledger:
 
     def release(self, handle: int, failure: Failure | None) -> None:
         """The daemon has let go of this transfer."""
-        transfer = self._posted.pop(handle, None)
+        transfer = self._posted.get(handle)
         if transfer is None:
             return
         self.board.revoke(transfer._cell)  # a daemon on the same host may still be reading
         if not transfer._ended:
             self._end_fenced(transfer, failure and (transfer._failure or failure))
+        del self._posted[handle]
         if transfer._ended:
             self._free_cells.append(transfer._cell)
-        else:
-            self._unposted.add(transfer)
 
     def release_all(self, failure: Failure) -> None:
         for handle in list(self._posted):
@@ -177,7 +175,6 @@ class Ledger:
             del self.requests[transfer.id]
         self.awaited.discard(transfer)
         self._draining.discard(transfer)
-        if transfer in self._unposted:
-            self._unposted.remove(transfer)
+        if transfer._handle and transfer._handle not in self._posted:
             self._free_cells.append(transfer._cell)
         self._finished.append(transfer)

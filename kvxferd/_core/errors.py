@@ -7,7 +7,7 @@ from kvxferd._core import limits
 
 
 class Reason(Enum):
-    """docs/client.md explains each word. They are metric labels too, so the set stays small."""
+    """docs/reliability.md explains each. They are metric labels too, so the set stays small."""
 
     CANCELLED = "cancelled"
     TIMEOUT = "timeout"

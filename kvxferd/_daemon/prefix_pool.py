@@ -24,13 +24,10 @@ class Job(Holding):
     """A save or a load."""
 
     life: Life
+    direction: str
     lease: Lease | None = None
     stream: _native.Outbound | _native.Inbound | None = None
     outcome: Failure | None = None  # how it ends when all its bytes have moved
-
-    @property
-    def direction(self) -> str:
-        return self.life.request
 
 
 class PrefixPool:
@@ -151,7 +148,7 @@ class PrefixPool:
         life = Life(
             id=next(self._node.ids),
             party=party,
-            request=direction,
+            request="",
             tokens=len(call.blocks) * party.layout.block_size,
             tag=None,
             opened_at=time.monotonic(),
@@ -160,7 +157,7 @@ class PrefixPool:
         if life.tokens > limits.INT32_MAX:
             raise messages.ProtocolError(f"a {direction} has too many tokens")
         resident.transfers[call.handle] = life.id
-        job = self.jobs[life.id] = Job(resident, call.handle, len(call.blocks), life)
+        job = self.jobs[life.id] = Job(resident, call.handle, len(call.blocks), life, direction)
         if self._refusal is not None:
             self.end(life.id, self._refusal)
         return job

@@ -95,7 +95,7 @@ class Holding:
             log = logs.debug if failure.reason in _ROUTINE else logs.warning
             log(
                 f"{direction} failed",
-                request=life.request,
+                **({"request": life.request} if life.request else {}),
                 model=life.party.model,
                 reason=failure.reason.value,
                 detail=failure.detail,
