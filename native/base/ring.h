@@ -48,6 +48,7 @@ class Ring {
   struct Queue {
     alignas(128) Doorbell doorbell;  // the mover's
     std::atomic<uint32_t> posted;
+    std::atomic<uint32_t> retired;  // the mover has ended, and none of its copies is running
     alignas(128) std::atomic<uint32_t> done;
     std::atomic<uint32_t> slots[kSlotsMax];  // of the n-th order, at n % kSlotsMax
   };

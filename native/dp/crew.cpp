@@ -13,13 +13,19 @@ bool in_the_same_layer(const Gate& one, const Gate& other) {
   return !one.idle() && one.layers_reached() > 0 && one.layers_reached() == other.layers_reached();
 }
 
+// What counts against the asker's window: the same layer's, or one that is open beside it. Ranks
+// without collectives drift apart, and pipeline stages are apart. A rank that hangs counts once.
+uint64_t spent_beside(const Gate& gate, const Gate& asker) {
+  const bool beside = in_the_same_layer(gate, asker) || gate.in_attention();
+  return beside && gate.keeps_up_with(asker) ? gate.spent() : 0;
+}
+
 // In the window that goes with the one that `asker` is in, or has next.
 uint64_t window_need(const Resident& rank, const Gate& asker, const StepCounts& counts) {
   const Gate& gate = rank.keeper.gate;
   const uint64_t expected = layer_bytes(rank, counts);
-  const bool begun = in_the_same_layer(gate, asker);
-  const uint64_t spent = begun ? gate.spent() : 0;
-  if (begun ? gate.phase().activity != Activity::kAttention : gate.idle() && expected == 0) {
+  const uint64_t spent = spent_beside(gate, asker);
+  if (in_the_same_layer(gate, asker) ? !gate.in_attention() : gate.idle() && expected == 0) {
     return spent;
   }
   uint64_t need = spent;
@@ -49,10 +55,19 @@ Allowance Crew::window(const Resident& member) {
   for (const Resident* other : members_) {
     if (other == &member) continue;
     others.push_back(window_need(*other, gate, counts));
-    const Gate& theirs = other->keeper.gate;
-    if (in_the_same_layer(theirs, gate)) left -= std::min(left, theirs.spent());
+    left -= std::min(left, spent_beside(other->keeper.gate, gate));
   }
   return {window_need(member, gate, counts), std::min(left, fair_share(total, std::move(others)))};
+}
+
+bool Crew::window_may_grow(const Resident& member) const {
+  const Gate& gate = member.keeper.gate;
+  if (equal_shares_ || !gate.in_attention()) return false;
+  uint64_t spent = 0;
+  for (const Resident* one : members_) {
+    if (in_the_same_layer(one->keeper.gate, gate)) spent += one->keeper.gate.spent();
+  }
+  return spent < gate.rules().window_bytes * members_.size();
 }
 
 Allowance Crew::staging(const Resident& member) {

@@ -37,6 +37,8 @@ class Crew {
 
   // The gated bytes of the member's present window, those that it has spent included.
   Allowance window(const Resident& member);
+  // Whether that can still rise in this window, if another member turns out to need less.
+  bool window_may_grow(const Resident& member) const;
   // The bytes of the commons that it may hold.
   Allowance staging(const Resident& member);
 

@@ -78,6 +78,7 @@ class Mover::Pump {
       shared_->pulse->set_fault(error.what());
       abandon();
     }
+    queue_.retired.store(1);
   }
 
  private:

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "base/pulse.h"
 
@@ -49,6 +50,7 @@ class Gate {
     phase_ = phase;
     if (phase.activity != Activity::kAttention) return;
     layers_reached_ = std::max(layers_reached_, phase.layer + 1);
+    earlier_began_ns_ = std::exchange(began_ns_, phase.at_ns);
     // The order rotates, so that no rank is always the last.
     opens_ns_ = phase.at_ns + (seat_ + phase.layer) % seats_ * rules_.stagger_ns;
     spent_ = 0;
@@ -71,6 +73,10 @@ class Gate {
     return phase_.activity == Activity::kAttention && opens_ns_ > now ? opens_ns_ : kNever;
   }
 
+  bool in_attention() const { return phase_.activity == Activity::kAttention; }
+  // Whether the latest window began after the other's last but one.
+  bool keeps_up_with(const Gate& other) const { return began_ns_ > other.earlier_began_ns_; }
+
   const GateRules& rules() const { return rules_; }
   const Phase& phase() const { return phase_; }
   bool idle() const { return phase_.activity == Activity::kIdle; }
@@ -83,6 +89,8 @@ class Gate {
   uint32_t seats_ = 1;
   Phase phase_{};
   uint32_t layers_reached_ = 0;
+  int64_t began_ns_ = 0;  // the latest window, without its stagger, and the one before
+  int64_t earlier_began_ns_ = 0;
   int64_t opens_ns_ = 0;
   uint64_t spent_ = 0;
 };

@@ -6,6 +6,8 @@ namespace kvxferd {
 namespace {
 
 constexpr int64_t kSleepNsMax = 60'000'000'000;
+// Nobody rings when another rank leaves a part of its window unused.
+constexpr int64_t kBudgetPollNs = 500'000;
 
 }  // namespace
 
@@ -24,6 +26,7 @@ void Scheduler::close() {
   resident_->keeper.clear();
   if (resident_->gathers) {
     resident_->gathers->collect(now_ns(), wakeups);  // gives back what it can of the commons
+    resident_->gathers->slots.abandon();
     resident_->gathers->clear();
   }
   if (crew_) std::exchange(crew_, nullptr)->leave(*resident_);
@@ -123,6 +126,8 @@ int64_t Scheduler::review() {
   resident.keeper.refresh();
   const int64_t now = now_ns();
   int64_t due = resident.keeper.review(now, wakeups);
+  const bool held = resident.keeper.has_parked() || copier_->has_loads();
+  if (held && crew_ && crew_->window_may_grow(resident)) due = std::min(due, now + kBudgetPollNs);
   if (resident.gathers) due = std::min(due, resident.gathers->collect(now, wakeups));
   if (resident.scatters) resident.scatters->collect(now, wakeups);
   if (watched_mark_ != 0 && resident.pulse->marks_passed() >= watched_mark_) {

@@ -9,16 +9,56 @@
 
 namespace kvxferd {
 
-struct Commons {
+class Commons {
+ public:
   explicit Commons(std::shared_ptr<Ring> ring) : ring(std::move(ring)) {
-    for (uint32_t slot = this->ring->all_slots(); slot-- > 0;) free.push_back(slot);
+    for (uint32_t slot = this->ring->all_slots(); slot-- > 0;) free_.push_back(slot);
   }
 
-  uint64_t bytes() const { return uint64_t{ring->all_slots()} * ring->slot_bytes(); }
+  // Without the slots that are abandoned.
+  uint64_t bytes() {
+    reclaim();
+    uint64_t slots = ring->all_slots();
+    for (const Abandoned& abandoned : abandoned_) slots -= abandoned.slots.size();
+    return slots * ring->slot_bytes();
+  }
+
+  bool any_free() {
+    reclaim();
+    return !free_.empty();
+  }
+  uint32_t take() {
+    const uint32_t slot = free_.back();
+    free_.pop_back();
+    return slot;
+  }
+  void give_back(uint32_t slot) { free_.push_back(slot); }
+  // A rank has left with open orders, so its device may still write these slots. They come back
+  // if its mover ends or counts `posted` orders as done, and so never if it was killed.
+  void abandon(std::vector<uint32_t> slots, std::shared_ptr<Ring> its_ring, uint32_t posted) {
+    if (!slots.empty()) abandoned_.push_back({std::move(slots), std::move(its_ring), posted});
+  }
 
   const std::shared_ptr<Ring> ring;
-  // A slot whose order was open when its rank left never comes back: a device may still write it.
-  std::vector<uint32_t> free;
+
+ private:
+  struct Abandoned {
+    std::vector<uint32_t> slots;
+    std::shared_ptr<Ring> ring;
+    uint32_t posted;
+  };
+
+  void reclaim() {
+    std::erase_if(abandoned_, [&](const Abandoned& abandoned) {
+      const Ring::Queue& queue = abandoned.ring->queue(Direction::kToHost);
+      if (!queue.retired && static_cast<int32_t>(queue.done - abandoned.posted) < 0) return false;
+      free_.insert(free_.end(), abandoned.slots.begin(), abandoned.slots.end());
+      return true;
+    });
+  }
+
+  std::vector<uint32_t> free_;
+  std::vector<Abandoned> abandoned_;
 };
 
 }  // namespace kvxferd

@@ -1,5 +1,7 @@
 #include "staging/slots.h"
 
+#include <utility>
+
 namespace kvxferd {
 namespace {
 
@@ -40,7 +42,7 @@ uint32_t Slots::take() {
 
 void Slots::give_back(uint32_t slot) {
   if (!is_borrowed(slot)) return free_.push_back(slot);
-  commons_->free.push_back(index(slot));
+  commons_->give_back(index(slot));
   borrowed_bytes_ -= commons_->ring->slot_bytes();
 }
 
@@ -54,15 +56,22 @@ void Slots::use_commons(std::shared_ptr<Commons> commons, uint32_t loan) {
 
 // The queue keeps room for an order in each of the ring's own slots.
 bool Slots::can_borrow() const {
-  return adopted_ && commons_ && !commons_->free.empty() &&
+  return adopted_ && commons_ && commons_->any_free() &&
          borrowed_bytes_ / commons_->ring->slot_bytes() + count() < Ring::kSlotsMax;
 }
 
 uint32_t Slots::borrow() {
-  const uint32_t slot = commons_->free.back();
-  commons_->free.pop_back();
   borrowed_bytes_ += commons_->ring->slot_bytes();
-  return loan_ << Ring::kLoanShift | slot;
+  return loan_ << Ring::kLoanShift | commons_->take();
+}
+
+void Slots::abandon() {
+  if (!commons_) return;
+  std::vector<uint32_t> slots;
+  for (const uint32_t slot : std::exchange(pending_, {})) {
+    if (is_borrowed(slot)) slots.push_back(index(slot));
+  }
+  commons_->abandon(std::move(slots), ring_, posted_);
 }
 
 void Slots::post(uint32_t slot, uint32_t cell, uint64_t ticket, std::span<const Run> runs,

@@ -36,6 +36,8 @@ class Slots {
   void use_commons(std::shared_ptr<Commons> commons, uint32_t loan);
   bool can_borrow() const;
   uint32_t borrow();
+  // The rank leaves, perhaps with orders still open in borrowed slots.
+  void abandon();
   static bool is_borrowed(uint32_t slot) { return slot >> Ring::kLoanShift != 0; }
   uint64_t borrowed_bytes() const { return borrowed_bytes_; }
 

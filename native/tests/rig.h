@@ -31,7 +31,9 @@ inline Plan plan_of(Span span, uint32_t first_layer = 0, uint32_t layers = kLaye
 }
 
 struct Side {
-  explicit Side(unsigned seed, bool staged = false, GateRules rules = {}) : table(kBlocks) {
+  explicit Side(unsigned seed, bool staged = false, GateRules rules = {},
+                std::shared_ptr<Hub> hub = std::make_shared<Hub>(0, 0))
+      : hub(hub), table(kBlocks) {
     std::vector<std::vector<Site>> sites;
     for (uint64_t layer = 0; layer < kLayers; ++layer) {
       sites.push_back(
@@ -86,7 +88,7 @@ struct Side {
     for (uint32_t layer = 0; layer < kLayers; ++layer) fill_layer(layer, salt);
   }
 
-  std::shared_ptr<Hub> hub = std::make_shared<Hub>(0, 0);
+  std::shared_ptr<Hub> hub;
   Fd pool_fd = sealed(2 * kLayers * kPlaneBytes), board_fd = sealed(Board::kBytes);
   std::shared_ptr<Board> board = std::make_shared<Board>(board_fd.get(), Access::kWrite);
   std::shared_ptr<Pulse> pulse = std::make_shared<Pulse>(sealed(Pulse::kBytes).get());
@@ -106,8 +108,9 @@ struct Setup {
 };
 
 struct Pair {
-  explicit Pair(Setup setup, GateRules rules = {})
-      : near(1, setup.near_staged, rules), far(2, setup.far_staged) {
+  explicit Pair(Setup setup, GateRules rules = {},
+                std::shared_ptr<Hub> near_hub = std::make_shared<Hub>(0, 0))
+      : near(1, setup.near_staged, rules, std::move(near_hub)), far(2, setup.far_staged) {
     for (Side* side : {&near, &far})
       side->link = std::make_shared<Link>(side->hub, 1, setup.carriage);
     far.link->add_share(kShare, std::make_shared<Share>(near.pool_fd.get(), near.board_fd.get()));

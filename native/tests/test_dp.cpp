@@ -1,0 +1,205 @@
+#include <deque>
+#include <thread>
+
+#include "rig.h"
+
+using namespace kvxferd;
+
+namespace {
+
+constexpr uint64_t kCommonsBytes = 1 << 20, kWindowBytes = 16 << 10;
+constexpr GateRules kGatedSends{
+    .gated = {false, false, true}, .window_bytes = kWindowBytes, .deadline_ns = 600'000'000'000};
+
+template <typename Condition>
+bool eventually(Condition condition) {
+  for (const int64_t deadline = now_ns() + 20'000'000'000; now_ns() < deadline; usleep(100)) {
+    if (condition()) return true;
+  }
+  return false;
+}
+
+// Staged ranks of one engine on one node, each with a receiver of its own.
+struct Node {
+  explicit Node(uint32_t size, GateRules rules = {}) {
+    for (uint32_t dp = 0; dp < size; ++dp) {
+      Side& side = ranks.emplace_back(Setup{Carriage::kChecked, true, false}, rules, hub).near;
+      side.scheduler->join(crew, {dp, 2 * kBlockBytes / 16});
+      side.scheduler->use_commons(side.mover->borrow(ring));
+    }
+  }
+
+  void enter(uint32_t dp, uint32_t layer, Activity activity) {
+    ranks[dp].near.pulse->publish({1, layer, activity, now_ns()});
+  }
+  uint64_t sent(uint32_t dp) { return ranks[dp].near.scheduler->standing().moved.sent; }
+  bool settles(uint32_t dp, uint64_t bytes) {
+    eventually([&] { return sent(dp) >= bytes; });
+    usleep(20'000);
+    return sent(dp) == bytes;
+  }
+  uint64_t commons_bytes() {
+    std::lock_guard lock(hub->mutex);
+    return crew->commons->bytes();
+  }
+  uint64_t free_bytes() {
+    std::lock_guard lock(hub->mutex);
+    Commons copy = *crew->commons;
+    uint64_t bytes = 0;
+    for (; copy.any_free(); copy.take()) bytes += ring->slot_bytes();
+    return bytes;
+  }
+
+  std::shared_ptr<Hub> hub = std::make_shared<Hub>(0, 0);
+  std::shared_ptr<Ring> ring =
+      std::make_shared<Ring>(sealed(Ring::file_bytes(kCommonsBytes, Ring::Use::kCommons)).get(),
+                             kCommonsBytes, Ring::Use::kCommons);
+  std::shared_ptr<Crew> crew = std::make_shared<Crew>(false, std::make_shared<Commons>(ring));
+  std::deque<Pair> ranks;
+};
+
+// A request that is all written, on a rank that is in a step.
+struct Backlog {
+  Backlog(Node& node, uint32_t dp) {
+    node.enter(dp, 0, Activity::kBusy);
+    into = node.ranks[dp].receive(1);
+    out = node.ranks[dp].send(1, kTokens);
+  }
+  ~Backlog() {
+    out->close();
+    into->close();
+  }
+
+  std::shared_ptr<Inbound> into;
+  std::shared_ptr<Outbound> out;
+};
+
+}  // namespace
+
+TEST(the_shortest_goes_first_and_equals_go_in_order) {
+  Turns<char> turns;
+  for (const auto& [name, length] : {std::pair{'d', 9}, {'b', 5}, {'a', 1}, {'c', 5}}) {
+    turns.push(name, length);
+  }
+  std::string order;
+  while (!turns.empty()) order += turns.pop();
+  CHECK(order == "abcd");
+}
+
+TEST(every_stream_gets_turns_however_many_are_shorter) {
+  constexpr uint32_t kStreams = 5, kPeriod = Turns<int>::kOvertakesMax + 1, kRounds = 100;
+  Turns<uint32_t> turns;
+  for (uint32_t stream = 0; stream < kStreams; ++stream) turns.push(stream, stream);
+  std::array<uint32_t, kStreams> last{}, count{};
+  for (uint32_t turn = 1; turn <= kRounds * kPeriod; ++turn) {
+    const uint32_t stream = turns.pop();
+    turns.push(stream, stream);
+    last[stream] = turn;
+    ++count[stream];
+    CHECK(turn - std::ranges::min(last) <= kStreams * kPeriod);
+  }
+  CHECK(count[0] >= kRounds * (kPeriod - 1));
+}
+
+TEST(what_one_rank_does_not_need_the_others_share) {
+  CHECK(fair_share(100, {}) == 100 && fair_share(100, {0, 0, 0}) == 100);
+  CHECK(fair_share(100, {10, 0, 10}) == 80 && fair_share(100, {500, 10, 0}) == 45);
+  CHECK(fair_share(100, {kUnlimited, kUnlimited, kUnlimited}) == 25);
+}
+
+TEST(fair_shares_add_up_to_the_total_or_to_the_needs) {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const uint64_t total = random() % 1000;
+    std::vector<uint64_t> needs(1 + random() % 8);
+    for (uint64_t& need : needs) need = random() % 3 ? random() % 400 : 0;
+    uint64_t granted = 0;
+    for (size_t rank = 0; rank < needs.size(); ++rank) {
+      auto others = needs;
+      others.erase(others.begin() + rank);
+      const uint64_t share = fair_share(total, others);
+      CHECK(share >= total / needs.size());
+      granted += std::min(share, needs[rank]);
+    }
+    const uint64_t wanted = std::min(total, std::reduce(needs.begin(), needs.end()));
+    CHECK(granted <= wanted && granted + needs.size() > wanted);
+  }
+}
+
+TEST(a_reader_never_sees_half_a_step) {
+  const auto counts_of = [](int32_t step) {
+    const size_t ranks = 1 + step % 61;
+    return StepCounts{static_cast<uint64_t>(step), std::vector(ranks, step),
+                      std::vector(ranks, -step), step};
+  };
+  const auto bulletin = std::make_unique<Bulletin>();
+  uint64_t edition = 0;
+  CHECK(!bulletin->read(edition));
+  std::jthread writer([&](std::stop_token stop) {
+    for (int32_t step = 1; !stop.stop_requested(); ++step) bulletin->write(counts_of(step));
+  });
+  for (const int64_t until = now_ns() + 300'000'000; now_ns() < until || edition == 0;) {
+    const auto found = bulletin->read(edition);
+    if (!found) continue;
+    const StepCounts whole = counts_of(found->own_tokens);
+    CHECK(found->dp_tokens == whole.dp_tokens && found->dp_is_decode == whole.dp_is_decode);
+    CHECK(found->at_ns == whole.at_ns);
+  }
+}
+
+TEST(ranks_that_share_the_commons_and_cancel_stay_exact_and_give_all_back) {
+  Node node(3);
+  std::mt19937 random(5);
+  for (uint64_t id = 1; id <= 12; ++id) {
+    std::vector<std::pair<std::shared_ptr<Inbound>, std::shared_ptr<Outbound>>> streams;
+    for (Pair& rank : node.ranks) rank.near.fill(random());
+    for (Pair& rank : node.ranks) streams.push_back({rank.receive(id), nullptr});
+    for (uint32_t dp = 0; dp < 3; ++dp) streams[dp].second = node.ranks[dp].send(id, kTokens);
+    const uint32_t cancelled = id % 3;
+    streams[cancelled].second->close();
+    for (uint32_t dp = 0; dp < 3; ++dp) {
+      if (dp != cancelled) node.ranks[dp].await_complete();
+      const bool complete = streams[dp].first->close();
+      streams[dp].second->close();
+      node.ranks[dp].near.await_mover();
+      CHECK(dp == cancelled || (complete && node.ranks[dp].equal()));
+    }
+    CHECK(eventually([&] { return node.free_bytes() == kCommonsBytes; }));
+  }
+}
+
+TEST(the_slots_of_a_rank_that_left_come_back_only_when_its_mover_is_through) {
+  Node node(2);
+  Side& leaver = node.ranks[0].near;
+  CHECK(leaver.mover->close(20'000'000'000));
+  Ring::Queue& queue = leaver.ring->queue(Direction::kToHost);
+  CHECK(queue.retired.exchange(0) == 1);  // from here on, the test plays a mover that hangs
+  node.ranks[0].send(1, kTokens)->close();
+  leaver.scheduler->close();
+  CHECK(node.free_bytes() == 0 && node.commons_bytes() == 0);
+  queue.done = queue.posted - 1;
+  CHECK(node.free_bytes() == 0);
+  ++queue.done;
+  CHECK(node.free_bytes() == kCommonsBytes && node.commons_bytes() == kCommonsBytes);
+}
+
+TEST(a_share_that_another_rank_leaves_unused_is_taken_up_in_the_same_window) {
+  Node node(2, kGatedSends);
+  const Backlog first(node, 0), second(node, 1);
+  node.enter(0, 0, Activity::kAttention);
+  CHECK(node.settles(0, kWindowBytes));
+  second.out->close();
+  CHECK(node.settles(0, 2 * kWindowBytes));
+}
+
+TEST(open_windows_of_different_layers_share_one_total_and_a_hung_one_counts_once) {
+  Node node(2, kGatedSends);
+  const Backlog ahead(node, 0);
+  node.enter(0, 3, Activity::kAttention);
+  CHECK(node.settles(0, 2 * kWindowBytes));
+  const Backlog behind(node, 1);
+  node.enter(1, 0, Activity::kAttention);
+  CHECK(node.settles(1, 0));
+  node.enter(1, 1, Activity::kAttention);
+  CHECK(node.settles(1, kWindowBytes));
+}
