@@ -1,6 +1,7 @@
 """`kvxferd status`: the tokens, budgets and bytes of each DP rank on a node."""
 
 import itertools
+import sys
 
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.operator import ask
@@ -16,7 +17,8 @@ def run_status(socket: str) -> None:
         raise CommandError(messages.unexpected(answer))
     engines = itertools.groupby(answer.dp_ranks, lambda rank: (rank.model, rank.name))
     tables = [_engine(list(ranks)) for _, ranks in engines]
-    print("\n\n".join(tables) or "No rank with a cache is attached.")
+    text, encoding = "\n\n".join(tables) or "No rank with a cache is attached.", sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _engine(ranks: list[messages.DpRank]) -> str:

@@ -21,38 +21,51 @@ class _Crew:
 class Crews:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._crews: dict[tuple[str, str], _Crew] = {}
+        self._crews: dict[tuple[str, str, bool], _Crew] = {}
 
     def join(self, resident: Resident) -> int | None:
         """Returns the descriptor of the commons, if the rank can use them. It stays ours."""
         party = resident.party
         if party.rank.dp_size == 1:
             return None
-        key = party.model, party.name
+        key = _key(resident)
         crew = self._crews[key] = self._crews.get(key) or self._form(resident.staged)
         crew.members += 1
         resident.scheduler.join(crew.native, party.rank.dp, token_bytes(party) // party.layer_count)
-        return crew.commons_fd if resident.staged else None
+        return crew.commons_fd
 
     def leave(self, resident: Resident) -> None:
-        party = resident.party
-        if party.rank.dp_size == 1:
+        if resident.party.rank.dp_size == 1:
             return
-        crew = self._crews[party.model, party.name]
+        crew = self._crews[_key(resident)]
         crew.members -= 1
         if not crew.members:
-            del self._crews[party.model, party.name]
+            del self._crews[_key(resident)]
             if crew.commons_fd is not None:
                 os.close(crew.commons_fd)
 
     def _form(self, staged: bool) -> _Crew:
         equal, size = self._config.dp.sizing == "equal", self._config.staging.shared_bytes
         if staged and size:
-            use = _native.RingUse.COMMONS
             try:
-                fd, _ = new_shared("shared staging", _native.ring_file_bytes(size, use))
-            except MemoryError as error:
+                fd, ring = _new_commons(size)
+            except (MemoryError, OSError, RuntimeError) as error:
                 logs.warning("an engine goes without staging.shared_bytes", detail=error)
             else:
-                return _Crew(_native.Crew(equal, _native.Ring(fd, size, use)), fd)
+                return _Crew(_native.Crew(equal, ring), fd)
         return _Crew(_native.Crew(equal, None), None)
+
+
+def _key(resident: Resident) -> tuple[str, str, bool]:
+    """Mapped ranks have no use for the commons, so they form a crew of their own."""
+    return resident.party.model, resident.party.name, resident.staged
+
+
+def _new_commons(size: int) -> tuple[int, _native.Ring]:
+    use = _native.RingUse.COMMONS
+    fd, _ = new_shared("shared staging", _native.ring_file_bytes(size, use))
+    try:
+        return fd, _native.Ring(fd, size, use)
+    except BaseException:
+        os.close(fd)
+        raise
