@@ -120,8 +120,8 @@ def proxy_to(cleanup):
 
 @pytest.fixture
 def doomed(cleanup):
-    def start(daemon, staged=False):
-        child = Child("support.doomed:Doomed", daemon.socket, staged)
+    def start(daemon, staged=False, dp_size=1):
+        child = Child("support.doomed:Doomed", daemon.socket, staged, dp_size)
         cleanup.enter_context(child).result()
         return child
 

@@ -3,13 +3,21 @@
 import os
 import time
 
+from kvxferd import Rank
 from support.kv import SOURCE, TOKENS, Worker
 from support.staged import HALF, Numpy, StagedWorker
 
 
 class Doomed:
-    def __init__(self, socket, staged):
-        self.worker = StagedWorker(socket, Numpy(), shape=HALF) if staged else Worker(socket)
+    def __init__(self, socket, staged, dp_size):
+        rank = Rank(dp_size=dp_size)
+        if staged:
+            self.worker = StagedWorker(socket, Numpy(), shape=HALF, rank=rank)
+        else:
+            self.worker = Worker(socket, rank=rank)
+
+    def offer(self, request):
+        self.worker.offer(request)
 
     def send_first_layer(self, request):
         self.worker.write(request, SOURCE)
