@@ -41,6 +41,7 @@ def main() -> None:
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
     if not options.only:
         print(f"\n{report.table(results)}\n\n{report.staging_table(results)}")
+        print(f"\n{report.sizing_table(results)}")
         report.plot(results, options.out / "performance.png")
         print(f"\nThe figures and the plot are in {options.out}.")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import peers
+from benchmarks import dp_sizing, peers, planning, wire
 from benchmarks.peers import Setting
 from kvxferd._cli.bench_rig import rig
 from kvxferd._cli.child import Child
@@ -84,8 +84,22 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
         found[f"link/{name}/"] = partial(_apart, "shared_link:measure", gated, 3)
     found["first_token/kvxferd/"] = partial(_apart, "first_token:measure", _REPEATS)
     found["gather/kvxferd/"] = partial(_apart, "gather:measure")
+    found |= _sizing_launches()
     if _apart("accelerator:presence")["gpus"]:
         found["gpu/kvxferd/"] = partial(_apart, "accelerator:measure", "cuda")
+    return found
+
+
+def _sizing_launches() -> dict[str, Callable[[], Figures]]:
+    found: dict[str, Callable[[], Figures]] = {"wire/kvxferd/": wire.overhead}
+    for access in ("mapped", "staged"):
+        found[f"partial/{access}/"] = partial(wire.partial_block, access == "staged", 30)
+    for sizing in ("auto", "equal"):
+        found[f"dp_link/{sizing}/"] = partial(dp_sizing.short_and_long, sizing, _REPEATS)
+    for sizing in ("auto", "equal"):
+        found[f"dp_skew/{sizing}/"] = partial(dp_sizing.changing_skew, sizing)
+    for tp_size in (1, 8):
+        found[f"planning/kvxferd/{tp_size} to 1"] = partial(planning.measure, tp_size, 2)
     return found
 
 

@@ -158,6 +158,36 @@ def staging_table(results: Results) -> str:
     return "\n".join(rows)
 
 
+def sizing_table(results: Results) -> str:
+    """Compact transfers, DP sizing and planning."""
+    series, rows = partial(_series, results), list(_HEAD)
+    wire = partial(series, "wire/kvxferd/")
+    sizes = wire("wire_kib", "KiB"), wire("valid_kib", "KiB", "valid KV")
+    rows.append(_row("Bytes on the wire, worst of 100 tokens and up", *sizes, high=1.02))
+    for access in ("mapped", "staged"):
+        block = partial(series, f"partial/{access}/")
+        times = block("compact_us", "µs"), block("whole_us", "µs", "the whole block")
+        rows.append(_row(f"One token of an HND block, {access}", *times))
+    auto, equal = partial(series, "dp_link/auto/"), partial(series, "dp_link/equal/")
+    short = auto("short_ms", "ms")
+    alone = auto("alone_ms", "ms", "alone on the link")
+    rows.append(_row("DP ranks with 4096, 256, 256 and 0 tokens: short", short, alone, high=1.25))
+    rows.append(_row("The same", short, equal("short_ms", "ms", "first come")))
+    times = auto("long_ms", "ms"), equal("long_ms", "ms", "first come")
+    rows.append(_row("The same: long", *times, high=1.15))
+    shares = series("dp_skew/equal/", "exposed_ms", "ms", "equal shares")
+    for key, what, high in (
+        ("exposed_ms", "Changing skew, staged and gated", 0.5),
+        ("signals_ms", "The same, sized from signals alone", 0),
+    ):
+        rows.append(_row(what, series("dp_skew/auto/", key, "ms"), shares, high=high))
+    for tp_size in (1, 8):
+        request = partial(series, f"planning/kvxferd/{tp_size} to 1")
+        times = request("planning_ms", "ms"), request("transfer_ms", "ms", "its transfer")
+        rows.append(_row(f"Planning 128k tokens, TP{tp_size} to TP1", *times, high=0.02))
+    return "\n".join(rows)
+
+
 def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
