@@ -33,6 +33,11 @@ pool:
 # For engines that keep KV in their own tensors. Each rank pins one ring.
 staging:
   ring_bytes: 64MiB
+  shared_bytes: 0               # more, which an engine's DP ranks borrow by need; 0 turns it off
+
+# How DP ranks share gate windows, staging memory and links; see docs/dp.md.
+dp:
+  sizing: auto                  # auto | equal
 
 # Within a step, gated copies run only during attention; see docs/gate.md.
 gate:
