@@ -71,6 +71,7 @@ class RateLimit {
  public:
   explicit RateLimit(uint64_t bytes_per_second) : rate_(bytes_per_second) {}
 
+  bool limited() const { return rate_ != 0; }
   // Keeps a frame near 0.5 ms of the link: a short transfer waits for those that have their turn.
   uint64_t frame_bytes(uint64_t wanted) const {
     return rate_ == 0 ? wanted : std::min(wanted, std::max<uint64_t>(rate_ / 2000 & ~4095, 4096));
@@ -80,6 +81,10 @@ class RateLimit {
     if (rate_ == 0) return now;
     free_at_ns_ = std::max({free_at_ns_, now - kCreditNs, since}) + bytes * 1'000'000'000 / rate_;
     return free_at_ns_;
+  }
+  // Takes back reserved bytes that were not used.
+  void refund(uint64_t bytes) {
+    if (rate_ != 0) free_at_ns_ -= bytes * 1'000'000'000 / rate_;
   }
 
  private:

@@ -94,6 +94,10 @@ void Link::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
   idle_lanes_.pop_back();
 }
 
+uint64_t Link::next_backlog_bytes() const {
+  return queue_.empty() ? 0 : queue_.shortest()->backlog_bytes();
+}
+
 std::shared_ptr<Outbound> Link::dequeue(const std::shared_ptr<Lane>& lane) {
   std::erase(idle_lanes_, lane);
   if (!has(*lane)) return nullptr;  // what it claimed now would be lost without being missed

@@ -78,6 +78,8 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
   bool takes_repeats() const override { return version_ >= 3 || !local(); }
   // Returns null if none has any, and then wakes `lane` when one does.
   std::shared_ptr<Outbound> dequeue(const std::shared_ptr<Lane>& lane);
+  // What the stream that is likely to go next has ready, or 0.
+  uint64_t next_backlog_bytes() const;
   size_t lane_count() const { return lanes_.size(); }
 
   std::unordered_map<uint64_t, std::shared_ptr<Inbound>> inbound;

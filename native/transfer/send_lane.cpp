@@ -22,6 +22,8 @@ Lane::Next SendLane::turn() {
   // Its last frame may be lost, and there may be no other to fail on.
   if (reset_) throw std::runtime_error("a data connection was reset");
   if (unsent_.empty()) {
+    if (booked_bytes_ == 0 && link_->hub().rate.limited()) book();
+    if (booked_bytes_ > 0 && now_ns() < due_ns_) return Next::kSleepUntilDue;
     if (!buffer_) buffer_ = worker_->take_buffer();
     const auto stream = claim();
     if (!stream) {
@@ -44,22 +46,41 @@ Lane::Next SendLane::turn() {
   return Next::kAgain;
 }
 
+// On a capped link a frame is chosen only when its turn has come. So a short transfer that becomes
+// ready meanwhile gets that turn.
+void SendLane::book() {
+  Hub& hub = link_->hub();
+  const int64_t now = now_ns();
+  std::lock_guard lock(hub.mutex);
+  const uint64_t backlog = std::min<uint64_t>(link_->next_backlog_bytes(), kPayloadBytesMax);
+  if (backlog == 0) return;
+  if (busy_since_ns_ == 0) busy_since_ns_ = now;
+  booked_bytes_ = hub.rate.frame_bytes(backlog);
+  due_ns_ = hub.rate.reserve(booked_bytes_, now, busy_since_ns_);
+}
+
 std::shared_ptr<Outbound> SendLane::claim() {
   Hub& hub = link_->hub();
   const uint64_t bytes_max = link_->local() ? kReferencedBytesMax : kPayloadBytesMax;
   const int64_t now = now_ns();
   Wakeups wakeups;
   std::lock_guard lock(hub.mutex);
+  const uint64_t booked = std::exchange(booked_bytes_, 0);
   while (auto stream = link_->dequeue(shared_from_this())) {
     const uint64_t fair_share = stream->backlog_bytes() / link_->lane_count() & ~uint64_t{4095};
     const uint64_t bytes = hub.rate.frame_bytes(std::clamp(fair_share, kSplitBytesMin, bytes_max));
     if (!stream->claim(draft_, bytes, now, wakeups)) continue;
     if (busy_since_ns_ == 0) busy_since_ns_ = now;
-    due_ns_ = hub.rate.reserve(draft_.kv.bytes, now, busy_since_ns_);
+    if (draft_.kv.bytes > booked) {
+      due_ns_ = hub.rate.reserve(draft_.kv.bytes - booked, now, busy_since_ns_);
+    } else {
+      hub.rate.refund(booked - draft_.kv.bytes);
+    }
     resident_ = draft_.resident->id;
     claimed_ns_ = now;
     return stream;
   }
+  hub.rate.refund(booked);
   busy_since_ns_ = 0;
   return nullptr;
 }

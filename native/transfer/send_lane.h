@@ -23,6 +23,7 @@ class SendLane final : public Lane {
     link_->report(*this, EventKind::kLinkClosed, problem);
   }
 
+  void book();
   std::shared_ptr<Outbound> claim();
   void build(Outbound& stream);
   void trace();
@@ -32,6 +33,7 @@ class SendLane final : public Lane {
   uint64_t resident_ = 0;  // whose frame it is, and since when
   int64_t claimed_ns_ = 0;
   int64_t busy_since_ns_ = 0;  // 0 while it is idle
+  uint64_t booked_bytes_ = 0;  // of the rate limit, for a frame that is not yet chosen
   std::unique_ptr<Buffer> buffer_;
   std::span<const std::byte> unsent_;
 };

@@ -18,6 +18,8 @@ class Turns {
 
   bool empty() const { return by_arrival_.empty(); }
 
+  const Stream& shortest() const { return by_arrival_.at(by_length_.begin()->second).stream; }
+
   void push(Stream stream, uint64_t length) {
     by_arrival_.emplace_hint(by_arrival_.end(), ++arrivals_, Waiting{std::move(stream), length});
     by_length_.emplace(length, arrivals_);

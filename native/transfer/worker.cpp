@@ -2,6 +2,7 @@
 
 #include <sys/epoll.h>
 #include <sys/socket.h>
+#include <sys/timerfd.h>
 
 #include <algorithm>
 #include <stdexcept>
@@ -30,10 +31,14 @@ ssize_t Lane::receive_some(std::span<std::byte> room) {
   return recv(socket_.get(), room.data(), room.size(), MSG_DONTWAIT);
 }
 
-Worker::Worker() : epoll_(epoll_create1(EPOLL_CLOEXEC), "creating an epoll set") {
-  // Edge-triggered, so the bell never has to be cleared.
+Worker::Worker()
+    : epoll_(epoll_create1(EPOLL_CLOEXEC), "creating an epoll set"),
+      alarm_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "creating a timer") {
+  // Edge-triggered, so neither ever has to be cleared.
   epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.ptr = nullptr}};
-  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, bell_.fd(), &event) != 0) throw_errno("epoll_ctl");
+  for (const int fd : {bell_.fd(), alarm_.get()}) {
+    if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) throw_errno("epoll_ctl");
+  }
   thread_ = start_thread("kvxferd-data", [this] { run(); });
 }
 
@@ -97,8 +102,10 @@ void Worker::wait_for_sockets() {
     if (asleep_) timeout_ms = -1;
   }
   if (timeout_ms != 0 && !timers_.empty()) {
-    timeout_ms =
-        std::clamp<int64_t>((timers_.begin()->first - now_ns() + 999'999) / 1'000'000, 0, 1000);
+    const int64_t due = timers_.begin()->first;
+    const itimerspec when{.it_interval = {},
+                          .it_value = {due / 1'000'000'000, due % 1'000'000'000}};
+    timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &when, nullptr);
   }
   epoll_event events[kEventsPerWait];
   const int count = epoll_wait(epoll_.get(), events, kEventsPerWait, timeout_ms);
