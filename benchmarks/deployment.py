@@ -154,13 +154,17 @@ class _Engine:
         return planes if shape.order == "NHD" else [plane.swapaxes(1, 2) for plane in planes]
 
     def _contents(self) -> Iterator[tuple[int, _Words, _Words]]:
-        """Each plane with its DP rank, and what its blocks hold in the order of the table."""
+        """Each plane with its DP rank, and what its blocks hold in the order of the table.
+
+        The last is valid until the next is asked for.
+        """
         axes = len(self._table), BLOCK_TOKENS, self._shape.kv_heads, self._shape.head_bytes // 8
         noise = np.random.default_rng(0).integers(1 << 62, size=axes, dtype=np.uint64)
         for (dp, tp), planes in self._caches.items():
             heads = np.ascontiguousarray(np.split(noise, self._side.tp_size, axis=2)[tp])
+            content = np.empty_like(heads)
             for index, plane in enumerate(planes):
-                yield dp, plane, heads + np.uint64(dp * len(planes) + index)
+                yield dp, plane, np.add(heads, np.uint64(dp * len(planes) + index), out=content)
 
     def _blocks(self, tokens: int) -> list[int]:
         return self._table[: math.ceil(tokens / BLOCK_TOKENS)]
@@ -182,8 +186,10 @@ class Prefill(_Engine):
     def step(self, tokens: list[int], settings: dict[str, Any]) -> float:
         pace = Pace(**settings)
         with self._steps(tokens, pace.metadata) as steps:
+            due = time.monotonic() + pace.rest_seconds
             for layer in range(self._shape.layers):
-                _compute(pace.rest_seconds)
+                _compute(due - time.monotonic())  # by a schedule, so that late wakes do not add up
+                due += pace.attention_seconds + pace.rest_seconds
                 last_layer = time.monotonic()
                 _layer(steps, layer, pace.attention_seconds)
         return last_layer
@@ -217,7 +223,7 @@ def _layer(steps: list[kvxferd.Step], layer: int, attention_seconds: float) -> N
 
 
 def _compute(seconds: float) -> None:
-    if seconds:
+    if seconds > 0:
         time.sleep(seconds)
 
 
@@ -245,10 +251,10 @@ class Decode(_Engine):
         return ends
 
     def verify_and_clear(self, tokens: list[int]) -> bool:
-        exact = True
+        exact, found = True, np.empty(self._caches[0, 0][0].shape, np.uint64)
         for dp, plane, content in self._contents():
             content.reshape(-1, *content.shape[2:])[tokens[dp] :] = 0
-            exact &= np.array_equal(plane[self._table], content)
+            exact &= np.array_equal(plane.take(self._table, 0, found, "clip"), content)
             plane[:] = 0
         return exact
 
