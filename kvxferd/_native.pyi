@@ -257,6 +257,7 @@ class Resident:
 
 class Crew:
     def __init__(self, equal_shares: bool, commons: Ring | None, /) -> None: ...
+    def reclaim(self, hub: Hub, /) -> None: ...
 
 class Standing:
     @property

@@ -302,6 +302,7 @@ def test_a_rank_that_hangs_and_dies_with_the_commons_stops_no_other(nodes, doome
     fail("engine_lost", lost)
     succeed(other.offer("after"), decode.fetch("after", nodes.near))
     decode.assert_holds(("after", TARGET, 0, TOKENS))
+    eventually(lambda: nodes.near.proc("maps").read_text().count("kvxferd-staging-ring") == 1)
 
 
 # Metrics and status

@@ -35,7 +35,7 @@ class Attachments:
         self.receives = receives
         self.address = address
         self.pool = pool
-        self.roster = Roster(node.config)
+        self.roster = Roster(node)
         self.operators = Operators(node, pool, self.roster.residents)
         self.all: set[Attachment] = set()
         self._claims: dict[Hashable, Attachment] = {}
@@ -232,7 +232,8 @@ class Attachment:
             pool = _native.Pool(memory_fd, self._board, blocks, sites)
             lent = [self._reopen_read_only(fd) for fd in (memory_fd, self._board_fd)]
         self._held.callback(asyncio.create_task(populate(ring or pool)).cancel)
-        return Resident(self._node, party, pool, pulse, ring, lent, self._channel.send)
+        uid = sockets.peer_uid(self._channel.wire.socket)
+        return Resident(self._node, party, uid, pool, pulse, ring, lent, self._channel.send)
 
     def _claim(self, thing: Hashable, problem: str) -> None:
         self._held.enter_context(self._house.claim(thing, self, problem))

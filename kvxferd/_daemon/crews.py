@@ -10,6 +10,8 @@ from kvxferd._daemon.config import Config
 from kvxferd._daemon.resident import Resident
 from kvxferd._memory import new_shared
 
+_Key = tuple[str, str, int, bool]
+
 
 @dataclass(eq=False)
 class _Crew:
@@ -21,7 +23,7 @@ class _Crew:
 class Crews:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._crews: dict[tuple[str, str, bool], _Crew] = {}
+        self._crews: dict[_Key, _Crew] = {}
 
     def join(self, resident: Resident) -> int | None:
         """Returns the descriptor of the commons, if the rank can use them. It stays ours."""
@@ -44,6 +46,10 @@ class Crews:
             if crew.commons_fd is not None:
                 os.close(crew.commons_fd)
 
+    def tick(self, hub: _native.Hub) -> None:
+        for crew in self._crews.values():
+            crew.native.reclaim(hub)
+
     def _form(self, staged: bool) -> _Crew:
         equal, size = self._config.dp.sizing == "equal", self._config.staging.shared_bytes
         if staged and size:
@@ -56,9 +62,9 @@ class Crews:
         return _Crew(_native.Crew(equal, None), None)
 
 
-def _key(resident: Resident) -> tuple[str, str, bool]:
-    """Mapped ranks have no use for the commons, so they form a crew of their own."""
-    return resident.party.model, resident.party.name, resident.staged
+def _key(resident: Resident) -> _Key:
+    """Another user must not see the commons, and mapped ranks have no use for them."""
+    return resident.party.model, resident.party.name, resident.uid, resident.staged
 
 
 def _new_commons(size: int) -> tuple[int, _native.Ring]:

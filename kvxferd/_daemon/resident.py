@@ -27,6 +27,7 @@ class Resident:
         self,
         node: Node,
         party: Party,
+        uid: int,
         pool: _native.Pool,
         pulse: _native.Pulse,
         ring: _native.Ring | None,
@@ -35,6 +36,7 @@ class Resident:
     ) -> None:
         self.id = next(node.ids)
         self.party = party
+        self.uid = uid
         self.pulse = pulse
         self.staged = ring is not None
         self.read_only_fds = (

@@ -9,13 +9,14 @@ from kvxferd._core.party import Party
 from kvxferd._core.prefix_plan import can_be_pooled, entry_bytes
 from kvxferd._daemon import logs
 from kvxferd._daemon.calls import Calls
-from kvxferd._daemon.config import Config
 from kvxferd._daemon.crews import Crews
+from kvxferd._daemon.node import Node
 from kvxferd._daemon.resident import Resident
 
 
 class Roster:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, node: Node) -> None:
+        config, self._hub = node.config, node.hub
         self.served: dict[int, Calls] = {}  # by resident
         # By model and name, for lookups without a cache. They outlast a restart of the ranks.
         self.layouts: dict[tuple[str, str], Layout] = {}
@@ -52,6 +53,7 @@ class Roster:
         self.moved_before[dp] = list(map(operator.add, before, moved))
 
     def tick(self) -> None:
+        self._crews.tick(self._hub)
         for calls in self.served.values():
             resident = calls.resident
             if resident.staged and resident.transfers and (failure := resident.device_failure()):

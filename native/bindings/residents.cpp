@@ -84,9 +84,15 @@ void bind_streams(py::module_& m) {
 }
 
 void bind_crews(py::module_& m) {
-  Shared<Crew>(m, "Crew").def(py::init([](bool equal_shares, std::shared_ptr<Ring> ring) {
-    return std::make_shared<Crew>(equal_shares, ring ? std::make_shared<Commons>(ring) : nullptr);
-  }));
+  Shared<Crew>(m, "Crew")
+      .def(py::init([](bool equal_shares, std::shared_ptr<Ring> ring) {
+        return std::make_shared<Crew>(equal_shares,
+                                      ring ? std::make_shared<Commons>(ring) : nullptr);
+      }))
+      .def("reclaim", [](Crew& crew, Hub& hub) {
+        std::lock_guard lock(hub.mutex);
+        if (crew.commons) crew.commons->reclaim();
+      });
   using S = const Standing&;
   py::class_<Standing>(m, "Standing")
       .def_property_readonly("step_at", [](S s) { return s.counts.at_ns * 1e-9; })
