@@ -372,6 +372,12 @@ def test_versions_with_nothing_in_common_are_both_named(cluster, dial):
     assert "speaks [1, 2, 3], its caller [7, 8]" in hear(control)["detail"]
 
 
+def test_a_lane_of_an_ended_link_gets_nothing_that_it_could_take_for_a_frame(cluster, dial):
+    lane = dial(cluster.daemon())
+    say(lane, type="join", token="of a link that has ended")
+    assert lane.recv(1) == b""
+
+
 def test_nonsense_closes_only_its_own_connection(cluster, dial, cleanup):
     near, _, prefill, decode = cluster.pair()
     out = prefill.offer("r")

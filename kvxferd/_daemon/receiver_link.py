@@ -71,9 +71,11 @@ class PeerPort:
                 self._open_link(channel, message)
                 self._greeting.pop(channel).cancel()
                 return
-            if not isinstance(message, messages.Join) or message.token not in self._by_token:
+            if not isinstance(message, messages.Join):
                 raise messages.unexpected(message)
-            self._by_token[message.token].add_lane(channel.wire.socket)
+            # A lane whose link has ended gets no answer, which it would read as a damaged frame.
+            if link := self._by_token.get(message.token):
+                link.add_lane(channel.wire.socket)
         except messages.ProtocolError as error:
             logs.warning(
                 "refused a peer", peer=sockets.peer_name(channel.wire.socket), detail=error
