@@ -41,7 +41,7 @@ class Receives:
             stream = _native.Inbound(
                 resident.native, id, call.cell, call.handle, tables, native_plan
             )
-        sources = set(call.sources)
+        sources = dict.fromkeys(call.sources).keys()
         room = len(self.links) + len(sources - self._by_source.keys()) <= limits.PEERS_MAX
         links = [self._link_to(source) for source in sources] if room else []
         receive = Receive(
