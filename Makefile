@@ -1,15 +1,17 @@
 # Each target sets up what it needs, in .venv and build/.
 PYTHON ?= python3
 ROUNDS ?= 5
+SEEDS ?= 100000
+FIRST ?= 0
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
-C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c) \
+C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c tests/simulator/*.cpp) \
   $(wildcard tests/support/late_device/*.h tests/support/late_device/*.cpp)
 INSTALL := $(BIN)/pip install --quiet
 
-.PHONY: setup demo test test-sanitizers test-install lint format bench clean
+.PHONY: setup demo test test-sanitizers test-install simulate lint format bench clean
 
 setup: .venv/kvxferd
 
@@ -33,6 +35,9 @@ test-install:
 	env/bin/pip install --quiet kvxferd-*.whl; \
 	env/bin/kvxferd bench --mib 8 --repeats 1; \
 	cd "$(CURDIR)"; "$$folder/env/bin/kvxferd" bench --mib 8 --repeats 1
+
+simulate: .venv/kvxferd
+	PYTHONPATH=tests $(BIN)/python -m simulator --first $(FIRST) --seeds $(SEEDS) $(ARGS)
 
 lint: .venv/kvxferd
 	$(BIN)/ruff check .

@@ -1,0 +1,120 @@
+"""The requests of one seed, and which of their outcomes are acceptable."""
+
+from dataclasses import dataclass, field
+
+from kvxferd._core.errors import Reason
+from simulator.memory import TOKENS_MAX
+from simulator.rank import Transfer
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    prompt: int
+    tokens: int
+    wanted: int
+    have: int
+    written: int
+    sources: list[str]
+    timeouts: dict[str, float] = field(default_factory=dict)
+    excused: set[Reason] = field(default_factory=set)
+    sends: list[Transfer] = field(default_factory=list)
+    receives: list[Transfer] = field(default_factory=list)
+
+    def __repr__(self):
+        return f"{self.id}#{self.prompt}[{self.have}:{self.wanted} of {self.tokens}]"
+
+    @property
+    def tag(self):
+        return bytes([self.prompt])
+
+    @property
+    def reasons(self):
+        return {t.failure.reason for t in (*self.sends, *self.receives) if t.failure is not None}
+
+    def failures(self, reasons):
+        failures = (transfer.failure for transfer in (*self.sends, *self.receives))
+        return [f"{f.reason.value}, {f.detail}" for f in failures if f and f.reason in reasons]
+
+
+class Requests:
+    def __init__(self, world):
+        self._world = world
+        self._rng = world.rng
+        self._all = []
+        self._called_at = {}  # so that each rank makes its calls in one order
+
+    def add_some(self, count):
+        """With few ids between them. Returns how long they take if nothing goes wrong."""
+        seconds, each = 0.0, self._world.request_seconds
+        for _ in range(count):
+            self._disturb(self.add(self._rng.choice("aab"), seconds), seconds)
+            seconds += self._rng.random() * 2 * each
+        return seconds + each
+
+    def add(self, id, after_seconds):
+        world, rng = self._world, self._rng
+        tokens = rng.randint(1, TOKENS_MAX)
+        wanted = tokens if rng.random() < 0.8 else rng.randint(1, tokens)
+        have = 0 if rng.random() < 0.6 else rng.randint(0, wanted)
+        written = rng.choice((0, 0, tokens, rng.randint(0, tokens)))
+        request = Request(id, len(self._all), tokens, wanted, have, written, world.sources)
+        self._all.append(request)
+        request.sends = self._call(world.prefill, request, after_seconds)
+        request.receives = self._call(world.decode, request, after_seconds)
+        return request
+
+    def _disturb(self, request, after_seconds):
+        """Preemptions, cancels and hard limits, about when its bytes move."""
+        rng, clock = self._rng, self._world.clock
+
+        def moment():
+            return after_seconds + rng.random() * self._world.request_seconds
+
+        for _ in range(rng.choice((0, 0, 1, 2))):
+            when = moment()
+            for send in request.sends:
+                clock.after(when + self._world.lag(), send.rank.restart, send)
+        if rng.random() < 0.12:
+            request.excused.add(Reason.CANCELLED)
+            transfer = rng.choice(request.sends + request.receives)
+            clock.after(moment(), transfer.rank.cancel, transfer)
+        if rng.random() < 0.05:
+            request.excused.add(Reason.TIMEOUT)
+            request.timeouts[rng.choice(("send", "receive"))] = rng.random() * 0.05
+
+    def judge(self, excused):
+        """Every failure needs a cause. A timeout alone is how a lost message or frame looks."""
+        failed_ids = set()
+        for request in self._all:
+            reasons, causes = request.reasons, excused | request.excused
+            if request.id in failed_ids:  # a retry may collect that failure; see docs/client.md
+                causes |= reasons - {Reason.PROTOCOL}
+            else:
+                _check_agreement(request)
+            # A receive can succeed without a source that it needs nothing from, and never reached.
+            received = all(receive.failure is None for receive in request.receives)
+            if reasons & causes or (excused and received):
+                causes.add(Reason.TIMEOUT)
+                if any(later.id == request.id for later in self._all[request.prompt + 1 :]):
+                    causes.add(Reason.MISMATCH)
+            unexplained = request.failures(reasons - causes)
+            assert not unexplained, f"{request} failed without a cause: {unexplained[0]}"
+            if reasons:
+                failed_ids.add(request.id)
+
+    def _call(self, ranks, request, after_seconds):
+        world, transfers = self._world, [Transfer(rank, request) for rank in ranks]
+        start = world.clock.now + after_seconds + self._rng.random() * world.request_seconds / 2
+        for transfer in transfers:
+            rank = transfer.rank
+            self._called_at[rank] = max(self._called_at.get(rank, 0), start + world.lag())
+            world.clock.at(self._called_at[rank], rank.call, transfer)
+        world.open_count += len(transfers)
+        return transfers
+
+
+def _check_agreement(request):
+    if request.have < request.wanted and any(send.failure is None for send in request.sends):
+        failures = [receive.failure for receive in request.receives if receive.failure]
+        assert not failures, f"a send of {request} succeeded, and a receive has {failures[0]}"

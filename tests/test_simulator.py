@@ -1,0 +1,53 @@
+"""A sample of the simulator's seeds, and proof that it replays them and finds faults."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def simulate(*arguments, hash_seed=0):
+    """In a process of its own, since it replaces the native module, the clock and the sockets."""
+    return subprocess.run(
+        [sys.executable, "-m", "simulator", *map(str, arguments)],
+        cwd=Path(__file__).parent,
+        env={**os.environ, "PYTHONHASHSEED": str(hash_seed)},
+        capture_output=True,
+        text=True,
+    )
+
+
+def digests(*arguments, **options):
+    run = simulate("--digests", *arguments, **options)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return dict(re.findall(r"^seed (\d+): (\w+)$", run.stdout, re.MULTILINE))
+
+
+@pytest.fixture(scope="module")
+def sample():
+    return digests("--seeds", 600)
+
+
+def test_a_sample_of_seeds_is_clean(sample):
+    assert len(set(sample.values())) == 600
+
+
+def test_a_seed_replays_alike_whatever_ran_before_it(sample):
+    again = digests("--first", 450, "--seeds", 150, hash_seed=1)
+    assert len(again) == 150
+    assert again.items() <= sample.items()
+
+
+@pytest.mark.parametrize(
+    ("mutation", "symptoms"),
+    [("attempt-check", "bytes of two attempts|repeats bytes"), ("coverage-count", "wrong bytes")],
+)
+def test_it_fails_without_a_check_and_names_the_seed(mutation, symptoms):
+    run = simulate("--mutation", mutation, "--seeds", 2000)
+    found = re.search(rf"^seed (\d+) failed: .*({symptoms}).*$", run.stdout, re.MULTILINE)
+    assert run.returncode == 1
+    assert found, run.stdout + run.stderr
+    assert found[0] in simulate("--mutation", mutation, "--first", found[1], "--seeds", 1).stdout
