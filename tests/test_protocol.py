@@ -135,6 +135,24 @@ def test_a_version_3_receiver_resumes_its_link(cluster, dial):
     succeed(out)
 
 
+def test_a_local_socket_that_is_not_the_sources_is_not_used(cluster, cleanup):
+    listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+    squatter = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    squatter.bind(f"\0kvxferd-peer-{(name := os.urandom(8).hex())}")
+    squatter.listen()
+    decode = cluster.worker(cluster.daemon(connections_per_peer=1), shape=SHAPE)
+    decode.fetch("r", f"127.0.0.1:{listener.getsockname()[1]}", [5, 2], 3)
+    welcome = {"version": 3, "checksums": True, "carries": True, "local_socket": name}
+    controls = []
+    for door, token in ((listener, "a" * 48), (squatter, "b" * 48)):
+        controls.append(control := cleanup.enter_context(door.accept()[0]))
+        control.settimeout(PATIENCE)
+        assert hear(control)["type"] == "hello"
+        say(control, type="welcome", token=token, **welcome)
+    assert controls[1].recv(1) == b""
+    assert hear(controls[0], True)["type"] == "want"
+
+
 def test_a_version_3_party_describes_its_planes_so():
     Plane, common = kvxferd.Plane, {"kv_heads": 2, "dtype": "int8", "window": 9}
     k, v = (Plane.per_token(name, head_dim=4, **common) for name in "kv")
@@ -281,7 +299,8 @@ class Source:
         self.decode = cluster.worker(cluster.daemon(connections_per_peer=1), shape=SHAPE)
         self.into = self.decode.fetch("r", f"127.0.0.1:{listener.getsockname()[1]}", [5, 2], 3)
         self.control = cleanup.enter_context(listener.accept()[0])
-        assert hear(self.control) == {"type": "hello", "versions": [1, 2, 3], "checksums": True}
+        hello = {"type": "hello", "versions": [1, 2, 3], "checksums": True}
+        assert hear(self.control) == {**hello, "check": zlib.crc32(b"[[1,2,3],true,null]")}
         welcome = {"version": 1, "token": "t", "checksums": True, "carries": True}
         say(self.control, type="welcome", local_socket=None, **welcome)
         self.lane = cleanup.enter_context(listener.accept()[0])

@@ -1,6 +1,7 @@
 """Links that break or damage bytes are resumed; peers that are gone are told from those."""
 
 import random
+import resource
 import time
 
 import pytest
@@ -115,6 +116,39 @@ def test_a_link_that_damages_every_frame_is_given_up(prefill, decode, proxy):
     proxy.flip(100, always=True)
     fail("checksum", prefill.offer("r"), decode.fetch("r", proxy))
     decode.assert_holds()
+
+
+def test_bytes_that_never_cross_intact_fail_only_their_own_request(nodes, proxy_to):
+    shape, proxy = {"head_dim": 1024}, proxy_to(nodes.near)
+    prefill, decode = nodes.prefill(shape=shape), nodes.decode(shape=shape)
+    bystander = decode.fetch("later", proxy, [20], 16)
+    out = prefill.offer("r")
+    proxy.spoiled = prefill.view(0, "k")[SOURCE[0], 0, 0, :8].tobytes()
+    fail("checksum", decode.fetch("r", proxy), out)
+    succeed(prefill.offer("later", [20], 16), bystander)
+
+
+@pytest.mark.parametrize(("stream", "offset"), [("to_source", 36), ("from_source", 32)])
+def test_a_damaged_greeting_leads_to_no_older_version(nodes, proxy_to, stream, offset):
+    """The bit turns the 3 of the version into a 2."""
+    prefill, decode, proxy = nodes.prefill(), nodes.decode(), proxy_to(nodes.near)
+    proxy.flip(offset, stream)
+    out, into, step = start_halfway(prefill, decode, proxy)
+    assert proxy.connections == 1 + 3
+    proxy.cut()
+    step.__exit__(None, None, None)
+    succeed(out, into)
+
+
+def test_a_break_at_the_limit_of_descriptors_costs_only_the_link(cluster, proxy_to):
+    near, far, prefill, decode = cluster.pair(transport="tcp", heartbeat_timeout_seconds=0.5)
+    _, into, _ = start_halfway(prefill, decode, proxy := proxy_to(near))
+    limits = resource.prlimit(far.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(far.process.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
+    proxy.cut()
+    fail("peer_lost", into)
+    resource.prlimit(far.process.pid, resource.RLIMIT_NOFILE, limits)
+    succeed(prefill.offer("r"), decode.fetch("r", proxy))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -11,7 +11,7 @@ import functools
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -24,6 +24,8 @@ from kvxferd._core.rank import Rank
 CLIENT_VERSIONS = (1, 2, 3)  # also cover the shared memories and our own queue messages
 OPERATOR_VERSIONS = (1, 2)
 PEER_VERSIONS = (1, 2, 3)  # also cover the frames, and the board as a peer on this host reads it
+
+INCARNATION_CHARS = 16  # at the start of a token; the same in all of one run of a daemon
 
 Int32 = Annotated[int, Meta(ge=0, le=limits.INT32_MAX)]
 Serial = Annotated[int, Meta(ge=1, lt=1 << 47)]
@@ -287,6 +289,7 @@ class Hello(Message, omit_defaults=True):
     checksums: bool
     authentication: Methods = ()  # if any, see authentication.py for what follows
     resume: Name | None = None  # the token of a link whose connection broke
+    check: Mark | None = None
 
 
 class Join(Message):
@@ -339,12 +342,13 @@ class Shared(Message):
 # Sending daemon to receiving daemon.
 
 
-class Welcome(Message):
+class Welcome(Message, omit_defaults=True):
     version: int
     token: Name
     checksums: bool
     carries: bool  # whether KV may travel on this kind of connection
     local_socket: Name | None  # an abstract Unix socket, for a daemon on the same host
+    check: Mark | None = None
 
 
 class Offer(Message):
@@ -393,6 +397,7 @@ _FromPeer = Fail | Heard | Goodbye | Ping | Pong
 _FromReceiver = Hello | Join | Want | Accept | Ack | Missing | Detached | Shared | _FromPeer
 _FromSender = Welcome | Refused | Offer | Share | Unshare | _FromPeer
 
+_Greeting = TypeVar("_Greeting", Hello, Welcome)
 _LENGTH = struct.Struct("<I")
 _CHECKS = struct.Struct("<II")  # of the length, and of the body
 _ENCODER = msgspec.json.Encoder()
@@ -403,6 +408,24 @@ def encode(message: Message, checked: bool = False) -> bytes:
     body = _ENCODER.encode(message)
     length = _LENGTH.pack(len(body))
     return length + (_CHECKS.pack(zlib.crc32(length), zlib.crc32(body)) if checked else b"") + body
+
+
+def sealed(greeting: _Greeting) -> _Greeting:
+    """A greeting comes before checksums are agreed on, so it holds its own."""
+    return msgspec.structs.replace(greeting, check=_check_of(greeting))
+
+
+def is_damaged(greeting: Hello | Welcome) -> bool:
+    return greeting.check not in (None, _check_of(greeting))
+
+
+def _check_of(greeting: Hello | Welcome) -> int:
+    fields: tuple[object, ...]
+    if isinstance(greeting, Hello):
+        fields = greeting.versions, greeting.checksums, greeting.resume
+    else:
+        fields = greeting.version, greeting.token, greeting.checksums, greeting.carries
+    return zlib.crc32(_ENCODER.encode(fields))
 
 
 def pack_party(party: Party) -> msgspec.Raw:

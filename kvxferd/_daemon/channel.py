@@ -62,6 +62,12 @@ class Channel:
             self.wire.flush()
             self.wire.socket.shutdown(socket.SHUT_WR)
 
+    def set_aside(self) -> socket.socket:
+        """Closes the channel, but leaves its connection open for the caller to close."""
+        sock = socket.socket(fileno=self.wire.socket.detach())
+        self.close()
+        return sock
+
     def close(self) -> None:
         if self.closed:
             return

@@ -34,7 +34,7 @@ class PeerPort:
 
     def __init__(self, node: Node, sends: Sends, local_socket: str | None) -> None:
         self.links: dict[int, ReceiverLink] = {}
-        self.incarnation = secrets.token_hex(8)  # starts each of its tokens
+        self.incarnation = secrets.token_hex(messages.INCARNATION_CHARS // 2)
         self._node = node
         self._sends = sends
         self._local_socket = local_socket
@@ -64,7 +64,8 @@ class PeerPort:
 
     def _greet(self, channel: Channel, message: messages.Message) -> None:
         try:
-            if self._doorman.takes_over(channel.wire.socket, message):
+            damaged = isinstance(message, messages.Hello) and messages.is_damaged(message)
+            if damaged or self._doorman.takes_over(channel.wire.socket, message):
                 self._drop(channel)
                 return
             if isinstance(message, messages.Hello):
@@ -126,6 +127,7 @@ class ReceiverLink(PeerLink):
         self._table = sends.table
         self._port = port
         self._lanes = 0
+        self._in_use = False  # or else it has only greeted us
         self._method = method_of(channel.wire.socket)
         self._checksums = checksums
         # By resident: None once the peer has mapped its pool, and until then the waiting streams.
@@ -139,7 +141,11 @@ class ReceiverLink(PeerLink):
         if method_of(sock) != self._method:
             raise messages.ProtocolError("a data connection must authenticate as its link did")
         self._lanes += 1
-        sockets.tune_send_lane(sock)
+        self._in_use = True
+        # Pings miss a lane that alone goes silent. Broken by the kernel, it can be resumed.
+        patience = self._node.heartbeat_seconds
+        watched = self._transcript is not None and 2 * patience < self._node.patience.stall_seconds
+        sockets.tune_send_lane(sock, patience if watched else 0)
         self._link.add_send_lane(self._node.workers, sock.fileno(), tls_of(sock))
 
     def welcome(self, local_socket: str | None) -> None:
@@ -147,9 +153,11 @@ class ReceiverLink(PeerLink):
         welcome = messages.Welcome(
             self.version, self.token, self._checksums, self.carries, local_socket
         )
-        self._control.send(welcome)
         if self.version >= 3:
+            self._control.send(messages.sealed(welcome))
             self._control.wire.add_checksums()
+        else:
+            self._control.send(welcome)
 
     def reconnect(self, channel: Channel) -> None:
         """The receiver has found the connection broken, whether or not we have."""
@@ -193,7 +201,7 @@ class ReceiverLink(PeerLink):
         self._control.send(messages.Share(resident.id), resident.read_only_fds)
 
     def _on_message(self, message: messages.Message) -> None:
-        now = time.monotonic()
+        now, self._in_use = time.monotonic(), True
         match message:
             case messages.Want() if message.have <= message.tokens:
                 want = Want(
@@ -226,7 +234,7 @@ class ReceiverLink(PeerLink):
 
     def _on_broken(self, failure: Failure) -> None:
         """Only the receiver can dial. The end of what we send tells it to."""
-        if not self._lanes and self._giving_up is None:  # it only greeted us
+        if not self._in_use:
             self.break_off(failure)
             return
         hung_up = self._control.hung_up

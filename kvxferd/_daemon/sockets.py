@@ -152,12 +152,14 @@ async def dial_tcp(address: Address) -> socket.socket:
     return await dial(found[-1][0], found[-1][4])
 
 
-def tune_send_lane(sock: socket.socket) -> None:
-    """Keeps little unsent in the kernel, so that a new transfer gets its turn soon."""
+def tune_send_lane(sock: socket.socket, patience_seconds: float) -> None:
+    """Keeps little unsent in the kernel, so that a new transfer gets its turn soon. Unless
+    the patience is 0, bytes that are not acknowledged within it break the connection."""
     if sock.family == socket.AF_UNIX:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 << 10)
     else:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 256 << 10)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience_seconds * 1000))
 
 
 def _tune(sock: socket.socket) -> None:

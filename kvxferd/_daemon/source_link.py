@@ -25,14 +25,15 @@ from kvxferd._daemon.resident import populate
 
 _DIAL_SECONDS_MAX = 10.0
 _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.2  # between two tries to resume
-# A link ends when so many connections in a row have broken early, without one good frame.
-_FRUITLESS_MAX, _EARLY_SECONDS = 8, 1.0
+# A link ends when so many connections in a row have broken early, and brought no new KV.
+_FRUITLESS_MAX, _EARLY_HEARTBEATS = 8, 3
+_FIRST_TRIES = 3
 
 
 class _DialError(Exception):
     def __init__(self, failure: Failure, final: bool = False) -> None:
         self.failure = failure
-        self.final = final  # the source itself has said no
+        self.final = final  # another try would end alike
 
 
 class SourceLink(PeerLink):
@@ -77,7 +78,7 @@ class SourceLink(PeerLink):
     async def _dial_in_time(self) -> None:
         seconds = min(self._node.patience.stall_seconds, _DIAL_SECONDS_MAX)
         try:
-            await asyncio.wait_for(self._dial(), seconds)
+            await asyncio.wait_for(self._dial_with_retries(), seconds)
         except asyncio.TimeoutError:
             self.break_off(Failure(Reason.UNREACHABLE, f"no answer in {seconds:g} s"))
         except (OSError, UnicodeError) as error:
@@ -86,6 +87,19 @@ class SourceLink(PeerLink):
             self.break_off(Failure(Reason.PROTOCOL, str(error)))
         except _DialError as error:
             self.break_off(error.failure)
+
+    async def _dial_with_retries(self) -> None:
+        """A connection may also break, or be damaged, before there is a link to resume."""
+        for _ in range(_FIRST_TRIES - 1):
+            try:
+                await self._dial()
+                return
+            except ConnectionResetError:
+                pass
+            except _DialError as error:
+                if error.final:
+                    raise
+        await self._dial()
 
     async def _dial(self) -> None:
         config = self._node.config
@@ -106,7 +120,7 @@ class SourceLink(PeerLink):
                 failure = Failure(Reason.MISMATCH, detail)
                 for message in (*self._early_messages, messages.Goodbye(failure)):
                     channel.send(message)  # so that the senders hear of it too
-                raise _DialError(failure)
+                raise _DialError(failure, final=True)
             lanes = await self._dial_lanes(channel, where, unused)
             self._token, self._where = welcome.token, (channel.wire.socket.family, where)
             native = self._establish(channel, transport, welcome.checksums)
@@ -134,8 +148,8 @@ class SourceLink(PeerLink):
     def _join(self, lanes: list[socket.socket]) -> None:
         assert self._native is not None
         self._connected_at = time.monotonic()
-        for lane in lanes:
-            with lane:
+        with contextlib.ExitStack() as stack:
+            for lane in list(map(stack.enter_context, lanes)):
                 with contextlib.suppress(OSError):  # the native lane finds it broken
                     lane.send(messages.encode(messages.Join(self._token)), socket.MSG_NOSIGNAL)
                 self._native.add_receive_lane(self._node.workers, lane.fileno(), tls_of(lane))
@@ -143,7 +157,9 @@ class SourceLink(PeerLink):
     def _on_broken(self, failure: Failure) -> None:
         assert self._native is not None
         assert self._channel is not None
-        early = time.monotonic() < self._connected_at + _EARLY_SECONDS
+        early = (
+            time.monotonic() < self._connected_at + _EARLY_HEARTBEATS * self._node.heartbeat_seconds
+        )
         fruitless = early and self._native.moved_at() < self._connected_at
         self._fruitless = self._fruitless + 1 if fruitless else 0
         if self._fruitless == _FRUITLESS_MAX:
@@ -152,8 +168,7 @@ class SourceLink(PeerLink):
         logs.debug("resuming a link", peer=self.peer, detail=failure.detail)
         self._let_go_of_old_control()
         # It stays open for now: the source would take its end for the end of this daemon.
-        self._old_control = socket.socket(fileno=os.dup(self._channel.wire.socket.fileno()))
-        self._channel.close()
+        self._old_control = self._channel.set_aside()
         self._interrupt(failure, self._node.heartbeat_seconds)
         self._dialling = asyncio.create_task(self._keep_redialling(failure))
 
@@ -186,8 +201,11 @@ class SourceLink(PeerLink):
             lanes = await self._dial_lanes(channel, self._where[1], unused)
             unused.pop_all()
         self._use(channel)
-        self._join(lanes)
         channel.send(self._transcript.report())
+        try:
+            self._join(lanes)
+        except OSError as error:  # out of descriptors
+            raise _DialError(Failure(Reason.PEER_LOST, str(error)), final=True) from None
 
     def _resume(self, transcript: Transcript, unheard: list[messages.Message]) -> None:
         assert self._native is not None
@@ -221,9 +239,14 @@ class SourceLink(PeerLink):
         except OSError:
             detail = "the source is on another host or in another network namespace"
             raise _DialError(Failure(Reason.MISMATCH, detail)) from None
-        channel, welcome = await self._greet(sock, unused)
+        channel, local = await self._greet(sock, unused)
+        # Anyone on this host can bind that name, but only the source knows how its tokens start.
+        incarnation = welcome.token[: messages.INCARNATION_CHARS]
+        if welcome.version >= 3 and not local.token.startswith(incarnation):
+            channel.close()
+            raise _DialError(Failure(Reason.MISMATCH, "its local socket is another program's"))
         remote.close()
-        return channel, welcome, where
+        return channel, local, where
 
     async def _greet(
         self, sock: socket.socket, unused: contextlib.ExitStack, resume: str | None = None
@@ -238,10 +261,11 @@ class SourceLink(PeerLink):
 
         channel = Channel(sock, messages.FROM_SENDER, answer, answer)
         unused.callback(channel.close)
-        channel.send(
-            messages.Hello(messages.PEER_VERSIONS, self._node.config.checksums, resume=resume)
-        )
+        hello = messages.Hello(messages.PEER_VERSIONS, self._node.config.checksums, resume=resume)
+        channel.send(messages.sealed(hello))
         match await reply:
+            case messages.Welcome() as welcome if messages.is_damaged(welcome):
+                raise _DialError(Failure(Reason.CHECKSUM, "its greeting was damaged on its way"))
             case messages.Welcome() as welcome if welcome.version in messages.PEER_VERSIONS:
                 channel.version = welcome.version
                 if welcome.version >= 3:

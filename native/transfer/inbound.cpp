@@ -111,6 +111,12 @@ Progress Inbound::progress() const {
   return {false, moved_ns_};  // only the sender knows whether more is ready
 }
 
+bool Inbound::bear_damage() {
+  constexpr uint32_t kDamagesMax = 6;
+  std::lock_guard lock(hub_->mutex);
+  return ++damages_ <= kDamagesMax;
+}
+
 void Inbound::reject(EventKind kind, const std::string& detail) {
   Wakeups wakeups;
   std::lock_guard lock(hub_->mutex);
@@ -226,6 +232,8 @@ bool Inbound::admit(Delivery& delivery, const Capacity& capacity, Selection& kv,
         return refuse(delivery, wakeups);
       }
       kv.pieces.push_back(front);
+      delivery.brought_news = true;
+      damages_ = 0;
     }
     piece.offset += front.bytes;
     piece.bytes -= front.bytes;

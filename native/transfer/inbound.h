@@ -24,7 +24,8 @@ struct Delivery {
   uint64_t attempt;
   std::span<Piece> pieces;
   Source source;
-  const Cell* sender_cell;  // by reference: says whether the sender still owns those runs
+  const Cell* sender_cell;    // by reference: says whether the sender still owns those runs
+  bool brought_news = false;  // and not only bytes that had come
 };
 
 class Inbound : public std::enable_shared_from_this<Inbound> {
@@ -44,9 +45,12 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   bool close();
   Progress progress() const;
 
-  // Both take the hub's lock. A delivery may have to wait for the ring: then it is cut down to what
-  // is left, the result is false, and `caller` is woken to try again. `scratch` is the caller's.
+  // These take the hub's lock. A delivery may have to wait for the ring: then it is cut down to
+  // what is left, the result is false, and `caller` is woken to try again. `scratch` is the
+  // caller's.
   bool deliver(Delivery& delivery, Selection& scratch, const std::shared_ptr<Sleeper>& caller);
+  // Returns whether a damaged frame is worth fetching again: not if it has been, to no avail.
+  bool bear_damage();
   void reject(EventKind kind, const std::string& detail);
 
   // The rest needs the hub's lock.
@@ -105,6 +109,7 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   uint32_t missing_layers_ = 0;
   std::shared_ptr<Sleeper> layer_waiters_, end_waiters_;
   bool reported_ = false;
+  uint32_t damages_ = 0;  // since it last got new bytes
   bool resumed_ = false;  // so bytes that have come may come again
   int64_t moved_ns_;
 };

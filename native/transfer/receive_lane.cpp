@@ -65,6 +65,8 @@ Lane::Next ReceiveLane::take_frames() {
       }
     }
     if (stream_ && !stream_->deliver(delivery_, scratch_, shared_from_this())) return Next::kSleep;
+    if (stream_ && delivery_.brought_news)
+      link_->moved_ns.store(now_ns(), std::memory_order_relaxed);
     stream_.reset();
     share_.reset();
     taken_ += needed_;
@@ -87,10 +89,10 @@ bool ReceiveLane::open(const FrameHeader& header, const std::byte* body) {
     }
   }
   if (crc32c(body, link_->checked_bytes(header)) != header.body_crc) {
-    if (!link_->resumable()) stream->reject(EventKind::kDamaged, kDamagedFrame);
-    return !link_->resumable();
+    if (link_->resumable() && stream->bear_damage()) return false;
+    stream->reject(EventKind::kDamaged, kDamagedFrame);
+    return true;
   }
-  link_->moved_ns.store(now_ns(), std::memory_order_relaxed);
   pieces_.resize(header.pieces);
   std::memcpy(pieces_.data(), body, header.pieces_bytes());
   const Origin origin = link_->local() ? Origin::kThisHost : Origin::kNetwork;

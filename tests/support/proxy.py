@@ -17,6 +17,7 @@ class Proxy:
         self.lanes_open.set()
         self.swallowing = set()  # streams whose bytes vanish
         self.lane_bytes = bytearray()
+        self.spoiled = None  # bytes that never cross a lane intact
         self._flip = None
         self._lock = threading.Lock()
         self._target = Address.parse(target)
@@ -77,6 +78,8 @@ class Proxy:
                 sink.shutdown(socket.SHUT_WR)
 
     def _damage(self, source, stream, data):
+        if self.spoiled and (at := data.find(self.spoiled)) >= 0:
+            data[at] ^= 0x01
         with self._lock:
             if self._flip is None or self._flip[1] != stream:
                 return

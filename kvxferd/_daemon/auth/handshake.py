@@ -47,7 +47,9 @@ class Handshake:
                 await self._dial_tls()
             else:
                 await self._dial_secret(offered, challenge.nonce)
-        except (ProtocolError, EOFError, OSError) as error:
+        except (EOFError, ConnectionResetError) as error:  # a source that refuses us says so
+            raise ConnectionResetError(f"{error}, while authenticating") from None
+        except (ProtocolError, OSError) as error:
             raise AuthenticationError(error) from None
         finally:
             self._wire.close_fds()
