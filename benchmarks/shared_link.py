@@ -4,10 +4,8 @@ Each rank and its daemon have a network namespace, and a shaped veth pair joins 
 """
 
 import contextlib
-import ctypes
 import os
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,6 +15,7 @@ import torch
 import torch.distributed
 
 import kvxferd
+from benchmarks.namespaces import inside, new_namespace, run
 from kvxferd._cli.bench_rig import WrongBytesError
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import LocalDaemon
@@ -27,8 +26,6 @@ _BLOCKS = 16  # of 32 KiB in K and in V: 1 MiB a layer
 _LAYER_BYTES = _REDUCED_BYTES = 1 << 20
 _ATTENTION_SECONDS = 0.030
 _HOSTS = ("10.77.0.1", "10.77.0.2")
-_CLONE_NEWNET = 0x40000000
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def measure(gated: bool, steps: int) -> dict[str, float]:
@@ -38,7 +35,7 @@ def measure(gated: bool, steps: int) -> dict[str, float]:
         ranks = []
         for index, namespace in enumerate(stack.enter_context(_joined_namespaces())):
             settings = {"listen": f"{_HOSTS[index]}:7440", "allow_unauthenticated_peers": True}
-            with _inside(namespace):
+            with inside(namespace):
                 daemon = stack.enter_context(
                     LocalDaemon(folder, f"d{index}", gate=gate, **settings)
                 )
@@ -58,9 +55,9 @@ def measure(gated: bool, steps: int) -> dict[str, float]:
             quiet += step(False)
             loaded += step(True)
     return {
-        "quiet_ms": statistics.median(run["all_reduce"] for run in quiet) * 1e3,
-        "all_reduce_ms": statistics.median(run["all_reduce"] for run in loaded) * 1e3,
-        "delivered_in_step": statistics.mean(run["delivered"] for run in loaded),
+        "quiet_ms": statistics.median(one["all_reduce"] for one in quiet) * 1e3,
+        "all_reduce_ms": statistics.median(one["all_reduce"] for one in loaded) * 1e3,
+        "delivered_in_step": statistics.mean(one["delivered"] for one in loaded),
     }
 
 
@@ -125,38 +122,15 @@ def _joined_namespaces() -> Iterator[list[int]]:
     with contextlib.ExitStack() as stack:
         namespaces = []
         for _ in _HOSTS:
-            with _inside(None):
-                namespaces.append(_current_namespace())
+            namespaces.append(new_namespace())
             stack.callback(os.close, namespaces[-1])
-        with _inside(namespaces[0]):
+        with inside(namespaces[0]):
             there = f"/proc/{os.getpid()}/fd/{namespaces[1]}"
-            _run(f"ip link add name link0 type veth peer name link1 netns {there}")
+            run(f"ip link add name link0 type veth peer name link1 netns {there}")
         for index, namespace in enumerate(namespaces):
-            with _inside(namespace):
-                _run("ip link set lo up")
-                _run(f"ip address add {_HOSTS[index]}/24 dev link{index}")
-                _run(f"ip link set link{index} up")
-                _run(f"tc qdisc add dev link{index} root tbf {_LINK}")
+            with inside(namespace):
+                run("ip link set lo up")
+                run(f"ip address add {_HOSTS[index]}/24 dev link{index}")
+                run(f"ip link set link{index} up")
+                run(f"tc qdisc add dev link{index} root tbf {_LINK}")
         yield namespaces
-
-
-@contextlib.contextmanager
-def _inside(namespace: int | None) -> Iterator[None]:
-    """Moves this thread, and so the processes that it starts, into a namespace or a new one."""
-    home = _current_namespace()
-    try:
-        moved = _libc.unshare(_CLONE_NEWNET) if namespace is None else _libc.setns(namespace, 0)
-        if moved != 0:
-            raise OSError(ctypes.get_errno(), "cannot change the network namespace")
-        yield
-    finally:
-        _libc.setns(home, 0)
-        os.close(home)
-
-
-def _current_namespace() -> int:
-    return os.open("/proc/thread-self/ns/net", os.O_RDONLY | os.O_CLOEXEC)
-
-
-def _run(command: str) -> None:
-    subprocess.run(command.split(), check=True)
