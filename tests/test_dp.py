@@ -344,3 +344,25 @@ def test_status_shows_any_name_as_text_and_the_largest_step(nodes):
         title, _, row = status(nodes.near, PYTHONIOENCODING="ascii").splitlines()
     assert title == r"'\u6a21\u578b\x1b[2J\n' ('a\u202eb'), compact transfers"
     assert row.split()[:5] == ["0", "1", "step", str((2**31 - 1) << 16), "signals"]
+
+
+def test_frames_taken_back_from_the_ring_fit_the_commons_smaller_slots(cluster):
+    staging = {"ring_bytes": "1MiB", "shared_bytes": "1MiB"}
+    near = cluster.daemon(transport="tcp", staging=staging, send_rate_bytes_per_second="300MB")
+    options = {"blocks": 128, "shape": {**HALF, "head_dim": 128}}
+    table, tokens = list(range(128)), 2048
+    prefill = cluster.worker(near, Numpy(), rank=Rank(dp_size=2), **options)
+    fars = [cluster.daemon() for _ in range(5)]
+    decodes = [cluster.worker(far, **options) for far in fars]
+    prefill.write("r", table, 0, tokens)
+    intos = [decode.fetch(f"r{n}", near, table, tokens) for n, decode in enumerate(decodes)]
+    near.await_metric("peers", len(fars), direction="send")
+    with contextlib.ExitStack() as frozen:
+        for far in fars:
+            frozen.enter_context(far.frozen())
+        outs = [prefill.send(f"r{n}", blocks=table, tokens=tokens) for n in range(len(fars))]
+        eventually(lambda: near.metric("ring_waits_total", direction="to_host"))
+        assert not outs[0].wait(0.3)
+    succeed(*intos, *outs)
+    for decode in decodes:
+        decode.assert_holds(("r", table, 0, tokens))

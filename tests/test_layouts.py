@@ -79,3 +79,9 @@ def test_the_longest_description_fits_in_a_peers_message():
     want = messages.Want(1 << 46, name, packed, 1 << 30, 1 << 30, bytes(limits.TAG_BYTES_MAX))
     assert len(messages.encode(want)) <= limits.PEER_MESSAGE_BYTES_MAX
     assert messages.unpack_party(bytes(packed)) == longest
+
+
+def test_scales_are_in_the_group_of_what_they_scale():
+    k = Plane.per_token("k", kv_heads=1, head_dim=4, dtype="int8")
+    with pytest.raises(ValueError, match="s in layer 0 must be in the group"):
+        Layout.of([[k, Plane.per_block("s", kv_heads=1, dtype="float32", group="scales")]])

@@ -153,6 +153,22 @@ def test_a_local_socket_that_is_not_the_sources_is_not_used(cluster, cleanup):
     assert hear(controls[0], True)["type"] == "want"
 
 
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_link_outlives_a_break_that_comes_before_its_lanes(cluster, dial, resumed):
+    daemon = cluster.daemon(transport="tcp", heartbeat_timeout_seconds=30)
+    say(control := dial(daemon), type="hello", versions=[3], checksums=True)
+    again = {"type": "hello", "versions": [3], "checksums": True, "resume": hear(control)["token"]}
+    if resumed:
+        say(control := dial(daemon), **again)
+        hear(control)
+    say(control, True, **({"type": "heard", "count": 0} if resumed else {"type": "ping"}))
+    hear(control, True)
+    control.sendall(bytes(12))  # a length that fails its checksum
+    assert control.recv(1) == b""
+    say(control := dial(daemon), **again)
+    assert hear(control)["type"] == "welcome"
+
+
 def test_a_version_3_party_describes_its_planes_so():
     Plane, common = kvxferd.Plane, {"kv_heads": 2, "dtype": "int8", "window": 9}
     k, v = (Plane.per_token(name, head_dim=4, **common) for name in "kv")

@@ -6,6 +6,7 @@ import time
 
 import pytest
 import sysv_ipc
+from support.credentials import guarded, new_files
 from support.devices import Cpu
 from support.kv import SOURCE, TARGET, TOKENS
 from support.staged import HALF, TINY_RING
@@ -164,6 +165,44 @@ def test_parts_of_staged_and_mapped_ranks_survive_many_breaks(nodes, proxy_to, s
     succeed(decode.fetch("r", proxy), *outs)
     decode.assert_holds(WHOLE)
     assert resumed() >= 1
+
+
+@pytest.mark.parametrize(
+    ("stream", "offset", "seconds"),
+    [("to_source", 1, 0), ("to_source", 100, 0), ("from_source", 60, 0), ("from_source", 6, 0.5)],
+    ids=["a length", "the token in hello", "the token in welcome", "several tries"],
+)
+def test_a_damaged_try_to_resume_is_repeated(cluster, proxy_to, stream, offset, seconds):
+    near, _, prefill, decode = cluster.pair(transport="tcp", heartbeat_timeout_seconds=8)
+    proxy = proxy_to(near)
+    out, into, step = start_halfway(prefill, decode, proxy)
+    time.sleep(1)  # for the last `heard`, which would take the damage
+    proxy.flip(offset, stream, always=seconds > 0)
+    proxy.cut()
+    if seconds:
+        time.sleep(seconds)
+        proxy.flip(-1)
+    step.__exit__(None, None, None)
+    succeed(into, out)
+
+
+@pytest.mark.parametrize("method", ["none", "secret", "tls"])
+def test_a_first_connection_that_breaks_is_dialled_again(cluster, proxy_to, method):
+    files = {} if method == "none" else new_files(method)
+    near, far = (guarded(cluster, files, transport="tcp") for _ in range(2))
+    prefill, decode, proxy = cluster.worker(near), cluster.worker(far), proxy_to(near)
+    cut = lose(proxy, "to_source")
+    out, into = prefill.offer("r"), decode.fetch("r", proxy)
+    eventually(lambda: proxy.connections)
+    cut()
+    succeed(into, out)
+
+
+def test_a_source_that_is_down_behind_a_proxy_is_no_failure_to_authenticate(cluster, proxy_to):
+    files = new_files("tls")
+    near, far = (guarded(cluster, files) for _ in range(2))
+    near.kill()
+    fail("unreachable", cluster.worker(far).fetch("r", proxy_to(near)))
 
 
 def test_a_restarted_source_is_told_from_the_old_one(cluster, proxy_to):

@@ -63,9 +63,10 @@ def link_to(daemon, version):
             yield control, lane
 
 
-def want(control, nodes, **layout):
+def want(control, nodes, checked=False, **layout):
     party = {**PARTY, "model": nodes.model, "layout": {**PARTY["layout"], **layout}}
-    say(control, type="want", transfer=7, request="r", party=party, have=0, tokens=3, tag=None)
+    call = {"transfer": 7, "request": "r", "have": 0, "tokens": 3, "tag": None}
+    say(control, checked, type="want", party=party, **call)
 
 
 def test_an_impossible_layout_ends_only_its_link(nodes, engines):
@@ -74,8 +75,8 @@ def test_an_impossible_layout_ends_only_its_link(nodes, engines):
     transfers = decode.fetch("r", prefill) + prefill.send("r", tables, slot=0)
     for layout in HOSTILE:
         with link_to(nodes.near, 3) as (control, _):
-            want(control, nodes, **layout)
-            answer = hear(control)
+            want(control, nodes, True, **layout)
+            answer = hear(control, True)
             assert (answer["type"], answer["failure"]["reason"]) == ("goodbye", "protocol"), layout
             assert read(control, 1) == b""
     prefill.compute("r", tables)

@@ -36,10 +36,10 @@ class Pacer:
             raise RuntimeError("no transfer can start while the stream is being captured")
         return mark
 
-    def borrow(self, fd: int, size: int) -> int:
-        """Lets the mover use the daemon's commons. Returns the number of that loan."""
-        assert self.mover is not None
-        return self.mover.borrow(_native.Ring(fd, size, _native.RingUse.COMMONS))
+    def borrow(self, fd: int, size: int) -> int | None:
+        """Lets the mover use the daemon's commons. Returns the loan's number, if it still runs."""
+        mover = self.mover
+        return mover.borrow(_native.Ring(fd, size, _native.RingUse.COMMONS)) if mover else None
 
     def close(self) -> None:
         atexit.unregister(self._stop)

@@ -30,6 +30,8 @@ class Session:
         self.has_prefix_pool = False
         self.closed = False
         self._mapping: futures.Future[None] | None = None
+        self._daemon = 0  # counts those that it has lost
+        self._borrowing: threading.Thread | None = None
         self._connection = Connection(path, self.lock)
         self.signals = Signals(self._connection)
         self.lookups = Lookups(self.lock, self._connection)
@@ -102,9 +104,10 @@ class Session:
         elif isinstance(message, messages.Found):
             self.lookups.answer(message.number, message.blocks)
         elif isinstance(message, messages.Mapped):
-            if message.commons_bytes is not None:
-                self._borrow(self._connection.take_fd(), message.commons_bytes)
-            self._answer_map(None)
+            if message.commons_bytes is None:
+                self._answer_map(None)
+            else:
+                self._start_borrowing(message.commons_bytes)
         elif isinstance(message, messages.Refused):
             self._answer_map(refusal(message))
         else:
@@ -114,6 +117,7 @@ class Session:
         self.ledger.abort_all(Failure(Reason.DAEMON_LOST, detail))
 
     def on_lost(self, detail: str) -> None:
+        self._daemon += 1
         self.signals.lost()
         self.lookups.lost()
         self.ledger.release_all(Failure(Reason.DAEMON_LOST, f"the daemon is gone: {detail}"))
@@ -136,14 +140,29 @@ class Session:
         self._connection.post(call, [cache._fd, pacer.pulse_fd])
         self.signals.mapped(pacer)
 
-    def _borrow(self, fd: int, size: int) -> None:
+    def _start_borrowing(self, size: int) -> None:
+        """Pinning is slow and may wait for the device, so a thread does it, without the lock."""
         assert self.pacer is not None
+        loan = (self._borrowing, self._daemon, self.pacer, self._connection.take_fd(), size)
+        self._borrowing = threading.Thread(target=self._borrow, args=loan, daemon=True)
+        self._borrowing.start()
+
+    def _borrow(
+        self, earlier: threading.Thread | None, daemon: int, pacer: Pacer, fd: int, size: int
+    ) -> None:
+        if earlier is not None:
+            earlier.join()  # the mover keeps the last commons that it is given
+        loan = None
         try:
-            self._connection.post(messages.Borrow(self.pacer.borrow(fd, size)))
-        except (OSError, RuntimeError) as error:
+            loan = pacer.borrow(fd, size)
+        except (OSError, RuntimeError, ValueError) as error:
             log.warning("this rank goes without the daemon's shared staging memory: %s", error)
-        finally:
-            os.close(fd)
+        os.close(fd)
+        with self.lock:
+            if daemon == self._daemon:
+                if loan is not None:
+                    self._connection.post(messages.Borrow(loan))
+                self._answer_map(None)
 
     def _answer_map(self, error: Exception | None) -> None:
         mapping, self._mapping = self._mapping, None

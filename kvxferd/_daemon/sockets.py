@@ -152,6 +152,10 @@ async def dial_tcp(address: Address) -> socket.socket:
     return await dial(found[-1][0], found[-1][4])
 
 
+def reset_on_close(sock: socket.socket, wanted: bool) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", wanted, 0))
+
+
 def tune_send_lane(sock: socket.socket, patience_seconds: float) -> None:
     """Keeps little unsent in the kernel, so that a new transfer gets its turn soon. Unless
     the patience is 0, bytes that are not acknowledged within it break the connection."""

@@ -1,4 +1,4 @@
-"""The link that a receiving daemon dials: it chooses the transport and opens the lanes."""
+"""The link that a receiving daemon dials: it resumes it, and maps the pools that it lends."""
 
 import asyncio
 import contextlib
@@ -14,26 +14,15 @@ from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.receive_table import ReceiveTable
 from kvxferd._core.transcript import Transcript
-from kvxferd._daemon import logs, sockets
-from kvxferd._daemon.auth.dialler import Dialler
-from kvxferd._daemon.auth.handshake import AuthenticationError
+from kvxferd._daemon import logs
 from kvxferd._daemon.auth.peer_socket import tls_of
-from kvxferd._daemon.channel import Channel
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.peer_link import PeerLink
 from kvxferd._daemon.resident import populate
+from kvxferd._daemon.source_dial import Connections, DialError, SourceDial
 
-_DIAL_SECONDS_MAX = 10.0
-_PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.2  # between two tries to resume
 # A link ends when so many connections in a row have broken early, and brought no new KV.
 _FRUITLESS_MAX, _EARLY_HEARTBEATS = 8, 3
-_FIRST_TRIES = 3
-
-
-class _DialError(Exception):
-    def __init__(self, failure: Failure, final: bool = False) -> None:
-        self.failure = failure
-        self.final = final  # another try would end alike
 
 
 class SourceLink(PeerLink):
@@ -46,9 +35,8 @@ class SourceLink(PeerLink):
     ) -> None:
         super().__init__(node, str(address))
         self._table = table
-        self._address = address
         self._forget = forget
-        self._dialler = Dialler(node.credentials)
+        self._dial = SourceDial(node, address)
         # What waits for the link to be established.
         self._early_messages: list[messages.Message] = []
         self._early_streams = weakref.WeakValueDictionary[int, _native.Inbound]()
@@ -57,7 +45,7 @@ class SourceLink(PeerLink):
         self._connected_at = 0.0
         self._fruitless = 0
         self._old_control: socket.socket | None = None
-        self._dialling = asyncio.create_task(self._dial_in_time())
+        self._dialling = asyncio.create_task(self._connect())
 
     def listen(self, id: int, stream: _native.Inbound) -> None:
         if self._native is None:
@@ -75,84 +63,50 @@ class SourceLink(PeerLink):
         else:
             super().tell(message)
 
-    async def _dial_in_time(self) -> None:
-        seconds = min(self._node.patience.stall_seconds, _DIAL_SECONDS_MAX)
+    async def _connect(self) -> None:
         try:
-            await asyncio.wait_for(self._dial_with_retries(), seconds)
-        except asyncio.TimeoutError:
-            self.break_off(Failure(Reason.UNREACHABLE, f"no answer in {seconds:g} s"))
-        except (OSError, UnicodeError) as error:
-            self.break_off(Failure(Reason.UNREACHABLE, _explained(error)))
-        except AuthenticationError as error:
-            self.break_off(Failure(Reason.PROTOCOL, str(error)))
-        except _DialError as error:
+            connections = await self._dial.first(self._early_messages)
+        except DialError as error:
             self.break_off(error.failure)
-
-    async def _dial_with_retries(self) -> None:
-        """A connection may also break, or be damaged, before there is a link to resume."""
-        for _ in range(_FIRST_TRIES - 1):
-            try:
-                await self._dial()
-                return
-            except ConnectionResetError:
-                pass
-            except _DialError as error:
-                if error.final:
-                    raise
-        await self._dial()
-
-    async def _dial(self) -> None:
-        config = self._node.config
-        with contextlib.ExitStack() as unused:
-            first = await self._dialler.dial_first(self._address)
-            channel, welcome = await self._greet(first, unused)
-            transport, where = "tcp", channel.wire.socket.getpeername()
-            why = f"this daemon's transport is {config.transport}"
-            if config.transport != "tcp":
-                try:
-                    channel, welcome, where = await self._move_to_local(channel, welcome, unused)
-                    transport, why = "shm", "it is on this host"
-                except _DialError as error:
-                    why = error.failure.detail
-            if transport == "tcp" and (config.transport == "shm" or not welcome.carries):
-                whose = "this daemon" if config.transport == "shm" else "the source"
-                detail = f"transport is shm on {whose}, but {why}"
-                failure = Failure(Reason.MISMATCH, detail)
-                for message in (*self._early_messages, messages.Goodbye(failure)):
-                    channel.send(message)  # so that the senders hear of it too
-                raise _DialError(failure, final=True)
-            lanes = await self._dial_lanes(channel, where, unused)
-            self._token, self._where = welcome.token, (channel.wire.socket.family, where)
-            native = self._establish(channel, transport, welcome.checksums)
-            unused.pop_all()
-        logs.info("connected to a source", peer=self.peer, transport=transport, because=why)
+            return
+        transport, welcome = self._dial.transport, connections.welcome
+        logs.info(
+            "connected to a source", peer=self.peer, transport=transport, because=self._dial.why
+        )
+        self._token = welcome.token
+        native = self._establish(connections.channel, transport, welcome.checksums)
         for stream in self._early_streams.values():
             stream.listen(native)
-        self._join(lanes)
+        self._join(connections)
         for message in self._early_messages:
             self.tell(message)
         self._early_messages.clear()
 
-    async def _dial_lanes(
-        self, channel: Channel, where: object, unused: contextlib.ExitStack
-    ) -> list[socket.socket]:
-        family = channel.wire.socket.family
-        lanes = [
-            unused.enter_context(await self._dialler.dial(family, where))
-            for _ in range(self._node.config.connections_per_peer)
-        ]
-        if channel.closed:
-            raise _DialError(Failure(Reason.PEER_LOST, "the connection was closed"))
-        return lanes
+    async def _reconnect(self) -> None:
+        assert self._transcript is not None
+        try:
+            connections = await self._dial.again(self._token)
+        except DialError as error:
+            self.break_off(error.failure)
+            return
+        self._use(connections.channel)
+        connections.channel.send(self._transcript.report())
+        self._join(connections)
 
-    def _join(self, lanes: list[socket.socket]) -> None:
+    def _join(self, connections: Connections) -> None:
         assert self._native is not None
         self._connected_at = time.monotonic()
-        with contextlib.ExitStack() as stack:
-            for lane in list(map(stack.enter_context, lanes)):
+        try:
+            for lane in connections.lanes:
                 with contextlib.suppress(OSError):  # the native lane finds it broken
                     lane.send(messages.encode(messages.Join(self._token)), socket.MSG_NOSIGNAL)
                 self._native.add_receive_lane(self._node.workers, lane.fileno(), tls_of(lane))
+        except OSError as error:  # out of descriptors
+            self.break_off(Failure(Reason.PEER_LOST, str(error)))
+        for lane in connections.lanes:
+            lane.close()
+        if connections.channel.closed:  # between the dial's end and now
+            self._broken(Failure(Reason.PEER_LOST, "the connection was closed"))
 
     def _on_broken(self, failure: Failure) -> None:
         assert self._native is not None
@@ -168,44 +122,10 @@ class SourceLink(PeerLink):
         logs.debug("resuming a link", peer=self.peer, detail=failure.detail)
         self._let_go_of_old_control()
         # It stays open for now: the source would take its end for the end of this daemon.
-        self._old_control = self._channel.set_aside()
+        if not self._channel.closed:
+            self._old_control = self._channel.set_aside()
         self._interrupt(failure, self._node.heartbeat_seconds)
-        self._dialling = asyncio.create_task(self._keep_redialling(failure))
-
-    async def _keep_redialling(self, cause: Failure) -> None:
-        """Until the link is given up, which cancels this."""
-        pause = _PAUSE_SECONDS_MIN
-        while True:
-            try:
-                await self._redial()
-                return
-            except ConnectionRefusedError:
-                self.break_off(Failure(Reason.PEER_LOST, f"it is gone: {cause.detail}"))
-                return
-            except _DialError as error:
-                if error.final:
-                    self.break_off(Failure(Reason.PEER_LOST, error.failure.detail))
-                    return
-            except (OSError, AuthenticationError):
-                pass
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _PAUSE_SECONDS_MAX)
-
-    async def _redial(self) -> None:
-        assert self._transcript is not None
-        with contextlib.ExitStack() as unused:
-            first = await self._dialler.dial(*self._where)
-            channel, welcome = await self._greet(first, unused, self._token)
-            if welcome.token != self._token:
-                raise _DialError(Failure(Reason.PEER_LOST, "the source has restarted"), final=True)
-            lanes = await self._dial_lanes(channel, self._where[1], unused)
-            unused.pop_all()
-        self._use(channel)
-        channel.send(self._transcript.report())
-        try:
-            self._join(lanes)
-        except OSError as error:  # out of descriptors
-            raise _DialError(Failure(Reason.PEER_LOST, str(error)), final=True) from None
+        self._dialling = asyncio.create_task(self._reconnect())
 
     def _resume(self, transcript: Transcript, unheard: list[messages.Message]) -> None:
         assert self._native is not None
@@ -224,58 +144,6 @@ class SourceLink(PeerLink):
         if self._old_control is not None:
             self._old_control.close()
             self._old_control = None
-
-    async def _move_to_local(
-        self, remote: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
-    ) -> tuple[Channel, messages.Welcome, str]:
-        """The socket's name is random and abstract, so reaching it proves that we share a host."""
-        if welcome.local_socket is None:
-            raise _DialError(Failure(Reason.MISMATCH, "the source's transport is tcp"))
-        where = f"\0{sockets.LOCAL_PREFIX}{welcome.local_socket}"
-        try:
-            sock = await self._dialler.dial(socket.AF_UNIX, where)
-        except AuthenticationError as error:
-            raise _DialError(Failure(Reason.PROTOCOL, f"on its local socket, {error}")) from None
-        except OSError:
-            detail = "the source is on another host or in another network namespace"
-            raise _DialError(Failure(Reason.MISMATCH, detail)) from None
-        channel, local = await self._greet(sock, unused)
-        # Anyone on this host can bind that name, but only the source knows how its tokens start.
-        incarnation = welcome.token[: messages.INCARNATION_CHARS]
-        if welcome.version >= 3 and not local.token.startswith(incarnation):
-            channel.close()
-            raise _DialError(Failure(Reason.MISMATCH, "its local socket is another program's"))
-        remote.close()
-        return channel, local, where
-
-    async def _greet(
-        self, sock: socket.socket, unused: contextlib.ExitStack, resume: str | None = None
-    ) -> tuple[Channel, messages.Welcome]:
-        reply: asyncio.Future[messages.Message | Failure] = asyncio.Future()
-
-        def answer(outcome: messages.Message | Failure) -> None:
-            if reply.done() or not isinstance(outcome, messages.Welcome):
-                channel.close()
-            if not reply.done():
-                reply.set_result(outcome)
-
-        channel = Channel(sock, messages.FROM_SENDER, answer, answer)
-        unused.callback(channel.close)
-        hello = messages.Hello(messages.PEER_VERSIONS, self._node.config.checksums, resume=resume)
-        channel.send(messages.sealed(hello))
-        match await reply:
-            case messages.Welcome() as welcome if messages.is_damaged(welcome):
-                raise _DialError(Failure(Reason.CHECKSUM, "its greeting was damaged on its way"))
-            case messages.Welcome() as welcome if welcome.version in messages.PEER_VERSIONS:
-                channel.version = welcome.version
-                if welcome.version >= 3:
-                    channel.wire.add_checksums()
-                return channel, welcome
-            case messages.Refused(detail):
-                raise _DialError(Failure(Reason.PROTOCOL, detail), final=True)
-            case Failure(reason, detail):
-                raise _DialError(Failure(reason, f"{detail}; is that a kvxferd's `listen` port?"))
-        raise _DialError(Failure(Reason.PROTOCOL, "it did not answer as a kvxferd daemon does"))
 
     def _on_message(self, message: messages.Message) -> None:
         assert self._native is not None
@@ -304,6 +172,7 @@ class SourceLink(PeerLink):
         self._channel.send(messages.Shared(id))
 
     def _on_lost(self, failure: Failure) -> None:
+        self._dial.abandon()
         for task in (self._dialling, *self._populating.values()):
             if task is not asyncio.current_task():
                 task.cancel()
@@ -313,9 +182,3 @@ class SourceLink(PeerLink):
 
     def _is_needed(self) -> bool:
         return self._table.depends_on(self.id)
-
-
-def _explained(error: Exception) -> str:
-    if isinstance(error, ConnectionRefusedError):
-        return "the connection was refused; is `kvxferd serve` running there?"
-    return str(error)

@@ -308,13 +308,26 @@ bool Outbound::next_to_fetch(Selection& kv, const Capacity& capacity, int64_t no
                              Wakeups& wakeups) {
   if (!resident_) return false;
   if (!refetch_.empty()) {
-    kv = std::move(refetch_.front());
-    refetch_.pop_front();
+    choose_again(kv, capacity);
   } else if (!parked_) {
     choose(kv, capacity, now, wakeups);
     fetching_bytes_ += kv.bytes;
   }
   return wants_slot_ = has_work();
+}
+
+// The new slot may be smaller than the one that these bytes had.
+void Outbound::choose_again(Selection& kv, const Capacity& capacity) {
+  for (; !refetch_.empty() && kv.pieces.size() < kPiecesMax; refetch_.pop_front()) {
+    Piece& left = refetch_.front();
+    const Site& site = resident_->pool->sites(left.layer)[left.strand];
+    const uint32_t bytes = plan_.courses(left.layer)[left.strand].locate(
+        site, tables_[site.group], left.offset, left.bytes, capacity, kv);
+    if (bytes > 0) kv.pieces.push_back({left.layer, left.strand, bytes, left.offset});
+    left.offset += bytes;
+    left.bytes -= bytes;
+    if (left.bytes > 0) return;
+  }
 }
 
 bool Outbound::take_fetched(std::shared_ptr<Fetch> fetch, int64_t now, Wakeups& wakeups) {
@@ -330,7 +343,7 @@ bool Outbound::claim_fetched(Draft& draft, int64_t now, Wakeups& wakeups) {
     auto fetch = std::move(fetched_.front());
     fetched_.pop_front();
     if (!fetch->slot) {
-      refetch_.push_back(std::move(fetch->kv));
+      refetch_.insert(refetch_.end(), fetch->kv.pieces.begin(), fetch->kv.pieces.end());
       proceed(now, wakeups);
       gathers.release(*fetch, now, wakeups);
       continue;

@@ -118,6 +118,7 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   void queue_at_outlet(int64_t now, Wakeups& wakeups);
   void choose(Selection& kv, const Capacity& capacity, int64_t now, Wakeups& wakeups);
   bool choose_layer(uint32_t layer, Selection& kv, const Capacity& capacity);
+  void choose_again(Selection& kv, const Capacity& capacity);
   bool claim_fetched(Draft& draft, int64_t now, Wakeups& wakeups);
 
   const std::shared_ptr<Hub> hub_;
@@ -147,7 +148,7 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   // Staged only. Both are short, and lists cost a mapped stream no memory.
   bool wants_slot_ = false;
   std::list<std::shared_ptr<Fetch>> fetched_;
-  std::list<Selection> refetch_;
+  std::list<Piece> refetch_;  // whose slots were taken back
 };
 
 }  // namespace kvxferd

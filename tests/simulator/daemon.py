@@ -1,6 +1,5 @@
 """The production daemon, put together without its listeners, files and metrics."""
 
-import os
 import secrets
 import socket
 import time
@@ -9,7 +8,7 @@ from functools import partial
 from kvxferd import _native
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._daemon import logs, node, server, sockets, source_link
+from kvxferd._daemon import channel, logs, node, server, sockets
 from kvxferd._daemon.calls import Calls
 from kvxferd._daemon.prefix_pool import PrefixPool
 from kvxferd._daemon.resident import Resident
@@ -41,8 +40,7 @@ def redirect(kernel):
     """For the rest of this process."""
     _threads.use_kernel(kernel)
     node.Metrics = node.OwnQueues = _Nothing()
-    source_link.os = _Module(os, dup=kernel.dup)
-    source_link.socket = _Module(socket, socket=partial(Socket, kernel))
+    channel.socket = _Module(socket, socket=partial(Socket, kernel))
 
 
 def redirect_to(world):
@@ -81,7 +79,7 @@ class Daemon:
     def attach(self, memory, steps, tell):
         """What `Attachment` does for a mapped rank."""
         party, inner = memory.party, self._inner
-        resident = Resident(self._node, party, memory.pool, memory.pulse, None, memory.fds, tell)
+        resident = Resident(self._node, party, 0, memory.pool, memory.pulse, None, memory.fds, tell)
         calls = Calls(resident, steps, SignalSource(), inner._sends, inner._receives, inner._pool)
         self._roster.admit(calls)
         inner._sends.table.attach(party)

@@ -10,8 +10,6 @@ import socket
 from simulator import _threads
 from simulator.process import DataThread
 
-_real_dup = os.dup
-
 
 class Bell:
     """An eventfd or a timerfd."""
@@ -58,12 +56,6 @@ class Kernel:
             self.close(fd)
 
     # For system_calls.cpp. An error is a negative errno.
-
-    def dup(self, fd):
-        if fd < _threads.FIRST_FD:
-            return _real_dup(fd)
-        self.files[fd].references += 1
-        return self.open(self.files[fd])
 
     def close(self, fd):
         if file := self.files.pop(fd, None):
@@ -132,6 +124,10 @@ class Socket:
     def close(self):
         self._kernel.close(self._fd)
 
+    def detach(self):
+        fd, self._fd = self._fd, -1
+        return fd
+
     def shutdown(self, how):
         self._end.finish()
 
@@ -154,7 +150,7 @@ class Socket:
     def sendmsg(self, buffers, rights, flags):
         sent = self.send(buffers[0])
         for _, _, fds in rights:  # they come early, which a Wire cannot tell
-            self._end.peer.take_fds(map(_real_dup, fds))
+            self._end.peer.take_fds(map(os.dup, fds))
         return sent
 
     def recvmsg(self, size, space, flags):

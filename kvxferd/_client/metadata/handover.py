@@ -38,8 +38,10 @@ class Handover:
             if tables is not None and tokens and tables.has(slot, with_state):
                 entry = tables.take(reading, slot, tokens, with_state)
                 claims.append(_Claim(send, send._tables, tokens, tables.room(tokens), entry))
-            elif not self._will_cover(send, tokens):
-                send._check_covers(tokens)
+            else:
+                check_covers(
+                    self._expected(send), send._cache, tokens, send._tokens, f" of {send.id!r}"
+                )
         if not reading.on_device:
             for send, added in [(claim.send, _lacking(claim)) for claim in claims]:
                 send._append(added)
@@ -52,11 +54,17 @@ class Handover:
         """Without the lock."""
         self._readback.close()
 
-    def _will_cover(self, send: Send, tokens: int) -> bool:
-        claim = self._awaited.get(send)
-        if claim is None or claim.attempt is not send._tables or _needs_state(send, tokens):
-            return False
-        return tokens <= claim.room
+    def _expected(self, send: Send) -> list[list[int]]:
+        """Its tables, as long as they will be when the device has given up what it still has."""
+        claim, layout = self._awaited.get(send), send._cache.layout
+        if claim is None or claim.attempt is not send._tables:
+            return send._tables
+        main = main_group(layout)
+        blocks = 0 if main.state else claim.room // main.block_size
+        return [
+            table + [0] * (blocks - len(table)) if group == main else table
+            for group, table in zip(groups_of(layout), send._tables, strict=True)
+        ]
 
     def _deliver(self, claims: list[_Claim], fillings: Fillings, failure: Failure | None) -> None:
         for claim in claims:
@@ -96,11 +104,13 @@ def _lacking(claim: _Claim) -> list[list[int]]:
     added = []
     for group, known, count in zip(groups, send._tables, send._cache._block_counts, strict=True):
         field, table = given.get(group, ("", []))
+        first = group.entries(0, send._tokens).start  # an engine may have freed those before it
+        table = [0] * len(table[:first]) + table[first:]
         try:
             checks.block_table(table, count)
         except ValueError as error:
             raise ValueError(f"{field}: {error}") from None
-        compared = range(group.entries(0, send._tokens).start, min(len(known), len(table)))
+        compared = range(first, min(len(known), len(table)))
         if table[compared.start : compared.stop] != known[compared.start : compared.stop]:
             at = next(at for at in compared if table[at] != known[at])
             raise ValueError(

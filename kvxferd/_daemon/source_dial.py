@@ -1,0 +1,197 @@
+"""Opens the connections of a link to one source: chooses the transport, greets, dials the lanes."""
+
+import asyncio
+import contextlib
+import socket
+from typing import Any, NamedTuple
+
+from kvxferd._core import messages
+from kvxferd._core.address import Address
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._daemon import sockets
+from kvxferd._daemon.auth.dialler import Dialler
+from kvxferd._daemon.auth.handshake import AuthenticationError
+from kvxferd._daemon.channel import Channel
+from kvxferd._daemon.node import Node
+
+_DIAL_SECONDS_MAX = 10.0
+_FIRST_TRIES = 3
+_PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.2  # between two tries
+_STEP_SECONDS = 1.0  # for a step of a try to resume, at first; each that runs out doubles it
+
+
+class DialError(Exception):
+    def __init__(self, reason: Reason, detail: str, final: bool = False) -> None:
+        self.failure = Failure(reason, detail)
+        self.final = final  # another try would end alike
+
+
+class Connections(NamedTuple):
+    """The lanes have yet to join."""
+
+    channel: Channel
+    welcome: messages.Welcome
+    lanes: list[socket.socket]
+
+
+class SourceDial:
+    """Both ways to dial raise only DialError."""
+
+    def __init__(self, node: Node, address: Address) -> None:
+        self.transport = "tcp"
+        self.why = f"this daemon's transport is {node.config.transport}"
+        self._node = node
+        self._address = address
+        self._dialler = Dialler(node.credentials)
+        self._abandoned = False
+
+    def abandon(self) -> None:
+        """Call beside cancelling a dial: before Python 3.12, `wait_for` may swallow that."""
+        self._abandoned = True
+
+    async def first(self, wants: list[messages.Message]) -> Connections:
+        """If no transport suits both ends, the source is told of `wants`, and that they fail."""
+        seconds = min(self._node.patience.stall_seconds, _DIAL_SECONDS_MAX)
+        try:
+            return await asyncio.wait_for(self._try_first_again(wants), seconds)
+        except asyncio.TimeoutError:
+            raise DialError(Reason.UNREACHABLE, f"no answer in {seconds:g} s") from None
+        except ConnectionRefusedError:
+            detail = "the connection was refused; is `kvxferd serve` running there?"
+            raise DialError(Reason.UNREACHABLE, detail) from None
+        except (OSError, UnicodeError) as error:
+            raise DialError(Reason.UNREACHABLE, str(error)) from None
+        except AuthenticationError as error:
+            raise DialError(Reason.PROTOCOL, str(error)) from None
+
+    async def again(self, token: str) -> Connections:
+        """Tries until the source is known to be gone, or the caller cancels it."""
+        pause, seconds = _PAUSE_SECONDS_MIN, min(self._node.heartbeat_seconds / 3, _STEP_SECONDS)
+        while not self._abandoned:
+            try:
+                return await self._try_to_resume(token, seconds)
+            except asyncio.TimeoutError:
+                seconds *= 2
+            except ConnectionRefusedError:
+                raise DialError(Reason.PEER_LOST, "it is gone") from None
+            except DialError as error:
+                if error.final:
+                    raise DialError(Reason.PEER_LOST, error.failure.detail) from None
+            except (OSError, AuthenticationError):
+                pass
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _PAUSE_SECONDS_MAX)
+        raise DialError(Reason.PEER_LOST, "the link has ended")
+
+    async def _try_first_again(self, wants: list[messages.Message]) -> Connections:
+        """A connection may also break, or be damaged, before there is a link to resume."""
+        for _ in range(_FIRST_TRIES - 1):
+            try:
+                return await self._try_first(wants)
+            except (ConnectionResetError, BrokenPipeError):
+                pass
+            except DialError as error:
+                if error.final:
+                    raise
+            await asyncio.sleep(_PAUSE_SECONDS_MIN)
+        return await self._try_first(wants)
+
+    async def _try_first(self, wants: list[messages.Message]) -> Connections:
+        config, self.transport = self._node.config, "tcp"
+        with contextlib.ExitStack() as unused:
+            first = await self._dialler.dial_first(self._address)
+            channel, welcome = await self._greet(first, unused)
+            self._where: tuple[int, Any] = first.family, first.getpeername()
+            if config.transport != "tcp":
+                try:
+                    channel, welcome = await self._move_to_local(channel, welcome, unused)
+                    self.transport, self.why = "shm", "it is on this host"
+                except DialError as error:
+                    self.why = error.failure.detail
+            if self.transport == "tcp" and (config.transport == "shm" or not welcome.carries):
+                whose = "this daemon" if config.transport == "shm" else "the source"
+                detail = f"transport is shm on {whose}, but {self.why}"
+                for message in (*wants, messages.Goodbye(Failure(Reason.MISMATCH, detail))):
+                    channel.send(message)
+                raise DialError(Reason.MISMATCH, detail, final=True)
+            lanes = await self._dial_lanes(channel, unused)
+            unused.pop_all()
+        return Connections(channel, welcome, lanes)
+
+    async def _try_to_resume(self, token: str, seconds: float) -> Connections:
+        """Each step may take that long: damage to a length leaves a greeting unanswered."""
+        with contextlib.ExitStack() as unused:
+            first = await asyncio.wait_for(self._dialler.dial(*self._where), seconds)
+            # The source would take the close of a failed try for the end of this daemon.
+            sockets.reset_on_close(unused.enter_context(first), True)
+            channel, welcome = await asyncio.wait_for(self._greet(first, unused, token), seconds)
+            if welcome.token != token:
+                raise DialError(Reason.PEER_LOST, "the source has restarted", final=True)
+            lanes = await self._dial_lanes(channel, unused, seconds)
+            sockets.reset_on_close(first, False)
+            unused.pop_all()
+        return Connections(channel, welcome, lanes)
+
+    async def _dial_lanes(
+        self, channel: Channel, unused: contextlib.ExitStack, seconds: float | None = None
+    ) -> list[socket.socket]:
+        lanes = [
+            unused.enter_context(await asyncio.wait_for(self._dialler.dial(*self._where), seconds))
+            for _ in range(self._node.config.connections_per_peer)
+        ]
+        if channel.closed or self._abandoned:
+            raise DialError(Reason.PEER_LOST, "the connection was closed")
+        return lanes
+
+    async def _move_to_local(
+        self, remote: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
+    ) -> tuple[Channel, messages.Welcome]:
+        """The socket's name is random and abstract, so reaching it proves that we share a host."""
+        if welcome.local_socket is None:
+            raise DialError(Reason.MISMATCH, "the source's transport is tcp")
+        where = socket.AF_UNIX, f"\0{sockets.LOCAL_PREFIX}{welcome.local_socket}"
+        try:
+            sock = await self._dialler.dial(*where)
+        except AuthenticationError as error:
+            raise DialError(Reason.PROTOCOL, f"on its local socket, {error}") from None
+        except OSError:
+            detail = "the source is on another host or in another network namespace"
+            raise DialError(Reason.MISMATCH, detail) from None
+        channel, local = await self._greet(sock, unused)
+        # Anyone on this host can bind that name, but only the source knows how its tokens start.
+        incarnation = welcome.token[: messages.INCARNATION_CHARS]
+        if welcome.version >= 3 and not local.token.startswith(incarnation):
+            channel.close()
+            raise DialError(Reason.MISMATCH, "its local socket is another program's")
+        remote.close()
+        self._where = where
+        return channel, local
+
+    async def _greet(
+        self, sock: socket.socket, unused: contextlib.ExitStack, resume: str | None = None
+    ) -> tuple[Channel, messages.Welcome]:
+        reply: asyncio.Future[messages.Message | Failure] = asyncio.Future()
+
+        def answer(outcome: messages.Message | Failure) -> None:
+            if reply.done() or not isinstance(outcome, messages.Welcome):
+                channel.close()
+            if not reply.done():
+                reply.set_result(outcome)
+
+        channel = Channel(sock, messages.FROM_SENDER, answer, answer)
+        unused.callback(channel.close)
+        hello = messages.Hello(messages.PEER_VERSIONS, self._node.config.checksums, resume=resume)
+        channel.send(messages.sealed(hello))
+        match await reply:
+            case messages.Welcome() as welcome if messages.is_damaged(welcome):
+                raise DialError(Reason.CHECKSUM, "its greeting was damaged on its way")
+            case messages.Welcome() as welcome if welcome.version in messages.PEER_VERSIONS:
+                channel.version = welcome.version
+                if welcome.version >= 3:
+                    channel.wire.add_checksums()
+                return channel, welcome
+            case messages.Refused(detail):
+                raise DialError(Reason.PROTOCOL, detail, final=True)
+            case Failure(reason, detail):
+                raise DialError(reason, f"{detail}; is that a kvxferd's `listen` port?")
+        raise DialError(Reason.PROTOCOL, "it did not answer as a kvxferd daemon does")
