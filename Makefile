@@ -3,6 +3,7 @@ PYTHON ?= python3
 ROUNDS ?= 5
 SEEDS ?= 100000
 FIRST ?= 0
+COUNT ?= 1000000
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
@@ -11,7 +12,7 @@ C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c tests/simulat
   $(wildcard tests/support/late_device/*.h tests/support/late_device/*.cpp)
 INSTALL := $(BIN)/pip install --quiet
 
-.PHONY: setup demo test test-sanitizers test-install simulate lint format bench clean
+.PHONY: setup demo test test-sanitizers test-install simulate lint format bench chaos soak clean
 
 setup: .venv/kvxferd
 
@@ -55,6 +56,12 @@ bench: .venv/kvxferd .venv/peers
 	$(BIN)/python -m benchmarks.first_token
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net --ipc sh -c \
 	  'ip link set lo up && exec $(BIN)/python -m benchmarks --rounds $(ROUNDS) $(ARGS)'
+
+chaos: .venv/kvxferd
+	PYTHONPATH=tests unshare --map-root-user $(BIN)/python -m chaos $(ARGS)
+
+soak: .venv/kvxferd
+	$(BIN)/python -m benchmarks.soak --count $(COUNT)
 
 clean:
 	rm -rf .venv build

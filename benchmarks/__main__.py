@@ -42,6 +42,7 @@ def main() -> None:
     if not options.only:
         print(f"\n{report.table(results)}\n\n{report.staging_table(results)}")
         print(f"\n{report.sizing_table(results)}")
+        print(f"\n{report.recovery_table(results)}")
         report.plot(results, options.out / "performance.png")
         print(f"\nThe figures and the plot are in {options.out}.")
 

@@ -74,6 +74,9 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
         found[name] = partial(_apart, "resharding:measure", *sizes, _REPEATS)
     for name, setting in _NIXL_TCP.items():
         found[f"reshard/NIXL/{name}"] = partial(peers.measure, setting, 256, 8 * MIB, 8 * MIB, 1)
+    for transport in ("tcp", "shm"):
+        found[f"killed/{transport}/"] = partial(_apart, "recovery:killed", transport, 2)
+    found["silent/kvxferd/"] = partial(_apart, "recovery:silent")
     found["pool/C/memcpy"] = partial(_c, limits, "memcpy", 32 * KIB, TOTAL, _REPEATS)
     for name, device in (("mapped", None), ("staged", "cpu")):
         found[f"pool/{name}/"] = partial(_apart, "prefix_pool:copy_rates", device, TOTAL, _REPEATS)
