@@ -57,6 +57,10 @@ class Kernel:
 
     # For system_calls.cpp. An error is a negative errno.
 
+    def dup(self, fd):
+        self.files[fd].references += 1
+        return self.open(self.files[fd])
+
     def close(self, fd):
         if file := self.files.pop(fd, None):
             del self._owners[fd]
