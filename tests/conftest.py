@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import sysv_ipc
 from hypothesis import settings
+from support.cases import carriage, case, case_daemons, pools, unshared  # noqa: F401
 from support.cluster import Cluster
 from support.devices import HARDWARE, device, late_device  # noqa: F401
 from support.engines import Engines

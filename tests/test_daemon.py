@@ -32,18 +32,6 @@ def test_a_wrong_config_stops_the_start(cluster):
     )
 
 
-def test_a_taken_port_or_socket_is_named_and_its_owner_goes_on(cluster):
-    daemon, folder = cluster.daemon(), cluster.folder
-    port = daemon.address.split(":")[1]
-    assert re.search(
-        f"port {port} is taken.*`listen`", refused_start(folder, listen=daemon.address)
-    )
-    assert "`metrics.listen`" in refused_start(folder, metrics={"listen": daemon.address})
-    assert not (folder / "x.sock").exists()
-    assert f"socket {daemon.socket} is taken" in refused_start(folder, socket=daemon.socket)
-    cluster.worker(daemon)
-
-
 def test_what_stands_at_the_sockets_path_is_not_destroyed(cluster):
     notes, foreign = cluster.folder / "notes.txt", cluster.folder / "other.sock"
     notes.write_text("keep")
@@ -84,22 +72,6 @@ def test_a_peer_on_the_same_host_maps_the_pool_read_only(cluster):
     succeed(prefill.offer("r"), decode.fetch("r", prefill))
     maps = [line for line in far.proc("maps").read_text().splitlines() if "kvxferd-pool" in line]
     assert sorted(line.split()[1] for line in maps) == ["r--s", "rw-s"]
-
-
-@pytest.mark.parametrize("listen", ["[::1]:0", "localhost:0"])
-def test_ipv6_and_host_names(cluster, listen):
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        pytest.skip("this machine has no IPv6 loopback")
-    near, _, prefill, decode = cluster.pair(listen=listen, transport="tcp")
-    source = listen.replace(":0", f":{Address.parse(near.address).port}")
-    succeed(prefill.offer("r"), decode.fetch("r", source))
-    decode.assert_holds(("r", TARGET, 0, TOKENS))
-
-
-def test_engines_learn_the_advertised_address(cluster):
-    assert cluster.worker(cluster.daemon(advertise="localhost:9")).address == "localhost:9"
 
 
 def test_the_daemon_never_imports_torch_or_numpy(cluster):

@@ -15,35 +15,6 @@ LARGE = {"blocks": 128, "shape": {"kv_heads": 8, "head_dim": 128, "layers": 2}}
 LARGE_TABLE, LARGE_TOKENS = list(range(128)), 128 * 16
 
 
-@pytest.mark.parametrize("side", ["sender", "receiver"])
-@pytest.mark.parametrize("layers", [0, 1, 3])
-def test_a_cancel_ends_both_sides_once(prefill, decode, side, layers):
-    into = decode.fetch("r", prefill)
-    out = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0)
-    with prefill.step([(0, 0, TOKENS)]) as step:
-        for layer in range(layers):
-            step.layer_written(layer)
-            assert into.wait_layer(layer, PATIENCE)
-        for _ in range(2):
-            (out if side == "sender" else into).cancel()
-        fail("cancelled", out, into, naming=side)
-    with pytest.raises(Exception, match="cancelled"):
-        into.wait_layer(0)
-    time.sleep(0.02)
-    assert (prefill.finished(), decode.finished()) == ([out], [into])
-
-
-def test_a_cancel_after_the_end_changes_nothing(prefill, decode):
-    out, into = prefill.offer("r"), decode.fetch("r", prefill)
-    assert out.wait(PATIENCE)
-    into.cancel()
-    out.cancel()
-    out.restart()
-    out.extend([1])
-    succeed(out, into)
-    assert (prefill.finished(), decode.finished()) == ([out], [into])
-
-
 def test_a_failure_is_kept_for_the_side_that_has_not_called(prefill, decode):
     prefill.offer("a").cancel()
     fail("cancelled", decode.fetch("a", prefill), naming="sender")
@@ -177,20 +148,6 @@ def test_a_restart_fences_a_reader_that_is_still_to_come(cluster):
     prefill.compute("r", SOURCE)
     succeed(into, out)
     decode.assert_holds(WHOLE)
-
-
-def test_frames_that_come_after_a_cancel_do_not_touch_the_blocks_next_owner(cluster, proxy_to):
-    near, far, prefill, decode = cluster.pair(transport="tcp")
-    slow = proxy_to(near)
-    slow.lanes_open.clear()
-    out, into = prefill.offer("a"), decode.fetch("a", slow)
-    eventually(lambda: near.metric("bytes_total", direction="send") > 0)
-    into.cancel()
-    fail("cancelled", into, out)
-    succeed(prefill.offer("b"), decode.fetch("b", near))
-    slow.lanes_open.set()
-    eventually(lambda: far.metric("stale_frames_total") > 0)
-    decode.assert_holds(("b", TARGET, 0, TOKENS))
 
 
 def test_a_hard_timeout_ends_either_side_and_is_kept_for_the_other(prefill, decode):

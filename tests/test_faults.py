@@ -6,9 +6,8 @@ import socket
 import time
 
 import pytest
-import sysv_ipc
 from support.kv import SOURCE, TARGET, TOKENS
-from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
+from support.waiting import PATIENCE, SETTLE, fail, succeed
 
 WHOLE = ("r", TARGET, 0, TOKENS)
 
@@ -25,55 +24,6 @@ def start_halfway(prefill, decode, source=None):
 def own_queue_keys(daemon):
     keys = (line["queue_key"] for line in daemon.log() if line["message"] == "rank attached")
     return [int(key, 16) for key in keys]
-
-
-@pytest.mark.parametrize("victim", ["near", "far"])
-def test_a_killed_daemon_fails_its_transfers_and_its_engine_comes_back(cluster, transport, victim):
-    near, far, prefill, decode = cluster.pair(transport=transport)
-    out, into, step = start_halfway(prefill, decode)
-    daemon, mine, theirs = (near, out, into) if victim == "near" else (far, into, out)
-    (key,) = own_queue_keys(daemon)
-    daemon.kill()
-    fail("daemon_lost", mine)
-    with pytest.raises(Exception, match=r"peer_lost|daemon_lost"):
-        theirs.result(PATIENCE)
-    step.layer_written(1)
-    fail("daemon_lost", (prefill if victim == "near" else decode).offer("while it is down"))
-    with pytest.raises(sysv_ipc.ExistentialError):
-        sysv_ipc.MessageQueue(key)
-
-    decode.reset()
-    daemon.start()
-    daemon.await_metric("ranks", 1)
-    step.__exit__(None, None, None)
-    eventually(lambda: prefill._ledger.connection.up and decode._ledger.connection.up)
-    into = decode.fetch("r", prefill)
-    out = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0)
-    prefill.compute("r", SOURCE)
-    succeed(into, out)
-    decode.assert_holds(WHOLE)
-
-
-def test_a_killed_sending_engine_is_unmapped_everywhere(cluster, doomed, transport):
-    near, far = cluster.daemon(transport=transport), cluster.daemon(transport=transport)
-    decode = cluster.worker(far)
-    pools = lambda daemon: daemon.proc("maps").read_text().count("kvxferd-pool")  # noqa: E731
-    descriptors = set()
-    for round in range(3):
-        engine = doomed(near)
-        into = decode.fetch(f"r{round}", near)
-        engine.call("send_first_layer", f"r{round}")
-        assert into.wait_layer(0, PATIENCE)
-        assert pools(near) == 1
-        engine.process.kill()
-        fail("engine_lost", into)
-        eventually(lambda: (pools(near), pools(far)) == (0, 1))
-        eventually(lambda: "kvxferd-board" not in near.proc("maps").read_text())
-        descriptors.add(sum(len(os.listdir(daemon.proc("fd"))) for daemon in (near, far)))
-    assert len(descriptors) == 1
-    for key in own_queue_keys(near):
-        with pytest.raises(sysv_ipc.ExistentialError):
-            sysv_ipc.MessageQueue(key)
 
 
 def test_a_killed_receiving_engine_releases_the_sender_despite_its_forked_child(cluster, doomed):

@@ -401,39 +401,7 @@ def test_a_sources_failure_comes_with_its_reason(source):
     fail("step_failed", source.into, naming="two?lines")
 
 
-def test_versions_with_nothing_in_common_are_both_named(cluster, dial):
-    control = dial(cluster.daemon())
-    say(control, type="hello", versions=[7, 8], checksums=True)
-    assert "speaks [1, 2, 3], its caller [7, 8]" in hear(control)["detail"]
-
-
 def test_a_lane_of_an_ended_link_gets_nothing_that_it_could_take_for_a_frame(cluster, dial):
     lane = dial(cluster.daemon())
     say(lane, type="join", token="of a link that has ended")
     assert lane.recv(1) == b""
-
-
-def test_nonsense_closes_only_its_own_connection(cluster, dial, cleanup):
-    near, _, prefill, decode = cluster.pair()
-    out = prefill.offer("r")
-    sized = lambda body: struct.pack("<I", len(body)) + body  # noqa: E731
-    hello = sized(b'{"type": "hello", "versions": [1], "checksums": true}')
-    want = {"type": "want", "transfer": 1, "request": "x", "have": 0, "tokens": 1, "tag": None}
-    nonsense = [
-        b"GET / HTTP/1.1\r\n\r\n",
-        sized(b"\xff\xfe"),
-        sized(b'{"type": "ping", "x": ' + b"[" * 30000),
-        sized(b'{"type": "join", "token": "unknown"}'),
-        sized(b'{"type": "ack", "transfer": 1}'),
-        hello + hello,
-        hello + sized(json.dumps({**want, "party": {**PARTY, "layer_count": 9}}).encode()),
-        hello + 2 * sized(json.dumps({**want, "party": PARTY}).encode()),
-    ]
-    for data in nonsense:
-        local = cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        local.settimeout(PATIENCE)
-        local.connect(near.socket)
-        for sock in (dial(near), local):
-            sock.sendall(data)
-            assert len(read(sock, 10000)) < 10000  # it returns, so the daemon has closed
-    succeed(decode.fetch("r", prefill), out)

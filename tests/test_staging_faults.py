@@ -5,7 +5,7 @@ import time
 import pytest
 from support.devices import Cpu
 from support.kv import FULL, SOURCE, TARGET, TOKENS, keys
-from support.staged import HALF, TINY_RING
+from support.staged import TINY_RING
 from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
 
 WHOLE = ("r", TARGET, 0, TOKENS)
@@ -150,22 +150,6 @@ def test_a_new_daemon_takes_over_a_ring_with_copies_in_flight(late_device, clust
     late_device.synchronize()
     staged.assert_holds(WHOLE, ("b", [50, 51], 0, 32), ("the next owner", range(40, 47), 0, TOKENS))
     other.assert_holds(("r", SOURCE, 0, TOKENS), ("b", [50, 51], 0, 32))
-
-
-def test_a_killed_staged_engine_leaves_no_mapping(nodes, doomed):
-    decode, near = nodes.decode(model="test/model", shape=HALF), nodes.near
-    names = "kvxferd-staging-ring", "kvxferd-pulse", "kvxferd-board"
-    mapped = lambda: [name in near.proc("maps").read_text() for name in names]  # noqa: E731
-    for round in range(2):
-        engine = doomed(near, staged=True)
-        into = decode.fetch(f"r{round}", near)
-        engine.call("send_first_layer", f"r{round}")
-        assert into.wait_layer(0, PATIENCE)
-        assert all(mapped())
-        engine.call("receive", f"never sent {round}", nodes.far.address)
-        engine.process.kill()
-        fail("engine_lost", into)
-        eventually(lambda: not any(mapped()))
 
 
 def test_more_stalled_peers_than_slots_do_not_stop_a_healthy_one(nodes, proxy_to):

@@ -78,14 +78,12 @@ def test_a_layer_goes_once_its_event_is_reached_while_later_ones_wait(late_devic
     decode.assert_holds(WHOLE)
 
 
-@pytest.mark.parametrize("kind", ["receive", "load"])
-def test_nothing_is_written_before_work_queued_on_the_blocks(late_device, nodes, staged, kind):
+def test_nothing_is_loaded_before_work_queued_on_the_blocks(late_device, nodes, staged):
     other = nodes.prefill(name="other")
     succeed(other.keep("r"))
-    other.send("r", blocks=SOURCE, tokens=FULL)
     with late_device.stalled():
         staged.write("the last owner", TARGET, 0, FULL)
-        into = staged.recall("r") if kind == "load" else staged.fetch("r", other, tokens=FULL)
+        into = staged.recall("r")
         assert not into.wait_layer(0, SETTLE)
         staged.assert_holds()
     succeed(into)

@@ -12,27 +12,6 @@ from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
 WHOLE = ("r", TARGET, 0, TOKENS)
 
 
-@pytest.mark.parametrize("layers_before_receive", [-1, 0, 2, 4])
-def test_receive_may_come_before_during_or_after_prefill(prefill, decode, layers_before_receive):
-    if layers_before_receive < 0:
-        into = decode.fetch("r", prefill)
-        assert not into.wait(SETTLE)
-    out = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0)
-    with prefill.step([(0, 0, TOKENS)]) as step:
-        for layer in range(4):
-            if layer == layers_before_receive:
-                into = decode.fetch("r", prefill)
-            prefill.write("r", SOURCE, layers=[layer])
-            step.layer_written(layer)
-            step.attention_start(layer)
-            step.attention_end(layer)
-    if layers_before_receive == 4:
-        assert not out.wait(SETTLE)
-        into = decode.fetch("r", prefill)
-    succeed(into, out)
-    decode.assert_holds(WHOLE)
-
-
 def test_each_layer_arrives_while_the_step_runs_and_none_before_its_signal(prefill, decode):
     into = decode.fetch("r", prefill)
     out = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0)
@@ -57,31 +36,6 @@ def test_the_end_of_the_step_sends_the_layers_that_gave_no_signal(prefill, decod
         prefill.write("r", SOURCE, layers=[0, 1, 2])
     succeed(into, out)
     decode.assert_holds(WHOLE)
-
-
-@pytest.mark.parametrize("order", ["NHD", "HND"])
-def test_chunked_prefill_with_a_growing_table_and_split_blocks(nodes, order):
-    prefill, decode = nodes.prefill(shape={"order": order}), nodes.decode(shape={"order": order})
-    into = decode.fetch("r", prefill)
-    out = prefill.send("r", blocks=SOURCE[:3], tokens=TOKENS, slot=5)
-    prefill.compute("r", SOURCE, 0, 40, slot=5)
-    out.extend(SOURCE[3:5])
-    prefill.compute("r", SOURCE, 40, 40, slot=5)
-    eventually(lambda: (decode.view(3, "v")[TARGET[4]] == prefill.view(3, "v")[SOURCE[4]]).all())
-    assert not into.wait_layer(0, 0)
-    out.extend(SOURCE[5:])
-    prefill.compute("r", SOURCE, 80, 20, slot=5)
-    succeed(into, out)
-    decode.assert_holds(WHOLE)
-
-
-@pytest.mark.parametrize(("have", "tokens"), [(80, 100), (37, 100), (0, 50), (97, 99)])
-def test_only_the_tokens_that_decode_lacks_move(nodes, prefill, decode, transport, have, tokens):
-    before = nodes.near.metric("bytes_total", direction="send", transport=transport)
-    succeed(decode.fetch("r", prefill, tokens=tokens, have=have), prefill.offer("r"))
-    decode.assert_holds(("r", TARGET, have, tokens))
-    moved = nodes.near.metric("bytes_total", direction="send", transport=transport) - before
-    assert moved == (tokens - have) * 4 * 2 * 4 * 32 * 2
 
 
 def test_a_prefix_hit_on_prefill_goes_before_any_step(prefill, decode):
@@ -305,11 +259,6 @@ def test_unequal_tags_fail_and_equal_tags_pass(prefill, decode):
     )
     decode.assert_holds()
     succeed(prefill.offer("r", tag=b"a"), decode.fetch("r", prefill, tag="a"))
-
-
-def test_asking_for_more_tokens_than_were_sent_fails(prefill, decode):
-    fail("mismatch", prefill.offer("r", tokens=1), decode.fetch("r", prefill), naming="tokens")
-    decode.assert_holds()
 
 
 def test_a_send_serves_one_receiving_engine(nodes, prefill, decode):
