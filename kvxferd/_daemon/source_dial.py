@@ -190,6 +190,10 @@ class SourceDial:
                 if welcome.version >= 3:
                     channel.wire.add_checksums()
                 return channel, welcome
+            case messages.Welcome(version):
+                ours = list(messages.PEER_VERSIONS)
+                detail = f"it chose protocol version {version}, and this daemon speaks {ours}"
+                raise DialError(Reason.PROTOCOL, detail, final=True)
             case messages.Refused(detail):
                 raise DialError(Reason.PROTOCOL, detail, final=True)
             case Failure(reason, detail):

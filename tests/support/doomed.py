@@ -12,7 +12,7 @@ from support.staged import HALF, Numpy, StagedWorker
 
 class Doomed:
     def __init__(self, socket, staged, dp_size=1, **options):
-        options["rank"] = Rank(dp_size=dp_size)
+        options.setdefault("rank", Rank(dp_size=dp_size))
         if staged:
             self.worker = StagedWorker(socket, Numpy(), shape=HALF, **options)
         else:
