@@ -29,7 +29,7 @@ TRACE_SECONDS_MAX = 600
 
 ENGINE_CONNECTIONS_MAX = 1024
 PEERS_MAX = 4096  # in each direction
-GREETINGS_MAX = 1024  # peer connections that have not yet said what they are
+GREETINGS_MAX = 1024  # on each socket, connections that have not yet said what they are
 LANES_MAX = 16
 WANTS_PER_PEER_MAX = 1 << 17
 KEPT_OUTCOMES_MAX = 1 << 16

@@ -38,10 +38,15 @@ class Attachments:
         self.roster = Roster(node)
         self.operators = Operators(node, pool, self.roster.residents)
         self.all: set[Attachment] = set()
+        self.strangers: dict[Attachment, None] = {}  # those that have not attached, oldest first
         self._claims: dict[Hashable, Attachment] = {}
 
     def adopt(self, sock: socket.socket) -> None:
-        self.all.add(Attachment(self, sock))
+        if len(self.strangers) >= limits.GREETINGS_MAX:
+            detail = f"a daemon keeps {limits.GREETINGS_MAX} connections that have not attached"
+            next(iter(self.strangers)).drop(Failure(Reason.OVERLOADED, detail))
+        self.all.add(attachment := Attachment(self, sock))
+        self.strangers[attachment] = None
 
     @contextlib.contextmanager
     def claim(self, thing: Hashable, claimant: "Attachment", problem: str) -> Iterator[None]:
@@ -67,7 +72,7 @@ class Attachment:
         self._house = house
         self._node = house.node
         self._held = contextlib.ExitStack()
-        self._channel = Channel(sock, messages.FROM_CLIENT, self._greet, self._lost)
+        self._channel = Channel(sock, messages.FROM_CLIENT, self._greet, self.drop)
 
     def catch_up(self) -> None:
         self._channel.catch_up()
@@ -80,18 +85,17 @@ class Attachment:
         self._held.close()
         self._channel.close()
         self._house.all.discard(self)
+        self._house.strangers.pop(self, None)
         if self.hello is not None:
             logs.info("rank detached", rank=self.title)
 
-    def _lost(self, failure: Failure) -> None:
+    def drop(self, failure: Failure) -> None:
         if failure.reason is not Reason.PEER_LOST:
             logs.warning("dropping a client", rank=self.title, detail=failure.detail)
             self._channel.send(messages.Refused(failure.detail))
         self.close(Failure(Reason.ENGINE_LOST, f"{self.title} is gone"))
 
     def _greet(self, hello: messages.Message) -> None:
-        if len(self._house.all) > limits.ENGINE_CONNECTIONS_MAX:
-            raise messages.ProtocolError(f"a daemon serves {limits.ENGINE_CONNECTIONS_MAX} ranks")
         if isinstance(hello, messages.Attach):
             self._attach(hello)
         elif isinstance(hello, messages.Flush | messages.Status | messages.Record):
@@ -101,6 +105,8 @@ class Attachment:
             raise messages.unexpected(hello)
 
     def _attach(self, hello: messages.Attach) -> None:
+        if len(self._house.all) - len(self._house.strangers) >= limits.ENGINE_CONNECTIONS_MAX:
+            raise messages.ProtocolError(f"a daemon serves {limits.ENGINE_CONNECTIONS_MAX} ranks")
         self._channel.version = self._version = version = messages.agree(
             messages.CLIENT_VERSIONS, hello.versions
         )
@@ -124,6 +130,7 @@ class Attachment:
             self.close(Failure(Reason.ENGINE_LOST, "refused"))
             return
         self.hello, key = hello, self.source.key if self.source else None
+        del self._house.strangers[self]
         config = self._node.config
         self._channel.on_message = self._serve
         self._channel.send(
