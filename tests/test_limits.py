@@ -1,12 +1,16 @@
 """Past each limit comes a refusal that names it, and the daemon goes on."""
 
+import contextlib
 import resource
 import socket
+import struct
 
 import pytest
 from support.mutations import Talk
-from support.waiting import succeed
+from support.waiting import fail, succeed
+from test_protocol import PARTY, Source, frame
 
+from kvxferd import _native
 from kvxferd._core.address import Address
 from kvxferd._memory import sealed_memfd
 
@@ -50,3 +54,74 @@ def test_the_rank_past_the_limit_is_refused_and_an_operator_is_still_heard(conne
     assert {answer["type"] for answer in answers} == {"attached"}
     (operator := connect()).say({"type": "status", "versions": [2]})
     assert operator.hear()["type"] == "standings"
+
+
+def mapped(talk, **fields):
+    """Attaches a rank, and returns the answer to its map."""
+    attach(talk, PARTY["rank"])
+    call = {"type": "map", "party": {**PARTY, "model": "m"}, "blocks": 8, **fields}
+    sizes = _native.ring_file_bytes(1 << 16, _native.RingUse.OWN), _native.PULSE_BYTES
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(open(sealed_memfd("test", size), "rb")) for size in sizes]
+        talk.say(call, [file.fileno() for file in files])
+    return talk.hear()
+
+
+def refusal(talk, calls):
+    with contextlib.suppress(ConnectionError):
+        for call in calls:
+            talk.say(call)
+        talk.say({"type": "ping"})
+    return talk.hear().get("detail", "")
+
+
+def send(handle, **fields):
+    call = {"type": "send", "handle": handle, "cell": 0, "request": str(handle), "blocks": [0]}
+    return {**call, "tokens": 1, "written": 0, "tag": None, "timeout": None, **fields}
+
+
+@pytest.mark.parametrize(("local", "limit"), [(True, 16 << 20), (False, 64 << 10)])
+def test_a_message_is_refused_by_its_length_alone(connect, local, limit):
+    (talk := connect(local)).socket.sendall(struct.pack("<I", limit + 1))
+    assert f"over the limit of {limit}" in str(talk.hear())
+
+
+@pytest.mark.parametrize(
+    ("calls", "words"),
+    [
+        (lambda: [send(1, request="x" * 513)], "length <= 512"),
+        (lambda: map(send, range(1, 16386)), "16384 transfers"),
+        (
+            lambda: [send(1), {"type": "extend", "handle": 1, "blocks": [0] * (1 << 20)}],
+            "1048576 blocks",
+        ),
+        (
+            lambda: [
+                send(1),
+                *({"type": "stepbegin", "step": n, "reaches": [[1, 1]]} for n in range(1, 65538)),
+            ],
+            "65536 steps",
+        ),
+    ],
+    ids=["id", "transfers", "table", "steps"],
+)
+def test_the_daemon_holds_a_client_to_its_limits(connect, calls, words):
+    assert mapped(talk := connect()) == {"type": "mapped"}
+    assert words in refusal(talk, calls())
+
+
+def test_a_seventeenth_lane_is_refused(connect):
+    (control := connect(False)).say({"type": "hello", "versions": [2], "checksums": True})
+    join = {"type": "join", "token": control.hear()["token"]}
+    for _ in range(17):
+        (lane := connect(False)).say(join)
+        control.catch_up()
+        control.catch_up()  # one turn of the loop accepts the lane, and the next reads it
+    assert "16 data connections" in lane.hear()["detail"]
+
+
+def test_a_frame_of_too_many_pieces_is_refused_by_its_header_alone(cluster, cleanup):
+    source = Source(cluster, cleanup)
+    source.lane.sendall(frame(source.transfer, 1, [(0, 0, 1, 0)] * 257, b"x")[:48])
+    fail("checksum", source.into, naming="1 to 256 pieces and 1 to 524288 bytes")
+    source.decode.assert_holds()

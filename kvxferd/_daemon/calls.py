@@ -11,6 +11,8 @@ from kvxferd._daemon.resident import Resident
 from kvxferd._daemon.sends import Sends
 from kvxferd._daemon.signal_sources import SignalSource
 
+_OPENING = (messages.Send, messages.Receive, messages.Save, messages.Load)
+
 
 class Calls:
     def __init__(
@@ -33,7 +35,11 @@ class Calls:
         """A message about a transfer that has ended meanwhile means nothing."""
         resident, ids = self.resident, self.resident.transfers
         if resident.deferred_count > limits.DEFERRED_CALLS_MAX:
-            raise messages.ProtocolError("too many calls are waiting for the device")
+            raise messages.ProtocolError(
+                f"at most {limits.DEFERRED_CALLS_MAX} calls may wait for the device"
+            )
+        if len(ids) >= _native.CELL_COUNT and isinstance(message, _OPENING):
+            raise messages.ProtocolError(f"a rank may have {_native.CELL_COUNT} transfers open")
         match message:
             case messages.StepBegin():
                 self._begin_step(message)

@@ -113,7 +113,8 @@ class Channel:
         except OSError:
             backed_up = False  # reading finds the end, after any last words
         if self.wire.unsent_bytes > limits.UNSENT_BYTES_MAX:
-            self._break(Failure(Reason.STALLED, "it has stopped reading"))
+            detail = f"it has stopped reading, with over {limits.UNSENT_BYTES_MAX} bytes unsent"
+            self._break(Failure(Reason.STALLED, detail))
         elif backed_up and not self._watching_writes:
             self._loop.add_writer(self._fd, self._flush)
         elif self._watching_writes and not backed_up:

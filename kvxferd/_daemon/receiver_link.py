@@ -49,13 +49,19 @@ class PeerPort:
             sock,
             messages.FROM_RECEIVER,
             lambda message: self._greet(channel, message),
-            lambda failure: self._drop(channel),
+            lambda failure: self._turn_away(channel, failure),
         )
         loop = asyncio.get_running_loop()
         self._greeting[channel] = loop.call_later(_GREETING_SECONDS, self._drop, channel)
 
     def forget(self, link: "ReceiverLink") -> None:
         del self.links[link.id], self._by_token[link.token], self._sends.outlets[link.id]
+
+    def _turn_away(self, channel: Channel, failure: Failure) -> None:
+        """No refusal, which is final: a greeting has no checksum, and may only be damaged."""
+        if failure.reason is Reason.PROTOCOL:
+            channel.send(messages.Goodbye(failure))
+        self._drop(channel)
 
     def _drop(self, channel: Channel) -> None:
         if timer := self._greeting.pop(channel, None):
@@ -136,8 +142,10 @@ class ReceiverLink(PeerLink):
         self._link = self._establish(channel, transport, checksums)
 
     def add_lane(self, sock: socket.socket) -> None:
-        if not self.carries or sock.family != self._family or self._lanes >= limits.LANES_MAX:
-            raise messages.ProtocolError("this link takes no further data connection")
+        if not self.carries or sock.family != self._family:
+            raise messages.ProtocolError("this link takes no such data connection")
+        if self._lanes >= limits.LANES_MAX:
+            raise messages.ProtocolError(f"a link has {limits.LANES_MAX} data connections at most")
         if method_of(sock) != self._method:
             raise messages.ProtocolError("a data connection must authenticate as its link did")
         self._lanes += 1

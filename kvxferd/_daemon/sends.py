@@ -90,7 +90,9 @@ class Sends:
         if held := self.holdings.get(id):
             held.blocks += sum(map(len, tables))
             if held.blocks > limits.TABLE_BLOCKS_MAX * len(tables):
-                raise messages.ProtocolError("a block table grew past its limit")
+                raise messages.ProtocolError(
+                    f"a block table holds at most {limits.TABLE_BLOCKS_MAX} blocks"
+                )
             held.stream.extend(tables)
 
     def restart(self, id: int, ticket: int) -> None:

@@ -11,7 +11,9 @@ void Steps::declare(uint64_t step, uint32_t layers, std::vector<Binding> binding
   std::lock_guard lock(hub_->mutex);
   if (step <= last_declared_) throw std::invalid_argument("steps are declared out of order");
   if (layers > kLayersMax) throw std::invalid_argument("a step has too many layers");
-  if (open_.size() >= kOpenMax) throw std::invalid_argument("too many steps are open");
+  if (open_.size() >= kOpenMax) {
+    throw std::invalid_argument("a rank may have " + std::to_string(kOpenMax) + " steps open");
+  }
   last_declared_ = step;
   if (!bindings.empty()) open_[step] = {layers, std::move(bindings), chunks.empty() ? 0 : run, {}};
   if (const auto early = early_.find(step); early != early_.end()) {

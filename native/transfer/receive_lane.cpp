@@ -11,10 +11,19 @@ namespace {
 
 constexpr const char* kDamagedFrame = "a frame was damaged on its way";
 
+bool intact(const FrameHeader& header) {
+  return header.magic == kFrameMagic && header.header_crc == header.expected_header_crc();
+}
+
+std::string what_is_wrong(const FrameHeader& header) {
+  if (!intact(header)) return "a frame header is damaged";
+  return "a frame must have 1 to " + std::to_string(kPiecesMax) + " pieces and 1 to " +
+         std::to_string(kPayloadBytesMax) + " bytes of payload";
+}
+
 bool well_formed(const FrameHeader& header) {
-  return header.magic == kFrameMagic && header.header_crc == header.expected_header_crc() &&
-         header.pieces > 0 && header.pieces <= kPiecesMax && header.payload_bytes > 0 &&
-         header.payload_bytes <= kPayloadBytesMax;
+  return intact(header) && header.pieces > 0 && header.pieces <= kPiecesMax &&
+         header.payload_bytes > 0 && header.payload_bytes <= kPayloadBytesMax;
 }
 
 template <typename Map>
@@ -54,7 +63,7 @@ Lane::Next ReceiveLane::take_frames() {
       if (filled_ - taken_ < needed_) break;
       std::memcpy(&header, buffer_->bytes + taken_, sizeof header);
       if (!well_formed(header)) {
-        link_->report(*this, EventKind::kLinkDamaged, "a frame header is damaged");
+        link_->report(*this, EventKind::kLinkDamaged, what_is_wrong(header));
         return Next::kClose;
       }
       needed_ = header.frame_bytes();
