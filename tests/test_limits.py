@@ -10,7 +10,7 @@ from support.mutations import Talk
 from support.waiting import fail, succeed
 from test_protocol import PARTY, Source, frame
 
-from kvxferd import _native
+from kvxferd import Rank, _native
 from kvxferd._core.address import Address
 from kvxferd._memory import sealed_memfd
 
@@ -125,3 +125,18 @@ def test_a_frame_of_too_many_pieces_is_refused_by_its_header_alone(cluster, clea
     source.lane.sendall(frame(source.transfer, 1, [(0, 0, 1, 0)] * 257, b"x")[:48])
     fail("checksum", source.into, naming="1 to 256 pieces and 1 to 524288 bytes")
     source.decode.assert_holds()
+
+
+def test_dp_ranks_past_the_limit_share_one_label(cluster):
+    daemon, options = cluster.daemon(), {"blocks": 1, "shape": {"layers": 1}}
+    prefill = cluster.worker(daemon, name="prefill", **options)
+    for dp in range(66):
+        decode = cluster.worker(daemon, rank=Rank(dp=dp, dp_size=4096), **options)
+        succeed(prefill.offer("r", [0], 1), decode.fetch("r", daemon, [0], 1))
+        decode.close()
+        if dp == 63:
+            daemon.samples()  # labels are given out at a scrape
+    samples = daemon.samples()
+    assert {s.labels["dp"] for s in samples if "dp" in s.labels} == {*map(str, range(64)), "other"}
+    assert daemon.metric("dp_bytes_total", dp="other", direction="receive") == 2 * 512
+    assert len([s for s in samples if "dp" not in s.labels]) + 65 * 9 <= 1000

@@ -33,6 +33,7 @@ GREETINGS_MAX = 1024  # on each socket, connections that have not yet said what 
 LANES_MAX = 16
 WANTS_PER_PEER_MAX = 1 << 17
 KEPT_OUTCOMES_MAX = 1 << 16
+DP_LABELS_MAX = 64  # values of the metrics' `dp` label, besides "other"
 PAIRS_KEPT = 1 << 14  # of parties, with what follows from them
 
 CLIENT_MESSAGE_BYTES_MAX = 16 << 20

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from kvxferd import _native
+from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.messages import DpRank
 from kvxferd._core.prefix_index import PrefixIndex
@@ -97,6 +98,7 @@ class Metrics:
 class _StateCollector(Collector):
     def __init__(self, read: Callable[[], Reading]) -> None:
         self._read = read
+        self._dp_labels: dict[int, str] = {}
 
     def collect(self) -> Iterator[Metric]:
         reading = self._read()
@@ -106,7 +108,13 @@ class _StateCollector(Collector):
         yield from _gate(reading.stats)
         yield from _rings(reading)
         yield from _pool(reading)
-        yield from _dp(reading)
+        yield from _dp(reading, self._dp_label)
+
+    def _dp_label(self, dp: int) -> str:
+        """A DP rank keeps its label for good, so that no counter falls."""
+        if len(self._dp_labels) < limits.DP_LABELS_MAX:
+            self._dp_labels[dp] = str(dp)
+        return self._dp_labels.get(dp, "other")
 
 
 def _traffic(stats: _native.Stats) -> Iterator[Metric]:
@@ -211,7 +219,7 @@ def _pool(reading: Reading) -> Iterator[Metric]:
     yield copied
 
 
-def _dp(reading: Reading) -> Iterator[Metric]:
+def _dp(reading: Reading, label: Callable[[int], str]) -> Iterator[Metric]:
     """Engines that share a daemon add up."""
     for field, text in (
         ("tokens", "New tokens in the latest step."),
@@ -221,19 +229,19 @@ def _dp(reading: Reading) -> Iterator[Metric]:
         ("waiting_bytes", "KV that is written and not yet on its way."),
     ):
         gauge = GaugeMetricFamily(f"kvxferd_dp_{field}", text, labels=["dp"])
-        for dp, value in _sums((rank.dp, getattr(rank, field)) for rank in reading.dp_ranks):
-            gauge.add_metric([str(dp)], value)
+        for dp, value in _sums((label(r.dp), getattr(r, field)) for r in reading.dp_ranks):
+            gauge.add_metric([dp], value)
         yield gauge
     moved = CounterMetricFamily("kvxferd_dp_bytes", "KV bytes moved.", labels=["dp", "direction"])
     rows = [*reading.dp_moved_before.items(), *((r.dp, r.moved_bytes) for r in reading.dp_ranks)]
     for index, direction in enumerate(_MOVED):
-        for dp, value in _sums((dp, counts[index]) for dp, counts in rows):
-            moved.add_metric([str(dp), direction], value)
+        for dp, value in _sums((label(dp), counts[index]) for dp, counts in rows):
+            moved.add_metric([dp, direction], value)
     yield moved
 
 
-def _sums(rows: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    sums: dict[int, int] = {}
+def _sums(rows: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+    sums: dict[str, int] = {}
     for key, value in rows:
         sums[key] = sums.get(key, 0) + value
     return sorted(sums.items())
