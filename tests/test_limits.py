@@ -1,16 +1,19 @@
 """Past each limit comes a refusal that names it, and the daemon goes on."""
 
 import contextlib
+import json
 import resource
 import socket
 import struct
+import sys
 
 import pytest
 from support.mutations import Talk
 from support.waiting import fail, succeed
-from test_protocol import PARTY, Source, frame
+from test_protocol import PARTY, PLANE, Source, frame
 
 from kvxferd import Rank, _native
+from kvxferd._core import limits, messages
 from kvxferd._core.address import Address
 from kvxferd._memory import sealed_memfd
 
@@ -140,3 +143,20 @@ def test_dp_ranks_past_the_limit_share_one_label(cluster):
     assert {s.labels["dp"] for s in samples if "dp" in s.labels} == {*map(str, range(64)), "other"}
     assert daemon.metric("dp_bytes_total", dp="other", direction="receive") == 2 * 512
     assert len([s for s in samples if "dp" not in s.labels]) + 65 * 9 <= 1000
+
+
+@pytest.mark.parametrize("layer_count", [64, 65], ids=["valid", "refused"])
+def test_what_is_kept_of_peers_layouts_is_bounded_by_its_size(monkeypatch, layer_count):
+    """Each of these has 64 different layers of 16 planes, and leaves some 3,000 objects."""
+    monkeypatch.setattr(limits, "CACHED_PARTY_BYTES_MAX", 2 << 20)
+    planes = [{"name": f"p{number}", **PLANE} for number in range(64)]
+    listed = [[(layer + at) % 64 for at in range(16)] for layer in range(64)]
+    before = sys.getallocatedblocks()
+    for size in range(1, 21):
+        layout = {"layers": 64, "block_size": size, "planes": planes, "layer_planes": listed}
+        packed = json.dumps({**PARTY, "layout": layout, "layer_count": layer_count}).encode()
+        with (
+            pytest.raises(messages.ProtocolError) if layer_count > 64 else contextlib.nullcontext()
+        ):
+            messages.unpack_party(packed)
+    assert sys.getallocatedblocks() - before < 15_000

@@ -34,6 +34,7 @@ LANES_MAX = 16
 WANTS_PER_PEER_MAX = 1 << 17
 KEPT_OUTCOMES_MAX = 1 << 16
 DP_LABELS_MAX = 64  # values of the metrics' `dp` label, besides "other"
+CACHED_PARTY_BYTES_MAX = 64 << 20
 PAIRS_KEPT = 1 << 14  # of parties, with what follows from them
 
 CLIENT_MESSAGE_BYTES_MAX = 16 << 20

@@ -7,7 +7,6 @@ Readers ignore fields that they do
 not know, so a version may gain optional fields; anything else takes a new version.
 """
 
-import functools
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ import msgspec
 from msgspec import Meta
 
 from kvxferd._core import limits
+from kvxferd._core.caches import Parties
 from kvxferd._core.errors import Failure
 from kvxferd._core.party import Party
 from kvxferd._core.rank import Rank
@@ -331,7 +331,7 @@ class Missing(Message):
 class Detached(Message):
     """A receiving rank is gone, so a request that still waits for its call waits in vain."""
 
-    party: Party
+    party: msgspec.Raw
     failure: Failure
 
 
@@ -402,6 +402,7 @@ _LENGTH = struct.Struct("<I")
 _CHECKS = struct.Struct("<II")  # of the length, and of the body
 _ENCODER = msgspec.json.Encoder()
 _PARTY_DECODER = msgspec.json.Decoder(Party)
+_PARTIES = Parties()
 
 
 def encode(message: Message, checked: bool = False) -> bytes:
@@ -433,11 +434,17 @@ def pack_party(party: Party) -> msgspec.Raw:
     return msgspec.Raw(_ENCODER.encode(party))
 
 
-@functools.lru_cache(maxsize=limits.PEERS_MAX)
 def unpack_party(packed: bytes) -> Party:
+    if known := _PARTIES.known.get(packed):
+        return known
     if len(packed) > limits.PARTY_BYTES_MAX:
         raise ProtocolError(f"a party is over the limit of {limits.PARTY_BYTES_MAX} bytes")
-    party: Party = _decode(_PARTY_DECODER, packed)
+    try:
+        party: Party = _decode(_PARTY_DECODER, packed)
+    except ProtocolError:
+        _PARTIES.clear()  # checking its layout has left entries that nobody has weighed
+        raise
+    _PARTIES.add(packed, party)
     return party
 
 

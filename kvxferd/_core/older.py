@@ -17,10 +17,8 @@ _REASONS_FROM_VERSION_2 = (Reason.DEVICE, Reason.EVICTED, Reason.POOL_FULL)
 def for_version(message: Message, version: int | None) -> Message:
     if version is None or version >= 3:
         return message
-    if isinstance(message, Want):
+    if isinstance(message, Want | Detached):
         message = replace(message, party=pack_party(_basic(unpack_party(bytes(message.party)))))
-    elif isinstance(message, Detached):
-        message = replace(message, party=_basic(message.party))
     failure = getattr(message, "failure", None)
     if version == 1 and failure is not None and failure.reason in _REASONS_FROM_VERSION_2:
         older = Failure(Reason.STEP_FAILED, f"{failure.reason.value}: {failure.detail}")

@@ -230,7 +230,8 @@ class ReceiverLink(PeerLink):
                 self._table.give_up(self.id, transfer, failure, now)
             case messages.Missing():
                 self._sends.rewind(self.id, message)
-            case messages.Detached(party, failure):
+            case messages.Detached(packed, failure):
+                party = messages.unpack_party(bytes(packed))
                 self._table.receiver_detached(self.id, party, failure, now)
             case messages.Shared(share):
                 if (waiting := self._shares.get(share)) is not None:

@@ -71,7 +71,7 @@ class Receives:
             self.table.settle(id, failure)
         if resident.party.shard_count > 1:
             for link in self.links.values():
-                link.tell(messages.Detached(resident.party, failure))
+                link.tell(messages.Detached(messages.pack_party(resident.party), failure))
 
     def _link_to(self, source: str) -> SourceLink:
         if source not in self._by_source:
