@@ -160,3 +160,17 @@ def test_what_is_kept_of_peers_layouts_is_bounded_by_its_size(monkeypatch, layer
         ):
             messages.unpack_party(packed)
     assert sys.getallocatedblocks() - before < 15_000
+
+
+HUGE = {"layers": 512, "block_size": 1 << 20, "planes": [{"name": "k", **PLANE, "head_dim": 512}]}
+GROUPED = [{"name": name, **PLANE, "group": name} for name in "kv"]
+WORDY = {**PARTY["layout"], "planes": GROUPED, "block_sizes": [["v", 1]] * 8000}
+
+
+@pytest.mark.parametrize(
+    ("layout", "blocks", "words"),
+    [(HUGE, 1 << 28, f"{1 << 48} bytes"), (WORDY, 8, f"limit of {56 << 10} bytes")],
+)
+def test_a_pool_that_cannot_be_addressed_or_described_is_refused(connect, layout, blocks, words):
+    party = {**PARTY, "model": "m", "layout": layout, "layer_count": layout["layers"]}
+    assert words in mapped(connect(), party=party, blocks=blocks, ring_bytes=1 << 16)["detail"]

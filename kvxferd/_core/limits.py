@@ -11,6 +11,7 @@ GROUPS_MAX = 16
 RANKS_MAX = 4096  # each of tp_size, pp_size and dp_size
 BLOCK_BYTES_MAX = 1 << 30  # one plane of one block
 POOL_BLOCKS_MAX = 1 << 28
+POOL_BYTES_MAX = 1 << 48
 TABLE_BLOCKS_MAX = 1 << 20
 INT32_MAX = (1 << 31) - 1  # tokens and slots, as in the queue message
 SOURCES_MAX = 64

@@ -196,6 +196,8 @@ class Attachment:
         party, house = call.party, self._house
         if (party.model, party.name, party.rank) != (hello.model, hello.name, hello.rank):
             raise messages.ProtocolError("the pool is that of another rank")
+        # Its peers would end the link, which other ranks share.
+        messages.unpack_party(bytes(messages.pack_party(party)))
         with contextlib.ExitStack() as fds:
             fds.callback(os.close, memory_fd := self._channel.wire.take_fd())
             if self._version == 1:  # it has no pulse, so it is always idle
@@ -228,6 +230,11 @@ class Attachment:
             raise messages.ProtocolError("the pool has other groups than its layout")
         pool_map = arrange(party, blocks)
         sites, size = strand_sites(party, pool_map), pool_map.size
+        if max(blocks) > limits.POOL_BLOCKS_MAX or size > limits.POOL_BYTES_MAX:
+            raise messages.ProtocolError(
+                f"a pool has at most {limits.POOL_BLOCKS_MAX} blocks "
+                f"and {limits.POOL_BYTES_MAX} bytes"
+            )
         ring, lent = None, []
         if call.ring_bytes is not None:
             use = _native.RingUse.OWN if self._version >= 3 else _native.RingUse.OWN_WITHOUT_REPEATS
