@@ -179,3 +179,9 @@ def test_an_unknown_keyword_is_named(kind, name, hint):
 def test_a_wrong_field_is_named(kind, fields):
     with pytest.raises(ValueError, match="^" + ".*".join(fields)):
         kind(**fields)
+
+
+@pytest.mark.parametrize("spoil", [lambda t: t.to("meta"), lambda t: t.to_sparse()])
+def test_a_tensor_without_values_to_list_is_named(spoil):
+    with pytest.raises(ValueError, match=r"^dp_is_decode must be a list of integers"):
+        Attention(dp_is_decode=spoil(torch.tensor([0, 1])))

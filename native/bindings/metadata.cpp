@@ -21,6 +21,16 @@ constexpr int kAnyTensor = 0;
   throw py::value_error(name + " must be " + wanted + ", not " + brief);
 }
 
+// A tensor may have no values to give: a sparse one, or one on the meta device.
+py::object listed(const char* name, const py::object& tensor) {
+  try {
+    return tensor.attr("tolist")();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_RuntimeError) && !error.matches(PyExc_TypeError)) throw;
+    refuse(name, "a list of integers", tensor);
+  }
+}
+
 // Hands out a constructor's keywords, checked. None stands for one that was not given.
 class Keywords {
  public:
@@ -55,7 +65,7 @@ class Keywords {
                                      int32_t high = std::numeric_limits<int32_t>::max()) {
     py::object value = take(name);
     if (value.is_none()) return {};
-    if (py::hasattr(value, "tolist")) value = value.attr("tolist")();
+    if (py::hasattr(value, "tolist")) value = listed(name, value);
     if (!PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr()) && !PyRange_Check(value.ptr())) {
       refuse(name, "a list of integers", value);
     }
