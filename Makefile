@@ -4,6 +4,8 @@ ROUNDS ?= 5
 SEEDS ?= 100000
 FIRST ?= 0
 COUNT ?= 1000000
+SCALE ?= 50
+SEED ?= 0
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
@@ -12,7 +14,7 @@ C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c tests/simulat
   $(wildcard tests/support/late_device/*.h tests/support/late_device/*.cpp)
 INSTALL := $(BIN)/pip install --quiet
 
-.PHONY: setup demo test test-sanitizers test-install simulate lint format bench chaos soak clean
+.PHONY: setup demo test test-sanitizers test-install simulate fuzz chaos soak lint format bench clean
 
 setup: .venv/kvxferd
 
@@ -27,6 +29,13 @@ test: .venv/kvxferd build/vendor/fetched
 test-sanitizers: .venv/tools
 	$(call native_tests,asan,address$(COMMA)undefined)
 	$(call native_tests,tsan,thread,setarch -R)
+
+# The fuzz tests alone, with SCALE times their rounds, from SEED on.
+fuzz: export KVXFERD_FUZZ_SCALE = $(SCALE)
+fuzz: export KVXFERD_FUZZ_SEED = $(SEED)
+fuzz: .venv/kvxferd
+	$(call native_tests,asan,address$(COMMA)undefined,,fuzz)
+	$(BIN)/pytest --timeout 0 tests/test_fuzz_*.py $(ARGS)
 
 # Installs the last commit from its git URL, as a wheel, and runs it outside and in the checkout.
 test-install:
@@ -71,7 +80,7 @@ define native_tests
 cmake -S . -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo -DKVXFERD_SANITIZE=$(2) \
   $(if $(CI),-DKVXFERD_WERROR=ON) --log-level=WARNING
 cmake --build build/$(1) -- --quiet
-$(3) build/$(1)/native/tests/native_tests
+$(3) build/$(1)/native/tests/native_tests $(4)
 endef
 
 .venv/tools: requirements-dev.txt

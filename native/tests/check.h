@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+inline constexpr unsigned kHangSeconds = 300;
+
 inline std::vector<std::pair<const char*, void (*)()>>& all_tests() {
   static std::vector<std::pair<const char*, void (*)()>> tests;
   return tests;
