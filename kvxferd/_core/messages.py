@@ -3,8 +3,8 @@
 A message is a little-endian uint32 length and that much JSON. Between daemons of version 3, two
 checksums follow the length once they have greeted each other.
 
-Readers ignore fields that they do
-not know, so a version may gain optional fields; anything else takes a new version.
+Readers ignore fields that they do not know, so a version may gain optional fields; anything else
+takes a new version.
 """
 
 import struct

@@ -58,7 +58,7 @@ class PeerPort:
         del self.links[link.id], self._by_token[link.token], self._sends.outlets[link.id]
 
     def _turn_away(self, channel: Channel, failure: Failure) -> None:
-        """No refusal, which is final: a greeting has no checksum, and may only be damaged."""
+        """No refusal, which is final: what cannot be parsed may only be damaged."""
         if failure.reason is Reason.PROTOCOL:
             channel.send(messages.Goodbye(failure))
         self._drop(channel)
