@@ -109,7 +109,7 @@ CLIENT = [
          run=1, chunks=[[0, 0, 3]], counter=1),
     said("call", "stepend", step=1, after=0),
     said("call", "lookup", number=1, keys=KEY),
-    said("call", "load", handle=4, cell=3, keys=KEY, blocks=[6], readers=[1], **CALL),
+    said("call", "load", handle=4, cell=3, keys=KEY, blocks=[6], readers=[3], **CALL),
     said("call", "cancel", handle=3, failure=FAILURE),
 ]  # fmt: skip
 STAGED_CLIENT = [
@@ -191,7 +191,7 @@ RECEIVER = [
     said("say", "accept", transfer=1, offer="$offer", stream=2),
     said("say", "heard", count=0),
     said("hello", "hello", resume="$token", **HELLO),
-    said("join", "join", token="$token"),
+    said("join", "join", token="$token", resumptions=1),
     said("say", "heard", count=0),
     said("say", "missing", transfer=1, stream=2, attempt=1, gaps=[[0, 0, 4], [0, 1, 0]]),
     said("say", "shared", share=1),

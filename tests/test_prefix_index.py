@@ -175,11 +175,16 @@ def test_every_tp_size_finds_its_heads(order, saved_at, loaded_at):
         for tp, (pp, layers) in itertools.product(range(tp_size), enumerate([(0, 1), (1, 2)])):
             who = Party("m", "n", Rank(tp, tp_size, pp, 2), layout, *layers)
             place, first = shelving(who, saved_at), tp * 6 // tp_size
-            for index, plane in itertools.product(range(place.layers), range(2)):
+            for index, plane in itertools.product(range(len(place.layers)), range(2)):
                 block = whole[who.layers[index], plane, :, first : first + max(6 // tp_size, 1)]
-                at = [i for start, size in place.planes[plane] for i in range(start, start + size)]
+                layer_start, kind = place.layers[index]
+                at = [
+                    i
+                    for start, size in place.kinds[kind][plane]
+                    for i in range(start, start + size)
+                ]
                 block = block if order == "NHD" else block.swapaxes(0, 1)
-                yield who, np.add(at, index * place.layer_bytes), block.flatten()
+                yield who, np.add(at, layer_start), block.flatten()
 
     for who, its_blocks in itertools.groupby(blocks(saved_at), key=lambda row: row[0]):
         for _, at, block in its_blocks:

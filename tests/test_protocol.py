@@ -124,8 +124,10 @@ def test_a_version_3_receiver_resumes_its_link(cluster, dial):
 
     control, lane = dial(daemon), dial(daemon)
     say(control, type="hello", versions=[3], checksums=True, resume=token)
-    assert hear(control)["token"] == token
-    say(lane, type="join", token=token)
+    assert hear(control).items() >= {"token": token, "resumptions": 1}.items()
+    say(late := dial(daemon), type="join", token=token)
+    assert read(late, 1) == b""
+    say(lane, type="join", token=token, resumptions=1)
     say(control, True, type="heard", count=0)
     assert hear(control, True) == {"type": "heard", "count": 1}
     say(control, True, type="missing", transfer=7, stream=7, attempt=attempt, gaps=[[1, 0, 8]])

@@ -161,7 +161,7 @@ def test_parts_of_staged_and_mapped_ranks_survive_many_breaks(nodes, proxy_to, s
     succeed(*[rank.offer("warm") for rank in senders], decode.fetch("warm", proxy))
     outs = [rank.offer("r") for rank in senders]
     resumed = nodes.far.growth("link_resumptions_total")
-    proxy.flip(rng.randrange(300_000, 400_000), always=True)
+    proxy.flip(rng.randrange(530_000, 600_000), always=True)
     succeed(decode.fetch("r", proxy), *outs)
     decode.assert_holds(WHOLE)
     assert resumed() >= 1

@@ -197,8 +197,9 @@ def strands_of(layout: Layout, rank: Rank) -> tuple[tuple[Strand, ...], ...]:
         for names in ([plane.name for plane in planes], [strand.name for strand in found]):
             if len(set(names)) < len(names):
                 raise ValueError(f"a name stands twice among the planes of layer {layer}: {names}")
-        scaled = {plane.group for plane in planes if plane._form != "blocks"}
-        if alone := [plane.name for plane in planes if plane.group not in scaled and scaled]:
+        scaled = {plane.group for plane in planes if plane._form not in ("blocks", "state")}
+        alone = [p.name for p in planes if p._form == "blocks" and p.group not in scaled]
+        if scaled and alone:
             raise ValueError(f"{alone[0]} in layer {layer} must be in the group of what it scales")
         by_planes[planes] = tuple(sorted(found, key=lambda strand: strand.name))
     return tuple(by_planes[planes] for planes in layers)

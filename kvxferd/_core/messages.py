@@ -292,10 +292,11 @@ class Hello(Message, omit_defaults=True):
     check: Mark | None = None
 
 
-class Join(Message):
+class Join(Message, omit_defaults=True):
     """Opens a lane. From here on the connection carries frames, from sender to receiver."""
 
     token: Name
+    resumptions: Int32 = 0  # as in the last welcome
 
 
 class Want(Message):
@@ -349,6 +350,7 @@ class Welcome(Message, omit_defaults=True):
     carries: bool  # whether KV may travel on this kind of connection
     local_socket: Name | None  # an abstract Unix socket, for a daemon on the same host
     check: Mark | None = None
+    resumptions: Int32 = 0
 
 
 class Offer(Message):

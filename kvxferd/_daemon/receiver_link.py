@@ -39,6 +39,7 @@ class PeerPort:
         self._sends = sends
         self._local_socket = local_socket
         self._by_token: dict[str, ReceiverLink] = {}
+        self._stalls: dict[str, Failure] = {}  # by token: a goodbye may come after a lane's end
         self._greeting: dict[Channel, asyncio.TimerHandle] = {}
         self._doorman = Doorman(node.credentials, _GREETING_SECONDS, self.adopt)
 
@@ -54,8 +55,12 @@ class PeerPort:
         loop = asyncio.get_running_loop()
         self._greeting[channel] = loop.call_later(_GREETING_SECONDS, self._drop, channel)
 
-    def forget(self, link: "ReceiverLink") -> None:
+    def forget(self, link: "ReceiverLink", failure: Failure) -> None:
         del self.links[link.id], self._by_token[link.token], self._sends.outlets[link.id]
+        if failure.reason is Reason.STALLED:
+            self._stalls[link.token] = failure
+            if len(self._stalls) > limits.PEERS_MAX:
+                del self._stalls[next(iter(self._stalls))]
 
     def _turn_away(self, channel: Channel, failure: Failure) -> None:
         """No refusal, which is final: what cannot be parsed may only be damaged."""
@@ -74,6 +79,10 @@ class PeerPort:
             if damaged or self._doorman.takes_over(channel.wire.socket, message):
                 self._drop(channel)
                 return
+            if isinstance(message, messages.Hello) and message.resume in self._stalls:
+                channel.send(messages.Goodbye(self._stalls[message.resume]))
+                self._drop(channel)
+                return
             if isinstance(message, messages.Hello):
                 self._open_link(channel, message)
                 self._greeting.pop(channel).cancel()
@@ -81,7 +90,8 @@ class PeerPort:
             if not isinstance(message, messages.Join):
                 raise messages.unexpected(message)
             # A lane whose link has ended gets no answer, which it would read as a damaged frame.
-            if link := self._by_token.get(message.token):
+            link = self._by_token.get(message.token)
+            if link is not None and link.resumptions == message.resumptions:
                 link.add_lane(channel.wire.socket)
         except messages.ProtocolError as error:
             logs.warning(
@@ -132,7 +142,9 @@ class ReceiverLink(PeerLink):
         self._sends = sends
         self._table = sends.table
         self._port = port
+        self.resumptions = 0  # a lane that was dialled before the last one is dead
         self._lanes = 0
+        self._laneless_since: float | None = None
         self._in_use = False  # or else it has only greeted us
         self._method = method_of(channel.wire.socket)
         self._checksums = checksums
@@ -140,6 +152,17 @@ class ReceiverLink(PeerLink):
         self._shares: dict[int, _Waiting | None] = {}
         self._control = channel
         self._link = self._establish(channel, transport, checksums)
+
+    def tick(self, now: float) -> None:
+        """Pings do not show that every `join` was lost or damaged."""
+        super().tick(now)
+        resumable = self._transcript is not None and self._giving_up is None
+        if self._lanes or not (self._in_use and resumable):
+            self._laneless_since = None
+        elif self._laneless_since is None:
+            self._laneless_since = now
+        elif now - self._laneless_since > self._node.heartbeat_seconds / 2:
+            self._broken(Failure(Reason.PEER_LOST, "no data connection has joined"))
 
     def add_lane(self, sock: socket.socket) -> None:
         if not self.carries or sock.family != self._family:
@@ -159,7 +182,12 @@ class ReceiverLink(PeerLink):
     def welcome(self, local_socket: str | None) -> None:
         assert self.version is not None
         welcome = messages.Welcome(
-            self.version, self.token, self._checksums, self.carries, local_socket
+            self.version,
+            self.token,
+            self._checksums,
+            self.carries,
+            local_socket,
+            resumptions=self.resumptions,
         )
         if self.version >= 3:
             self._control.send(messages.sealed(welcome))
@@ -181,7 +209,8 @@ class ReceiverLink(PeerLink):
         self._stop_giving_up()
         failure = Failure(Reason.PEER_LOST, "it did not finish resuming the link")
         self._interrupt(failure, self._node.heartbeat_seconds)
-        self._control, self._lanes = channel, 0
+        self._control, self._lanes, self._in_use = channel, 0, True
+        self.resumptions += 1
         self._use(channel)
         self.welcome(None)
 
@@ -208,8 +237,12 @@ class ReceiverLink(PeerLink):
         self._shares[resident.id] = weakref.WeakKeyDictionary()
         self._control.send(messages.Share(resident.id), resident.read_only_fds)
 
+    def _hear(self, message: messages.Message) -> None:
+        self._in_use = True
+        super()._hear(message)
+
     def _on_message(self, message: messages.Message) -> None:
-        now, self._in_use = time.monotonic(), True
+        now = time.monotonic()
         match message:
             case messages.Want() if message.have <= message.tokens:
                 want = Want(
@@ -258,7 +291,7 @@ class ReceiverLink(PeerLink):
 
     def _on_lost(self, failure: Failure) -> None:
         self._table.link_lost(self.id, failure, time.monotonic())
-        self._port.forget(self)
+        self._port.forget(self, failure)
 
     def _is_needed(self) -> bool:
         return self._table.depends_on(self.id)

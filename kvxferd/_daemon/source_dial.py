@@ -75,6 +75,8 @@ class SourceDial:
             except ConnectionRefusedError:
                 raise DialError(Reason.PEER_LOST, "it is gone") from None
             except DialError as error:
+                if error.final and error.failure.reason is Reason.STALLED:
+                    raise
                 if error.final:
                     raise DialError(Reason.PEER_LOST, error.failure.detail) from None
             except (OSError, AuthenticationError):
@@ -196,6 +198,8 @@ class SourceDial:
                 raise DialError(Reason.PROTOCOL, detail, final=True)
             case messages.Refused(detail):
                 raise DialError(Reason.PROTOCOL, detail, final=True)
+            case messages.Goodbye(Failure(Reason.STALLED, detail)):
+                raise DialError(Reason.STALLED, detail, final=True)
             case Failure(reason, detail):
                 raise DialError(reason, f"{detail}; is that a kvxferd's `listen` port?")
         raise DialError(Reason.PROTOCOL, "it did not answer as a kvxferd daemon does")

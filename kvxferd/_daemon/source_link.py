@@ -96,10 +96,11 @@ class SourceLink(PeerLink):
     def _join(self, connections: Connections) -> None:
         assert self._native is not None
         self._connected_at = time.monotonic()
+        join = messages.encode(messages.Join(self._token, connections.welcome.resumptions))
         try:
             for lane in connections.lanes:
                 with contextlib.suppress(OSError):  # the native lane finds it broken
-                    lane.send(messages.encode(messages.Join(self._token)), socket.MSG_NOSIGNAL)
+                    lane.send(join, socket.MSG_NOSIGNAL)
                 self._native.add_receive_lane(self._node.workers, lane.fileno(), tls_of(lane))
         except OSError as error:  # out of descriptors
             self.break_off(Failure(Reason.PEER_LOST, str(error)))

@@ -15,7 +15,7 @@ class Faults:
     def __init__(self, world, seconds):
         self.excused = set()
         self.struck = False
-        self._stopping = False
+        self._stopping = self._flipped = False
         self._over_at = world.clock.now + seconds
         self._world = world
         self._rng = rng = world.rng
@@ -37,6 +37,8 @@ class Faults:
         clock = self._world.clock
         while self._stopping or clock.now < self._over_at:
             clock.pass_time(max(self._over_at - clock.now, 0.01))
+        if self._flipped and Reason.DAEMON_LOST in self.excused:  # it died before it could resume
+            self.excused.add(Reason.CHECKSUM)
 
     def _meddle(self, end, data):
         if self._preemptions_left and data.startswith(b"KVX1") and self._rng.random() < 0.3:
@@ -93,6 +95,7 @@ class Faults:
             return data
         if self._is_greeting():  # which has no checksum
             self.excused |= {Reason.PROTOCOL, Reason.CHECKSUM, *_SILENT}
+        self._flipped = True
         damaged = bytearray(data)
         damaged[self._rng.randrange(len(data))] ^= 1 << self._rng.randrange(8)
         return bytes(damaged)

@@ -96,8 +96,9 @@ class Requests:
             received = all(receive.failure is None for receive in request.receives)
             if reasons & causes or (excused and received):
                 causes.add(Reason.TIMEOUT)
-                if any(later.id == request.id for later in self._all[request.prompt + 1 :]):
-                    causes.add(Reason.MISMATCH)
+                for later in self._all[request.prompt + 1 :]:
+                    if later.id == request.id:  # its late ranks may meet that one instead
+                        causes |= {Reason.MISMATCH, *later.excused}
             unexplained = request.failures(reasons - causes)
             assert not unexplained, f"{request} failed without a cause: {unexplained[0]}"
             if reasons:

@@ -63,6 +63,8 @@ class World:
             self._drain()
             assert not last.reasons, f"{last} failed: {last.failures(last.reasons)[0]}"
             self.clock.pass_time(self.trip_seconds)
+            if any(life.leftovers() for life in self.daemons.values()):  # for a link to resume
+                self.clock.pass_time(self.config.heartbeat_timeout_seconds)
         for host, life in self.daemons.items():
             assert not (held := life.leftovers()), f"{host} still holds {held}"
             if Reason.PROTOCOL not in faults.excused:  # a damaged greeting is waited for
