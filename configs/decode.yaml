@@ -13,6 +13,9 @@ listen: 127.0.0.1:7441
 # auth:
 #   secret_file: /etc/kvxferd/secret
 
+# Sources may come in a request's body. This lists those that the daemon may dial.
+# allowed_sources: [10.8.0.0/16:7440]
+
 transport: auto                 # shared memory from daemons on this host, TCP from the others
 connections_per_peer: 2         # data connections to each prefill daemon
 data_threads: 2                 # raise both to fill a faster link

@@ -10,6 +10,7 @@ from typing import Any
 from kvxferd._core import limits
 from kvxferd._core.address import DEFAULT_SOCKET, Address
 from kvxferd._core.checks import brief
+from kvxferd._core.sources import SourceRule
 
 # Turns a scalar's text into its value, or raises ValueError. YAML's own guess at the type plays no
 # part, so a quoted number means what the plain one does.
@@ -218,6 +219,7 @@ class Config:
     listen: Address = _key(Address("127.0.0.1", 7440), Address.parse)
     advertise: Address | None = _key(None, Address.parse_dialable)
     allow_unauthenticated_peers: bool = _key(False, _boolean)
+    allowed_sources: tuple[SourceRule, ...] = _list(SourceRule.parse)
     transport: str = _key("auto", _transport)
     checksums: bool = _key(True, _boolean)
     send_rate_bytes_per_second: int = _key(0, _bytes(_RATES, 4096))

@@ -1,6 +1,7 @@
 """Carries out the receive table's decisions on native streams, and keeps the links to sources."""
 
 import time
+from collections.abc import Set
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +14,7 @@ from kvxferd._core.parts import Part
 from kvxferd._core.party import Party
 from kvxferd._core.plan import plan, plan_part
 from kvxferd._core.receive_table import Receive, ReceiveTable
+from kvxferd._core.sources import is_allowed
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.resident import Holding, Resident
 from kvxferd._daemon.source_link import SourceLink
@@ -42,8 +44,8 @@ class Receives:
                 resident.native, id, call.cell, call.handle, tables, native_plan
             )
         sources = dict.fromkeys(call.sources).keys()
-        room = len(self.links) + len(sources - self._by_source.keys()) <= limits.PEERS_MAX
-        links = [self._link_to(source) for source in sources] if room else []
+        refusal = self._refusal_of(sources - self._by_source.keys())
+        links = [] if refusal else [self._link_to(source) for source in sources]
         receive = Receive(
             id=id,
             party=party,
@@ -62,9 +64,8 @@ class Receives:
                 link.listen(id, stream)
         self.table.open(receive)
         resident.after(call.after, partial(self.table.ask, id))
-        if not room:
-            detail = f"a daemon may fetch from {limits.PEERS_MAX} sources"
-            self.table.settle(id, Failure(Reason.OVERLOADED, detail))
+        if refusal:
+            self.table.settle(id, refusal)
 
     def detach(self, resident: Resident, failure: Failure) -> None:
         for id in list(resident.transfers.values()):
@@ -72,6 +73,14 @@ class Receives:
         if resident.party.shard_count > 1:
             for link in self.links.values():
                 link.tell(messages.Detached(messages.pack_party(resident.party), failure))
+
+    def _refusal_of(self, new_sources: Set[str]) -> Failure | None:
+        for source in sorted(new_sources):
+            if not is_allowed(source, self._node.config.allowed_sources):
+                return Failure(Reason.UNREACHABLE, f"allowed_sources does not list {source}")
+        if len(self.links) + len(new_sources) > limits.PEERS_MAX:
+            return Failure(Reason.OVERLOADED, f"a daemon may fetch from {limits.PEERS_MAX} sources")
+        return None
 
     def _link_to(self, source: str) -> SourceLink:
         if source not in self._by_source:
