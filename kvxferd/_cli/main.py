@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from kvxferd._core import limits
-from kvxferd._core.address import DEFAULT_SOCKET
+from kvxferd._core.address import DEFAULT_SOCKET, Address
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -44,6 +45,32 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help="run the daemon")
     serve.add_argument("--config", type=Path, metavar="FILE", help="YAML; every key has a default")
     serve.set_defaults(run=_serve)
+
+    route = commands.add_parser("route", help="serve OpenAI's API from vLLM's prefill and decode")
+    for role in ("prefill", "decode"):
+        route.add_argument(
+            f"--{role}",
+            type=_url,
+            nargs="+",
+            action="extend",
+            required=True,
+            metavar="URL",
+            help=f"the {role} servers",
+        )
+    route.add_argument(
+        "--listen", type=_address, default="127.0.0.1:8000", help="(default: %(default)s)"
+    )
+    route.add_argument(
+        "--max-body-mib", type=_within(1, 4096), default=64, metavar="N", help="(default: 64)"
+    )
+    route.add_argument(
+        "--timeout-seconds",
+        type=_within(1, 10**6),
+        default=3600,
+        metavar="N",
+        help="how long a server may be silent in a request (default: 3600)",
+    )
+    route.set_defaults(run=_route)
 
     demo = commands.add_parser(
         "demo", help="prefill a real model in one process, decode in another"
@@ -90,6 +117,22 @@ def _add_daemon(command: argparse.ArgumentParser) -> None:
     where.add_argument("--config", type=Path, metavar="FILE", help="the daemon's, for its socket")
 
 
+def _address(text: str) -> Address:
+    try:
+        return Address.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
+
+
+def _url(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        url = urlsplit(text)
+        plain = not (url.query or url.fragment or url.username) and url.port != 0
+        if url.scheme in ("http", "https") and url.hostname and plain:
+            return text.rstrip("/").removesuffix("/v1")
+    raise argparse.ArgumentTypeError(f"give a URL such as http://10.0.0.1:8100, not {text!r}")
+
+
 def _duration(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) <= limits.TRACE_SECONDS_MAX:
@@ -118,6 +161,14 @@ def _serve(options: argparse.Namespace) -> None:
         serve(load_config(options.config) if options.config else Config())
     except (ConfigError, StartError) as error:
         raise CommandError(error) from None
+
+
+def _route(options: argparse.Namespace) -> None:
+    from kvxferd._cli.route import run_route
+    from kvxferd._router.app import RouterOptions
+
+    most, seconds = options.max_body_mib << 20, options.timeout_seconds
+    run_route(RouterOptions(options.prefill, options.decode, options.listen, most, seconds))
 
 
 def _demo(options: argparse.Namespace) -> None:

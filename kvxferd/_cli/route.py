@@ -1,0 +1,19 @@
+"""`kvxferd route`."""
+
+import asyncio
+import resource
+
+from kvxferd._cli.main import CommandError
+from kvxferd._daemon import logs
+from kvxferd._daemon.config import LogConfig
+from kvxferd._router.app import RouterOptions, route
+
+
+def run_route(options: RouterOptions) -> None:
+    logs.configure(LogConfig())
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a request takes three sockets
+    try:
+        asyncio.run(route(options))
+    except OSError as error:
+        raise CommandError(f"cannot listen on {options.listen}: {error.strerror}") from None

@@ -1,0 +1,59 @@
+"""Installs official vLLM for a CPU into the environment that runs this file, with the test plugin.
+
+vLLM's wheel asks for a CUDA build of torch and for GPU libraries. They are left out.
+"""
+
+import importlib
+import io
+import subprocess
+import sys
+import tarfile
+from importlib.metadata import requires
+from pathlib import Path
+
+VLLM = "vllm==0.35.0"
+EXAMPLES = Path(sys.prefix) / "examples"
+PROXIES = {
+    "together": "examples/disaggregated/mooncake_connector/mooncake_connector_proxy.py",
+    "in turn": "tests/v1/kv_connector/nixl_integration/toy_proxy_server.py",
+}
+_TOOLS = ["openai==3.76.1", "pytest==9.2.0", "pytest-timeout==2.4.0", "sysv_ipc", "unearth==0.19.0"]
+_FOR_GPUS = (
+    *("torch", "nvidia", "flashinfer", "tilelang", "apache-tvm", "quack", "humming"),
+    *("tokenspeed", "fastsafetensors", "instanttensor", "pynvvideo", "nvtx"),
+)
+
+
+def run(*arguments, stdin=None):
+    subprocess.run([sys.executable, "-m", *arguments], check=True, input=stdin, text=True)
+
+
+def install(*arguments, stdin=None):
+    run("uv", "pip", "install", "--quiet", "--python", sys.executable, *arguments, stdin=stdin)
+
+
+def fetch_examples():
+    """vLLM's own proxies are only in its source archive, which pip would start to build."""
+    from unearth import PackageFinder
+
+    finder = PackageFinder(no_binary=["vllm"])
+    archive = finder.session.get(finder.find_best_match(VLLM).best.link.url).raise_for_status()
+    EXAMPLES.mkdir(exist_ok=True)
+    with tarfile.open(fileobj=io.BytesIO(archive.content), mode="r|gz") as members:
+        for member in members:
+            if (path := member.name.partition("/")[2]) in PROXIES.values():
+                (EXAMPLES / Path(path).name).write_bytes(members.extractfile(member).read())
+
+
+if __name__ == "__main__":
+    run("pip", "install", "--quiet", "--no-compile", "torch==2.13.0", "uv==0.13.15")
+    install("--no-deps", VLLM)
+    importlib.invalidate_caches()
+    wanted = [r for r in requires("vllm") if not r.lower().startswith(_FOR_GPUS)]
+    # A marker that is never true keeps a package out, whoever asks for it.
+    overrides = "triton; sys_platform == 'none'\ntorch==2.13.0\n"
+    needed = [r for r in wanted if "extra ==" not in r]
+    install("--overrides", "/dev/stdin", *needed, *_TOOLS, stdin=overrides)
+    install("--no-deps", "--editable", str(Path(__file__).with_name("plugin")))
+    importlib.invalidate_caches()
+    fetch_examples()
