@@ -8,6 +8,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace kvxferd {
@@ -38,6 +40,20 @@ void copy_lines_sse2(std::byte* to, const std::byte* from, size_t lines) {
   }
 }
 
+#elif defined(__aarch64__)
+
+// GCC has no intrinsic for the non-temporal store.
+void copy_lines_neon(std::byte* to, const std::byte* from, size_t lines) {
+  const auto* in = reinterpret_cast<const uint8_t*>(from);
+  for (; lines > 0; --lines, to += kLine, in += kLine) {
+    asm volatile("stnp %q1, %q2, [%0]\n\tstnp %q3, %q4, [%0, #32]"
+                 :
+                 : "r"(to), "w"(vld1q_u8(in)), "w"(vld1q_u8(in + 16)), "w"(vld1q_u8(in + 32)),
+                   "w"(vld1q_u8(in + 48))
+                 : "memory");
+  }
+}
+
 #endif
 
 std::vector<StoreKernel> supported_kernels() {
@@ -45,6 +61,8 @@ std::vector<StoreKernel> supported_kernels() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2")) kernels.push_back({"avx2", copy_lines_avx2});
   kernels.push_back({"sse2", copy_lines_sse2});
+#elif defined(__aarch64__)
+  kernels.push_back({"neon", copy_lines_neon});
 #endif
   kernels.push_back({"portable", copy_lines_portable});
   return kernels;
@@ -119,7 +137,7 @@ void store(std::byte* to, const std::byte* from, size_t bytes, const StoreKernel
 
 void finish_stores() {
 #if defined(__x86_64__)
-  _mm_sfence();  // ordinary fences do not order non-temporal stores
+  _mm_sfence();  // ordinary fences do not order non-temporal stores here, as they do on Arm
 #endif
 }
 

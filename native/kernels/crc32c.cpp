@@ -7,6 +7,10 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_acle.h>
+#include <arm_neon.h>
+#include <sys/auxv.h>
 #endif
 
 namespace kvxferd {
@@ -56,7 +60,34 @@ uint32_t copy_then(uint32_t crc, std::byte* to, const std::byte* from, size_t by
   return kExtend(crc, to, bytes);
 }
 
+// Each processor's CRC step over a word and over a byte, and its carry-less multiply.
 #if defined(__x86_64__)
+
+#define KVXFERD_CRC gnu::target("sse4.2,pclmul")
+
+[[KVXFERD_CRC]] uint64_t crc_word(uint64_t state, uint64_t word) {
+  return _mm_crc32_u64(state, word);
+}
+[[KVXFERD_CRC]] uint32_t crc_byte(uint32_t state, uint8_t byte) {
+  return _mm_crc32_u8(state, byte);
+}
+[[KVXFERD_CRC]] uint64_t multiply(uint64_t a, uint64_t b) {
+  return _mm_cvtsi128_si64(_mm_clmulepi64_si128(_mm_cvtsi64_si128(a), _mm_cvtsi64_si128(b), 0));
+}
+
+#elif defined(__aarch64__)
+
+#define KVXFERD_CRC gnu::target("+crc+crypto")
+
+[[KVXFERD_CRC]] uint64_t crc_word(uint64_t state, uint64_t word) { return __crc32cd(state, word); }
+[[KVXFERD_CRC]] uint32_t crc_byte(uint32_t state, uint8_t byte) { return __crc32cb(state, byte); }
+[[KVXFERD_CRC]] uint64_t multiply(uint64_t a, uint64_t b) {
+  return vgetq_lane_u64(vreinterpretq_u64_p128(vmull_p64(a, b)), 0);
+}
+
+#endif
+
+#if defined(KVXFERD_CRC)
 
 // The factor that moves a value `bits` further from the end of the message. A carry-less multiply
 // of reflected operands and the reduction after it supply the other 33 powers of x.
@@ -68,31 +99,32 @@ constexpr uint32_t shift_factor(size_t bits) {
 
 // The state after `kBytes` more zero bytes.
 template <size_t kBytes>
-[[gnu::target("sse4.2,pclmul")]] uint64_t advance(uint64_t state) {
+[[KVXFERD_CRC]] uint64_t advance(uint64_t state) {
   static constexpr uint32_t kFactor = shift_factor(8 * kBytes);
-  const __m128i product =
-      _mm_clmulepi64_si128(_mm_cvtsi64_si128(state), _mm_cvtsi64_si128(kFactor), 0);
-  return _mm_crc32_u64(0, _mm_cvtsi128_si64(product));
+  return crc_word(0, multiply(state, kFactor));
 }
 
-// The crc32 instruction takes three cycles but starts one per cycle, so three strands run at once.
-[[gnu::target("sse4.2,pclmul")]] uint32_t extend_sse42(uint32_t crc, const std::byte* data,
-                                                       size_t bytes) {
+// A CRC step takes up to three cycles but one starts in each, so three strands run at once.
+[[KVXFERD_CRC]] uint32_t extend_strands(uint32_t crc, const std::byte* data, size_t bytes) {
   constexpr size_t kStrand = 336;
   uint64_t state = ~crc;
   for (; bytes >= 3 * kStrand; data += 3 * kStrand, bytes -= 3 * kStrand) {
     uint64_t second = 0, third = 0;
     for (size_t at = 0; at < kStrand; at += 8) {
-      state = _mm_crc32_u64(state, load64(data + at));
-      second = _mm_crc32_u64(second, load64(data + kStrand + at));
-      third = _mm_crc32_u64(third, load64(data + 2 * kStrand + at));
+      state = crc_word(state, load64(data + at));
+      second = crc_word(second, load64(data + kStrand + at));
+      third = crc_word(third, load64(data + 2 * kStrand + at));
     }
     state = advance<2 * kStrand>(state) ^ advance<kStrand>(second) ^ third;
   }
-  for (; bytes >= 8; data += 8, bytes -= 8) state = _mm_crc32_u64(state, load64(data));
-  for (; bytes > 0; ++data, --bytes) state = _mm_crc32_u8(state, std::to_integer<uint8_t>(*data));
+  for (; bytes >= 8; data += 8, bytes -= 8) state = crc_word(state, load64(data));
+  for (; bytes > 0; ++data, --bytes) state = crc_byte(state, std::to_integer<uint8_t>(*data));
   return ~static_cast<uint32_t>(state);
 }
+
+#endif
+
+#if defined(__x86_64__)
 
 #define KVXFERD_VPCLMUL gnu::target("avx2,vpclmulqdq,sse4.2,pclmul")
 
@@ -149,7 +181,7 @@ template <size_t kBytes>
             advance<3 * kStrand>(strands[0]) ^ advance<2 * kStrand>(strands[1]) ^
             advance<kStrand>(strands[2]) ^ strands[3];
   }
-  return extend_sse42(~static_cast<uint32_t>(state), data, bytes);
+  return extend_strands(~static_cast<uint32_t>(state), data, bytes);
 }
 
 // A copy from memory mostly waits, and the folding fits into that wait. The prefetches run a
@@ -180,7 +212,7 @@ template <size_t kBytes>
   }
   return whole == bytes
              ? crc
-             : copy_then<extend_sse42>(crc, to + whole, from + whole, bytes - whole, next);
+             : copy_then<extend_strands>(crc, to + whole, from + whole, bytes - whole, next);
 }
 
 #endif
@@ -192,7 +224,12 @@ std::vector<CrcKernel> supported_kernels() {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
       kernels.push_back({"vpclmulqdq", extend_vpclmul, copy_vpclmul});
     }
-    kernels.push_back({"sse4.2", extend_sse42, copy_then<extend_sse42>});
+    kernels.push_back({"sse4.2", extend_strands, copy_then<extend_strands>});
+  }
+#elif defined(__aarch64__)
+  if (constexpr auto kNeeded = HWCAP_CRC32 | HWCAP_PMULL;
+      (getauxval(AT_HWCAP) & kNeeded) == kNeeded) {
+    kernels.push_back({"crc32+pmull", extend_strands, copy_then<extend_strands>});
   }
 #endif
   kernels.push_back({"portable", extend_portable, copy_then<extend_portable>});

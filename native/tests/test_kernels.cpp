@@ -51,6 +51,13 @@ std::vector<uint64_t> offsets_of(const std::vector<Run>& runs) {
 
 }  // namespace
 
+// The tests below take whichever kernels there are, and would pass on the portable ones alone.
+#if defined(__x86_64__) || defined(__aarch64__)
+TEST(a_server_processor_gets_more_than_the_portable_kernels) {
+  CHECK(crc_kernels().size() > 1 && store_kernels().size() > 1);
+}
+#endif
+
 TEST(every_crc_kernel_equals_the_definition_at_any_length_alignment_and_split) {
   CHECK(crc32c("123456789", 9) == 0xE3069283);
   std::mt19937 random(1);
