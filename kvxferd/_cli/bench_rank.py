@@ -3,6 +3,7 @@
 Times are time.monotonic(), which all processes of a host share.
 """
 
+import itertools
 import random
 import time
 
@@ -88,14 +89,15 @@ class Prefill(Rank):
 class Decode(Rank):
     def __init__(self, socket: str, block_bytes: int, blocks: int, source: str) -> None:
         super().__init__(socket, block_bytes, blocks, seed=2)
-        self._source = source
+        self._sources = [source]
 
     def run(self, at: float, count: int, blocks: int) -> dict[str, float]:
         tokens, tables = blocks * BLOCK_TOKENS, self._requests(count, blocks)
+        sources = itertools.cycle(self._sources)
         _sleep_until(at)
         began = time.monotonic()
         receives = [
-            self._engine.receive(f"r{index}", source=self._source, blocks=table, tokens=tokens)
+            self._engine.receive(f"r{index}", source=next(sources), blocks=table, tokens=tokens)
             for index, table in enumerate(tables)
         ]
         for receive in receives:

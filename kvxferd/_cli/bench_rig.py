@@ -96,7 +96,7 @@ class Rig:
         used = [cpu_seconds(pid) - was for pid, was in zip(self._daemon_pids, before, strict=True)]
         return {
             "percent_of_a_core": 100 * max(used) / seconds,
-            "memory_mib": max(map(_resident_kib_without_pools, self._daemon_pids)) / 1024,
+            "memory_mib": max(map(resident_kib_without_pools, self._daemon_pids)) / 1024,
         }
 
     def _repeat(
@@ -130,6 +130,6 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(clock.value)
 
 
-def _resident_kib_without_pools(pid: int) -> int:
+def resident_kib_without_pools(pid: int) -> int:
     rows = (line.split() for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return sum(int(row[1]) for row in rows if row[0] in ("RssAnon:", "RssFile:"))

@@ -79,6 +79,7 @@ class Meetings:
     def __init__(self, keep_seconds: float) -> None:
         self._keep_seconds = keep_seconds
         self._by_request: dict[str, list[Meeting]] = {}
+        self._by_link: dict[int, dict[Meeting, None]] = {}  # those with a want that came on it
         # Meetings in which nobody waits, oldest first, with the time to forget each.
         self._idle: OrderedDict[Meeting, float] = OrderedDict()
         self._local_ranks: dict[EngineKey, set[Party]] = {}
@@ -88,6 +89,15 @@ class Meetings:
 
     def all(self) -> list[Meeting]:
         return [meeting for meetings in self._by_request.values() for meeting in meetings]
+
+    def open_on(self, link: int) -> list[Meeting]:
+        return [meeting for meeting in self._by_link.get(link, ()) if not meeting.ended]
+
+    def seat(self, want: Want, meeting: Meeting) -> None:
+        want.meeting = meeting
+        meeting.receivers.engine = want.party.engine
+        meeting.receivers.members[want.party.shard] = want
+        self._by_link.setdefault(want.link, {})[meeting] = None
 
     def rank_attached(self, party: Party) -> None:
         self._local_ranks.setdefault(party.engine, set()).add(party)
@@ -189,6 +199,10 @@ class Meetings:
             meetings.remove(meeting)
             if not meetings:
                 del self._by_request[meeting.request]
+        for link in {want.link for want in meeting.receivers.members.values()}:
+            del self._by_link[link][meeting]
+            if not self._by_link[link]:
+                del self._by_link[link]
         # Members point back at their meeting; without this only the cycle collector frees them.
         meeting.senders.members, meeting.receivers.members = {}, {}
 

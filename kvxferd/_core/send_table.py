@@ -90,9 +90,8 @@ class SendTable:
             for other in meeting.receivers.members.values()
         ):
             raise ProtocolError("a transfer was asked for twice")
-        want.meeting = meeting = meeting or self._start(want.request)
-        meeting.receivers.engine = want.party.engine
-        meeting.receivers.members[want.party.shard] = want
+        meeting = meeting or self._start(want.request)
+        self.meetings.seat(want, meeting)
         unanswered[want.transfer] = want
         self._proceed(meeting, [(send, want) for send in meeting.senders.members.values()], now)
 
@@ -120,14 +119,14 @@ class SendTable:
             self._fail(want.meeting, failure, now)
 
     def receiver_detached(self, link: int, party: Party, failure: Failure, now: float) -> None:
-        for meeting in self._open_meetings_on(link):
+        for meeting in self.meetings.open_on(link):
             receivers = meeting.receivers
             if receivers.engine == party.engine and party.shard not in receivers.members:
                 self._abandon(meeting, failure, now)
 
     def link_lost(self, link: int, failure: Failure, now: float) -> None:
         unanswered = {want.meeting for want in self._wants.pop(link, {}).values()}
-        for meeting in self._open_meetings_on(link):
+        for meeting in self.meetings.open_on(link):
             if meeting in unanswered or not all_present(meeting.receivers):
                 self._abandon(meeting, failure, now)
 
@@ -159,13 +158,6 @@ class SendTable:
     def fail_all(self, failure: Failure, now: float) -> None:
         for meeting in self.meetings.all():
             self._fail(meeting, failure, now)
-
-    def _open_meetings_on(self, link: int) -> list[Meeting]:
-        return [
-            meeting
-            for meeting in self.meetings.all()
-            if not meeting.ended and any(w.link == link for w in meeting.receivers.members.values())
-        ]
 
     def _abandon(self, meeting: Meeting, failure: Failure, now: float) -> None:
         """Some receiving ranks cannot call any more. When they are back, they all start afresh."""

@@ -84,13 +84,13 @@ class Receives:
 
     def _link_to(self, source: str) -> SourceLink:
         if source not in self._by_source:
-            link = SourceLink(self._node, self.table, Address.parse_dialable(source), self._forget)
+            address, forget = Address.parse_dialable(source), partial(self._forget, source)
+            link = SourceLink(self._node, self.table, address, forget)
             self._by_source[source] = self.links[link.id] = link
         return self._by_source[source]
 
-    def _forget(self, link: SourceLink) -> None:
-        del self.links[link.id]
-        self._by_source = {k: other for k, other in self._by_source.items() if other is not link}
+    def _forget(self, source: str, link: SourceLink) -> None:
+        del self.links[link.id], self._by_source[source]
 
     # The table's effects.
 

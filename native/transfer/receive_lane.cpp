@@ -2,6 +2,7 @@
 
 #include <sys/epoll.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <stdexcept>
@@ -39,7 +40,10 @@ ReceiveLane::ReceiveLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_
 
 Lane::Next ReceiveLane::turn() {
   if (stream_) return take_frames();
-  if (!buffer_) buffer_ = worker_->take_buffer();
+  if (!buffer_) {
+    buffer_ = worker_->take_buffer();
+    std::ranges::copy(carried_, buffer_->bytes);
+  }
   // Reading a little past the frame brings the next header along, and leaves little to move down.
   // An empty buffer means that we had caught up, and then one call is likely to bring one frame.
   const size_t room = filled_ == 0 ? sizeof buffer_->bytes : needed_ + Buffer::kLookahead - filled_;
@@ -47,7 +51,7 @@ Lane::Next ReceiveLane::turn() {
   if (got == 0) throw std::runtime_error("the peer closed a data connection");
   if (got < 0) {
     if (errno != EAGAIN) throw_errno("receiving a frame");
-    if (filled_ == 0) worker_->give_back(std::move(buffer_));
+    lend_buffer();
     return Next::kSleep;
   }
   filled_ += got;
@@ -82,7 +86,15 @@ Lane::Next ReceiveLane::take_frames() {
   }
   filled_ -= taken_;
   if (taken_ > 0) std::memmove(buffer_->bytes, buffer_->bytes + std::exchange(taken_, 0), filled_);
+  lend_buffer();
   return Next::kAgain;
+}
+
+// Between frames the worker's other lanes may use it, while it is in the cache.
+void ReceiveLane::lend_buffer() {
+  if (filled_ > Buffer::kLookahead) return;
+  carried_.assign(buffer_->bytes, buffer_->bytes + filled_);
+  worker_->give_back(std::move(buffer_));
 }
 
 // Sets stream_ if the frame is to be delivered. Returns false if it is to be fetched again.

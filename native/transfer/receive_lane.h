@@ -19,11 +19,13 @@ class ReceiveLane final : public Lane {
   }
 
   Next take_frames();
+  void lend_buffer();
   bool open(const FrameHeader& header, const std::byte* body);
   bool find_source(const FrameHeader& header, const std::byte* payload);
 
   const std::shared_ptr<Link> link_;
   std::unique_ptr<Buffer> buffer_;
+  std::vector<std::byte> carried_;  // the start of a frame, while it has no buffer
   size_t filled_ = 0;
   size_t taken_ = 0;                     // not 0 only while a frame waits for the ring
   size_t needed_ = sizeof(FrameHeader);  // for the frame that starts there

@@ -42,7 +42,9 @@ Lane::Next SendLane::turn() {
   }
   link_->moved_ns.store(now, std::memory_order_relaxed);
   unsent_ = unsent_.subspan(sent);
-  if (unsent_.empty() && link_->hub().trace.on()) trace();
+  if (!unsent_.empty()) return Next::kAgain;
+  worker_->give_back(std::move(buffer_));  // for the next lane, while it is in the cache
+  if (link_->hub().trace.on()) trace();
   return Next::kAgain;
 }
 

@@ -10,7 +10,9 @@
 namespace kvxferd {
 
 namespace {
-constexpr size_t kSpareBuffersMax = 4;
+// Further spare buffers are kept only so long. A new one costs more in page faults than its frame.
+constexpr size_t kSpareBuffersKept = 4;
+constexpr int64_t kSpareNs = 500'000'000;
 constexpr int kEventsPerWait = 64;
 }  // namespace
 
@@ -66,13 +68,21 @@ void Worker::wake(std::shared_ptr<Lane> lane) {
 
 std::unique_ptr<Buffer> Worker::take_buffer() {
   if (spare_buffers_.empty()) return std::make_unique_for_overwrite<Buffer>();
-  auto buffer = std::move(spare_buffers_.back());
+  auto buffer = std::move(spare_buffers_.back().first);
   spare_buffers_.pop_back();
   return buffer;
 }
 
 void Worker::give_back(std::unique_ptr<Buffer> buffer) {
-  if (spare_buffers_.size() < kSpareBuffersMax) spare_buffers_.push_back(std::move(buffer));
+  spare_buffers_.emplace_back(std::move(buffer), now_ns());
+}
+
+// Returns when there may be more to shed.
+int64_t Worker::shed_buffers() {
+  for (; spare_buffers_.size() > kSpareBuffersKept; spare_buffers_.pop_front()) {
+    if (const int64_t due = spare_buffers_.front().second + kSpareNs; due > now_ns()) return due;
+  }
+  return INT64_MAX;
 }
 
 void Worker::run() {
@@ -101,8 +111,8 @@ void Worker::wait_for_sockets() {
     asleep_ = woken_.empty();
     if (asleep_) timeout_ms = -1;
   }
-  if (timeout_ms != 0 && !timers_.empty()) {
-    const int64_t due = timers_.begin()->first;
+  const int64_t due = std::min(shed_buffers(), timers_.empty() ? INT64_MAX : timers_.begin()->first);
+  if (timeout_ms != 0 && due != INT64_MAX) {
     const itimerspec when{.it_interval = {},
                           .it_value = {due / 1'000'000'000, due % 1'000'000'000}};
     timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &when, nullptr);

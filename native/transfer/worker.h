@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -77,6 +78,7 @@ class Worker {
   void run();
   bool collect_woken();
   void wait_for_sockets();
+  int64_t shed_buffers();
   void make_runnable(const std::shared_ptr<Lane>& lane);
   void give_turn(const std::shared_ptr<Lane>& lane);
 
@@ -93,7 +95,7 @@ class Worker {
   std::unordered_map<Lane*, std::shared_ptr<Lane>> lanes_;
   std::vector<std::shared_ptr<Lane>> runnable_;
   std::multimap<int64_t, std::weak_ptr<Lane>> timers_;
-  std::vector<std::unique_ptr<Buffer>> spare_buffers_;
+  std::deque<std::pair<std::unique_ptr<Buffer>, int64_t>> spare_buffers_;  // and since when
 
   std::thread thread_;
 };
