@@ -5,6 +5,7 @@ from typing import Any, ClassVar, final
 
 BOARD_BYTES: int
 CELL_COUNT: int
+FRAME_SLOT_BYTES: int
 LAYERS_MAX: int
 PULSE_BYTES: int
 DELAY_BOUNDS_US: list[int]
@@ -145,10 +146,10 @@ class Histogram:
 class Stats:
     @property
     def sent_bytes(self) -> list[int]:
-        """Over TCP, then through shared memory."""
+        """Over TCP, through shared memory, nothing, and through Mooncake."""
     @property
     def inbound_bytes(self) -> list[int]:
-        """The same, then from the prefix pool."""
+        """The same, with the prefix pool in third place."""
     @property
     def saved_bytes(self) -> int: ...
     @property
@@ -191,8 +192,21 @@ class Share:
     def size(self) -> int: ...
     def populate(self, offset: int, size: int, /) -> None: ...
 
+class Outbox:
+    def __init__(self, memory: Mapping, /) -> None: ...
+    def served_by(self, engine: str, address: int, /) -> None: ...
+    def review(self, patience_seconds: float, /) -> None: ...
+
+class Inbox:
+    def __init__(self, memory: Mapping, /) -> None: ...
+    def use_reader(self, workers: Workers, fd: int, /) -> None:
+        """Only when any earlier reader has ended."""
+    def review(self, patience_seconds: float, /) -> bool:
+        """Whether the reader is to be replaced."""
+
 class Link:
     def __init__(self, hub: Hub, id: int, carriage: Carriage, version: int, /) -> None: ...
+    def use_fabric(self, outbox: Outbox, inbox: Inbox, /) -> None: ...
     def add_send_lane(self, workers: Workers, fd: int, tls: TlsSession | None, /) -> None: ...
     def add_receive_lane(self, workers: Workers, fd: int, tls: TlsSession | None, /) -> None: ...
     @property
@@ -237,6 +251,14 @@ class Shelf:
         kinds: Sequence[Sequence[Sequence[tuple[int, int]]]],
         /,
     ) -> None: ...
+
+class Parcels:
+    def __init__(self, shelf: Shelf, names: bytes, staging: Mapping, /) -> None: ...
+    def pack(self, entry: int, at: int, /) -> None: ...
+    def unpack(
+        self, first_entry: int, end_entry: int, first_layer: int, end_layer: int, at: int, /
+    ) -> int | None:
+        """The first entry that is damaged."""
 
 class GateRules:
     def __init__(
@@ -291,7 +313,8 @@ class Scheduler:
     def problem(self, seconds: float, brief_seconds: float, /) -> bytes | None: ...
     def save(self, id: int, stream: Outbound, plan: Plan, shelf: Shelf, /) -> None: ...
     def forget_save(self, id: int, /) -> None: ...
-    def load(self, stream: Inbound, shelf: Shelf, /) -> None: ...
+    def load(self, stream: Inbound, shelf: Shelf, layers_present: int, /) -> None: ...
+    def supply(self, stream: Inbound, layers_present: int, /) -> None: ...
 
 class Outbound:
     def __init__(

@@ -85,7 +85,16 @@ def test_an_empty_file_gives_the_defaults(load, empty):
         ),
         ("log:\n  level: info\n  level: info", ":3: log.level: duplicate key"),
         ("transport: tpc", ":1: transport: 'tpc' is not known; did you mean tcp?"),
-        ("transport: mooncake", ":1: transport: this version has no mooncake transport"),
+        ("transport: mooncake", ":1: transport: Mooncake listens on every address"),
+        ("mooncake: {protocol: tcp, devices: [mlx5_0]}", "mooncake.devices: only RDMA uses them"),
+        ("mooncake: {devices: ['mlx5_0,mlx5_1']}", "give a list of devices"),
+        ("mooncake: {host: 'node7:7440'}", "give a host, without a port"),
+        ("mooncake: {staging_bytes: 1MiB}", "give 4MiB to 256MiB"),
+        ("store: {kind: mooncake}", ":1: store.kind: mooncake also needs store.master"),
+        ("store: {master: 'a:1'}", ":1: store.master: only one kind of store uses it"),
+        ("store: {kind: memcache, config_file: /x}", "set pool.host_bytes"),
+        ("store: {kind: mooncake, master: 'a:1'}\npool: {host_bytes: 1MiB}", "allow_open_ports"),
+        ("store: {lookup_timeout_seconds: 1}", "give 0.001 to 0.2 seconds"),
         ("listen: 7440", ":1: listen: '7440' is not an address: write host:port"),
         ("listen: '::1:7440'", ":1: listen: '::1:7440' is not an address"),
         ("listen: [::1]:7440", "quote a value that starts with ["),
@@ -133,6 +142,12 @@ def test_the_examples_can_run_side_by_side():
     prefill, decode = (load_config(ROOT / f"configs/{role}.yaml") for role in ("prefill", "decode"))
     assert prefill.socket != decode.socket
     assert len({prefill.listen, prefill.metrics.listen, decode.listen, decode.metrics.listen}) == 4
+
+
+def test_the_cluster_examples_turn_their_extras_on():
+    mooncake, memcache = (load_config(ROOT / f"configs/{n}.yaml") for n in ("mooncake", "memcache"))
+    assert (mooncake.transport, mooncake.store.kind) == ("mooncake", "mooncake")
+    assert memcache.store.kind == "memcache"
 
 
 def test_the_reference_lists_exactly_the_keys():

@@ -6,6 +6,7 @@ import time
 
 import pytest
 from support.kv import CANARY, SOURCE, TARGET, TOKENS
+from support.private_network import any_transport  # noqa: F401
 from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
 
 from kvxferd import Rank

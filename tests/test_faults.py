@@ -7,6 +7,7 @@ import time
 
 import pytest
 from support.kv import SOURCE, TARGET, TOKENS
+from support.private_network import any_transport  # noqa: F401
 from support.waiting import PATIENCE, SETTLE, fail, succeed
 
 WHOLE = ("r", TARGET, 0, TOKENS)

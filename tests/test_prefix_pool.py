@@ -1,8 +1,5 @@
 """What the prefix pool holds, for whom, and for how long."""
 
-import subprocess
-import sys
-
 import pytest
 from support.devices import Cpu
 from support.kv import BLOCK_BYTES, FULL, SOURCE, TARGET, keys
@@ -29,22 +26,6 @@ def daemon_settings():
         "gate": {"deadline_seconds": 600},
         "staging": {"ring_bytes": "1MiB"},
     }
-
-
-def flush(daemon, model):
-    command = [
-        sys.executable,
-        "-m",
-        "kvxferd",
-        "flush",
-        "--socket",
-        daemon.socket,
-        "--model",
-        model,
-    ]
-    return subprocess.run(
-        command, cwd=daemon.log_path.parent, capture_output=True, text=True, check=True
-    ).stdout
 
 
 def assert_recalls(worker, request, table=TARGET):
@@ -231,7 +212,7 @@ def test_a_flush_forgets_one_model_and_voids_its_saves_but_loads_finish(nodes, p
     with prefill.step(IDLE):
         load, save = prefill.recall("r", TARGET[:4]), prefill.keep("old weights", [40, 41])
         nodes.near.await_metric("open_transfers", 2)
-        assert "Flushed 6 blocks" in flush(nodes.near, nodes.model)
+        assert "Flushed 6 blocks" in nodes.near.flush(nodes.model)
         assert (prefill.hits("r"), other.hits("r")) == (0, 2)
         succeed(other.keep("filler", [2, 3]))
     succeed(load)

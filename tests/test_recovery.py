@@ -10,7 +10,7 @@ from support.credentials import guarded, new_files
 from support.devices import Cpu
 from support.kv import SOURCE, TARGET, TOKENS
 from support.staged import HALF, TINY_RING
-from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
+from support.waiting import PATIENCE, SETTLE, eventually, fail, settles, succeed
 from test_faults import own_queue_keys, start_halfway
 
 from kvxferd import Rank
@@ -135,7 +135,7 @@ def test_a_damaged_greeting_leads_to_no_older_version(nodes, proxy_to, stream, o
     prefill, decode, proxy = nodes.prefill(), nodes.decode(), proxy_to(nodes.near)
     proxy.flip(offset, stream)
     out, into, step = start_halfway(prefill, decode, proxy)
-    assert proxy.connections == 1 + 3
+    settles(lambda: proxy.connections, 1 + 3)
     proxy.cut()
     step.__exit__(None, None, None)
     succeed(out, into)

@@ -231,6 +231,11 @@ class Engine:
 
         They may still be evicted before a `load`.
         """
+        return self._lookup(keys)[0]
+
+    def _lookup(self, keys: Sequence[bytes]) -> tuple[int, int]:
+        """The hits, and how many leading ones are on this node. A load of more than those may fail
+        in any layer."""
         self._check_open()
         return self._session.lookups.ask(packed_keys(keys))
 
@@ -249,7 +254,7 @@ class Engine:
         """
         cache, pacer = self._held()
         packed, timeout = packed_keys(keys), checks.seconds("timeout", timeout)
-        table, _ = checked_blocks(packed, blocks, first_block, cache)
+        table, first_block = checked_blocks(packed, blocks, first_block, cache)
         ledger, after = self._ledger, pacer.mark()
         with ledger.lock:
             for other in ledger.fillings.loads_of(table):
@@ -262,7 +267,7 @@ class Engine:
                 for reader in readers:
                     ledger.board.expect_load(reader._cell)
                 call = (packed, table, timeout, after, [reader._handle for reader in readers])
-                ledger.connection.post(messages.Load(load._handle, load._cell, *call))
+                ledger.connection.post(messages.Load(load._handle, load._cell, *call, first_block))
             for reader in readers:
                 reader._follow([load])
                 reader._fail_with_loads()

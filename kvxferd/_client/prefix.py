@@ -115,14 +115,14 @@ class Lookups:
         self._lock = lock
         self._connection = connection
         self._numbers = itertools.count(1)
-        self._asked: dict[int, futures.Future[int]] = {}
+        self._asked: dict[int, futures.Future[tuple[int, int]]] = {}
         self._overdue: int | None = None  # while it has no answer, nobody waits for another
 
-    def ask(self, keys: bytes) -> int:
-        answer: futures.Future[int] = futures.Future()
+    def ask(self, keys: bytes) -> tuple[int, int]:
+        answer: futures.Future[tuple[int, int]] = futures.Future()
         with self._lock:
             if not keys or not self._connection.up or self._overdue is not None:
-                return 0
+                return 0, 0
             number = next(self._numbers)
             self._asked[number] = answer
             self._connection.post(messages.Lookup(number, keys))
@@ -132,13 +132,13 @@ class Lookups:
             with self._lock:
                 if number in self._asked:
                     self._overdue = number
-            return 0
+            return 0, 0
 
     # These need the lock.
 
-    def answer(self, number: int, found: int) -> None:
+    def answer(self, number: int, found: int, remote: int = 0) -> None:
         if (asked := self._asked.pop(number, None)) is not None:
-            asked.set_result(found)
+            asked.set_result((found, found - remote))
         if number == self._overdue:
             self._overdue = None
 

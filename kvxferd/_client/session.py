@@ -102,7 +102,7 @@ class Session:
         if isinstance(message, messages.Ended):
             self.ledger.release(message.handle, message.failure)
         elif isinstance(message, messages.Found):
-            self.lookups.answer(message.number, message.blocks)
+            self.lookups.answer(message.number, message.blocks, message.remote_blocks)
         elif isinstance(message, messages.Mapped):
             if message.commons_bytes is None:
                 self._answer_map(None)

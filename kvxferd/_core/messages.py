@@ -161,6 +161,7 @@ class Load(Message):
     timeout: Seconds | None
     after: Mark
     readers: list[Serial]  # the open sends and saves of its blocks
+    first_block: Int32 = 0
 
 
 class Lookup(Message):
@@ -212,9 +213,10 @@ class Ended(Message):
     failure: Failure | None
 
 
-class Found(Message):
+class Found(Message, omit_defaults=True):
     number: Serial
     blocks: Int32
+    remote_blocks: Int32 = 0  # the last so many of them need the cluster store
 
 
 # An operator's command to the daemon, and the answers.
@@ -290,6 +292,8 @@ class Hello(Message, omit_defaults=True):
     authentication: Methods = ()  # if any, see authentication.py for what follows
     resume: Name | None = None  # the token of a link whose connection broke
     check: Mark | None = None
+    mooncake: Name | None = None  # the protocol with which it could read frames
+    mooncake_check: Mark | None = None
 
 
 class Join(Message, omit_defaults=True):
@@ -351,6 +355,8 @@ class Welcome(Message, omit_defaults=True):
     local_socket: Name | None  # an abstract Unix socket, for a daemon on the same host
     check: Mark | None = None
     resumptions: Int32 = 0
+    mooncake: Name | None = None  # the caller's protocol, if the link's frames go that way
+    mooncake_check: Mark | None = None
 
 
 class Offer(Message):
@@ -415,11 +421,19 @@ def encode(message: Message, checked: bool = False) -> bytes:
 
 def sealed(greeting: _Greeting) -> _Greeting:
     """A greeting comes before checksums are agreed on, so it holds its own."""
-    return msgspec.structs.replace(greeting, check=_check_of(greeting))
+    checks = {"check": _check_of(greeting), "mooncake_check": _mooncake_check_of(greeting)}
+    return msgspec.structs.replace(greeting, **checks)
 
 
 def is_damaged(greeting: Hello | Welcome) -> bool:
+    if greeting.mooncake_check != _mooncake_check_of(greeting):
+        return True
     return greeting.check not in (None, _check_of(greeting))
+
+
+def _mooncake_check_of(greeting: Hello | Welcome) -> int | None:
+    """Apart from the other, which daemons that do not know this field also verify."""
+    return None if greeting.mooncake is None else zlib.crc32(greeting.mooncake.encode())
 
 
 def _check_of(greeting: Hello | Welcome) -> int:

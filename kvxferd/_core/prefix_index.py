@@ -40,6 +40,11 @@ class Entry:
     parent: "Entry | None" = None
     children: int = 0
     listed: bool = True  # False once it can no longer be found
+    coming: bool = False  # the cluster store is filling it
+
+    @property
+    def whole(self) -> bool:
+        return self.stored == self.scope.whole
 
 
 @dataclass(eq=False)
@@ -82,9 +87,49 @@ class PrefixIndex:
         if len(found) < len(keys):
             return len(found)
         self._touch(found)
-        for entry in found:
+        return self.hold(found)
+
+    def hold(self, entries: list[Entry]) -> Lease:
+        for entry in entries:
             entry.users += 1
-        return Lease(found[0].scope, found)
+        return Lease(entries[0].scope, entries)
+
+    def survey(self, model: str, layout: Layout, keys: Sequence[bytes]) -> list[bool]:
+        """For each leading key that `begin_fetch` could take: whether it is here, or coming."""
+        scope, here = self._scopes.get((model, layout)), []
+        for key in keys[: min(self.size // entry_bytes(layout), limits.POOL_ENTRIES_MAX)]:
+            entry = scope.entries.get(key) if scope else None
+            if entry is not None and entry.writing and not entry.coming:
+                break
+            here.append(entry is not None and (entry.coming or entry.whole))
+        return here
+
+    def begin_fetch(
+        self, party: Party, keys: Sequence[bytes], first_block: int
+    ) -> tuple[Lease, Lease] | None:
+        """A load's lease, and one on those of its entries that the caller is to fill. None if a
+        save is writing one, or there is no room."""
+        if len(self.survey(party.model, party.layout, keys)) < len(keys):
+            return None
+        scope = self._scopes.get((party.model, party.layout)) or Scope(party)
+        known = [entry for key in keys if (entry := scope.entries.get(key))]
+        self._make_room(len(keys) - len(known), scope.entry_bytes, spared={*known})
+        lease, filling = Lease(scope), Lease(scope, parts=scope.whole)
+        for position, key in enumerate(keys):
+            entry = scope.entries.get(key) or self._add(scope, key, first_block + position)
+            if entry is None:
+                self.release(lease, False)
+                return None
+            entry.users += 1
+            lease.entries.append(entry)
+        for entry in lease.entries:
+            if not (entry.coming or entry.whole):
+                entry.stored, entry.writing, entry.coming = 0, scope.whole, True
+                entry.users += 1
+                filling.written.append(len(filling.entries))
+                filling.entries.append(entry)
+        self._touch(lease.entries)
+        return lease, filling
 
     def begin_save(
         self, party: Party, keys: Sequence[bytes], first_block: int, slot: int | None
@@ -119,6 +164,7 @@ class PrefixIndex:
         for position in lease.written:
             entry = lease.entries[position]
             entry.writing &= ~lease.parts
+            entry.coming = False
             if succeeded:
                 entry.stored |= lease.parts
         for entry in lease.entries:
@@ -145,7 +191,7 @@ class PrefixIndex:
         if scope is not None:
             for key in keys:
                 entry = scope.entries.get(key)
-                if entry is None or entry.stored != scope.whole:
+                if entry is None or not entry.whole:
                     break
                 found.append(entry)
         return found

@@ -30,9 +30,13 @@ def can_be_pooled(layout: Layout) -> bool:
     return not (others or first.window or first.state)
 
 
+def layer_sizes(layout: Layout) -> list[int]:
+    return [_layer_bytes(strands) for strands in strands_of(layout, Rank())]
+
+
+@functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
 def entry_bytes(layout: Layout) -> int:
-    size = sum(map(_layer_bytes, strands_of(layout, Rank())))
-    return -(-size // GRAIN_BYTES) * GRAIN_BYTES
+    return -(-sum(layer_sizes(layout)) // GRAIN_BYTES) * GRAIN_BYTES
 
 
 @functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
@@ -53,11 +57,20 @@ def all_parts(layout: Layout) -> int:
 
 @functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
 def shelving(party: Party, tp_size: int) -> Shelving:
-    strands = party.strands
+    return _shelving(party.strands, party.layers, tp_size)
+
+
+@functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
+def whole_shelving(layout: Layout, tp_size: int) -> Shelving:
+    """For a rank that had every head and layer."""
+    return _shelving(strands_of(layout, Rank()), range(layout.layers), tp_size)
+
+
+def _shelving(strands: tuple[tuple[Strand, ...], ...], layers: range, tp_size: int) -> Shelving:
     starts = [0, *itertools.accumulate(map(_layer_bytes, strands))]
-    kinds = list(dict.fromkeys(strands[layer] for layer in party.layers))
+    kinds = list(dict.fromkeys(strands[layer] for layer in layers))
     return Shelving(
-        [(starts[layer], kinds.index(strands[layer])) for layer in party.layers],
+        [(starts[layer], kinds.index(strands[layer])) for layer in layers],
         [[_runs(s, _layer_bytes(kind[:i]), tp_size) for i, s in enumerate(kind)] for kind in kinds],
     )
 

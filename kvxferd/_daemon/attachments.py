@@ -183,8 +183,7 @@ class Attachment:
             model, name = self.hello.model, self.hello.name
             layouts = self._house.roster.layouts
             layout = self.calls.resident.party.layout if self.calls else layouts.get((model, name))
-            found = self._house.pool.lookup(model, layout, message.keys)
-            self._channel.send(messages.Found(message.number, found))
+            self._house.pool.lookup(model, layout, message, self._channel.send)
         elif self.calls is not None:
             self.calls.serve(message)
         elif isinstance(message, messages.Map):

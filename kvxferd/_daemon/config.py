@@ -49,7 +49,7 @@ def _seconds(low: float, high: float = 1e6) -> Parse:
     def parse(text: str) -> float:
         value = float(_quantity(text, _SECONDS, "seconds, such as 30, 0.5, 500ms or 5min"))
         if not low <= value <= high:
-            raise ValueError(f"{text} is out of range; give {low:g} to {high:.0f} seconds")
+            raise ValueError(f"{text} is out of range; give {low:g} to {high:.7g} seconds")
         return value
 
     return parse
@@ -72,6 +72,16 @@ def _ring_bytes(may_be_off: bool) -> Parse:
             value or not may_be_off
         ):
             raise ValueError(f"{text} is out of range; give {'0, or ' * may_be_off}64KiB to 4GiB")
+        return int(value)
+
+    return parse
+
+
+def _mebibytes(low: int, high: int) -> Parse:
+    def parse(text: str) -> int:
+        value = _quantity(text, _BYTES, "bytes, such as 67108864 or 64MiB")
+        if not low << 20 <= value <= high << 20:
+            raise ValueError(f"{text} is out of range; give {low}MiB to {high}MiB")
         return int(value)
 
     return parse
@@ -112,10 +122,13 @@ def _choice(*words: str) -> Parse:
     return parse
 
 
-def _transport(text: str) -> str:
-    if text.lower() == "mooncake":
-        raise ValueError("this version has no mooncake transport; use auto, tcp or shm")
-    return str(_choice("auto", "tcp", "shm")(text))
+def _word(pattern: str, example: str) -> Parse:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"{brief(text)} will not do; give {example}")
+        return text
+
+    return parse
 
 
 def _path(bytes_max: int) -> Parse:
@@ -133,12 +146,13 @@ def _mode(text: str) -> int:
     return int(text, 8)
 
 
-def _group(text: str) -> str:
-    if not re.fullmatch(r"[ -~]{1,256}", text):
-        raise ValueError(f"{brief(text)} will not do; give a group's name or number")
-    return text
-
-
+_group = _word(r"[ -~]{1,256}", "a group's name or number")
+_device = _word(r"[\w.-]{1,64}", "a list of devices, such as [mlx5_0, mlx5_1]")
+_host = _word(r"[\w.-]{1,253}|[\da-fA-F.]*:[\da-fA-F.]*:[\da-fA-F:.]+", "a host, without a port")
+_metadata_server = _word(
+    r"P2PHANDSHAKE|[a-z]+://[!-~]{1,1000}", "P2PHANDSHAKE, or a URL such as etcd://10.0.0.1:2379"
+)
+_namespace = _word(r"[ -~]{1,256}", "up to 256 ASCII characters")
 _queue_key = _integer(-(1 << 31), (1 << 32) - 1)
 
 
@@ -183,6 +197,29 @@ class PoolConfig:
 
 
 @dataclass(frozen=True)
+class StoreConfig:
+    kind: str = _key("none", _choice("none", "mooncake", "memcache"))
+    master: Address | None = _key(None, Address.parse_dialable)
+    metadata_server: str = _key("P2PHANDSHAKE", _metadata_server)
+    config_file: str = _key("", _path(4095))
+    device_id: int = _key(0, _integer(0, 1023))
+    namespace: str = _key("", _namespace)
+    required_at_start: bool = _key(True, _boolean)
+    timeout_seconds: float = _key(2.0, _seconds(0.05, 600))
+    lookup_timeout_seconds: float = _key(0.1, _seconds(0.001, 0.2))
+    staging_bytes: int = _key(192 << 20, _mebibytes(1, 4096))
+
+
+@dataclass(frozen=True)
+class MooncakeConfig:
+    allow_open_ports: bool = _key(False, _boolean)
+    protocol: str = _key("rdma", _choice("rdma", "tcp"))
+    devices: tuple[str, ...] = _list(_device)
+    host: str = _key("", _host)
+    staging_bytes: int = _key(64 << 20, _mebibytes(4, 256))
+
+
+@dataclass(frozen=True)
 class StagingConfig:
     ring_bytes: int = _key(64 << 20, _ring_bytes(may_be_off=False))
     shared_bytes: int = _key(0, _ring_bytes(may_be_off=True))
@@ -220,7 +257,7 @@ class Config:
     advertise: Address | None = _key(None, Address.parse_dialable)
     allow_unauthenticated_peers: bool = _key(False, _boolean)
     allowed_sources: tuple[SourceRule, ...] = _list(SourceRule.parse)
-    transport: str = _key("auto", _transport)
+    transport: str = _key("auto", _choice("auto", "tcp", "shm", "mooncake"))
     checksums: bool = _key(True, _boolean)
     send_rate_bytes_per_second: int = _key(0, _bytes(_RATES, 4096))
     connections_per_peer: int = _key(2, _integer(1, limits.LANES_MAX))
@@ -233,6 +270,8 @@ class Config:
     queue: QueueConfig = _section(QueueConfig)
     metrics: MetricsConfig = _section(MetricsConfig)
     pool: PoolConfig = _section(PoolConfig)
+    store: StoreConfig = _section(StoreConfig)
+    mooncake: MooncakeConfig = _section(MooncakeConfig)
     staging: StagingConfig = _section(StagingConfig)
     gate: GateConfig = _section(GateConfig)
     dp: DpConfig = _section(DpConfig)
@@ -253,4 +292,28 @@ class Config:
             )
         if self.queue.base_ids and self.queue.scheme != "custom_shift":
             return "queue.base_ids", "only one scheme uses it; set queue.scheme: custom_shift"
+        return self._store_contradiction() or self._mooncake_contradiction()
+
+    def _store_contradiction(self) -> tuple[str, str] | None:
+        store = self.store
+        for kind, key in (("mooncake", "master"), ("memcache", "config_file")):
+            if store.kind == kind and not getattr(store, key):
+                return "store.kind", f"{kind} also needs store.{key}"
+            if store.kind != kind and getattr(store, key):
+                return f"store.{key}", f"only one kind of store uses it; set store.kind: {kind}"
+        if store.kind != "none" and not self.pool.host_bytes:
+            return "store.kind", "blocks pass through the prefix pool; set pool.host_bytes"
+        return None
+
+    def _mooncake_contradiction(self) -> tuple[str, str] | None:
+        for key, value in (("transport", self.transport), ("store.kind", self.store.kind)):
+            if value == "mooncake" and not self.mooncake.allow_open_ports:
+                return key, (
+                    "Mooncake listens on every address, and whoever reaches it can read and write "
+                    "KV; on a trusted network, set mooncake.allow_open_ports: true"
+                )
+        if self.transport == "mooncake" and self.auth.tls_cert_file:
+            return "transport", "Mooncake does not encrypt; use tcp, or a secret in place of TLS"
+        if self.mooncake.devices and self.mooncake.protocol != "rdma":
+            return "mooncake.devices", "only RDMA uses them; set mooncake.protocol: rdma"
         return None

@@ -15,10 +15,12 @@ from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.messages import DpRank
 from kvxferd._core.prefix_index import PrefixIndex
+from kvxferd._daemon.fabric import Fabric
+from kvxferd._daemon.store.tier import Tier
 
 DIRECTIONS = ("send", "receive")
+TRANSPORTS = {"tcp": 0, "shm": 1, "mooncake": 3}  # with their places in the native counters
 # These are in the order of the native counters.
-TRANSPORTS = ("tcp", "shm")
 _GATED = ("load", "save", "send")
 _RING_DIRECTIONS = ("to_host", "to_device")
 _MOVED = (*DIRECTIONS, "save", "load")
@@ -44,6 +46,8 @@ class Reading:
     queue_depth: int
     rings: list[list[int]]  # per rank: bytes in use in each direction, and what each has
     index: PrefixIndex
+    tier: Tier | None
+    fabric: Fabric | None
     dp_ranks: list[DpRank]
     dp_moved_before: dict[int, list[int]]
 
@@ -108,6 +112,8 @@ class _StateCollector(Collector):
         yield from _gate(reading.stats)
         yield from _rings(reading)
         yield from _pool(reading)
+        yield from _store(reading.tier)
+        yield from _helpers(reading)
         yield from _dp(reading, self._dp_label)
 
     def _dp_label(self, dp: int) -> str:
@@ -121,11 +127,9 @@ def _traffic(stats: _native.Stats) -> Iterator[Metric]:
     moved = CounterMetricFamily(
         "kvxferd_bytes", "KV bytes moved, without framing.", labels=["direction", "transport"]
     )
-    for direction, counts in zip(
-        DIRECTIONS, (stats.sent_bytes, stats.inbound_bytes[:2]), strict=True
-    ):
-        for transport, count in zip(TRANSPORTS, counts, strict=True):
-            moved.add_metric([direction, transport], count)
+    for direction, counts in zip(DIRECTIONS, (stats.sent_bytes, stats.inbound_bytes), strict=True):
+        for transport, place in TRANSPORTS.items():
+            moved.add_metric([direction, transport], counts[place])
     yield moved
     yield CounterMetricFamily(
         "kvxferd_stale_frames",
@@ -217,6 +221,36 @@ def _pool(reading: Reading) -> Iterator[Metric]:
     copied.add_metric(["save"], stats.saved_bytes)
     copied.add_metric(["load"], stats.inbound_bytes[2])
     yield copied
+
+
+def _store(tier: Tier | None) -> Iterator[Metric]:
+    counts: dict[str, int] = tier.client.counts if tier else {}
+    waiting = len(tier.uploads.waiting) if tier else 0
+    yield GaugeMetricFamily("kvxferd_store_waiting_blocks", "Yet to go to the store.", waiting)
+    moved = CounterMetricFamily("kvxferd_store_bytes", "Of its objects.", labels=["direction"])
+    moved.add_metric(["save"], counts.get("write_bytes", 0))
+    moved.add_metric(["load"], counts.get("read_bytes", 0))
+    blocks = CounterMetricFamily("kvxferd_store_blocks", "What became of them.", labels=["outcome"])
+    for outcome in ("stored", "refused", "dropped", "hit", "missing", "damaged"):
+        blocks.add_metric([outcome], counts.get(outcome, 0))
+    yield from (moved, blocks)
+    yield CounterMetricFamily(
+        "kvxferd_store_late_lookups",
+        "Lookups that went on without its answer.",
+        counts.get("late_lookups", 0),
+    )
+
+
+def _helpers(reading: Reading) -> Iterator[Metric]:
+    tier, fabric, labels = reading.tier, reading.fabric, ["helper"]
+    helpers = {"store": tier.client.helper} if tier else {}
+    helpers |= {"server": fabric.server, "reader": fabric.reader} if fabric else {}
+    up = GaugeMetricFamily("kvxferd_helper_up", "Whether it can be used.", labels=labels)
+    ends = CounterMetricFamily("kvxferd_helper_failures", "Times that it went down.", labels=labels)
+    for name, helper in helpers.items():
+        up.add_metric([name], helper.up.is_set())
+        ends.add_metric([name], helper.failures)
+    yield from (up, ends)
 
 
 def _dp(reading: Reading, label: Callable[[int], str]) -> Iterator[Metric]:

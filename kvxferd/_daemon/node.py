@@ -6,6 +6,7 @@ from kvxferd import _native
 from kvxferd._core.lifecycle import Patience
 from kvxferd._daemon.auth.credentials import Credentials
 from kvxferd._daemon.config import Config
+from kvxferd._daemon.fabric import Fabric
 from kvxferd._daemon.metrics import Metrics
 from kvxferd._daemon.own_queues import OwnQueues
 
@@ -33,5 +34,7 @@ class Node:
             config.dp.sizing == "auto",
         )
         self.workers = _native.Workers(config.data_threads)
+        self.fabric: Fabric | None = None  # once it has started
+        self.why_no_fabric = ""
         self.metrics = Metrics()
         self.ids = itertools.count(1)  # of transfers, links and residents; none is used twice

@@ -10,6 +10,8 @@ from kvxferd._daemon.node import Node
 from kvxferd._daemon.prefix_pool import PrefixPool
 from kvxferd._daemon.resident import Resident
 from kvxferd._daemon.standings import dp_ranks
+from kvxferd._daemon.store.tier import Tier
+from kvxferd._daemon.tasks import Tasks
 
 _TAKE_SECONDS = 0.05
 _MODELS_SHOWN_MAX = 20
@@ -22,6 +24,7 @@ class Operators:
         self._node = node
         self._pool = pool
         self._residents = residents
+        self._flushes = Tasks()
         self._recording: asyncio.Task[None] | None = None
         self._recorder: Channel | None = None
 
@@ -30,10 +33,13 @@ class Operators:
     ) -> None:
         messages.agree(messages.OPERATOR_VERSIONS, call.versions)
         if isinstance(call, messages.Flush):
-            entries, size = self._pool.index.flush(call.model)
-            logs.info("flushed the prefix pool", model=call.model, blocks=entries, bytes=size)
-            others = self._pool.index.models()[:_MODELS_SHOWN_MAX]
-            channel.send(messages.Flushed(entries, size, others))
+            dropped = self._pool.index.flush(call.model)
+            if self._pool.tier is None:
+                self._flushed(channel, call.model, *dropped)
+            else:
+                self._flushes.start(
+                    self._flush_store(self._pool.tier, channel, call.model, *dropped)
+                )
         elif isinstance(call, messages.Status):
             channel.send(messages.Standings(dp_ranks(self._residents())))
         elif self._recorder is not None:
@@ -46,6 +52,21 @@ class Operators:
         """Call for each new resident, so that a trace that is running can name it."""
         if self._recorder is not None:
             self._recorder.send(messages.Traced(resident.id, resident.party))
+
+    def _flushed(self, channel: Channel, model: str, entries: int, size: int) -> None:
+        logs.info("flushed the prefix pool", model=model, blocks=entries, bytes=size)
+        others = self._pool.index.models()[:_MODELS_SHOWN_MAX]
+        channel.send(messages.Flushed(entries, size, others))
+
+    async def _flush_store(
+        self, tier: Tier, channel: Channel, model: str, entries: int, size: int
+    ) -> None:
+        problem = await tier.flush(model)
+        more_entries, more_size = self._pool.index.flush(model)  # what loads brought meanwhile
+        if problem is None:
+            self._flushed(channel, model, entries + more_entries, size + more_size)
+        else:
+            channel.send(messages.Refused(f"this node's pool is flushed, but {problem}"))
 
     async def _record(self, channel: Channel, seconds: float) -> None:
         hub, loop = self._node.hub, asyncio.get_running_loop()

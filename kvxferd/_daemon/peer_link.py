@@ -87,6 +87,9 @@ class PeerLink:
             carriage = _native.Carriage.CHECKED if checksums else _native.Carriage.UNCHECKED
         self.transport = transport
         self._native = _native.Link(self._node.hub, self.id, carriage, channel.version or 0)
+        if transport == "mooncake":
+            assert self._node.fabric is not None
+            self._native.use_fabric(self._node.fabric.outbox, self._node.fabric.inbox)
         self._transcript = Transcript() if self._native.resumable else None
         self._use(channel)
         return self._native

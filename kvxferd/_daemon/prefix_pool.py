@@ -2,7 +2,9 @@
 
 import os
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 from kvxferd import _native
 from kvxferd._core import limits, messages
@@ -14,6 +16,8 @@ from kvxferd._core.prefix_index import Entry, Lease, PrefixIndex
 from kvxferd._core.prefix_plan import GRAIN_BYTES, can_be_pooled, shelving
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.resident import Holding, Resident
+from kvxferd._daemon.store.fetch import Fetch
+from kvxferd._daemon.store.tier import Tier
 from kvxferd._memory import new_shared
 
 _OFF = "the daemon has no prefix pool: pool.host_bytes is 0"
@@ -28,6 +32,13 @@ class Job(Holding):
     lease: Lease | None = None
     stream: _native.Outbound | _native.Inbound | None = None
     outcome: Failure | None = None  # how it ends when all its bytes have moved
+    fetches: set[Fetch] = field(default_factory=set)  # that are filling a load's entries
+
+    @property
+    def layers_present(self) -> int:
+        """Of its rank's."""
+        layers = min((fetch.layers for fetch in self.fetches), default=limits.LAYERS_MAX)
+        return max(layers - self.life.party.first_layer, 0)
 
 
 class PrefixPool:
@@ -36,17 +47,40 @@ class PrefixPool:
         size = node.config.pool.host_bytes
         self.index = PrefixIndex(size - size % GRAIN_BYTES)
         self.jobs: dict[int, Job] = {}
+        self.tier: Tier | None = None
         self._node = node
         self._refusal: Failure | None = None
         if size:
             fd, self._memory = new_shared("prefix pool", size)
             os.close(fd)
 
-    def lookup(self, model: str, layout: Layout | None, packed: bytes) -> int:
-        keys = _split(packed)
-        found = 0 if layout is None else self.index.lookup(model, layout, keys)
-        self._node.metrics.count_lookup(found, len(keys) - found)
-        return found
+    @property
+    def busy(self) -> bool:
+        tier = self.tier
+        return bool(self.jobs or (tier is not None and tier.up and tier.uploads.waiting))
+
+    def add_tier(self) -> Tier:
+        """Raises MemoryError."""
+        self.tier = Tier(self._node.config, self.index, self._memory)
+        return self.tier
+
+    def lookup(
+        self,
+        model: str,
+        layout: Layout | None,
+        call: messages.Lookup,
+        answer: Callable[[messages.Found], None],
+    ) -> None:
+        def conclude(found: int) -> None:
+            self._node.metrics.count_lookup(found, len(keys) - found)
+            answer(messages.Found(call.number, found, found - local))
+
+        keys = _split(call.keys)
+        local = 0 if layout is None else self.index.lookup(model, layout, keys)
+        if self.tier is None or layout is None or local == len(keys):
+            conclude(local)
+        else:
+            self.tier.lookup(model, layout, keys, conclude)
 
     def open_save(self, resident: Resident, call: messages.Save) -> Job:
         """The job has a stream, which is held, unless it has ended already."""
@@ -81,12 +115,9 @@ class PrefixPool:
         job = self._open(resident, call, "load")
         if not job.life.open:
             return job
-        lease = self.index.begin_load(party, keys)
-        if isinstance(lease, int):
-            detail = f"the pool does not hold key {lease} of these {len(keys)}"
-            self.end(job.life.id, Failure(Reason.EVICTED, detail if self.index.size else _OFF))
+        if failure := self._lease_for_load(job, keys, call.first_block):
+            self.end(job.life.id, failure)
             return job
-        job.lease = lease
         native_plan = _native.Plan(*plan(party, 0, job.life.tokens))
         job.stream = _native.Inbound(
             resident.native, job.life.id, call.cell, call.handle, [call.blocks], native_plan
@@ -98,7 +129,7 @@ class PrefixPool:
             assert job.lease is not None
             assert isinstance(job.stream, _native.Inbound)
             shelf = self._shelf(job.resident, job.lease, job.lease.entries)
-            job.resident.scheduler.load(job.stream, shelf)
+            job.resident.scheduler.load(job.stream, shelf, job.layers_present)
 
     def saved(self, id: int) -> None:
         self.end(id, self.jobs[id].outcome if id in self.jobs else None, filled=True)
@@ -115,6 +146,8 @@ class PrefixPool:
             failure = None
         if job.lease is not None:
             self.index.release(job.lease, filled)
+            if self.tier is not None and job.direction == "save":
+                self.tier.uploads.offer(job.lease.entries)
         job.life.advance(Event.COMPLETE if failure is None else Event.FAIL)
         job.release(self._node, job.direction, job.life, failure)
         if job.direction == "load":
@@ -161,6 +194,29 @@ class PrefixPool:
         if self._refusal is not None:
             self.end(life.id, self._refusal)
         return job
+
+    def _lease_for_load(self, job: Job, keys: list[bytes], first_block: int) -> Failure | None:
+        lease = self.index.begin_load(job.life.party, keys)
+        if isinstance(lease, Lease):
+            job.lease = lease
+            return None
+        detail = f"the pool does not hold key {lease} of these {len(keys)}"
+        if self.tier is None:
+            return Failure(Reason.EVICTED, detail if self.index.size else _OFF)
+        begun = self.tier.begin_load(job.life.party, keys, first_block)
+        if isinstance(begun, str):
+            return Failure(Reason.EVICTED, f"{detail}, and {begun}")
+        job.lease, job.fetches = begun
+        for fetch in job.fetches:
+            fetch.followers.append(partial(self._follow, job.life.id, fetch))
+        return next((fetch.failure for fetch in job.fetches if fetch.failure), None)
+
+    def _follow(self, id: int, fetch: Fetch) -> None:
+        if fetch.failure is not None:
+            self.end(id, fetch.failure)
+        elif job := self.jobs.get(id):
+            assert isinstance(job.stream, _native.Inbound)
+            job.resident.scheduler.supply(job.stream, job.layers_present)
 
     def _shelf(self, resident: Resident, lease: Lease, entries: list[Entry]) -> _native.Shelf:
         places = [entry.runs for entry in entries]

@@ -114,10 +114,13 @@ class PeerPort:
             raise messages.ProtocolError("the two daemons run as different users")
         peer = sockets.peer_name(sock)
         self._node.credentials.note_link(peer, method_of(sock))
-        checksums = (config.checksums or hello.checksums) and tls_of(
-            sock
-        ) is None  # TLS has its own
-        link = ReceiverLink(self._node, self._sends, self, peer, channel, checksums)
+        plain, fabric = tls_of(sock) is None, self._node.fabric  # TLS has checksums of its own
+        transport, checksums = "shm" if local else "tcp", config.checksums or hello.checksums
+        if not local and plain and fabric is not None and hello.mooncake == fabric.protocol:
+            transport, checksums = "mooncake", True
+        link = ReceiverLink(
+            self._node, self._sends, self, peer, channel, transport, checksums and plain
+        )
         self.links[link.id] = self._by_token[link.token] = self._sends.outlets[link.id] = link
         link.welcome(self._local_socket)
 
@@ -131,11 +134,17 @@ class PeerPort:
 
 class ReceiverLink(PeerLink):
     def __init__(
-        self, node: Node, sends: Sends, port: PeerPort, peer: str, channel: Channel, checksums: bool
+        self,
+        node: Node,
+        sends: Sends,
+        port: PeerPort,
+        peer: str,
+        channel: Channel,
+        transport: str,
+        checksums: bool,
     ) -> None:
         super().__init__(node, peer)
         self._family = channel.wire.socket.family
-        transport = "shm" if self._family == socket.AF_UNIX else "tcp"
         self.token = port.incarnation + secrets.token_hex(16)
         self.carries = node.config.transport in ("auto", transport)
         self.version = channel.version
@@ -181,6 +190,7 @@ class ReceiverLink(PeerLink):
 
     def welcome(self, local_socket: str | None) -> None:
         assert self.version is not None
+        fabric = self._node.fabric
         welcome = messages.Welcome(
             self.version,
             self.token,
@@ -188,6 +198,7 @@ class ReceiverLink(PeerLink):
             self.carries,
             local_socket,
             resumptions=self.resumptions,
+            mooncake=fabric.protocol if fabric and self.transport == "mooncake" else None,
         )
         if self.version >= 3:
             self._control.send(messages.sealed(welcome))

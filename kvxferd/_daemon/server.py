@@ -9,7 +9,7 @@ import signal
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import prometheus_client
@@ -18,7 +18,7 @@ from kvxferd import _native
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import Life
-from kvxferd._daemon import logs, probes, sockets
+from kvxferd._daemon import extras, logs, probes, sockets
 from kvxferd._daemon.attachments import Attachments
 from kvxferd._daemon.config import Config
 from kvxferd._daemon.metrics import Held, Reading
@@ -48,16 +48,18 @@ _LINK_EVENTS = {
 
 
 def serve(config: Config) -> None:
-    """Returns after a drain. Raises StartError if a socket or the memory cannot be had."""
+    """Returns after a drain. Raises StartError if a socket, memory or an extra cannot be had."""
     logs.configure(config.log)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     _, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files_max, files_max))
-    with _memory_for("pool.host_bytes"):
+    with sockets.memory_for("pool.host_bytes"):
         check_room("prefix pool", config.pool.host_bytes, available_bytes())
-    with _memory_for("staging.shared_bytes"):
+    with sockets.memory_for("staging.shared_bytes"):
         check_room("shared staging", config.staging.shared_bytes, available_bytes())
-    with _memory_for("staging.ring_bytes"):  # it counts against its engine's cgroup, not ours
+    with sockets.memory_for(
+        "staging.ring_bytes"
+    ):  # it counts against its engine's cgroup, not ours
         check_room("staging ring", config.staging.ring_bytes, host_available_bytes())
     with contextlib.ExitStack() as stack:
         engines = stack.enter_context(
@@ -67,19 +69,11 @@ def serve(config: Config) -> None:
         pages = stack.enter_context(sockets.listen_tcp(config.metrics.listen, "metrics.listen"))
         node = Node(config)
         stack.callback(node.workers.stop)
-        with _memory_for("pool.host_bytes"):
+        with sockets.memory_for("pool.host_bytes"):
             pool = PrefixPool(node)
         daemon = _Daemon(node, pool, sockets.bound_address(peers))
         gc.freeze()  # the collector need not walk the imports again
         asyncio.run(daemon.run(engines, peers, pages))
-
-
-@contextlib.contextmanager
-def _memory_for(key: str) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise sockets.StartError(f"{key}: {error}") from None
 
 
 class _Daemon:
@@ -89,7 +83,7 @@ class _Daemon:
         self._address = config.advertise or (
             Address(socket.gethostname(), bound.port) if bound.is_wildcard else bound
         )
-        self._local_socket = None if config.transport == "tcp" else secrets.token_hex(16)
+        self._local_socket = secrets.token_hex(16) if config.transport in ("auto", "shm") else None
         self._pool = pool
         self._sends = Sends(node)
         self._receives = Receives(node)
@@ -107,7 +101,8 @@ class _Daemon:
             loop.add_signal_handler(number, self._ask_to_stop)
         loop.add_reader(node.hub.fileno(), self._take_events)
         self._tick()
-        with contextlib.ExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:
+            await extras.start(node, self._pool, stack)
             doors = [(engines, self._attachments.adopt), (peers, self._port.adopt)]
             if self._local_socket is not None:
                 local = stack.enter_context(sockets.listen_abstract(self._local_socket))
@@ -161,7 +156,7 @@ class _Daemon:
         sends.refuse_new(_SHUTDOWN)
         receives.refuse_new(_SHUTDOWN)
         await _until(
-            lambda: self._stops_asked > 1 or not (sends.sends or receives.receives or pool.jobs),
+            lambda: self._stops_asked > 1 or not (sends.sends or receives.receives or pool.busy),
             self._node.config.drain_timeout_seconds,
         )
         sends.fail_all(_SHUTDOWN, time.monotonic())
@@ -201,6 +196,8 @@ class _Daemon:
         self._node.credentials.tick(now)
         self._attachments.roster.tick()
         self._pool.tick(now)
+        if self._node.fabric is not None:
+            self._node.fabric.tick()
         self._sends.table.tick(now)
         self._receives.table.tick(now)
         for link in self._links():
@@ -228,6 +225,8 @@ class _Daemon:
             queue_depth=max((source.depth() for _, source, _ in ranks), default=0),
             rings=[r.scheduler.ring_bytes() for r in roster.residents()],
             index=self._pool.index,
+            tier=self._pool.tier,
+            fabric=self._node.fabric,
             dp_ranks=dp_ranks(roster.residents()),
             dp_moved_before=roster.moved_before,
         )

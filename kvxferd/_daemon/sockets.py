@@ -24,6 +24,14 @@ class StartError(Exception):
     """The daemon cannot start. The text names the cause and the fix."""
 
 
+@contextlib.contextmanager
+def memory_for(key: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise StartError(f"{key}: {error}") from None
+
+
 def listen_tcp(address: Address, key: str) -> socket.socket:
     try:
         family, _, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]

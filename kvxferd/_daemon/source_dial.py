@@ -39,7 +39,7 @@ class SourceDial:
 
     def __init__(self, node: Node, address: Address) -> None:
         self.transport = "tcp"
-        self.why = f"this daemon's transport is {node.config.transport}"
+        self.why = ""
         self._node = node
         self._address = address
         self._dialler = Dialler(node.credentials)
@@ -99,26 +99,51 @@ class SourceDial:
         return await self._try_first(wants)
 
     async def _try_first(self, wants: list[messages.Message]) -> Connections:
-        config, self.transport = self._node.config, "tcp"
         with contextlib.ExitStack() as unused:
             first = await self._dialler.dial_first(self._address)
             channel, welcome = await self._greet(first, unused)
             self._where: tuple[int, Any] = first.family, first.getpeername()
-            if config.transport != "tcp":
-                try:
-                    channel, welcome = await self._move_to_local(channel, welcome, unused)
-                    self.transport, self.why = "shm", "it is on this host"
-                except DialError as error:
-                    self.why = error.failure.detail
-            if self.transport == "tcp" and (config.transport == "shm" or not welcome.carries):
-                whose = "this daemon" if config.transport == "shm" else "the source"
-                detail = f"transport is shm on {whose}, but {self.why}"
+            channel, welcome = await self._choose(channel, welcome, unused)
+            if detail := self._mismatch(welcome):
                 for message in (*wants, messages.Goodbye(Failure(Reason.MISMATCH, detail))):
                     channel.send(message)
                 raise DialError(Reason.MISMATCH, detail, final=True)
             lanes = await self._dial_lanes(channel, unused)
             unused.pop_all()
         return Connections(channel, welcome, lanes)
+
+    async def _choose(
+        self, channel: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
+    ) -> tuple[Channel, messages.Welcome]:
+        """Shared memory, or else Mooncake, or else TCP, as far as the config allows each."""
+        wanted, fabric, reasons = self._node.config.transport, self._node.fabric, []
+        if wanted in ("auto", "shm"):
+            try:
+                local = await self._move_to_local(channel, welcome, unused)
+            except DialError as error:
+                reasons.append(error.failure.detail)
+            else:
+                self.transport, self.why = "shm", "it is on this host"
+                return local
+        if fabric is not None and welcome.mooncake == fabric.protocol and welcome.checksums:
+            self.transport, self.why = "mooncake", f"both daemons have it over {fabric.protocol}"
+            return channel, welcome
+        if fabric is not None:
+            reasons.append(f"the source has no Mooncake over {fabric.protocol} for this link")
+        elif wanted == "auto":
+            reasons.append(f"Mooncake is off here: {self._node.why_no_fabric}")
+        self.transport = "tcp"
+        self.why = ", and ".join(reasons) or f"this daemon's transport is {wanted}"
+        return channel, welcome
+
+    def _mismatch(self, welcome: messages.Welcome) -> str | None:
+        wanted = self._node.config.transport
+        if wanted not in ("auto", self.transport):
+            return f"transport is {wanted} on this daemon, but {self.why}"
+        if welcome.carries:
+            return None
+        theirs = "mooncake" if welcome.local_socket is None else "shm"
+        return f"transport is {theirs} on the source, but {self.why}"
 
     async def _try_to_resume(self, token: str, seconds: float) -> Connections:
         """Each step may take that long: damage to a length leaves a greeting unanswered."""
@@ -150,7 +175,7 @@ class SourceDial:
     ) -> tuple[Channel, messages.Welcome]:
         """The socket's name is random and abstract, so reaching it proves that we share a host."""
         if welcome.local_socket is None:
-            raise DialError(Reason.MISMATCH, "the source's transport is tcp")
+            raise DialError(Reason.MISMATCH, "the source's transport is not shm or auto")
         where = socket.AF_UNIX, f"\0{sockets.LOCAL_PREFIX}{welcome.local_socket}"
         try:
             sock = await self._dialler.dial(*where)
@@ -182,7 +207,13 @@ class SourceDial:
 
         channel = Channel(sock, messages.FROM_SENDER, answer, answer)
         unused.callback(channel.close)
-        hello = messages.Hello(messages.PEER_VERSIONS, self._node.config.checksums, resume=resume)
+        fabric = self._node.fabric
+        hello = messages.Hello(
+            messages.PEER_VERSIONS,
+            self._node.config.checksums,
+            resume=resume,
+            mooncake=fabric.protocol if fabric else None,
+        )
         channel.send(messages.sealed(hello))
         match await reply:
             case messages.Welcome() as welcome if messages.is_damaged(welcome):

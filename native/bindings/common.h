@@ -36,6 +36,7 @@ std::vector<std::vector<Record>> nested_records(const std::vector<std::vector<Ro
 
 inline int64_t to_ns(double seconds) { return static_cast<int64_t>(seconds * 1e9); }
 
+void bind_cluster(py::module_& m);
 void bind_devices(py::module_& m);
 void bind_engine(py::module_& m);
 void bind_gather(py::module_& m);

@@ -4,6 +4,8 @@
 
 #include "bindings/common.h"
 #include "bindings/layer_written.h"
+#include "fabric/inbox.h"
+#include "fabric/outbox.h"
 #include "signals/client.h"
 #include "signals/readers.h"
 #include "transfer/link.h"
@@ -140,6 +142,7 @@ void bind_links(py::module_& m) {
       .def("lane_has_failed", &Link::lane_has_failed)
       .def("drop_lanes", &Link::drop_lanes)
       .def("find_gaps", &find_gaps)
+      .def("use_fabric", &Link::use_fabric)
       .def("add_send_lane", &Link::add_send_lane)
       .def("add_receive_lane", &Link::add_receive_lane)
       .def("add_share", &Link::add_share)
@@ -199,6 +202,7 @@ PYBIND11_MODULE(_native, m) {
   bind_tls(m);
   bind_links(m);
   bind_residents(m);
+  bind_cluster(m);
   bind_signals(m);
   bind_engine(m);
   bind_gather(m);

@@ -131,8 +131,13 @@ void bind_scheduler(py::module_& m) {
            })
       .def("forget_save",
            [](Scheduler& scheduler, uint64_t id) { scheduler.copier().forget_save(id); })
-      .def("load", [](Scheduler& scheduler, std::shared_ptr<Inbound> stream, Shelf shelf) {
-        scheduler.copier().load(std::move(stream), std::move(shelf));
+      .def("load",
+           [](Scheduler& scheduler, std::shared_ptr<Inbound> stream, Shelf shelf,
+              uint32_t layers_present) {
+             scheduler.copier().load(std::move(stream), std::move(shelf), layers_present);
+           })
+      .def("supply", [](Scheduler& scheduler, const Inbound& stream, uint32_t layers_present) {
+        scheduler.copier().supply(stream, layers_present);
       });
 }
 

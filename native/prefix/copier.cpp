@@ -28,11 +28,20 @@ void Copier::forget_save(uint64_t id) {
   freed_after_the_unlock = saves_.extract(id);
 }
 
-void Copier::load(std::shared_ptr<Inbound> stream, Shelf shelf) {
-  auto load = std::make_shared<Load>(std::move(stream), std::move(shelf), now_ns());
+void Copier::load(std::shared_ptr<Inbound> stream, Shelf shelf, uint32_t layers_present) {
+  auto load = std::make_shared<Load>(std::move(stream), std::move(shelf), layers_present, now_ns());
   Wakeups wakeups;
   std::lock_guard lock(resident_->hub->mutex);
   loads_.push_back(std::move(load));
+  wakeups.add(resident_->pulse);
+}
+
+void Copier::supply(const Inbound& stream, uint32_t layers_present) {
+  Wakeups wakeups;
+  std::lock_guard lock(resident_->hub->mutex);
+  for (const auto& load : loads_) {
+    if (&load->stream() == &stream) load->supply(layers_present);
+  }
   wakeups.add(resident_->pulse);
 }
 

@@ -20,7 +20,8 @@ class Copier final : public Outlet, public std::enable_shared_from_this<Copier> 
   // From Python. Closing the stream fences the shelf too. A save reports kSaved under its `id`.
   void save(uint64_t id, const std::shared_ptr<Outbound>& stream, Plan plan, Shelf shelf);
   void forget_save(uint64_t id);
-  void load(std::shared_ptr<Inbound> stream, Shelf shelf);
+  void load(std::shared_ptr<Inbound> stream, Shelf shelf, uint32_t layers_present = UINT32_MAX);
+  void supply(const Inbound& stream, uint32_t layers_present);
 
   // For the rank's thread. Makes a copy or two and returns true, or lowers `due_ns` to when it may
   // have one to make.

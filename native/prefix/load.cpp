@@ -2,17 +2,18 @@
 
 namespace kvxferd {
 
-Load::Load(std::shared_ptr<Inbound> stream, Shelf shelf, int64_t now)
+Load::Load(std::shared_ptr<Inbound> stream, Shelf shelf, uint32_t layers_present, int64_t now)
     : stream_(std::move(stream)), shelf_(std::move(shelf)), opened_ns_(now) {
   for (uint32_t layer = 0; layer < shelf_.layers(); ++layer)
     layers_.push_back({shelf_.bytes(layer)});
+  supply(layers_present);
   skip_chosen();
 }
 
 uint64_t Load::next_bytes(const GateRules& rules) const {
   const size_t end = std::max(layers_reached_, first_) + size_t{1} + rules.prefetch_layers;
   uint64_t bytes = 0;
-  for (size_t layer = first_; layer < std::min(end, layers_.size()); ++layer) {
+  for (size_t layer = first_; layer < std::min<size_t>(end, layers_present_); ++layer) {
     bytes += layers_[layer].bytes - layers_[layer].chosen;
   }
   return bytes;
@@ -28,7 +29,7 @@ uint64_t Load::choose(Gatekeeper& keeper, uint64_t bytes_max, std::vector<Piece>
   layers_reached_ = std::max(layers_reached_, keeper.gate.layers_reached());
   // The first layer is always asked, for its deadline.
   const uint64_t horizon = uint64_t{layers_reached_} + keeper.gate.rules().prefetch_layers;
-  const uint64_t end = std::min<uint64_t>(std::max<uint64_t>(horizon, first_ + 1), layers_.size());
+  const uint64_t end = std::min<uint64_t>(std::max<uint64_t>(horizon, first_ + 1), layers_present_);
   for (uint32_t layer = first_; layer < end; ++layer) {
     uint64_t bytes = std::min(layers_[layer].bytes - layers_[layer].chosen, bytes_max);
     if (bytes > 0 && gated) bytes = std::min(bytes, allowance(keeper, layer, now, due_ns));

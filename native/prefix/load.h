@@ -12,13 +12,15 @@ namespace kvxferd {
 
 class Load {
  public:
-  Load(std::shared_ptr<Inbound> stream, Shelf shelf, int64_t now);
+  Load(std::shared_ptr<Inbound> stream, Shelf shelf, uint32_t layers_present, int64_t now);
 
   Inbound& stream() const { return *stream_; }
   const Shelf& shelf() const { return shelf_; }
   bool all_chosen() const { return first_ == layers_.size(); }
-  // Whether the engine is blocked on bytes that have yet to be chosen.
-  bool awaited() const { return !all_chosen() && first_ < stream_->awaited_layers(); }
+  // Whether the engine is blocked on bytes that could be chosen.
+  bool awaited() const { return first_ < std::min(layers_present_, stream_->awaited_layers()); }
+  // The shelf holds so many leading layers. The others are still to come from the cluster store.
+  void supply(uint32_t layers) { layers_present_ = std::min<size_t>(layers, layers_.size()); }
 
   // About how much it would take in a window without a limit.
   uint64_t next_bytes(const GateRules& rules) const;
@@ -43,6 +45,7 @@ class Load {
   const Shelf shelf_;
   const int64_t opened_ns_;
   std::vector<Layer> layers_;
+  uint32_t layers_present_ = 0;
   uint32_t first_ = 0;           // the layers before it are chosen whole
   uint32_t layers_reached_ = 0;  // by any step since the load began
 };

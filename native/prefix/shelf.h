@@ -30,6 +30,7 @@ class Shelf {
         const std::vector<std::vector<Extents>>& kinds);
 
   std::byte* data() const { return memory_->data(); }
+  size_t entries() const { return entries_.size(); }
   uint32_t layers() const { return layers_.size(); }
   uint32_t strands(uint32_t layer) const { return kind_of(layer).size(); }
   // The length of a strand's stream, and of all of a layer's.

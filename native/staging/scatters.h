@@ -17,7 +17,7 @@ namespace kvxferd {
 class Inbound;
 
 // Where inbound bytes came from.
-enum class Origin : uint8_t { kNetwork, kThisHost, kPrefixPool };
+enum class Origin : uint8_t { kNetwork, kThisHost, kPrefixPool, kFabric };
 
 // What a slot holds.
 struct Landing {

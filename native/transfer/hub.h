@@ -52,9 +52,9 @@ struct Histogram {
 };
 
 struct Stats {
-  // KV bytes: over TCP, on this host, and from the prefix pool.
-  std::array<uint64_t, 2> sent_bytes{};
-  std::array<uint64_t, 3> inbound_bytes{};
+  // KV bytes, by Origin: over TCP, on this host, from the prefix pool, and through Mooncake.
+  std::array<uint64_t, 4> sent_bytes{};
+  std::array<uint64_t, 4> inbound_bytes{};
   uint64_t saved_bytes = 0;
   uint64_t stale_frames = 0;
   uint64_t signals_read = 0;

@@ -2,17 +2,31 @@
 
 #include <algorithm>
 
-#include "transfer/receive_lane.h"
-#include "transfer/send_lane.h"
+#include "fabric/lanes.h"
 
 namespace kvxferd {
 
+void Link::use_fabric(std::shared_ptr<Outbox> outbox, std::shared_ptr<Inbox> inbox) {
+  if (carriage_ != Carriage::kChecked) throw std::invalid_argument("Mooncake needs checksums");
+  outbox_ = std::move(outbox);
+  inbox_ = std::move(inbox);
+}
+
+Origin Link::origin() const {
+  return local() ? Origin::kThisHost : inbox_ ? Origin::kFabric : Origin::kNetwork;
+}
+
 void Link::add_send_lane(Workers& workers, int socket, std::shared_ptr<TlsSession> tls) {
-  adopt(std::make_shared<SendLane>(workers.next(), Fd::copy_of(socket), shared_from_this()), tls);
+  const auto self = shared_from_this();
+  adopt(outbox_ ? std::make_shared<NotingLane>(workers.next(), Fd::copy_of(socket), self, outbox_)
+                : std::make_shared<SendLane>(workers.next(), Fd::copy_of(socket), self),
+        tls);
 }
 
 void Link::add_receive_lane(Workers& workers, int socket, std::shared_ptr<TlsSession> tls) {
-  adopt(std::make_shared<ReceiveLane>(workers.next(), Fd::copy_of(socket), shared_from_this()),
+  const auto self = shared_from_this();
+  adopt(inbox_ ? std::make_shared<ReadingLane>(workers.next(), Fd::copy_of(socket), self, inbox_)
+               : std::make_shared<ReceiveLane>(workers.next(), Fd::copy_of(socket), self),
         tls);
 }
 

@@ -14,6 +14,9 @@
 namespace kvxferd {
 
 class Inbound;
+class Inbox;
+class Outbox;
+enum class Origin : uint8_t;
 
 // How KV crosses a link.
 enum class Carriage {
@@ -43,6 +46,8 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
   Link(std::shared_ptr<Hub> hub, uint64_t id, Carriage carriage, int version = 3)
       : hub_(std::move(hub)), id_(id), carriage_(carriage), version_(version) {}
 
+  // Before its first lane. Its lanes then carry only notes, and Mooncake the frames.
+  void use_fabric(std::shared_ptr<Outbox> outbox, std::shared_ptr<Inbox> inbox);
   // Both take a copy of the descriptor.
   void add_send_lane(Workers& workers, int socket, std::shared_ptr<TlsSession> tls = nullptr);
   void add_receive_lane(Workers& workers, int socket, std::shared_ptr<TlsSession> tls = nullptr);
@@ -58,6 +63,7 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
   Hub& hub() const { return *hub_; }
   uint64_t id() const { return id_; }
   Carriage carriage() const { return carriage_; }
+  Origin origin() const;
   bool local() const { return carriage_ == Carriage::kReference; }
   bool resumable() const { return version_ >= 3 && !local(); }
   bool by_reference(const FrameHeader& header) const { return local() && header.share != 0; }
@@ -93,6 +99,8 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
   const uint64_t id_;
   const Carriage carriage_;
   const int version_;  // of the protocol
+  std::shared_ptr<Outbox> outbox_;
+  std::shared_ptr<Inbox> inbox_;
   bool ended_ = false;
   bool lane_failed_ = false;
   std::vector<std::shared_ptr<Lane>> lanes_;

@@ -66,22 +66,12 @@ Lane::Next ReceiveLane::take_frames() {
       needed_ = sizeof header;
       if (filled_ - taken_ < needed_) break;
       std::memcpy(&header, buffer_->bytes + taken_, sizeof header);
-      if (!well_formed(header)) {
-        link_->report(*this, EventKind::kLinkDamaged, what_is_wrong(header));
-        return Next::kClose;
-      }
+      if (!check(header)) return Next::kClose;
       needed_ = header.frame_bytes();
       if (filled_ - taken_ < needed_) break;
-      if (!open(header, buffer_->bytes + taken_ + sizeof header)) {
-        link_->report(*this, EventKind::kLinkDamaged, kDamagedFrame);
-        return Next::kClose;
-      }
+      if (!open(header, buffer_->bytes + taken_ + sizeof header)) return Next::kClose;
     }
-    if (stream_ && !stream_->deliver(delivery_, scratch_, shared_from_this())) return Next::kSleep;
-    if (stream_ && delivery_.brought_news)
-      link_->moved_ns.store(now_ns(), std::memory_order_relaxed);
-    stream_.reset();
-    share_.reset();
+    if (!deliver()) return Next::kSleep;
     taken_ += needed_;
   }
   filled_ -= taken_;
@@ -97,6 +87,23 @@ void ReceiveLane::lend_buffer() {
   worker_->give_back(std::move(buffer_));
 }
 
+bool ReceiveLane::lose_framing(const std::string& problem) {
+  link_->report(*this, EventKind::kLinkDamaged, problem);
+  return false;
+}
+
+bool ReceiveLane::check(const FrameHeader& header) {
+  return well_formed(header) || lose_framing(what_is_wrong(header));
+}
+
+bool ReceiveLane::deliver() {
+  if (stream_ && !stream_->deliver(delivery_, scratch_, shared_from_this())) return false;
+  if (stream_ && delivery_.brought_news) link_->moved_ns.store(now_ns(), std::memory_order_relaxed);
+  stream_.reset();
+  share_.reset();
+  return true;
+}
+
 // Sets stream_ if the frame is to be delivered. Returns false if it is to be fetched again.
 bool ReceiveLane::open(const FrameHeader& header, const std::byte* body) {
   std::shared_ptr<Inbound> stream;
@@ -110,14 +117,13 @@ bool ReceiveLane::open(const FrameHeader& header, const std::byte* body) {
     }
   }
   if (crc32c(body, link_->checked_bytes(header)) != header.body_crc) {
-    if (link_->resumable() && stream->bear_damage()) return false;
+    if (link_->resumable() && stream->bear_damage()) return lose_framing(kDamagedFrame);
     stream->reject(EventKind::kDamaged, kDamagedFrame);
     return true;
   }
   pieces_.resize(header.pieces);
   std::memcpy(pieces_.data(), body, header.pieces_bytes());
-  const Origin origin = link_->local() ? Origin::kThisHost : Origin::kNetwork;
-  delivery_ = {origin, link_->id(), header.transfer, header.attempt, pieces_, {}, nullptr};
+  delivery_ = {link_->origin(), link_->id(), header.transfer, header.attempt, pieces_, {}, nullptr};
   if (find_source(header, body + header.pieces_bytes())) {
     stream_ = std::move(stream);
   } else {

@@ -8,9 +8,18 @@
 
 namespace kvxferd {
 
-class ReceiveLane final : public Lane {
+class ReceiveLane : public Lane {
  public:
   ReceiveLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Link> link);
+
+ protected:
+  // After false from one of these three, the link has been told and the lane is to close.
+  bool lose_framing(const std::string& problem);
+  bool check(const FrameHeader& header);
+  bool open(const FrameHeader& header, const std::byte* body);
+  // Delivers the frame that was opened. After false the lane is woken to go on with it.
+  bool deliver();
+  bool delivering() const { return stream_ != nullptr; }
 
  private:
   Next turn() override;
@@ -20,7 +29,6 @@ class ReceiveLane final : public Lane {
 
   Next take_frames();
   void lend_buffer();
-  bool open(const FrameHeader& header, const std::byte* body);
   bool find_source(const FrameHeader& header, const std::byte* payload);
 
   const std::shared_ptr<Link> link_;

@@ -15,8 +15,15 @@ constexpr uint64_t kSplitBytesMin = 128 << 10;
 
 }  // namespace
 
-SendLane::SendLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Link> link)
-    : Lane(std::move(worker), std::move(socket), EPOLLOUT), link_(std::move(link)) {}
+SendLane::SendLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Link> link,
+                   uint32_t further_epoll_events)
+    : Lane(std::move(worker), std::move(socket), EPOLLOUT | further_epoll_events),
+      link_(std::move(link)) {}
+
+std::byte* SendLane::take_room() { return (buffer_ = worker_->take_buffer())->bytes; }
+
+// At once, so that the worker's next lane finds it in the cache.
+void SendLane::give_back_room(bool) { worker_->give_back(std::move(buffer_)); }
 
 Lane::Next SendLane::turn() {
   // Its last frame may be lost, and there may be no other to fail on.
@@ -24,14 +31,14 @@ Lane::Next SendLane::turn() {
   if (unsent_.empty()) {
     if (booked_bytes_ == 0 && link_->hub().rate.limited()) book();
     if (booked_bytes_ > 0 && now_ns() < due_ns_) return Next::kSleepUntilDue;
-    if (!buffer_) buffer_ = worker_->take_buffer();
+    std::byte* const room = take_room();
+    if (!room) return Next::kSleep;
     const auto stream = claim();
-    if (!stream) {
-      worker_->give_back(std::move(buffer_));
-      return Next::kSleep;
+    if (stream) build(*stream, room);
+    if (unsent_.empty()) {
+      give_back_room(false);
+      return stream ? Next::kAgain : Next::kSleep;
     }
-    build(*stream);
-    if (unsent_.empty()) return Next::kAgain;
   }
   const int64_t now = now_ns();
   if (now < due_ns_) return Next::kSleepUntilDue;
@@ -43,7 +50,7 @@ Lane::Next SendLane::turn() {
   link_->moved_ns.store(now, std::memory_order_relaxed);
   unsent_ = unsent_.subspan(sent);
   if (!unsent_.empty()) return Next::kAgain;
-  worker_->give_back(std::move(buffer_));  // for the next lane, while it is in the cache
+  give_back_room(true);
   if (link_->hub().trace.on()) trace();
   return Next::kAgain;
 }
@@ -88,7 +95,7 @@ std::shared_ptr<Outbound> SendLane::claim() {
 }
 
 // Leaves unsent_ empty if the engine has taken the blocks back.
-void SendLane::build(Outbound& stream) {
+void SendLane::build(Outbound& stream, std::byte* room) {
   FrameHeader& header = draft_.header;
   header.magic = kFrameMagic;
   const Selection& kv = draft_.kv;
@@ -97,7 +104,7 @@ void SendLane::build(Outbound& stream) {
 
   // The frame starts where its payload will lie on a cache line.
   const size_t prefix = sizeof header + header.pieces_bytes();
-  std::byte* const frame = buffer_->bytes + -prefix % 64;
+  std::byte* const frame = room + -prefix % 64;
   std::byte* const body = frame + sizeof header;
   for (size_t i = 0; i < kv.pieces.size(); ++i) {
     Piece piece = kv.pieces[i];
@@ -124,11 +131,11 @@ void SendLane::build(Outbound& stream) {
     std::lock_guard lock(link_->hub().mutex);
     stream.finish_read(draft_, now, wakeups);
     if (!owned) return;
-    link_->hub().stats.sent_bytes[link_->local()] += kv.bytes;
+    link_->hub().stats.sent_bytes[static_cast<size_t>(link_->origin())] += kv.bytes;
   }
   header.header_crc = header.expected_header_crc();
   std::memcpy(frame, &header, sizeof header);
-  unsent_ = {frame, header.frame_bytes()};
+  unsent_ = on_the_wire({frame, header.frame_bytes()});
 }
 
 void SendLane::trace() {

@@ -13,19 +13,28 @@
 
 namespace kvxferd {
 
-class SendLane final : public Lane {
+class SendLane : public Lane {
  public:
-  SendLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Link> link);
+  SendLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Link> link,
+           uint32_t further_epoll_events = 0);
+
+ protected:
+  Next turn() override;
+  bool sending() const { return !unsent_.empty(); }
+
+  // As large as a Buffer, for one frame. After null, something must wake the lane.
+  virtual std::byte* take_room();
+  virtual void give_back_room(bool sent);
+  virtual std::span<const std::byte> on_the_wire(std::span<const std::byte> frame) { return frame; }
 
  private:
-  Next turn() override;
   void fail(const std::string& problem) override {
     link_->report(*this, EventKind::kLinkClosed, problem);
   }
 
   void book();
   std::shared_ptr<Outbound> claim();
-  void build(Outbound& stream);
+  void build(Outbound& stream, std::byte* room);
   void trace();
 
   const std::shared_ptr<Link> link_;

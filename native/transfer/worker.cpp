@@ -111,7 +111,8 @@ void Worker::wait_for_sockets() {
     asleep_ = woken_.empty();
     if (asleep_) timeout_ms = -1;
   }
-  const int64_t due = std::min(shed_buffers(), timers_.empty() ? INT64_MAX : timers_.begin()->first);
+  const int64_t due =
+      std::min(shed_buffers(), timers_.empty() ? INT64_MAX : timers_.begin()->first);
   if (timeout_ms != 0 && due != INT64_MAX) {
     const itimerspec when{.it_interval = {},
                           .it_value = {due / 1'000'000'000, due % 1'000'000'000}};

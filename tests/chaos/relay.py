@@ -9,6 +9,7 @@ from chaos.network import HUB
 from kvxferd._core.address import Address
 
 _TLS_RECORD = b"\x17\x03\x03"
+_LANE = b"KVX1", b"KVM1"  # a frame, or the note of one
 _HANDSHAKE_READS = 4  # in each direction
 _CONTROL_BYTES_MAX = 4096  # a longer read from a source is KV, also when it is encrypted
 
@@ -67,7 +68,7 @@ class Relay:
         kind, reads, from_source = "handshake", 0, writer is writers[0]
         try:
             while (data := await reader.read(1 << 20)) and not writer.is_closing():
-                if from_source and (data.startswith(b"KVX1") or len(data) > _CONTROL_BYTES_MAX):
+                if from_source and (data.startswith(_LANE) or len(data) > _CONTROL_BYTES_MAX):
                     kind = "lane"
                 elif (reads := reads + 1) > _HANDSHAKE_READS and kind == "handshake":
                     kind = "control"

@@ -3,6 +3,8 @@
 import contextlib
 import http.client
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -10,12 +12,18 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvxferd._cli.launch import LocalDaemon
 from kvxferd._core.address import Address
 from support.kv import Worker
+from support.private_network import OVER_TCP, is_private
 from support.staged import StagedWorker
 from support.waiting import PATIENCE, eventually
 
 
 class Daemon(LocalDaemon):
     killed = False
+
+    def __init__(self, folder, name, **settings):
+        if settings.get("transport") == "mooncake":
+            settings.setdefault("mooncake", OVER_TCP)
+        super().__init__(folder, name, **settings)
 
     def get(self, path, method="GET"):
         connection = http.client.HTTPConnection(*Address.parse(self.metrics_address), PATIENCE)
@@ -41,6 +49,19 @@ class Daemon(LocalDaemon):
     def await_metric(self, name, value, **labels):
         eventually(lambda: self.metric(name, **labels) == value, f"{name}{labels} == {value}")
 
+    def flush(self, model):
+        command = [sys.executable, "-m", "kvxferd", "flush", "--socket", self.socket]
+        options = {"cwd": self.log_path.parent, "capture_output": True, "text": True}
+        return subprocess.run([*command, "--model", model], check=True, **options).stdout
+
+    def helper(self, kind):
+        """The process id of its Mooncake "Engine", which serves, or of its "Reader", if it runs."""
+        for child in self.proc(f"task/{self.process.pid}/children").read_text().split():
+            with contextlib.suppress(OSError):
+                if f":{kind}\0" in Path(f"/proc/{child}/cmdline").read_text():
+                    return int(child)
+        return None
+
     def proc(self, name):
         return Path(f"/proc/{self.process.pid}/{name}")
 
@@ -50,6 +71,7 @@ class Daemon(LocalDaemon):
         self.process.wait()
 
     def start(self):
+        assert "mooncake" not in self._config or is_private(), "Mooncake listens on every address"
         self.killed = False
         super().start()
 

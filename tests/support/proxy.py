@@ -64,7 +64,7 @@ class Proxy:
         first = True
         with contextlib.suppress(OSError):
             while data := bytearray(source.recv(1 << 16)):
-                if first and data.startswith(b"KVX1"):
+                if first and data.startswith((b"KVX1", b"KVM1")):
                     stream = "lane"
                 first = False
                 if stream == "lane":

@@ -1,0 +1,71 @@
+"""The Mooncake transport's share of the daemon: its staging memory and its two helpers."""
+
+import asyncio
+import os
+import socket
+from typing import Any
+
+from kvxferd import _native
+from kvxferd._daemon.config import Config
+from kvxferd._daemon.helper import Helper
+from kvxferd._memory import new_shared
+
+_CALL_SECONDS = 10.0
+
+
+class Fabric:
+    def __init__(self, config: Config, workers: _native.Workers, patience_seconds: float) -> None:
+        """Raises MemoryError."""
+        self.protocol = config.mooncake.protocol
+        self._workers = workers
+        self._seconds, self._stall_seconds = patience_seconds, config.stall_timeout_seconds
+        self._settings = mooncake_settings(config) | {"seconds": patience_seconds}
+        size = config.mooncake.staging_bytes // 2
+        self._outbox_fd, memory = new_shared("Mooncake outbox", size)
+        self.outbox = _native.Outbox(memory)
+        self._inbox_fd, memory = new_shared("Mooncake inbox", size)
+        self.inbox = _native.Inbox(memory)
+        self.server = Helper("the Mooncake server", "mooncake_engine:Engine", self._start_server)
+        self.reader = Helper("the Mooncake reader", "mooncake_engine:Reader", self._start_reader)
+
+    async def start(self) -> None:
+        """Raises HelperError."""
+        helpers = self.server, self.reader
+        for outcome in await asyncio.gather(*(h.start() for h in helpers), return_exceptions=True):
+            if outcome is not None:
+                await self.close()
+                raise outcome
+        for helper in helpers:
+            helper.keep_running()
+
+    def tick(self) -> None:
+        """After twice the times in which a transfer fails, and a sound reader gives up a read."""
+        self.outbox.review(2 * self._stall_seconds)
+        if self.inbox.review(2 * self._seconds) and self.reader.up.is_set():
+            self.reader.end("it is replaced, so that failed reads give their memory back")
+
+    async def close(self) -> None:
+        await self.server.close()
+        await self.reader.close()
+        os.close(self._outbox_fd)
+        os.close(self._inbox_fd)
+
+    async def _start_server(self) -> None:
+        await self.server.launch(memory_fd=self._outbox_fd, **self._settings)
+        self.outbox.served_by(*await self.server.call(_CALL_SECONDS, "place"))
+
+    async def _start_reader(self) -> None:
+        ours, its = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with ours, its:
+            fds = {"memory_fd": self._inbox_fd, "orders_fd": its.fileno()}
+            await self.reader.launch(**fds, **self._settings)
+            self.inbox.use_reader(self._workers, ours.fileno())
+
+
+def mooncake_settings(config: Config) -> dict[str, Any]:
+    """Those that the transport and the store have in common."""
+    ours, dialled = config.mooncake, config.advertise or config.listen
+    # Over RDMA a reader is dialled too, although its daemon may listen on loopback alone.
+    unnamed = dialled.is_wildcard or (dialled.is_loopback and ours.protocol == "rdma")
+    host = ours.host or (socket.gethostname() if unnamed else dialled.host)
+    return {"host": host, "protocol": ours.protocol, "devices": ours.devices}

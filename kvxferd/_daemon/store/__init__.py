@@ -1,0 +1,1 @@
+"""The cluster tier behind the prefix pool."""

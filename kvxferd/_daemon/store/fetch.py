@@ -1,0 +1,76 @@
+"""Fills entries of the prefix pool from the store, early layers first."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.prefix_index import Entry
+from kvxferd._core.store_plan import Band, Series
+from kvxferd._daemon import logs
+from kvxferd._daemon.helper import HelperError
+from kvxferd._daemon.store.client import READ_AREAS, StoreClient
+
+
+class Fetch:
+    """Any number of loads may follow it: each is called when `layers` or `failure` changes."""
+
+    def __init__(self, client: StoreClient, series: Series, entries: list[Entry]) -> None:
+        self.layers = 0  # so many leading ones are in every entry, and have been checked
+        self.failure: Failure | None = None
+        self.followers: list[Callable[[], None]] = []
+        self._client, self._series = client, series
+        self._keys = [entry.key for entry in entries]
+        self._parcels = client.parcels(series, entries)
+        self._lacking = dict.fromkeys(series.bands(), len(entries))
+
+    async def run(self) -> None:
+        """On return nothing writes the entries any more."""
+        count, client = len(self._keys), self._client
+        reads = ((b, batch) for b in list(self._lacking) for batch in client.batches(count, b.size))
+        await asyncio.gather(*(self._work(reads) for _ in range(READ_AREAS)))
+        self.followers.clear()
+
+    async def _work(self, reads: Iterator[tuple[Band, range]]) -> None:
+        for band, batch in reads:
+            area = await self._client.read_areas.get()
+            try:
+                if self.failure is not None:
+                    return
+                await self._bring(band, batch, area)
+            except HelperError as error:
+                self._fail(f"the cluster store is down: {error}")
+            finally:
+                self._client.read_areas.put_nowait(area)
+
+    async def _bring(self, band: Band, batch: range, area: int) -> None:
+        client, prefix, layers = self._client, self._series.prefix, band.layers
+        keys = self._keys[batch.start : batch.stop]
+        if not await client.call("read", prefix, keys, area, band.offset, band.size):
+            client.counts["missing"] += 1
+            self._fail("neither the pool nor the cluster store holds every key")
+            return
+        damaged = await asyncio.to_thread(
+            self._parcels.unpack, batch.start, batch.stop, layers.start, layers.stop, area
+        )
+        if damaged is not None:
+            client.counts["damaged"] += 1
+            key = self._keys[damaged]
+            logs.warning("removing a damaged block from the cluster store", name=prefix + key.hex())
+            await client.call("remove", prefix, [key])
+            self._fail("a block in the cluster store was damaged")
+            return
+        client.counts["read_bytes"] += len(batch) * band.size
+        self._lacking[band] -= len(batch)
+        while self._lacking and not self._lacking[first := next(iter(self._lacking))]:
+            del self._lacking[first]
+            self.layers = first.layers.stop
+            self._tell()
+
+    def _fail(self, detail: str) -> None:
+        if self.failure is None:
+            self.failure = Failure(Reason.EVICTED, detail)
+            self._tell()
+
+    def _tell(self) -> None:
+        for follower in self.followers:
+            follower()

@@ -1,0 +1,1 @@
+"""The daemon's helper processes. Only these load Mooncake or MemCache."""

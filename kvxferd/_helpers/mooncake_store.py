@@ -1,0 +1,91 @@
+"""Mooncake Store. This client lends no memory, so replacing it loses nothing."""
+
+import socket
+from typing import Any
+
+from kvxferd._core.address import Address
+from kvxferd._helpers import mooncake_setup
+from kvxferd._helpers.process import VendorError
+from kvxferd._helpers.store import Store
+
+# Of Mooncake's ErrorCode.
+_OUT_OF_RANGE = -600
+_ABOUT_THE_OBJECT = range(-799, -699)  # not found, not ready, its lease is over, and the like
+_ABOUT_THE_MASTER = (-900, -901)
+
+
+class MooncakeStore(Store):
+    def __init__(
+        self,
+        memory_fd: int,
+        master: str,
+        metadata_server: str,
+        host: str,
+        protocol: str,
+        devices: list[str],
+        seconds: float,
+    ) -> None:
+        super().__init__(memory_fd)
+        library = mooncake_setup.load("store", protocol, devices, seconds)
+        try:  # Mooncake takes several seconds to give up, and does not say why
+            socket.create_connection(Address.parse(master), seconds).close()
+        except (OSError, UnicodeError) as error:
+            raise VendorError(
+                f"no Mooncake master answers at {master}: {error}; "
+                f"start mooncake_master there, or change store.master"
+            ) from None
+        self._store: Any = library.MooncakeDistributedStore()
+        where = mooncake_setup.numeric(host), metadata_server
+        if status := self._store.setup(*where, 0, 0, protocol, ",".join(devices), master):
+            raise VendorError(
+                f"cannot join the store of {master} (error {status}); check that a mooncake_master "
+                f"of this Mooncake's version is there, and store.metadata_server"
+            )
+        status = self._store.register_buffer(self._staging.address, self._staging.size)
+        mooncake_setup.check_registered(status, self._staging)
+
+    def remove_all(self, prefix: str) -> bool:
+        if (status := self._store.remove_by_regex(f"^{prefix}.*", True)) < 0:
+            raise _failed("a removal", status)
+        return True
+
+    def _exists(self, names: list[str]) -> list[bool]:
+        found = self._store.batch_is_exist(names)
+        if min(found) < 0:
+            raise _failed("a lookup", min(found))
+        return [status == 1 for status in found]
+
+    def _write(self, names: list[str], addresses: list[int], size: int) -> int:
+        statuses: list[int] = self._store.batch_put_from(names, addresses, [size] * len(names))
+        for status in set(statuses).intersection(_ABOUT_THE_MASTER):
+            raise _failed("a write", status)
+        return statuses.count(0)
+
+    def _read(self, names: list[str], addresses: list[int], offset: int, size: int) -> bool:
+        try:
+            statuses = self._store.batch_get_session_start(names)
+            if any(statuses):
+                return _judge(statuses)
+            statuses = self._store.batch_get_into_multi_buffer_ranges(
+                names, [[at] for at in addresses], [[size]] * len(names), [[offset]] * len(names)
+            )
+        finally:
+            self._store.batch_get_session_end(names)
+        if short := [n for n, got in zip(names, statuses, strict=True) if got == _OUT_OF_RANGE]:
+            self._remove(short)
+        return _judge(statuses)
+
+    def _remove(self, names: list[str]) -> None:
+        self._store.batch_remove(names, True)
+
+
+def _judge(statuses: list[int]) -> bool:
+    for status in statuses:
+        if status < 0 and status != _OUT_OF_RANGE and status not in _ABOUT_THE_OBJECT:
+            raise _failed("a read", status)
+    return min(statuses) >= 0
+
+
+def _failed(what: str, status: int) -> VendorError:
+    cause = "the master does not answer" if status in _ABOUT_THE_MASTER else f"{what} failed"
+    return VendorError(f"{cause} (Mooncake's error {status})")

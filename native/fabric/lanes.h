@@ -1,0 +1,49 @@
+// The two ends of a Mooncake link's lane. Notes go one way, and a byte for each comes back.
+#pragma once
+
+#include <deque>
+
+#include "fabric/inbox.h"
+#include "fabric/outbox.h"
+#include "transfer/receive_lane.h"
+#include "transfer/send_lane.h"
+
+namespace kvxferd {
+
+// Builds frames in the outbox, and keeps each there until the receiver has read it.
+class NotingLane final : public SendLane {
+ public:
+  NotingLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Link> link,
+             std::shared_ptr<Outbox> outbox);
+  ~NotingLane() override;
+
+ private:
+  Next turn() override;
+  std::byte* take_room() override;
+  void give_back_room(bool sent) override;
+  std::span<const std::byte> on_the_wire(std::span<const std::byte> frame) override;
+
+  const std::shared_ptr<Outbox> outbox_;
+  std::deque<uint32_t> slots_;
+  Note note_{};
+};
+
+// Has the noted frames read into the inbox, and delivers them from there.
+class ReadingLane final : public ReceiveLane {
+ public:
+  ReadingLane(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Link> link,
+              std::shared_ptr<Inbox> inbox);
+  ~ReadingLane() override;
+
+ private:
+  Next turn() override;
+  bool take_notes();
+
+  const std::shared_ptr<Inbox> inbox_;
+  Note coming_{};
+  size_t coming_bytes_ = 0;
+  std::deque<Note> notes_;
+  std::deque<uint32_t> slots_;  // for the first of them
+};
+
+}  // namespace kvxferd

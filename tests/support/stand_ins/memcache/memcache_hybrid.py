@@ -1,0 +1,102 @@
+"""Stands in for MemCache, whose client does not start without an Ascend driver.
+
+Objects are files, in the folder that the config file names. While `down` exists there every call
+fails, and while `hold` does, only the start of an object can be read. test_memcache.py holds this
+to the published package.
+"""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+G2H, H2G = 2, 3
+_FAILED, _NO_SUCH_KEY, _NO_SUCH_LEASE = -1, -3102, -3106
+_OFFSET_BITS = 32
+
+
+class KeyInfo:
+    def __init__(self, size, places):
+        self._size, self._places = size, places
+
+    def size(self):
+        return self._size
+
+    def gva_list(self):
+        return self._places
+
+
+class DistributedObjectStore:
+    def init(self, device_id, init_bm=True):
+        self._folder = Path(Path(os.environ["MMC_LOCAL_CONFIG_PATH"]).read_text())
+        self._registered, self._leased = [], set()
+        self._keys, self._unfinished = [None], {}
+        return _FAILED * self._is("down")
+
+    def register_buffer(self, buffer_ptr, size):
+        self._registered.append(range(buffer_ptr, buffer_ptr + size + 1))
+        return 0
+
+    def batch_is_exist(self, keys):
+        return [_FAILED if self._is("down") else int(self._is(key)) for key in keys]
+
+    def batch_alloc(self, keys, sizes, media=1, leaseTtlMs=0):
+        if self._is("down"):
+            return [0] * len(keys)
+        self._unfinished |= {key: bytearray(size) for key, size in zip(keys, sizes, strict=True)}
+        return [self._place(key) for key in keys]
+
+    def batch_write_finish(self, keys, res):
+        for key, status in zip(keys, res, strict=True):
+            data, partial = self._unfinished.pop(key), self._folder / f"{os.getpid()}.partial"
+            if status == 0:
+                partial.write_bytes(data)
+                partial.replace(self._folder / key)
+        return [0] * len(keys)
+
+    def batch_add_lease(self, keys, leaseTtlMs=0):
+        self._leased.update(filter(self._is, keys))
+        return [0 if key in self._leased else _NO_SUCH_KEY for key in keys]
+
+    def batch_remove_lease(self, keys):
+        held = self._leased.issuperset(keys)
+        self._leased.difference_update(keys)
+        return 0 if held else _NO_SUCH_LEASE
+
+    def batch_get_key_info(self, keys, flag=1):
+        return [
+            KeyInfo((self._folder / key).stat().st_size, [self._place(key)])
+            if self._is(key)
+            else KeyInfo(0, [])
+            for key in keys
+        ]
+
+    def batch_copy(self, gva_ptrs, buffer_ptrs, sizes, direct=1, flag=0):
+        for place, address, size in zip(gva_ptrs, buffer_ptrs, sizes, strict=True):
+            number, offset = divmod(place, 1 << _OFFSET_BITS)
+            key = self._keys[number]
+            assert any(address in known and address + size in known for known in self._registered)
+            while offset and self._is("hold"):
+                time.sleep(0.01)
+            if self._is("down"):
+                return _FAILED
+            if direct == H2G:
+                self._unfinished[key][offset : offset + size] = ctypes.string_at(address, size)
+            else:
+                data = (self._folder / key).read_bytes()[offset : offset + size]
+                assert (direct, key in self._leased, len(data)) == (G2H, True, size)
+                ctypes.memmove(address, data, size)
+        return 0
+
+    def remove_batch(self, keys):
+        statuses = [0 if self._is(key) else _NO_SUCH_KEY for key in keys]
+        for key in keys:
+            (self._folder / key).unlink(missing_ok=True)
+        return statuses
+
+    def _is(self, name):
+        return (self._folder / name).exists()
+
+    def _place(self, key):
+        self._keys.append(key)
+        return len(self._keys) - 1 << _OFFSET_BITS
