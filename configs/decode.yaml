@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # kvxferd on a decode node: kvxferd serve --config configs/decode.yaml
 #
 # As it stands, this runs beside configs/prefill.yaml on one machine, without root.

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # kvxferd on a prefill node: kvxferd serve --config configs/prefill.yaml
 #
 # As it stands, this runs beside configs/decode.yaml on one machine, without root.

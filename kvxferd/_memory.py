@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,17 +23,23 @@ def sealed_memfd(name: str, size: int) -> int:
     return fd
 
 
+def reopen_read_only(fd: int) -> int:
+    return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_CLOEXEC)
+
+
 def check_room(what: str, size: int, free: int) -> None:
     if size > free:
         raise MemoryError(f"the {what} needs {size} bytes of memory, and {free} are available")
 
 
-def new_shared(what: str, size: int) -> tuple[int, _native.Mapping]:
+def new_shared(what: str, size: int, numa_node: int | None = None) -> tuple[int, _native.Mapping]:
     """Takes every page now, so that a shortage is an error here and not a SIGBUS later."""
     check_room(what, size, free := available_bytes())
     fd = sealed_memfd(f"kvxferd-{what.replace(' ', '-')}", size)
     try:
         mapping = _native.Mapping(fd)
+        if numa_node is not None:
+            _place(what, mapping, numa_node)
         mapping.prefer_huge_pages()
         os.posix_fallocate(fd, 0, size)
         mapping.populate(0, size)
@@ -45,6 +52,13 @@ def new_shared(what: str, size: int) -> tuple[int, _native.Mapping]:
             ) from error
         raise
     return fd, mapping
+
+
+def _place(what: str, mapping: _native.Mapping, numa_node: int) -> None:
+    try:
+        mapping.prefer_node(numa_node)
+    except OSError as error:  # it costs only speed
+        logging.getLogger("kvxferd").warning("the %s is on any NUMA node: %s", what, error)
 
 
 def available_bytes(root: Path = Path("/")) -> int:

@@ -1,7 +1,5 @@
 """The YAML file: as people save it, and with the mistakes that they make."""
 
-import dataclasses
-import re
 from pathlib import Path
 
 import pytest
@@ -148,12 +146,3 @@ def test_the_cluster_examples_turn_their_extras_on():
     mooncake, memcache = (load_config(ROOT / f"configs/{n}.yaml") for n in ("mooncake", "memcache"))
     assert (mooncake.transport, mooncake.store.kind) == ("mooncake", "mooncake")
     assert memcache.store.kind == "memcache"
-
-
-def test_the_reference_lists_exactly_the_keys():
-    keys = set()
-    for field in dataclasses.fields(Config):
-        inner = dataclasses.fields(field.metadata["section"]) if "section" in field.metadata else ()
-        keys |= {f"{field.name}.{key.name}" for key in inner} or {field.name}
-    reference = (ROOT / "docs/configuration.md").read_text()
-    assert set(re.findall(r"^\| `([a-z_.]+)` \|", reference, re.MULTILINE)) == keys

@@ -310,9 +310,10 @@ def test_a_rank_that_hangs_and_dies_with_the_commons_stops_no_other(nodes, doome
 
 def status(daemon, **env):
     command = [sys.executable, "-m", "kvxferd", "status", "--socket", daemon.socket]
-    return subprocess.check_output(
+    text = subprocess.check_output(
         command, text=True, cwd=daemon.log_path.parent, env={**os.environ, **env}
     )
+    return text.rpartition("\n\n")[2]  # the last engine's table
 
 
 def test_metrics_and_status_show_each_ranks_tokens_budget_and_bytes(crew_of):

@@ -1,15 +1,21 @@
 """Runs a private daemon as a child process, for the demo, the benchmarks and the tests."""
 
+import contextlib
 import ctypes
 import json
+import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
+
+from kvxferd._daemon.config_source import without_config
 
 _START_SECONDS = 30.0
 _PR_SET_PDEATHSIG = 1
@@ -50,6 +56,7 @@ class LocalDaemon:
             self.process = subprocess.Popen(
                 command,
                 cwd=self._config_path.parent,
+                env=without_config(os.environ),
                 stdin=subprocess.DEVNULL,
                 stderr=log,
                 start_new_session=True,  # Ctrl-C is for our caller, which then stops us in order
@@ -83,3 +90,12 @@ class LocalDaemon:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+
+@contextlib.contextmanager
+def private_daemon(**settings: Any) -> Iterator[LocalDaemon]:
+    with (
+        tempfile.TemporaryDirectory(prefix="kvxferd-") as folder,
+        LocalDaemon(Path(folder), "private", **settings) as daemon,
+    ):
+        yield daemon

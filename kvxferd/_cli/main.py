@@ -2,15 +2,21 @@
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from kvxferd._core import limits
 from kvxferd._core.address import DEFAULT_SOCKET, Address
+
+if TYPE_CHECKING:
+    from kvxferd._daemon.config_source import ConfigSource
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,7 +27,9 @@ class CommandError(Exception):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    if options.command != "serve":  # the others stop their children and remove their files
+    if options.command == "serve":  # a reload that comes too early must not end it
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    else:  # the others stop their children and remove their files
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
@@ -31,6 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as under `| head`; Python's last flush would fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     return 0
 
 
@@ -43,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     serve = commands.add_parser("serve", help="run the daemon")
-    serve.add_argument("--config", type=Path, metavar="FILE", help="YAML; every key has a default")
+    _add_config(serve)
     serve.set_defaults(run=_serve)
 
     route = commands.add_parser("route", help="serve OpenAI's API from vLLM's prefill and decode")
@@ -92,9 +103,30 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.set_defaults(run=_bench)
 
-    status = commands.add_parser("status", help="show each DP rank's tokens, budgets and bytes")
+    status = commands.add_parser(
+        "status", help="show ranks, peers and what each transfer waits for"
+    )
     _add_daemon(status)
+    status.add_argument("--json", action="store_true", help="print one line of JSON")
+    status.add_argument("--watch", action="store_true", help="again every second, until Ctrl-C")
     status.set_defaults(run=_status)
+
+    doctor = commands.add_parser("doctor", help="check this node, and say how to fix each finding")
+    _add_config(doctor)
+    doctor.add_argument(
+        "--peer",
+        type=partial(_address, parse=Address.parse_dialable),
+        action="append",
+        default=[],
+        metavar="HOST:PORT",
+        help="also time a verified transfer from this daemon; may be repeated",
+    )
+    doctor.add_argument(
+        "--device",
+        choices=("cpu", "cuda", "npu"),
+        help="also run a verified round trip through it; needs torch",
+    )
+    doctor.set_defaults(run=_doctor)
 
     trace = commands.add_parser("trace", help="record a running daemon, for Perfetto and as SVG")
     _add_daemon(trace)
@@ -111,15 +143,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_config(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--config", type=Path, metavar="FILE", help="YAML (default: $KVXFERD_CONFIG, or none)"
+    )
+    command.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="overrides the file and KVXFERD_* variables, as in --set pool.host_bytes=8GiB",
+    )
+
+
 def _add_daemon(command: argparse.ArgumentParser) -> None:
     where = command.add_mutually_exclusive_group()
-    where.add_argument("--socket", default=DEFAULT_SOCKET, help="(default: %(default)s)")
+    where.add_argument("--socket", help=f"(default: the config's, or {DEFAULT_SOCKET})")
     where.add_argument("--config", type=Path, metavar="FILE", help="the daemon's, for its socket")
 
 
-def _address(text: str) -> Address:
+def _address(text: str, parse: Callable[[str], Address] = Address.parse) -> Address:
     try:
-        return Address.parse(text)
+        return parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(error) from None
 
@@ -152,13 +197,12 @@ def _within(low: int, high: int) -> Callable[[str], int]:
 
 
 def _serve(options: argparse.Namespace) -> None:
-    from kvxferd._daemon.config import Config
-    from kvxferd._daemon.config_file import ConfigError, load_config
+    from kvxferd._daemon.config_file import ConfigError
     from kvxferd._daemon.server import serve
     from kvxferd._daemon.sockets import StartError
 
     try:
-        serve(load_config(options.config) if options.config else Config())
+        serve(_config_source(options))
     except (ConfigError, StartError) as error:
         raise CommandError(error) from None
 
@@ -186,7 +230,13 @@ def _bench(options: argparse.Namespace) -> None:
 def _status(options: argparse.Namespace) -> None:
     from kvxferd._cli.status import run_status
 
-    run_status(_socket(options))
+    run_status(_socket(options), as_json=options.json, watch=options.watch)
+
+
+def _doctor(options: argparse.Namespace) -> None:
+    from kvxferd._cli.doctor.run import run_doctor
+
+    run_doctor(_config_source(options), options.peer, options.device)
 
 
 def _trace(options: argparse.Namespace) -> None:
@@ -202,9 +252,16 @@ def _flush(options: argparse.Namespace) -> None:
 
 
 def _socket(options: argparse.Namespace) -> str:
-    from kvxferd._daemon.config_file import ConfigError, load_config
+    from kvxferd._daemon.config_file import ConfigError
 
     try:
-        return load_config(options.config).socket if options.config else str(options.socket)
+        given: str | None = options.socket
+        return _config_source(options).load().socket if given is None else given
     except ConfigError as error:
         raise CommandError(error) from None
+
+
+def _config_source(options: argparse.Namespace) -> "ConfigSource":
+    from kvxferd._daemon.config_source import ConfigSource
+
+    return ConfigSource(options.config, os.environ, getattr(options, "set", ()))

@@ -10,9 +10,11 @@ from kvxferd._core import checks, messages
 _PATIENCE_SECONDS = 30.0
 
 
-def ask(socket: str, call: messages.Message) -> Iterator[messages.Message]:
+def ask(
+    socket: str, call: messages.Message, answers: messages.Grammar = messages.TO_OPERATOR
+) -> Iterator[messages.Message]:
     """The daemon's answers, for as long as the caller wants more."""
-    parser = messages.Parser(messages.TO_OPERATOR)
+    parser = messages.Parser(answers)
     try:
         with contextlib.closing(dial(socket)) as sock:
             sock.settimeout(_PATIENCE_SECONDS)

@@ -1,42 +1,159 @@
-"""`kvxferd status`: the tokens, budgets and bytes of each DP rank on a node."""
+"""`kvxferd status`: a daemon's ranks, peers, open transfers, DP budgets and pool."""
 
 import itertools
+import json
 import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
 
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.operator import ask
-from kvxferd._core import messages
+from kvxferd._core import messages, overview
+from kvxferd._core.overview import Details, Overview
+from kvxferd._core.rank import Rank
+from kvxferd._daemon.queue_keys import shown
 
-_HEADINGS = ("dp", "ranks", "state", "tokens", "from", "step", "window", "staging", "waiting")
+_FORMAT_VERSION = 1
+_WATCH_SECONDS = 1.0
+_TRANSFERS_SHOWN = 20
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_DP_HEADINGS = ("dp", "ranks", "state", "tokens", "from", "step", "window", "staging", "waiting")
 _MOVED = ("sent", "received", "saved", "loaded")
+_AWAITED = {
+    "receiver": "the receiver to call",
+    "engine": "the engine to write",
+    "earlier_work": "earlier work on its blocks",
+    "gate": "a window of the gate",
+    "staging": "the device's copies",
+    "link": "room on the link",
+    "acknowledgement": "the receiver's acknowledgement",
+    "other_ranks": "the request's other ranks",
+    "connection": "a connection to the source",
+    "sender": "the sender",
+    "pool": "the pool's copies",
+    "store": "the cluster store",
+}
 
 
-def run_status(socket: str) -> None:
-    answer = next(ask(socket, messages.Status(messages.OPERATOR_VERSIONS)))
-    if not isinstance(answer, messages.Standings):
-        raise CommandError(messages.unexpected(answer))
+def fetch_overview(socket: str) -> Overview:
+    answer = next(ask(socket, messages.Status(messages.OPERATOR_VERSIONS), overview.TO_STATUS))
+    assert isinstance(answer, Overview)
+    return answer
+
+
+def run_status(socket: str, as_json: bool, watch: bool) -> None:
+    render = _json if as_json else _text
+    if not watch:
+        say(render(fetch_overview(socket)))
+        return
+    while True:
+        try:
+            page = render(fetch_overview(socket))
+        except CommandError as error:  # it may be restarting
+            page = (
+                json.dumps({"format": _FORMAT_VERSION, "error": str(error)})
+                if as_json
+                else str(error)
+            )
+        say(page if as_json else _CLEAR_SCREEN + page if sys.stdout.isatty() else f"{page}\n")
+        time.sleep(_WATCH_SECONDS)
+
+
+def say(text: str) -> None:
+    encoding = sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 5)
+    return f"{count / 1024**power:.1f}{'KMGTP'[power - 1]}iB" if power else f"{count}B"
+
+
+def place(rank: Rank | None) -> str:
+    return "scheduler" if rank is None else f"tp{rank.tp} pp{rank.pp} dp{rank.dp}"
+
+
+def _json(answer: Overview) -> str:
+    dp_ranks = msgspec.to_builtins(answer.dp_ranks)
+    for rank in dp_ranks:
+        rank["moved_bytes"] = dict(zip(_MOVED, rank["moved_bytes"], strict=True))
+    details = msgspec.to_builtins(answer.details) or {}
+    return json.dumps({"format": _FORMAT_VERSION, **details, "dp_ranks": dp_ranks})
+
+
+def _text(answer: Overview) -> str:
     engines = itertools.groupby(answer.dp_ranks, lambda rank: (rank.model, rank.name))
     tables = [_engine(list(ranks)) for _, ranks in engines]
-    text, encoding = "\n\n".join(tables) or "No rank with a cache is attached.", sys.stdout.encoding
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    sections = _sections(answer.details) if answer.details else ["An older daemon tells only this:"]
+    return "\n\n".join([*sections, *(tables or ["No rank with a cache is attached."])])
+
+
+def _sections(details: Details) -> Iterator[str]:
+    pool = details.pool
+    use = f"{size(pool.used_bytes)} of {size(pool.capacity_bytes)}, {pool.blocks} blocks"
+    lines = [
+        f"kvxferd {details.version} at {details.address}: {details.state}",
+        f"Prefix pool: {use if pool.capacity_bytes else 'off'}",
+    ]
+    if details.reload_problem:
+        lines.append(f"The last reload failed: {details.reload_problem!r}")
+    yield "\n".join(lines)
+    if details.ranks:
+        yield _table(("engine", "rank", "cache", "signals"), map(_rank, details.ranks))
+    if details.peers:
+        rows = ((p.address, p.direction, p.transport or "connecting") for p in details.peers)
+        yield _table(("peer", "direction", "transport"), rows)
+    yield _transfers(details)
+
+
+def _rank(rank: overview.AttachedRank) -> tuple[str, ...]:
+    signals = rank.signals or "-"
+    if rank.queue_key is not None:
+        signals += f", queue {shown(rank.queue_key)}"
+    signals += ", in doubt" * rank.in_doubt
+    return f"{rank.model!r} ({rank.name!r})", place(rank.rank), rank.cache or "-", signals
+
+
+def _transfers(details: Details) -> str:
+    if not details.transfers:
+        return "No transfer is open."
+    oldest = details.transfers[:_TRANSFERS_SHOWN]
+    headings = "transfer", "request", "rank", "tokens", "age", "peer", "waits for"
+    more = len(details.transfers) - len(oldest) + details.transfers_omitted
+    return _table(headings, map(_transfer, oldest)) + f"\nand {more} younger ones" * bool(more)
+
+
+def _transfer(transfer: overview.OpenTransfer) -> tuple[str, ...]:
+    awaited = _AWAITED.get(transfer.waits_for, transfer.waits_for)
+    return (
+        transfer.direction,
+        "-" if transfer.request is None else repr(transfer.request),
+        place(transfer.rank),
+        str(transfer.tokens),
+        f"{transfer.age_seconds:.1f}s",
+        ", ".join(transfer.peers) or "-",
+        awaited if transfer.layer is None else f"{awaited} (layer {transfer.layer})",
+    )
 
 
 def _engine(ranks: list[messages.DpRank]) -> str:
-    rows = [(*_HEADINGS, *_MOVED), *map(_row, ranks)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     first = ranks[0]
     title = f"{first.model!r} ({first.name!r}), {'padded' if first.padded else 'compact'} transfers"
-    return "\n".join([title, *("  ".join(map(str.rjust, row, widths)) for row in rows)])
+    return f"{title}\n{_table((*_DP_HEADINGS, *_MOVED), map(_dp_rank, ranks), align='>')}"
 
 
-def _row(rank: messages.DpRank) -> tuple[str, ...]:
+def _dp_rank(rank: messages.DpRank) -> tuple[str, ...]:
     state = "idle" if not rank.in_step or not rank.tokens else "decode" if rank.decoding else "step"
     source = "metadata" if rank.from_metadata else "signals"
     sizes = (rank.step_bytes, rank.window_bytes, rank.staging_bytes, rank.waiting_bytes)
-    shown = map(_size, (*sizes, *rank.moved_bytes))
-    return str(rank.dp), str(rank.ranks), state, str(rank.tokens), source, *shown
+    counts = map(size, (*sizes, *rank.moved_bytes))
+    return str(rank.dp), str(rank.ranks), state, str(rank.tokens), source, *counts
 
 
-def _size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 5)
-    return f"{count / 1024**power:.1f}{'KMGTP'[power - 1]}iB" if power else f"{count}B"
+def _table(headings: Sequence[str], body: Iterable[Sequence[str]], align: str = "<") -> str:
+    rows = [headings, *body]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (zip(row, widths, strict=True) for row in rows)
+    return "\n".join("  ".join(f"{c:{align}{w}}" for c, w in row).rstrip() for row in cells)

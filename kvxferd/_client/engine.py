@@ -104,7 +104,8 @@ class Engine:
         They may be on any one device, and be views at any offset and stride. Their KV passes
         through a ring of pinned memory. Raises MemoryError if the host or the cgroup lacks room.
         """
-        cache = Registered(self._party(layout, layers), tensors, self._session.ring_bytes)
+        ring = self._session.ring_bytes, self._session.ring_node
+        cache = Registered(self._party(layout, layers), tensors, *ring)
         self._session.map(cache)
         return cache
 

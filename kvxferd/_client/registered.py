@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Registered(Cache):
-    def __init__(self, party: Party, tensors: Any, ring_bytes: int) -> None:
+    def __init__(self, party: Party, tensors: Any, ring_bytes: int, numa_node: int | None) -> None:
         self._party = party
         self._tensors = _by_layer(party, tensors)
         self._arrays: list[Array] = []  # layer after layer, plane after plane
@@ -30,7 +30,7 @@ class Registered(Cache):
         self._device = open_device(next(t for layer in self for t in layer.values()))
         self._ring_bytes = ring_bytes
         self._fd, _ = new_shared(
-            "staging ring", _native.ring_file_bytes(ring_bytes, _native.RingUse.OWN)
+            "staging ring", _native.ring_file_bytes(ring_bytes, _native.RingUse.OWN), numa_node
         )
 
     def memory(self, layer: int, plane: str) -> memoryview:

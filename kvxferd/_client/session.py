@@ -27,6 +27,7 @@ class Session:
         self.pacer: Pacer | None = None  # comes and goes with the cache
         self.address = ""
         self.ring_bytes = 0
+        self.ring_node: int | None = None
         self.has_prefix_pool = False
         self.closed = False
         self._mapping: futures.Future[None] | None = None
@@ -94,6 +95,7 @@ class Session:
     def on_attached(self, attached: messages.Attached) -> None:
         self.signals.attached(attached)
         self.address, self.ring_bytes = attached.address, attached.ring_bytes
+        self.ring_node = attached.ring_node
         self.has_prefix_pool = attached.pool_bytes > 0
         if self.cache is not None and self.pacer is not None:
             self._post_map(self.cache, self.pacer)

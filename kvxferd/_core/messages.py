@@ -198,6 +198,7 @@ class Attached(Message):
     stall_seconds: float
     ring_bytes: int
     pool_bytes: int
+    ring_node: int | None = None  # the NUMA node for its ring
 
 
 class Mapped(Message, omit_defaults=True):

@@ -13,6 +13,7 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.pool_map import arrange, strand_sites
 from kvxferd._core.rank import Rank
 from kvxferd._daemon import logs, signal_sources, sockets
+from kvxferd._daemon.affinity import ring_node
 from kvxferd._daemon.calls import Calls
 from kvxferd._daemon.channel import Channel
 from kvxferd._daemon.node import Node
@@ -23,7 +24,7 @@ from kvxferd._daemon.receives import Receives
 from kvxferd._daemon.resident import Resident, populate
 from kvxferd._daemon.roster import Roster
 from kvxferd._daemon.sends import Sends
-from kvxferd._memory import sealed_memfd
+from kvxferd._memory import reopen_read_only, sealed_memfd
 
 
 class Attachments:
@@ -142,6 +143,7 @@ class Attachment:
                 config.stall_timeout_seconds,
                 config.staging.ring_bytes,
                 self._house.pool.index.size,
+                None if rank is None else ring_node(config, rank),
             )
         )
         queue = {} if key is None else {"queue_key": shown(key)}
@@ -257,6 +259,6 @@ class Attachment:
         return fd
 
     def _reopen_read_only(self, fd: int) -> int:
-        copy = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_CLOEXEC)
+        copy = reopen_read_only(fd)
         self._held.callback(os.close, copy)
         return copy

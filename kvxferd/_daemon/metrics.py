@@ -43,6 +43,8 @@ class Reading:
     peers: dict[tuple[str, str], int]  # by direction and transport
     ranks: int
     ranks_in_doubt: int
+    wedged_threads: int
+    reload_failed: bool
     queue_depth: int
     rings: list[list[int]]  # per rank: bytes in use in each direction, and what each has
     index: PrefixIndex
@@ -163,6 +165,12 @@ def _signals(reading: Reading) -> Iterator[Metric]:
 
 def _state(reading: Reading) -> Iterator[Metric]:
     yield GaugeMetricFamily("kvxferd_ranks", "Attached ranks.", reading.ranks)
+    yield GaugeMetricFamily(
+        "kvxferd_wedged_threads", "Threads that move KV and have stopped.", reading.wedged_threads
+    )
+    yield GaugeMetricFamily(
+        "kvxferd_reload_failed", "Whether the latest reload was refused.", reading.reload_failed
+    )
     peers = GaugeMetricFamily(
         "kvxferd_peers", "Links to other daemons.", labels=["direction", "transport"]
     )

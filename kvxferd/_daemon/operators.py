@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from kvxferd._core import messages
-from kvxferd._daemon import logs
+from kvxferd._core.overview import Details, Overview
+from kvxferd._daemon import logs, sockets
 from kvxferd._daemon.channel import Channel
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.prefix_pool import PrefixPool
@@ -21,6 +22,7 @@ class Operators:
     def __init__(
         self, node: Node, pool: PrefixPool, residents: Callable[[], Iterable[Resident]]
     ) -> None:
+        self.details: Callable[[int], Details | None] = lambda uid: None
         self._node = node
         self._pool = pool
         self._residents = residents
@@ -41,7 +43,8 @@ class Operators:
                     self._flush_store(self._pool.tier, channel, call.model, *dropped)
                 )
         elif isinstance(call, messages.Status):
-            channel.send(messages.Standings(dp_ranks(self._residents())))
+            details = self.details(sockets.peer_uid(channel.wire.socket))
+            channel.send(Overview(dp_ranks(self._residents()), details))
         elif self._recorder is not None:
             channel.send(messages.Refused("another trace is being recorded"))
         else:

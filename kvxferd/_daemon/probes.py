@@ -14,9 +14,10 @@ _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Probes:
-    def __init__(self, registry: CollectorRegistry, is_ready: Callable[[], bool]) -> None:
+    def __init__(self, registry: CollectorRegistry, state: Callable[[], str]) -> None:
+        """`state` is ready, draining or wedged."""
         self._registry = registry
-        self._is_ready = is_ready
+        self._state = state
         self._open: dict[asyncio.StreamWriter, None] = {}
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -54,8 +55,9 @@ class Probes:
             return HTTPStatus.METHOD_NOT_ALLOWED, b"use GET\n"
         if path == b"/metrics":
             return HTTPStatus.OK, generate_latest(self._registry)
-        if path == b"/readyz" and not self._is_ready():
-            return HTTPStatus.SERVICE_UNAVAILABLE, b"draining\n"
         if path in (b"/healthz", b"/readyz"):
+            state = self._state()
+            if state == "wedged" or (state, path) == ("draining", b"/readyz"):
+                return HTTPStatus.SERVICE_UNAVAILABLE, f"{state}\n".encode()
             return HTTPStatus.OK, b"ok\n"
         return HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n"

@@ -10,18 +10,23 @@ _BASE_ID = 1024
 
 def queue_key(config: QueueConfig, rank: Rank, explicit: int | None) -> int:
     """Returns a signed key_t. Raises ValueError if the config cannot give this rank one."""
-    local_dp = rank.dp % config.dp_ranks_per_node if config.dp_ranks_per_node else rank.dp
-    index = local_dp * rank.tp_size + rank.tp
+    index = local_index(config, rank)
     if explicit is not None:
         key = explicit
     elif config.keys:
         key = _entry(config.keys, index, "queue.keys", "node-local rank")
     else:
-        key = _scheme_key(config, local_dp, index)
+        key = _scheme_key(config, index // rank.tp_size, index)
     key &= 0xFFFFFFFF
     if key == 0:
         raise ValueError("the queue key is 0, which means a private queue; choose another")
     return key - (1 << 32) if key >> 31 else key
+
+
+def local_index(config: QueueConfig, rank: Rank) -> int:
+    """The rank's number on its node."""
+    local_dp = rank.dp % config.dp_ranks_per_node if config.dp_ranks_per_node else rank.dp
+    return local_dp * rank.tp_size + rank.tp
 
 
 def shown(key: int) -> str:

@@ -8,7 +8,7 @@ import time
 import weakref
 
 from kvxferd import _native
-from kvxferd._core import limits, messages
+from kvxferd._core import limits, messages, pattern
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.meetings import Want
 from kvxferd._core.transcript import Transcript
@@ -17,6 +17,7 @@ from kvxferd._daemon.auth.doorman import Doorman
 from kvxferd._daemon.auth.peer_socket import method_of, tls_of
 from kvxferd._daemon.channel import Channel
 from kvxferd._daemon.node import Node
+from kvxferd._daemon.pattern_rank import PatternRank
 from kvxferd._daemon.peer_link import PeerLink
 from kvxferd._daemon.resident import Resident
 from kvxferd._daemon.sends import Sends
@@ -34,6 +35,7 @@ class PeerPort:
 
     def __init__(self, node: Node, sends: Sends, local_socket: str | None) -> None:
         self.links: dict[int, ReceiverLink] = {}
+        self.pattern = PatternRank(node, sends)
         self.incarnation = secrets.token_hex(messages.INCARNATION_CHARS // 2)
         self._node = node
         self._sends = sends
@@ -265,7 +267,10 @@ class ReceiverLink(PeerLink):
                     tokens=message.tokens,
                     tag=message.tag,
                 )
-                self._table.want(want, now)
+                if want.party.model == pattern.MODEL and (no := self._port.pattern.offer(want)):
+                    self._sends.refuse(want, no)
+                else:
+                    self._table.want(want, now)
             case messages.Accept(transfer, offer, number):
                 self._sends.accepted(offer, self.id, transfer, number)
             case messages.Ack(transfer):

@@ -44,7 +44,7 @@ class Receives:
                 resident.native, id, call.cell, call.handle, tables, native_plan
             )
         sources = dict.fromkeys(call.sources).keys()
-        refusal = self._refusal_of(sources - self._by_source.keys())
+        refusal = self._refusal_of(sources)
         links = [] if refusal else [self._link_to(source) for source in sources]
         receive = Receive(
             id=id,
@@ -74,11 +74,11 @@ class Receives:
             for link in self.links.values():
                 link.tell(messages.Detached(messages.pack_party(resident.party), failure))
 
-    def _refusal_of(self, new_sources: Set[str]) -> Failure | None:
-        for source in sorted(new_sources):
+    def _refusal_of(self, sources: Set[str]) -> Failure | None:
+        for source in sources:  # linked ones too, since a reload may have changed the rules
             if not is_allowed(source, self._node.config.allowed_sources):
                 return Failure(Reason.UNREACHABLE, f"allowed_sources does not list {source}")
-        if len(self.links) + len(new_sources) > limits.PEERS_MAX:
+        if len(self.links) + len(sources - self._by_source.keys()) > limits.PEERS_MAX:
             return Failure(Reason.OVERLOADED, f"a daemon may fetch from {limits.PEERS_MAX} sources")
         return None
 

@@ -13,6 +13,7 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import Life
 from kvxferd._core.party import Party
 from kvxferd._daemon import logs
+from kvxferd._daemon.affinity import threads_on
 from kvxferd._daemon.loads import Loads
 from kvxferd._daemon.node import Node
 
@@ -46,7 +47,8 @@ class Resident:
         self.transfers: dict[int, int] = {}  # its handle for each, and our id
         self.loads = Loads()
         self.native = _native.Resident(node.hub, self.id, pool, pulse, node.gate_rules, ring)
-        self.scheduler = _native.Scheduler(self.native)
+        with threads_on(node.cpus):
+            self.scheduler = _native.Scheduler(self.native)
         self._stall_seconds = node.patience.stall_seconds
         self._deferred: list[tuple[int, int, Callable[[], None]]] = []  # a heap, by mark
         self._order = itertools.count()

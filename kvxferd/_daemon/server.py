@@ -10,6 +10,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from importlib.metadata import version
 from typing import Any
 
 import prometheus_client
@@ -18,21 +19,27 @@ from kvxferd import _native
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import Life
-from kvxferd._daemon import extras, logs, probes, sockets
+from kvxferd._core.overview import Details
+from kvxferd._daemon import affinity, extras, listings, logs, probes, sockets
 from kvxferd._daemon.attachments import Attachments
-from kvxferd._daemon.config import Config
+from kvxferd._daemon.config_source import ConfigSource
 from kvxferd._daemon.metrics import Held, Reading
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.peer_link import PeerLink
 from kvxferd._daemon.prefix_pool import PrefixPool
 from kvxferd._daemon.receiver_link import PeerPort
 from kvxferd._daemon.receives import Receives
+from kvxferd._daemon.reload import Reloader
 from kvxferd._daemon.resident import Holding
 from kvxferd._daemon.sends import Sends
 from kvxferd._daemon.standings import dp_ranks
+from kvxferd._daemon.supervisor import Supervisor
+from kvxferd._daemon.vitals import Vitals
+from kvxferd._daemon.waits import Waits
 from kvxferd._memory import available_bytes, check_room, host_available_bytes
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_VERSION = version("kvxferd")  # now: the package may be upgraded under a running daemon
 _GOODBYE_SECONDS = 1.0
 _SHUTDOWN = Failure(Reason.SHUTDOWN, "a daemon is shutting down")
 # A complete receive or load ends in success whatever is given here; see ReceiveTable.settle.
@@ -47,9 +54,12 @@ _LINK_EVENTS = {
 }
 
 
-def serve(config: Config) -> None:
+def serve(source: ConfigSource) -> None:
     """Returns after a drain. Raises StartError if a socket, memory or an extra cannot be had."""
+    config, supervisor = source.load(), Supervisor()
     logs.configure(config.log)
+    for name, meant in source.misspelt().items():
+        logs.warning("ignored an environment variable", name=name, did_you_mean=meant)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     _, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files_max, files_max))
@@ -67,13 +77,14 @@ def serve(config: Config) -> None:
         )
         peers = stack.enter_context(sockets.listen_tcp(config.listen, "listen"))
         pages = stack.enter_context(sockets.listen_tcp(config.metrics.listen, "metrics.listen"))
+        affinity.place_memory(config)
         node = Node(config)
         stack.callback(node.workers.stop)
         with sockets.memory_for("pool.host_bytes"):
             pool = PrefixPool(node)
         daemon = _Daemon(node, pool, sockets.bound_address(peers))
         gc.freeze()  # the collector need not walk the imports again
-        asyncio.run(daemon.run(engines, peers, pages))
+        asyncio.run(daemon.run(engines, peers, pages, source, supervisor))
 
 
 class _Daemon:
@@ -91,9 +102,19 @@ class _Daemon:
         self._attachments = Attachments(node, self._sends, self._receives, pool, str(self._address))
         self._stops_asked = 0
         self._crash: BaseException | None = None
+        self._vitals = Vitals(node.workers, self._attachments.roster.residents)
+        self._reloader = Reloader(node, self._attachments.roster.residents)
+        self._attachments.operators.details = self._details
         node.metrics.watch(self._reading)
 
-    async def run(self, engines: socket.socket, peers: socket.socket, pages: socket.socket) -> None:
+    async def run(
+        self,
+        engines: socket.socket,
+        peers: socket.socket,
+        pages: socket.socket,
+        source: ConfigSource,
+        supervisor: Supervisor,
+    ) -> None:
         loop, node, config = asyncio.get_running_loop(), self._node, self._node.config
         self._stop = asyncio.Event()
         loop.set_exception_handler(self._on_bug)
@@ -108,12 +129,15 @@ class _Daemon:
                 local = stack.enter_context(sockets.listen_abstract(self._local_socket))
                 doors.append((local, self._port.adopt))
             accepting = [asyncio.create_task(sockets.accept_forever(*door)) for door in doors]
-            site = probes.Probes(node.metrics.registry, lambda: not self._stops_asked)
+            site = probes.Probes(node.metrics.registry, self._state)
             stack.callback(site.close)
             http = await asyncio.start_server(
                 site.serve, sock=pages, limit=probes.REQUEST_BYTES_MAX
             )
             stack.callback(http.close)
+            loop.add_signal_handler(signal.SIGHUP, self._reload, source, supervisor)
+            supervisor.ready()
+            stack.callback(asyncio.create_task(self._vitals.watch(supervisor)).cancel)
             logs.info(
                 "ready",
                 socket=config.socket,
@@ -126,19 +150,28 @@ class _Daemon:
             await self._stop.wait()
             if self._crash is not None:
                 raise self._crash
+            supervisor.stopping()
             await self._drain()
             for task in accepting:
                 task.cancel()
             await asyncio.wait(accepting)
             await self._say_goodbye()
-        signal.pthread_sigmask(
-            signal.SIG_BLOCK, _STOP_SIGNALS
-        )  # one more must not cut the exit short
+        # One more must not cut the exit short.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (*_STOP_SIGNALS, signal.SIGHUP))
         logs.info("stopped")
 
     def _ask_to_stop(self) -> None:
         self._stops_asked += 1
         self._stop.set()
+
+    def _reload(self, source: ConfigSource, supervisor: Supervisor) -> None:
+        if not self._stops_asked:
+            supervisor.reloading()
+            self._reloader.reload(source)
+            supervisor.ready(self._reloader.problem)
+
+    def _state(self) -> str:
+        return "wedged" if self._vitals.wedged else "draining" if self._stops_asked else "ready"
 
     def _on_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """After a fault of our own the tables cannot be trusted. Exiting fails every transfer
@@ -203,6 +236,22 @@ class _Daemon:
         for link in self._links():
             link.tick(now)
 
+    def _details(self, uid: int) -> Details:
+        links, gated = {link.id: link for link in self._links()}, self._node.config.gate.loads
+        waits = Waits(self._sends, self._receives, self._pool, links, gated)
+        transfers = waits.oldest(uid)
+        return Details(
+            version=_VERSION,
+            address=str(self._address),
+            state=self._state(),
+            reload_problem=self._reloader.problem,
+            ranks=listings.ranks(self._attachments.all),
+            peers=listings.peers(links.values()),
+            transfers=transfers,
+            transfers_omitted=len(waits.lives) - len(transfers),
+            pool=listings.pool(self._pool.index),
+        )
+
     def _reading(self) -> Reading:
         sends, receives, roster = self._sends, self._receives, self._attachments.roster
         attached = [(a.hello, a.source, a.steps) for a in self._attachments.all]
@@ -222,6 +271,8 @@ class _Daemon:
             peers=peers,
             ranks=len(ranks),
             ranks_in_doubt=sum(h.signals == "external" and s.in_doubt() for h, _, s in ranks),
+            wedged_threads=self._vitals.wedged,
+            reload_failed=self._reloader.problem is not None,
             queue_depth=max((source.depth() for _, source, _ in ranks), default=0),
             rings=[r.scheduler.ring_bytes() for r in roster.residents()],
             index=self._pool.index,

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <linux/mempolicy.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -10,6 +11,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <climits>
 #include <csignal>
 #include <ctime>
@@ -24,6 +26,16 @@ constexpr size_t kHugePageBytes = 2 << 20;
 // Older headers lack these two.
 constexpr int kMadvisePopulateRead = 22;
 constexpr int kMadviseCollapse = 25;
+
+struct NodeMask {
+  static constexpr unsigned long kBits = 1024;
+  static constexpr unsigned long kCount =
+      kBits + 1;  // the kernel reads one bit fewer than it is told
+
+  explicit NodeMask(uint32_t node) { words.at(node / 64) = uint64_t{1} << node % 64; }
+
+  std::array<uint64_t, kBits / 64> words{};
+};
 
 // Huge pages can back a mapping only if it starts on their boundary.
 std::byte* map_aligned(size_t bytes, int protection, int flags, int fd) {
@@ -85,6 +97,13 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   });
 }
 
+void prefer_node(uint32_t node) {
+  const NodeMask mask(node);
+  if (syscall(SYS_set_mempolicy, MPOL_PREFERRED, mask.words.data(), mask.kCount) != 0) {
+    throw_errno("choosing NUMA node " + std::to_string(node));
+  }
+}
+
 void futex_wait(const std::atomic<uint32_t>& word, uint32_t seen, int64_t timeout_ns) {
   const timespec timeout{timeout_ns / kSecondNs, timeout_ns % kSecondNs};
   syscall(SYS_futex, &word, FUTEX_WAIT, seen, &timeout, nullptr, 0);
@@ -134,6 +153,13 @@ void Mapping::prefer_huge_pages() const {
   for (size_t at = 0; size_ - at >= kHugePageBytes; at += kHugePageBytes) {
     if (madvise(data_ + at, 1, kMadvisePopulateRead) != 0) return;
     if (madvise(data_ + at, kHugePageBytes, kMadviseCollapse) != 0 && errno != EAGAIN) return;
+  }
+}
+
+void Mapping::prefer_node(uint32_t node) const {
+  const NodeMask mask(node);
+  if (syscall(SYS_mbind, data_, size_, MPOL_PREFERRED, mask.words.data(), mask.kCount, 0) != 0) {
+    throw_errno("choosing NUMA node " + std::to_string(node));
   }
 }
 

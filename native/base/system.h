@@ -21,6 +21,9 @@ int64_t now_ns();
 // thread.
 std::thread start_thread(const char* name, std::function<void()> body);
 
+// Makes this thread, and what it starts from now on, take new memory from that NUMA node if it can.
+void prefer_node(uint32_t node);
+
 // Both work across processes. A wait may return early; callers check their condition again.
 void futex_wait(const std::atomic<uint32_t>& word, uint32_t seen, int64_t timeout_ns);
 void futex_wake(const std::atomic<uint32_t>& word);
@@ -70,6 +73,8 @@ class Mapping {
 
   // Backs a new file with huge pages, as far as the system has them. Needs Linux 6.1.
   void prefer_huge_pages() const;
+  // The same as the function, for the pages that a new file has yet to get.
+  void prefer_node(uint32_t node) const;
   // Fills in page tables ahead of use. Does nothing before Linux 5.14.
   void populate(size_t offset, size_t bytes) const;
 

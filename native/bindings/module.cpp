@@ -42,6 +42,7 @@ py::list find_gaps(Link& link) {
 void bind_mapping(py::module_& m) {
   Shared<Mapping>(m, "Mapping", py::buffer_protocol())
       .def(py::init([](int fd) { return std::make_shared<Mapping>(fd, Access::kWrite); }))
+      .def("prefer_node", &Mapping::prefer_node)
       .def("prefer_huge_pages", &Mapping::prefer_huge_pages, WithoutGil())
       .def("populate", &Mapping::populate, WithoutGil())
       .def_buffer([](Mapping& mapping) {
@@ -109,6 +110,7 @@ void bind_hub(py::module_& m) {
   Shared<Hub>(m, "Hub")
       .def(py::init<uint64_t, uint64_t, bool>())
       .def("fileno", [](Hub& hub) { return hub.python->bell.fd(); })
+      .def("set_rates", &Hub::set_rates)
       .def("stats", &Hub::read_stats)
       .def("trace", [](Hub& hub, bool on) { hub.trace.turn(on); })
       .def("take_spans", &take_spans)
@@ -121,6 +123,7 @@ void bind_hub(py::module_& m) {
       });
   py::class_<Workers>(m, "Workers")
       .def(py::init<uint32_t>())
+      .def("poke", &Workers::poke)
       .def("stop", &Workers::stop, WithoutGil());
 }
 
@@ -194,6 +197,7 @@ PYBIND11_MODULE(_native, m) {
   });
   m.def("kernels",
         [] { return std::pair(crc_kernels().front().name, store_kernels().front().name); });
+  m.def("prefer_node", &prefer_node);
   bind_mapping(m);
   bind_devices(m);
   bind_shared_memory(m);

@@ -64,6 +64,7 @@ void bind_streams(py::module_& m) {
               const std::vector<std::tuple<uint32_t, uint32_t, uint64_t>>& gaps) {
              stream.rewind(attempt, records<Gap>(gaps));
            })
+      .def("obstacle", &Outbound::obstacle)
       .def("drained", &Outbound::drained)
       .def("hold", &Outbound::hold)
       .def("release", &Outbound::release)
@@ -78,6 +79,7 @@ void bind_streams(py::module_& m) {
       .def(py::init<std::shared_ptr<Resident>, uint64_t, uint32_t, uint64_t, BlockTables, Plan>())
       .def("listen", &Inbound::listen)
       .def("add_part", &Inbound::add_part)
+      .def("obstacle", &Inbound::obstacle)
       .def("precede", &Inbound::precede)
       .def("close", &Inbound::close)
       .def("progress", &progress_of<Inbound>);
@@ -112,6 +114,8 @@ void bind_scheduler(py::module_& m) {
   py::class_<Scheduler>(m, "Scheduler")
       .def(py::init<std::shared_ptr<Resident>>())
       .def("close", &Scheduler::close)
+      .def("poke", &Scheduler::poke)
+      .def("set_rules", &Scheduler::set_rules)
       .def("seat", &Scheduler::seat)
       .def("join", [](Scheduler& scheduler, std::shared_ptr<Crew> crew, uint32_t dp,
                       uint64_t token_bytes) { scheduler.join(std::move(crew), {dp, token_bytes}); })

@@ -39,6 +39,8 @@ class Gate {
  public:
   explicit Gate(const GateRules& rules) : rules_(rules) {}
 
+  void set_rules(const GateRules& rules) { rules_ = rules; }
+
   // This rank is number `seat` of the `seats` whose windows are staggered.
   void seat(uint32_t seat, uint32_t seats) {
     seat_ = seat;
@@ -84,7 +86,7 @@ class Gate {
   int64_t last_window_ns() const { return opens_ns_; }
 
  private:
-  const GateRules rules_;
+  GateRules rules_;
   uint32_t seat_ = 0;
   uint32_t seats_ = 1;
   Phase phase_{};

@@ -48,6 +48,10 @@ void Gatekeeper::park(std::shared_ptr<Outbound> stream, int64_t until_ns, Wakeup
   wakeups.add(pulse_);
 }
 
+void Gatekeeper::resume_all(int64_t now, Wakeups& wakeups) {
+  for (Parked& parked : std::exchange(parked_, {})) parked.stream->resume(now, wakeups);
+}
+
 int64_t Gatekeeper::review(int64_t now, Wakeups& wakeups) {
   if (parked_.empty()) return kNever;
   const bool open = room(now) > 0;

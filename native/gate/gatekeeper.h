@@ -42,6 +42,8 @@ class Gatekeeper {
   bool has_parked() const { return !parked_.empty(); }
   // Returns when to call again.
   int64_t review(int64_t now, Wakeups& wakeups);
+  // Each stream asks the gate again.
+  void resume_all(int64_t now, Wakeups& wakeups);
   void clear() { parked_.clear(); }
 
   Gate gate;

@@ -33,6 +33,20 @@ void Scheduler::close() {
   if (resident_->scatters) resident_->scatters->clear(wakeups);
 }
 
+uint64_t Scheduler::poke() {
+  const uint64_t rounds = rounds_.load();
+  resident_->pulse->doorbell().ring_loudly();
+  return rounds;
+}
+
+void Scheduler::set_rules(const GateRules& rules) {
+  Wakeups wakeups;
+  std::lock_guard lock(resident_->hub->mutex);
+  resident_->keeper.gate.set_rules(rules);
+  resident_->keeper.resume_all(now_ns(), wakeups);
+  wakeups.add(resident_->pulse);
+}
+
 void Scheduler::seat(uint32_t seat, uint32_t seats) {
   std::lock_guard lock(resident_->hub->mutex);
   resident_->keeper.gate.seat(seat, seats);
@@ -107,6 +121,7 @@ void Scheduler::run() {
   prctl(PR_SET_TIMERSLACK, 1000);  // a stagger may be shorter than the default 50 us
   Doorbell& doorbell = resident_->pulse->doorbell();
   for (uint32_t seen = doorbell.rings(); !stopping_; seen = doorbell.rings()) {
+    rounds_.fetch_add(1, std::memory_order_relaxed);
     int64_t due = review();
     if (copier_->turn(due)) continue;
     if (const int64_t left = due - now_ns(); left > 0) {

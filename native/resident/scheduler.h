@@ -31,8 +31,11 @@ class Scheduler {
   // Call when the rank's streams are closed.
   void close();
   void wake() { resident_->pulse->wake(); }
+  // As Worker::poke().
+  uint64_t poke();
 
   Copier& copier() { return *copier_; }
+  void set_rules(const GateRules& rules);
   void seat(uint32_t seat, uint32_t seats);
   void join(std::shared_ptr<Crew> crew, Berth berth);
   // The rank's mover has pinned its crew's commons.
@@ -55,6 +58,7 @@ class Scheduler {
   const std::shared_ptr<Copier> copier_;
   std::shared_ptr<Crew> crew_;
   uint64_t watched_mark_ = 0;
+  std::atomic<uint64_t> rounds_ = 0;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -71,6 +72,10 @@ class RateLimit {
  public:
   explicit RateLimit(uint64_t bytes_per_second) : rate_(bytes_per_second) {}
 
+  void set(uint64_t bytes_per_second) {
+    if (rate_.exchange(bytes_per_second) != bytes_per_second) free_at_ns_ = 0;
+  }
+  // Only this may be called without the hub's lock.
   bool limited() const { return rate_ != 0; }
   // Keeps a frame near 0.5 ms of the link: a short transfer waits for those that have their turn.
   uint64_t frame_bytes(uint64_t wanted) const {
@@ -91,7 +96,7 @@ class RateLimit {
   // Makes up for timers that fire late. It is also the largest burst.
   static constexpr int64_t kCreditNs = 5'000'000;
 
-  uint64_t rate_;  // 0: no limit
+  std::atomic<uint64_t> rate_;  // 0: no limit
   int64_t free_at_ns_ = 0;
 };
 
@@ -116,6 +121,11 @@ struct Hub {
     python->bell.clear();
     std::lock_guard lock(mutex);
     return std::exchange(events, {});
+  }
+  void set_rates(uint64_t send_bytes_per_second, uint64_t load_bytes_per_second) {
+    std::lock_guard lock(mutex);
+    rate.set(send_bytes_per_second);
+    load_rate.set(load_bytes_per_second);
   }
   Stats read_stats() {
     std::lock_guard lock(mutex);

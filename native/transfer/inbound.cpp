@@ -111,6 +111,16 @@ Progress Inbound::progress() const {
   return {false, moved_ns_};  // only the sender knows whether more is ready
 }
 
+std::pair<bool, std::optional<uint32_t>> Inbound::obstacle() const {
+  std::lock_guard lock(hub_->mutex);
+  const auto lands = [](const auto& entry) { return entry.second.landing > 0; };
+  const bool landing = whole_.landing > 0 || std::ranges::any_of(parts_, lands);
+  const auto lacking =
+      std::ranges::find_if(missing_bytes_, [](uint64_t bytes) { return bytes > 0; });
+  if (lacking == missing_bytes_.end()) return {landing, {}};
+  return {landing, lacking - missing_bytes_.begin()};
+}
+
 bool Inbound::bear_damage() {
   constexpr uint32_t kDamagesMax = 6;
   std::lock_guard lock(hub_->mutex);

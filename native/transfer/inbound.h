@@ -44,6 +44,8 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   // them. Returns whether every byte had arrived.
   bool close();
   Progress progress() const;
+  // Whether bytes are waiting for the mover, and the first layer that is not whole.
+  std::pair<bool, std::optional<uint32_t>> obstacle() const;
 
   // These take the hub's lock. A delivery may have to wait for the ring: then it is cut down to
   // what is left, the result is false, and `caller` is woken to try again. `scratch` is the

@@ -156,6 +156,18 @@ Progress Outbound::progress() const {
   return {false, std::max(active_ns_, written_ns_)};
 }
 
+std::pair<const char*, std::optional<uint32_t>> Outbound::obstacle() const {
+  std::lock_guard lock(hub_->mutex);
+  if (!outlet_ || queued_) return {"link", {}};
+  if (parked_) return {"gate", {}};
+  if (backlog_bytes() > 0) return {"staging", {}};
+  if (all_claimed()) return {"acknowledgement", {}};
+  const bool held = std::ranges::any_of(layers_, [](const Layer& l) { return l.holds > 0; });
+  if (held || resident_->pool->board().cell(cell_).expects_load()) return {"earlier_work", {}};
+  return {"engine",
+          std::ranges::min_element(layers_, {}, &Layer::written_tokens) - layers_.begin()};
+}
+
 bool Outbound::drained() const {
   std::lock_guard lock(hub_->mutex);
   return outlet_ && all_claimed();

@@ -4,6 +4,7 @@
 #include <deque>
 #include <list>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "resident/resident.h"
@@ -56,6 +57,8 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   void close();
 
   Progress progress() const;
+  // What it waits for, in the words of `kvxferd status`, and the layer where that is the engine.
+  std::pair<const char*, std::optional<uint32_t>> obstacle() const;
   // Whether its outlet has taken every byte.
   bool drained() const;
   // When a layer was last marked, or when the attempt began.

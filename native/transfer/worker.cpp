@@ -66,6 +66,12 @@ void Worker::wake(std::shared_ptr<Lane> lane) {
   bell_.ring();
 }
 
+uint64_t Worker::poke() {
+  const uint64_t rounds = rounds_.load();
+  bell_.ring();
+  return rounds;
+}
+
 std::unique_ptr<Buffer> Worker::take_buffer() {
   if (spare_buffers_.empty()) return std::make_unique_for_overwrite<Buffer>();
   auto buffer = std::move(spare_buffers_.back().first);
@@ -88,6 +94,7 @@ int64_t Worker::shed_buffers() {
 void Worker::run() {
   std::vector<std::shared_ptr<Lane>> round;
   while (collect_woken()) {
+    rounds_.fetch_add(1, std::memory_order_relaxed);
     round.swap(runnable_);
     for (const auto& lane : round) give_turn(lane);
     round.clear();
@@ -173,6 +180,12 @@ void Worker::give_turn(const std::shared_ptr<Lane>& lane) {
 Workers::Workers(uint32_t count) {
   if (count == 0) throw std::invalid_argument("at least one data thread is needed");
   for (uint32_t i = 0; i < count; ++i) workers_.push_back(std::make_shared<Worker>());
+}
+
+std::vector<uint64_t> Workers::poke() {
+  std::vector<uint64_t> rounds;
+  for (const auto& worker : workers_) rounds.push_back(worker->poke());
+  return rounds;
 }
 
 void Workers::stop() {

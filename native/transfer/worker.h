@@ -69,6 +69,8 @@ class Worker {
 
   void stop();
   void wake(std::shared_ptr<Lane> lane);
+  // Returns how often it has gone round its loop, and makes it do so once more unless it is stuck.
+  uint64_t poke();
 
   // For lanes, during their turn. The buffer given back last is taken first: it is in the cache.
   std::unique_ptr<Buffer> take_buffer();
@@ -85,6 +87,7 @@ class Worker {
   Fd epoll_;
   Fd alarm_;  // epoll's own timeout counts in milliseconds, which is longer than a frame
   Bell bell_;
+  std::atomic<uint64_t> rounds_ = 0;
 
   std::mutex mutex_;
   std::vector<std::shared_ptr<Lane>> woken_;
@@ -107,6 +110,7 @@ class Workers {
   ~Workers() { stop(); }
 
   std::shared_ptr<Worker> next() { return workers_[turn_++ % workers_.size()]; }
+  std::vector<uint64_t> poke();
   void stop();
 
  private:

@@ -1,0 +1,1 @@
+"""`kvxferd doctor`: checks a node, and gives the fix for each finding."""

@@ -1,0 +1,40 @@
+"""Takes up a changed config on SIGHUP: all of it, or nothing."""
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+
+from kvxferd._daemon import logs
+from kvxferd._daemon.config import KEYS, Config
+from kvxferd._daemon.config_file import ConfigError
+from kvxferd._daemon.config_source import ConfigSource
+from kvxferd._daemon.node import Node
+from kvxferd._daemon.resident import Resident
+
+
+class Reloader:
+    def __init__(self, node: Node, residents: Callable[[], Iterable[Resident]]) -> None:
+        self.problem: str | None = None  # with the latest reload
+        self._node = node
+        self._residents = residents
+
+    def reload(self, source: ConfigSource) -> None:
+        try:
+            config = source.load_again()
+            changed = _live_changes(self._node.config, config)
+        except ConfigError as error:
+            self.problem = str(error)
+            logs.warning("kept the running config", detail=error)
+            return
+        self.problem = None
+        self._node.reconfigure(config)
+        for resident in self._residents():
+            resident.scheduler.set_rules(self._node.gate_rules)
+        logs.configure(config.log)
+        logs.info("reloaded the config", changed=",".join(changed) or "nothing")
+
+
+def _live_changes(old: Config, new: Config) -> list[str]:
+    changed = [key for key in KEYS if attrgetter(key)(old) != attrgetter(key)(new)]
+    if fixed := [key for key in changed if not KEYS[key].metadata["live"]]:
+        raise ConfigError(f"a change of {', '.join(fixed)} needs a restart")
+    return changed
