@@ -1,0 +1,39 @@
+{{/* Short enough for a Service, with a role after it. */}}
+{{- define "kvxferd.name" -}}
+{{ .Release.Name | trunc 52 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "kvxferd.selector" -}}
+app.kubernetes.io/name: kvxferd
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "kvxferd.labels" -}}
+{{ include "kvxferd.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* The rest take a dict of `root` and `role`. */}}
+
+{{/* The value named `key`, with the role's own merged over it. */}}
+{{- define "kvxferd.merged" -}}
+{{- $own := get (get .root.Values .role) .key | default dict }}
+{{- mergeOverwrite (deepCopy (get .root.Values .key | default dict)) (deepCopy $own) | toYaml }}
+{{- end }}
+
+{{- define "kvxferd.config" -}}
+{{- $values := .root.Values }}
+{{- $any := ternary "[::]" "0.0.0.0" $values.ipv6 }}
+{{- $auth := dict "secret_file" "/etc/kvxferd/auth/secret" }}
+{{- if $values.auth.tls }}
+{{- $_ := required "auth.tls needs auth.existingSecret" $values.auth.existingSecret }}
+{{- $auth = dict "tls_cert_file" "/etc/kvxferd/auth/tls.crt" "tls_key_file" "/etc/kvxferd/auth/tls.key" "tls_ca_file" "/etc/kvxferd/auth/ca.crt" }}
+{{- end }}
+{{- $ours := dict "socket" "/run/kvxferd/kvxferd.sock" "auth" $auth }}
+{{- $_ := set $ours "listen" (printf "%s:7440" (ternary $any "127.0.0.1" (eq .role "prefill"))) }}
+{{- $_ := set $ours "metrics" (dict "listen" (printf "%s:9440" $any)) }}
+{{- $_ := set $ours "queue" (dict "path" "/run/queue-key") }}
+{{- $theirs := include "kvxferd.merged" (dict "root" .root "role" .role "key" "config") | fromYaml }}
+{{- mergeOverwrite $theirs $ours | toYaml }}
+{{- end }}

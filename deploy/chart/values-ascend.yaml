@@ -1,0 +1,47 @@
+# vLLM on Ascend NPUs, through the device plugin and Ascend Docker Runtime, which mounts the driver.
+# It has not run on one. Set engine.image to vllm-ascend with the kvxferd package added, and `model`.
+# The resource's name depends on the chip.
+
+# It has no `command`, so that the image's entry point can set up CANN.
+engine:
+  env:
+    - {name: HOME, value: /home/engine}
+    - {name: USER, value: engine}
+  resources:
+    limits: {huawei.com/Ascend910: 1}
+  volumeMounts:
+    - {name: home, mountPath: /home/engine}
+  startupProbe:
+    httpGet: {path: /health, port: engine}
+    periodSeconds: 10
+    failureThreshold: 180
+  readinessProbe:
+    httpGet: {path: /health, port: engine}
+
+pod:
+  securityContext:
+    supplementalGroups: [1000]  # the group that owns /dev/davinci* on your hosts
+  volumes:
+    - {name: home, emptyDir: {}}
+
+prefill:
+  engine:
+    args:
+      - vllm
+      - serve
+      - $(MODEL)
+      - --kv-transfer-config
+      - >-
+        {"kv_connector": "KvxferdConnector", "kv_connector_module_path": "kvxferd.engines.vllm",
+        "kv_role": "kv_producer"}
+
+decode:
+  engine:
+    args:
+      - vllm
+      - serve
+      - $(MODEL)
+      - --kv-transfer-config
+      - >-
+        {"kv_connector": "KvxferdConnector", "kv_connector_module_path": "kvxferd.engines.vllm",
+        "kv_role": "kv_consumer"}

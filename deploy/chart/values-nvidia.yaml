@@ -1,0 +1,42 @@
+# vLLM on NVIDIA GPUs, through the device plugin. It has not run on one. Set engine.image to
+# vllm/vllm-openai with the kvxferd package added, and `model`.
+
+engine:
+  command: [vllm, serve]
+  env:
+    - {name: HOME, value: /home/engine}
+    - {name: USER, value: engine}
+  resources:
+    limits: {nvidia.com/gpu: 1}
+  volumeMounts:
+    - {name: home, mountPath: /home/engine}
+  startupProbe:
+    httpGet: {path: /health, port: engine}
+    periodSeconds: 10
+    failureThreshold: 180
+  readinessProbe:
+    httpGet: {path: /health, port: engine}
+
+pod:
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  volumes:
+    - {name: home, emptyDir: {}}
+
+prefill:
+  engine:
+    args:
+      - $(MODEL)
+      - --kv-transfer-config
+      - >-
+        {"kv_connector": "KvxferdConnector", "kv_connector_module_path": "kvxferd.engines.vllm",
+        "kv_role": "kv_producer"}
+
+decode:
+  engine:
+    args:
+      - $(MODEL)
+      - --kv-transfer-config
+      - >-
+        {"kv_connector": "KvxferdConnector", "kv_connector_module_path": "kvxferd.engines.vllm",
+        "kv_role": "kv_consumer"}
