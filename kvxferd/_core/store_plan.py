@@ -17,7 +17,7 @@ from kvxferd._core.prefix_plan import layer_sizes
 
 FORMAT = 1
 RECORD_HEADER_BYTES = 64
-_BAND_BYTES_MAX = 1 << 20  # of one object, unless a layer has more
+_BAND_BYTES_MAX = 2 << 20  # of one object, unless a layer has more
 
 
 class Band(NamedTuple):
@@ -43,11 +43,11 @@ class Series(NamedTuple):
         return b"".join(self.digest + key for key in keys)
 
     def bands(self) -> list[Band]:
-        """Each read has a fixed cost. So the first layer comes alone, and then each band has as
-        many as have come before it, up to a size."""
+        """Each read has a fixed cost. So the first layer comes alone, and then each band has
+        three times as many as have come before it, up to a size."""
         bands, first, offsets = [], 0, self.offsets
         while first < len(offsets) - 1:
-            ends = range(first + 1, min(2 * first + 1, len(offsets)))
+            ends = range(first + 1, min(4 * first + 1, len(offsets)))
             fitting = (end for end in ends if offsets[end] - offsets[first] <= _BAND_BYTES_MAX)
             end = max(fitting, default=first + 1)
             bands.append(Band(range(first, end), offsets[first], offsets[end] - offsets[first]))

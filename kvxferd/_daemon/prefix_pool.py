@@ -13,7 +13,7 @@ from kvxferd._core.layout import Layout
 from kvxferd._core.lifecycle import Event, Life, Progress
 from kvxferd._core.plan import plan
 from kvxferd._core.prefix_index import Entry, Lease, PrefixIndex
-from kvxferd._core.prefix_plan import GRAIN_BYTES, can_be_pooled, shelving
+from kvxferd._core.prefix_plan import GRAIN_BYTES, can_be_pooled, entry_bytes, shelving
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.resident import Holding, Resident
 from kvxferd._daemon.store.fetch import Fetch
@@ -88,6 +88,7 @@ class PrefixPool:
         job = self._open(resident, call, "save")
         if not job.life.open:
             return job
+        self._end_complete_loads(party.layout, len(keys))
         job.lease = lease = self.index.begin_save(party, keys, call.first_block, call.slot)
         if len(lease.entries) < len(keys):
             job.outcome = Failure(Reason.POOL_FULL, self._lack_of_room(lease, len(keys)))
@@ -203,6 +204,7 @@ class PrefixPool:
         detail = f"the pool does not hold key {lease} of these {len(keys)}"
         if self.tier is None:
             return Failure(Reason.EVICTED, detail if self.index.size else _OFF)
+        self._end_complete_loads(job.life.party.layout, len(keys))
         begun = self.tier.begin_load(job.life.party, keys, first_block)
         if isinstance(begun, str):
             return Failure(Reason.EVICTED, f"{detail}, and {begun}")
@@ -210,6 +212,13 @@ class PrefixPool:
         for fetch in job.fetches:
             fetch.followers.append(partial(self._follow, job.life.id, fetch))
         return next((fetch.failure for fetch in job.fetches if fetch.failure), None)
+
+    def _end_complete_loads(self, layout: Layout, blocks: int) -> None:
+        """Before room is made. An engine sees a load's end before we do, and counts on its room."""
+        if self.index.used_bytes + blocks * entry_bytes(layout) > self.index.size:
+            for id, job in list(self.jobs.items()):
+                if isinstance(job.stream, _native.Inbound) and job.stream.complete():
+                    self.end(id, None)
 
     def _follow(self, id: int, fetch: Fetch) -> None:
         if fetch.failure is not None:

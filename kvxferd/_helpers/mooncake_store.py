@@ -1,5 +1,6 @@
 """Mooncake Store. This client lends no memory, so replacing it loses nothing."""
 
+import ctypes
 import socket
 from typing import Any
 
@@ -12,6 +13,9 @@ from kvxferd._helpers.store import Store
 _OUT_OF_RANGE = -600
 _ABOUT_THE_OBJECT = range(-799, -699)  # not found, not ready, its lease is over, and the like
 _ABOUT_THE_MASTER = (-900, -901)
+# A ranged read polls for its end every 10 µs. This much timer slack leaves that time to the copies.
+_PR_SET_TIMERSLACK, _SLACK_NS = 29, 300_000
+_prctl = ctypes.CDLL(None).prctl
 
 
 class MooncakeStore(Store):
@@ -62,6 +66,7 @@ class MooncakeStore(Store):
         return statuses.count(0)
 
     def _read(self, names: list[str], addresses: list[int], offset: int, size: int) -> bool:
+        _prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(_SLACK_NS))
         try:
             statuses = self._store.batch_get_session_start(names)
             if any(statuses):

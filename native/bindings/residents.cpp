@@ -82,6 +82,7 @@ void bind_streams(py::module_& m) {
       .def("obstacle", &Inbound::obstacle)
       .def("precede", &Inbound::precede)
       .def("close", &Inbound::close)
+      .def("complete", &Inbound::complete)
       .def("progress", &progress_of<Inbound>);
 }
 

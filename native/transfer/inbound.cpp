@@ -106,6 +106,11 @@ bool Inbound::close() {
   return missing_layers_ == 0;
 }
 
+bool Inbound::complete() const {
+  std::lock_guard lock(hub_->mutex);
+  return missing_layers_ == 0;
+}
+
 Progress Inbound::progress() const {
   std::lock_guard lock(hub_->mutex);
   return {false, moved_ns_};  // only the sender knows whether more is ready

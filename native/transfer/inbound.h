@@ -43,6 +43,7 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   // The fence: on return this daemon writes the blocks no more, and the mover starts no copy into
   // them. Returns whether every byte had arrived.
   bool close();
+  bool complete() const;
   Progress progress() const;
   // Whether bytes are waiting for the mover, and the first layer that is not whole.
   std::pair<bool, std::optional<uint32_t>> obstacle() const;

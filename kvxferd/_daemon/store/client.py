@@ -18,7 +18,7 @@ from kvxferd._daemon.helper import Helper, HelperError
 from kvxferd._memory import new_shared
 
 READ_AREAS = 2  # one is checked while the other is filled
-_CALL_BYTES, _CALL_OBJECTS = 8 << 20, 256  # it moves no more, unless one object has more
+_CALL_BYTES, _CALL_OBJECTS = 16 << 20, 256  # it moves no more, unless one object has more
 _TARGETS = {"mooncake": "mooncake_store:MooncakeStore", "memcache": "memcache_store:MemcacheStore"}
 
 

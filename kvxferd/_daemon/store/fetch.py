@@ -23,11 +23,14 @@ class Fetch:
         self._parcels = client.parcels(series, entries)
         self._lacking = dict.fromkeys(series.bands(), len(entries))
 
-    async def run(self) -> None:
-        """On return nothing writes the entries any more."""
+    async def run(self, ended: Callable[[], None]) -> None:
+        """Calls `ended` as soon as nothing writes the entries any more."""
         count, client = len(self._keys), self._client
         reads = ((b, batch) for b in list(self._lacking) for batch in client.batches(count, b.size))
+        self.followers.append(lambda: None if self._lacking else ended())
         await asyncio.gather(*(self._work(reads) for _ in range(READ_AREAS)))
+        if self._lacking:
+            ended()
         self.followers.clear()
 
     async def _work(self, reads: Iterator[tuple[Band, range]]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from kvxferd import _native
 from kvxferd._core import limits
@@ -92,7 +93,7 @@ class Tier:
         if filling.entries:
             fetch = Fetch(self.client, series, filling.entries)
             self._fetches |= dict.fromkeys(filling.entries, fetch)
-            self._tasks.start(self._fetch(fetch, filling))
+            self._tasks.start(fetch.run(partial(self._fetched, fetch, filling)))
         return lease, {self._fetches[entry] for entry in lease.entries if entry.coming}
 
     async def flush(self, model: str) -> str | None:
@@ -129,8 +130,7 @@ class Tier:
             return 0
         return [*held, False].index(False)
 
-    async def _fetch(self, fetch: Fetch, filling: Lease) -> None:
-        await fetch.run()
+    def _fetched(self, fetch: Fetch, filling: Lease) -> None:
         for entry in filling.entries:
             del self._fetches[entry]
         self._index.release(filling, fetch.failure is None)
