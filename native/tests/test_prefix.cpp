@@ -1,3 +1,4 @@
+#include "prefix/parcels.h"
 #include "rig.h"
 
 using namespace kvxferd;
@@ -62,6 +63,33 @@ TEST(what_one_rank_saves_another_loads) {
       CHECK(load->close() && pair.equal());
     }
   }
+}
+
+TEST(a_load_follows_the_layers_that_are_unpacked_and_no_damaged_record_is) {
+  constexpr uint64_t kRecordBytes = sizeof(RecordHeader) + kLayerBytes;
+  PooledPair pair({Carriage::kChecked, false, false});
+  pair.near.fill(1);
+  pair.save_whole(pair.near, 1);
+  const auto staging =
+      std::make_shared<Mapping>(sealed(kBlocks * kLayers * kRecordBytes).get(), Access::kWrite);
+  const Parcels parcels(scattered_shelf(pair.memory), std::string(kBlocks * 32, 'n'), staging);
+  for (size_t i = 0; i < kBlocks; ++i) parcels.pack(i, i * kLayers * kRecordBytes);
+  std::memset(pair.memory->data(), 0, pair.memory->size());
+  const auto load = pair.open_load(pair.far, 0);
+  pair.far.scheduler->copier().load(load, scattered_shelf(pair.memory), 0);
+  for (uint32_t layer = 0; layer < kLayers; ++layer) {
+    usleep(2'000);
+    CHECK(!load->complete());
+    for (size_t i = 0; i < kBlocks; ++i) {
+      const uint64_t at = (i * kLayers + layer) * kRecordBytes;
+      CHECK(!parcels.unpack(i, i + 1, layer, layer + 1, at));
+      staging->data()[at + i * 5] ^= std::byte{1};  // in the header, or after it
+      CHECK(parcels.unpack(i, i + 1, layer, layer + 1, at) == i);
+    }
+    pair.far.scheduler->copier().supply(*load, layer + 1);
+  }
+  pair.await_complete();
+  CHECK(load->close() && pair.equal());
 }
 
 // The writes after each close() are what ThreadSanitizer would report if a fence leaked.
