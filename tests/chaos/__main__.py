@@ -20,20 +20,28 @@ def main():
     parser.add_argument("--only", nargs="+", default=[], metavar="FAULT", help="such as flip_kv")
     parser.add_argument("--details", action="store_true", help="count failures by their detail")
     parser.add_argument("--sabotage", action="store_true", help="show that the checks can fail")
+    parser.add_argument("--mooncake", action="store_true", help="as the transport of every route")
+    parser.add_argument("--fleet", type=int, metavar="N", help="eight nodes, N transfers a phase")
     options = parser.parse_args()
     print(f"seed {options.seed}", flush=True)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     isolate()
-    from chaos.faults import WEIGHTS  # these load libraries that may start threads
-    from chaos.run import Run
+    from chaos.faults import MOONCAKE_WEIGHTS, WEIGHTS  # these may load libraries with threads
+    from chaos.fleet import FleetRun
+    from chaos.run import FaultRun
 
-    if not set(options.only) <= WEIGHTS.keys():
-        parser.error(f"the faults are {', '.join(WEIGHTS)}")
-    weights = {kind: WEIGHTS[kind] for kind in options.only or WEIGHTS}
+    known = WEIGHTS | (MOONCAKE_WEIGHTS if options.mooncake else {})
+    if not set(options.only) <= known.keys():
+        parser.error(f"the faults are {', '.join(known)}")
+    weights = {kind: known[kind] for kind in options.only or known}
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="kvxferd-") as folder:
-        run = Run(Path(folder), random.Random(options.seed), options.sabotage)
-        asyncio.run(run.run(weights, options.faults, options.transfers))
+        common = Path(folder), random.Random(options.seed), options.mooncake
+        if options.fleet:
+            run = FleetRun(*common, options.fleet)
+        else:
+            run = FaultRun(*common, options.sabotage, weights, options.faults, options.transfers)
+        asyncio.run(run.run())
     print(f"{run.tally.summary(options.details)}, in {time.monotonic() - began:.0f} s")
     sys.exit(bool(run.tally.violations))
 

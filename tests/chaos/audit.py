@@ -33,8 +33,8 @@ def check_transports(deployment, tally):
     """Or the run would prove less than it says."""
     for route in deployment.routes:
         receiver = deployment.daemons[route.name[1]].daemon
-        if route.transport == "shm" and not receiver.metric("peers", transport="shm"):
-            tally.violation(f"route {route.name} did not use shared memory")
+        if not receiver.metric("peers", transport=route.transport.replace("tls", "tcp")):
+            tally.violation(f"route {route.name} did not use {route.transport}")
         if route.transport == "tls" and not route.relay.carried_tls:
             tally.violation(f"route {route.name} did not use TLS")
 

@@ -1,4 +1,4 @@
-"""Four daemons on three hosts, an engine on each, and the routes between them."""
+"""Daemons on their hosts, an engine on each, and the routes between them."""
 
 import asyncio
 from dataclasses import dataclass
@@ -31,43 +31,73 @@ _PAIRS = {
 
 @dataclass(eq=False)
 class Route:
-    name: str
+    name: str  # the sending node's letter, and the receiving node's
     transport: str
     senders: list[RankProcess]
     receivers: list[RankProcess]
     source: str
     relay: Relay | None
+    verified: int = 0
+    retired: bool = False
+    undisturbed: bool = False  # no fault touches it, so only a cancel or a timeout may fail it
 
 
 class Deployment:
-    def __init__(self, folder, tally, rng, **settings):
-        self.hosts = [Host(number) for number in (1, 2, 3)]
+    """With `mooncake`, every route uses that transport."""
+
+    def __init__(self, folder, tally, rng, mooncake, **settings):
         self.daemons, self.engines, self.routes = {}, {}, []
-        self._rng = rng
-        auth = Volume(folder, new_files("tls")).auth
-        for index, (name, shapes) in enumerate(_RANKS.items()):
-            host = self.hosts[_HOSTS[name]]
-            config = _config(host.ip, index) | {"auth": auth if name in _WITH_TLS else None}
-            self.daemons[name] = DaemonProcess(folder, name, host, tally, **config, **settings)
-            common = {"socket": self.daemons[name].daemon.socket, "tp_size": len(shapes)}
-            self.engines[name] = [
-                RankProcess(folder, f"{name}{tp}", host, tally, tp=tp, **common, **shape)
-                for tp, shape in enumerate(shapes)
-            ]
-        self.ranks = [rank for engine in self.engines.values() for rank in engine]
+        self.mooncake = mooncake
+        self._folder, self._tally, self._rng = folder, tally, rng
+        self._settings = settings | {"transport": "mooncake" if mooncake else "auto"}
+        self._added = 0
 
-    async def start(self):
-        for pair, (transport, relayed) in _PAIRS.items():
-            for near, far in (pair, pair[::-1]):
-                self.routes.append(await self._route(near, far, transport, relayed))
-        await asyncio.gather(*(rank.start() for rank in self.ranks))
+    @property
+    def ranks(self):
+        return [rank for engine in self.engines.values() for rank in engine]
 
-    async def _route(self, near, far, transport, relayed):
+    def add_node(self, name, host, shapes, **settings):
+        """Its ranks have yet to be started."""
+        config = _config(host.ip, self._added) | self._settings | settings
+        self._added += 1
+        self.daemons[name] = DaemonProcess(self._folder, name, host, self._tally, **config)
+        common = {"socket": self.daemons[name].daemon.socket, "tp_size": len(shapes)}
+        self.engines[name] = [
+            RankProcess(self._folder, f"{name}{tp}", host, self._tally, tp=tp, **common, **shape)
+            for tp, shape in enumerate(shapes)
+        ]
+
+    async def add_route(self, near, far, transport="tcp", relayed=False):
         source, relay = self.daemons[near].daemon.address, None
         if relayed:
             await (relay := Relay(source, self._rng)).start()
             source = relay.address
-        return Route(near + far, transport, self.engines[near], self.engines[far], source, relay)
+        transport = "mooncake" if self.mooncake else transport
+        route = Route(near + far, transport, self.engines[near], self.engines[far], source, relay)
+        self.routes.append(route)
+        return route
+
+    async def await_helpers(self):
+        for process in self.daemons.values() if self.mooncake else ():
+            await asyncio.to_thread(process.daemon.await_metric, "helper_up", 2)
+
+
+class Mixture(Deployment):
+    """Four daemons on three hosts, with every kind of cache and link."""
+
+    def __init__(self, folder, *arguments, **settings):
+        super().__init__(folder, *arguments, **settings)
+        self.hosts = [Host(number) for number in (1, 2, 3)]
+        auth = None if self.mooncake else Volume(folder, new_files("tls")).auth
+        for name, shapes in _RANKS.items():
+            host = self.hosts[_HOSTS[name]]
+            self.add_node(name, host, shapes, auth=auth if name in _WITH_TLS else None)
+
+    async def start(self):
+        for pair, way in _PAIRS.items():
+            for near, far in (pair, pair[::-1]):
+                await self.add_route(near, far, *way)
+        await asyncio.gather(*(rank.start() for rank in self.ranks))
 
 
 def _config(ip, index):

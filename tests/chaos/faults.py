@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 
 from chaos.deployment import HEARTBEAT_SECONDS, WAIT_SECONDS
@@ -20,6 +21,7 @@ WEIGHTS = {
     "flip_control": 3,
     "flip_handshake": 1,
 }
+MOONCAKE_WEIGHTS = {"kill_helper": 2, "stop_helper": 3}
 
 
 class Faults:
@@ -48,6 +50,17 @@ class Faults:
     async def stop_rank(self):
         return await self._strike(self._ranks, self._stop)
 
+    async def kill_helper(self):
+        return self._signal_a_helper(signal.SIGKILL) is not None
+
+    async def stop_helper(self):
+        if (helper := self._signal_a_helper(signal.SIGSTOP)) is None:
+            return False
+        await self._last()
+        with contextlib.suppress(ProcessLookupError):  # its daemon has replaced it
+            os.kill(helper, signal.SIGCONT)
+        return True
+
     async def partition(self):
         return await self._strike(self._hosts, self._unplug)
 
@@ -66,6 +79,14 @@ class Faults:
     async def flip_handshake(self):
         (relay := self._relay()).cut(reset=True)
         return await _in_time(relay.flip("handshake", skip=self._rng.randrange(8)))
+
+    def _signal_a_helper(self, number):
+        daemon, kind = self._rng.choice(self._daemons), self._rng.choice(["Engine", "Reader"])
+        with contextlib.suppress(OSError):
+            if daemon not in self._struck and (helper := daemon.daemon.helper(kind)):
+                os.kill(helper, number)
+                return helper
+        return None
 
     def _relay(self):
         return self._rng.choice(self._relays)

@@ -6,31 +6,35 @@ from dataclasses import replace
 
 from chaos.request import Request
 
-_OPEN_PER_ROUTE = {"tcp": 3, "tls": 6, "shm": 5}
+_OPEN_PER_ROUTE = {"tcp": 3, "tls": 6, "shm": 5, "mooncake": 3}
 OPEN_SECONDS_MAX = 20  # far beyond any fault and the daemons' limits together
 _CANCELLED_SHARE = 0.04
 _TRIES_WHEN_HEALED = 3  # a link that a fault has doomed may not have ended yet
 
 
 class Router:
-    def __init__(self, routes, tally, rng):
-        self._routes, self._tally, self._rng = routes, tally, rng
+    def __init__(self, tally, rng, cancelling):
+        """After that share of failures it cancels the request's other calls, as some routers do."""
+        self._tally, self._rng, self._cancelling = tally, rng, cancelling
+        self._tasks = []
         self._numbers = itertools.count(1)
         self._stopping = False
 
-    async def run(self):
-        routes = [route for route in self._routes for _ in range(_OPEN_PER_ROUTE[route.transport])]
-        await asyncio.gather(*map(self._keep_busy, routes))
+    def add(self, routes):
+        routes = [route for route in routes for _ in range(_OPEN_PER_ROUTE[route.transport])]
+        self._tasks += [asyncio.create_task(self._keep_busy(route)) for route in routes]
 
-    def stop(self):
-        """`run` returns once the open requests have ended."""
+    async def stop(self):
+        """Returns once the open requests have ended."""
         self._stopping = True
+        await asyncio.gather(*self._tasks)
 
-    async def check_every_route(self):
-        await asyncio.gather(*map(self._check_route, self._routes))
+    async def check_every_route(self, deployment):
+        await asyncio.gather(*(self._check_route(r, deployment) for r in deployment.routes))
 
-    async def _check_route(self, route):
+    async def _check_route(self, route, deployment):
         for _ in range(_TRIES_WHEN_HEALED):
+            await deployment.await_helpers()
             request = replace(self._new_request(route, None), timeout=None)
             if not any(reasons := await self._serve(route, request, cancel=False)):
                 return
@@ -38,7 +42,7 @@ class Router:
 
     async def _keep_busy(self, route):
         id = None
-        while not self._stopping:
+        while not (self._stopping or route.retired):
             for rank in (*route.senders, *route.receivers):
                 await rank.ready.wait()
             request = self._new_request(route, id)
@@ -64,6 +68,8 @@ class Router:
             self._rng.choice(calls)[0].order("cancel", request.number)
         reasons = await self._outcomes(request, ends)
         self._judge(route, request, reasons)
+        if route.undisturbed and any(reasons.values()) and not (cancel or request.timeout):
+            self._tally.violation(f"failed without a fault: {list(reasons.values())}: {request}")
         return list(reasons.values())
 
     async def _outcomes(self, request, ends):
@@ -71,7 +77,7 @@ class Router:
             for rank in ends if end.result() else ():
                 rank.order("cancel", request.number)
 
-        if self._rng.random() < 0.5:  # as some routers do; others leave it to the daemons
+        if self._rng.random() < self._cancelling:
             for end in ends.values():
                 end.add_done_callback(cancel_the_rest)
         await asyncio.wait(ends.values(), timeout=OPEN_SECONDS_MAX)
@@ -88,3 +94,4 @@ class Router:
             self._tally.violation(f"a send succeeded without its receiver: {named}: {request}")
         elif received == {None}:
             self._tally.verified[route.transport] += 1
+            route.verified += 1

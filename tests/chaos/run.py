@@ -6,7 +6,7 @@ import time
 import sysv_ipc
 
 from chaos import audit
-from chaos.deployment import Deployment
+from chaos.deployment import Mixture
 from chaos.faults import Faults
 from chaos.router import OPEN_SECONDS_MAX, Router
 from chaos.tally import Tally
@@ -17,21 +17,20 @@ class StuckError(Exception):
 
 
 class Run:
-    def __init__(self, folder, rng, sabotage):
+    def __init__(self, deploy, rng, sabotage=False, cancelling=0.5):
         self.tally = Tally()
         self._sabotage = sabotage
-        self._deployment = Deployment(folder, self.tally, rng, checksums=not sabotage)
-        self._router = Router(self._deployment.routes, self.tally, rng)
+        self._deployment = deploy(self.tally)
+        self._router = Router(self.tally, rng, cancelling)
         self._rng = rng
 
-    async def run(self, weights, faults, transfers):
+    async def run(self):
         try:
-            await _in_time(self._deployment.start(), "the ranks' start")
-            load = asyncio.create_task(self._router.run())
-            await self._inject(weights, faults, transfers)
-            self._router.stop()
-            await _in_time(load, "the load's end")
-            await self._router.check_every_route()
+            await in_time(self._deployment.start(), "the ranks' start")
+            self._router.add(self._deployment.routes)
+            await self._disturb()
+            await in_time(self._router.stop(), "the load's end")
+            await self._router.check_every_route(self._deployment)
             await self._audit()
         except StuckError as error:
             self.tally.violation(f"stuck: no progress in {error}")
@@ -43,26 +42,12 @@ class Run:
             sysv_ipc.MessageQueue(None, sysv_ipc.IPC_CREX)
         audit.check_host(self.tally)
 
-    async def _inject(self, weights, count, transfers):
-        """The load sets the pace, so the faults are spread evenly over it and may overlap."""
-        faults, tasks = Faults(self._deployment, self._rng), []
-        kinds = faults.kinds(weights)
-        for number in range(1, count + 1):
-            await self._await_load(transfers * number // (count + 1))
-            tasks.append(asyncio.create_task(self._strike(faults, next(kinds))))
-            if number % 100 == 0:
-                print(self.tally.progress(), flush=True)
-        await _in_time(asyncio.gather(*tasks), "the recovery from a fault")
-        await self._await_load(transfers)
+    async def _disturb(self):
+        raise NotImplementedError
 
-    async def _strike(self, faults, kind):
-        while not await getattr(faults, kind)():
-            await asyncio.sleep(0.05)
-        self.tally.faults[kind] += 1
-
-    async def _await_load(self, transfers):
+    async def _await_load(self, reached):
         deadline = time.monotonic() + 2 * OPEN_SECONDS_MAX
-        while self.tally.verified.total() < transfers:
+        while not reached():
             if time.monotonic() > deadline:
                 raise StuckError("the load")
             await asyncio.sleep(0.01)
@@ -74,14 +59,44 @@ class Run:
             await asyncio.sleep(0.5)
         await asyncio.to_thread(audit.check_transports, deployment, tally)
         await asyncio.to_thread(audit.check_daemons, deployment, tally, audit.held)
-        await _in_time(asyncio.gather(*(rank.stop() for rank in deployment.ranks)), "a rank's end")
+        await in_time(asyncio.gather(*(rank.stop() for rank in deployment.ranks)), "a rank's end")
         await asyncio.to_thread(audit.check_daemons, deployment, tally, audit.kept_of_engines)
         if self._sabotage:
             deployment.daemons["d"].daemon.kill()
 
 
-async def _in_time(awaitable, what):
+class FaultRun(Run):
+    def __init__(self, folder, rng, mooncake, sabotage, weights, faults, transfers):
+        def deploy(tally):
+            return Mixture(folder, tally, rng, mooncake, checksums=not sabotage)
+
+        super().__init__(deploy, rng, sabotage)
+        self._plan = weights, faults, transfers
+
+    async def _disturb(self):
+        """The load sets the pace, so the faults are spread evenly over it and may overlap."""
+        weights, count, transfers = self._plan
+        faults, tasks = Faults(self._deployment, self._rng), []
+        kinds = faults.kinds(weights)
+        for number in range(1, count + 1):
+            await self._await_verified(transfers * number // (count + 1))
+            tasks.append(asyncio.create_task(self._strike(faults, next(kinds))))
+            if number % 100 == 0:
+                print(self.tally.progress(), flush=True)
+        await in_time(asyncio.gather(*tasks), "the recovery from a fault")
+        await self._await_verified(transfers)
+
+    async def _strike(self, faults, kind):
+        while not await getattr(faults, kind)():
+            await asyncio.sleep(0.05)
+        self.tally.faults[kind] += 1
+
+    async def _await_verified(self, transfers):
+        await self._await_load(lambda: self.tally.verified.total() >= transfers)
+
+
+async def in_time(awaitable, what):
     try:
-        await asyncio.wait_for(awaitable, 2 * OPEN_SECONDS_MAX)
+        return await asyncio.wait_for(awaitable, 2 * OPEN_SECONDS_MAX)
     except asyncio.TimeoutError:
         raise StuckError(what) from None

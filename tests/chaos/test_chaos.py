@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.private_network import require
 
 TESTS = Path(__file__).parents[1]
 UNSHARE = ["unshare", "--map-root-user"]
@@ -35,6 +36,18 @@ def chaos():
 def test_no_fault_breaks_a_guarantee(chaos):
     run = chaos("--faults=20", "--transfers=2000")
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_no_fault_breaks_a_guarantee_over_mooncake(chaos):
+    require("mooncake", "kvxferd[mooncake]")
+    run = chaos("--mooncake", "--faults=12", "--transfers=600")
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_eight_nodes_go_on_while_two_are_killed_and_replaced(chaos):
+    run = chaos("--fleet=15")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "2 replace_node" in run.stdout
 
 
 def test_the_checks_can_fail(chaos):
