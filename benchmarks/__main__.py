@@ -18,7 +18,7 @@ def main() -> None:
         "--only",
         default="",
         metavar="A,B",
-        help="run the launches that start with one of these; no table",
+        help="run the launches that start with one of these; no table, except for `cluster`",
     )
     options = parser.parse_args()
     if any(map(_is_up, {name for _, name in socket.if_nameindex()} - {"lo"})):
@@ -39,10 +39,13 @@ def main() -> None:
             shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
             print(f"round {round + 1}/{options.rounds}  {name}: {shown}", flush=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
-    if not options.only:
+    if options.only == "cluster":
+        print(f"\n{report.cluster_table(results)}")
+    elif not options.only:
         print(f"\n{report.table(results)}\n\n{report.staging_table(results)}")
         print(f"\n{report.sizing_table(results)}")
         print(f"\n{report.recovery_table(results)}")
+        print(f"\n{report.cluster_table(results)}")
         report.plot(results, options.out / "performance.png")
         print(f"\nThe figures and the plot are in {options.out}.")
 

@@ -1,9 +1,11 @@
 """Every launch of one round. Each starts its own processes and ends them before the next begins."""
 
 import importlib
+import itertools
 import json
 import subprocess
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from kvxferd._cli.child import Child
 Figures = dict[str, float]
 KIB, MIB = 1 << 10, 1 << 20
 TOTAL = 512 * MIB
+MOONCAKE_OVER_TCP = {"allow_open_ports": True, "protocol": "tcp"}
 _REPEATS = 5
 
 _UCX = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "ERROR"}
@@ -87,7 +90,7 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
         found[f"link/{name}/"] = partial(_apart, "shared_link:measure", gated, 3)
     found["first_token/kvxferd/"] = partial(_apart, "first_token:measure", _REPEATS)
     found["gather/kvxferd/"] = partial(_apart, "gather:measure")
-    found |= _sizing_launches()
+    found |= _sizing_launches() | _cluster_launches()
     if _apart("accelerator:presence")["gpus"]:
         found["gpu/kvxferd/"] = partial(_apart, "accelerator:measure", "cuda")
     return found
@@ -103,6 +106,24 @@ def _sizing_launches() -> dict[str, Callable[[], Figures]]:
         found[f"dp_skew/{sizing}/"] = partial(dp_sizing.changing_skew, sizing)
     for tp_size in (1, 8):
         found[f"planning/kvxferd/{tp_size} to 1"] = partial(planning.measure, tp_size, 2)
+    return found
+
+
+def _cluster_launches() -> dict[str, Callable[[], Figures]]:
+    found: dict[str, Callable[[], Figures]] = {}
+    for case, block, total in (
+        ("cluster_32k", 32 * KIB, 256 * MIB),
+        ("cluster_4k", 4 * KIB, 64 * MIB),
+    ):
+        found[f"{case}/kvxferd/"] = partial(_over_mooncake, block, total)
+        for operation, lanes in itertools.product(("write", "read"), ("4", "16")):
+            env = _MOONCAKE.env | {"MC_TCP_LANES_PER_PEER": lanes}
+            setting = replace(_MOONCAKE, operation=operation, env=env)
+            launch = partial(peers.measure, setting, block, total, total, 1)
+            found[f"{case}/Mooncake/{operation}, {lanes} lanes"] = launch
+    found["cluster_load/kvxferd/"] = partial(_apart, "cluster_load:measure", 256 * MIB, _REPEATS)
+    found["cluster_token/kvxferd/"] = partial(_apart, "first_token:from_another_node", 2)
+    found["cluster_peers/kvxferd/"] = partial(_apart, "many_peers:measure", 3)
     return found
 
 
@@ -128,6 +149,11 @@ def _c(program: Path, *arguments: object) -> Figures:
 def _throughput(transport: str, block_bytes: int) -> Figures:
     with rig(transport, block_bytes, TOTAL) as ours:
         return ours.throughput(TOTAL, _REPEATS)
+
+
+def _over_mooncake(block_bytes: int, total: int) -> Figures:
+    with rig("mooncake", block_bytes, total, mooncake=MOONCAKE_OVER_TCP) as ours:
+        return ours.throughput(total, _REPEATS)
 
 
 def _staged() -> Figures:

@@ -1,15 +1,19 @@
 """A real model's time to its first token, with most of the prompt in the prefix pool."""
 
+import contextlib
 import statistics
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 
 import kvxferd
+from benchmarks.cluster_load import await_uploads, running_store
 from benchmarks.local_rank import local_daemon
 from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.launch import LocalDaemon
 from kvxferd._cli.main import DEMO_MODEL
 from kvxferd.engines.transformers import PagedModel
 
@@ -24,6 +28,10 @@ def measure(repeats: int) -> dict[str, float]:
     return _Bench().measure(repeats)
 
 
+def from_another_node(repeats: int) -> dict[str, float]:
+    return _Bench().from_another_node(repeats)
+
+
 class _Bench:
     def __init__(self) -> None:
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
@@ -33,13 +41,14 @@ class _Bench:
         text = " ".join(f"Crate {n} holds {n * n % 97} pears." for n in range(400))
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(DEMO_MODEL)
         self._prompt = tokenizer(text)["input_ids"][:_TOKENS]
-
-    def measure(self, repeats: int) -> dict[str, float]:
         config = self._model.config
         token_bytes = (
             config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 4
         )
-        pooled_bytes = _POOLED_BLOCKS * _BLOCK_TOKENS * token_bytes
+        self._pooled_bytes = _POOLED_BLOCKS * _BLOCK_TOKENS * token_bytes
+
+    def measure(self, repeats: int) -> dict[str, float]:
+        pooled_bytes = self._pooled_bytes
         # The pool has room for the prefix alone, so every run finds the same share in it.
         with (
             local_daemon(pool={"host_bytes": pooled_bytes}) as daemon,
@@ -58,13 +67,47 @@ class _Bench:
             for layer in paged.cache:
                 for plane in layer.values():
                     plane.zero_()
-            if self._run(paged, "overlapped", _NEW_TOKENS)[1] != self._plain_tokens():
-                raise WrongBytesError("the tokens differ from those of plain transformers")
+            self._check_tokens(paged)
         return {f"{way}_ms": statistics.median(run[way] for run in runs) * 1e3 for way in _WAYS}
 
-    def _plain_tokens(self) -> list[int]:
+    def from_another_node(self, repeats: int) -> dict[str, float]:
+        """Each run is on a new node. Pools have room for the prefix alone, so the store never has
+        more."""
+        with running_store(4 * self._pooled_bytes) as (_, settings):
+            settings["pool"] = {"host_bytes": self._pooled_bytes}
+
+            @contextlib.contextmanager
+            def new_node() -> Iterator[tuple[LocalDaemon, kvxferd.Engine]]:
+                with (
+                    local_daemon(**settings) as daemon,
+                    kvxferd.connect(daemon.socket, model="bench") as engine,
+                ):
+                    yield daemon, engine
+
+            with new_node() as (daemon, engine):
+                self._fill_pool(self._paged(engine))
+                await_uploads(daemon)
+            shared, full = [], []
+            for _ in range(repeats):
+                with new_node() as (_, engine):
+                    shared.append(self._run(self._paged(engine), "overlapped", 1)[0])
+                began = time.monotonic()
+                self._plain_tokens(1)
+                full.append(time.monotonic() - began)
+            with new_node() as (_, engine):
+                self._check_tokens(self._paged(engine))
+        return {
+            "shared_ms": statistics.median(shared) * 1e3,
+            "full_ms": statistics.median(full) * 1e3,
+        }
+
+    def _check_tokens(self, paged: PagedModel) -> None:
+        if self._run(paged, "overlapped", _NEW_TOKENS)[1] != self._plain_tokens(_NEW_TOKENS):
+            raise WrongBytesError("the tokens differ from those of plain transformers")
+
+    def _plain_tokens(self, count: int) -> list[int]:
         ids = torch.tensor([self._prompt])
-        options = {"max_new_tokens": _NEW_TOKENS, "do_sample": False}
+        options = {"max_new_tokens": count, "do_sample": False}
         output = self._model.generate(ids, attention_mask=torch.ones_like(ids), **options)
         return list(output[0, _TOKENS:].tolist())
 

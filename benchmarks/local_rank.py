@@ -46,28 +46,29 @@ class LocalRank:
         self, daemon: LocalDaemon, engine: kvxferd.Engine, blocks: int, device: str | None
     ) -> None:
         self.engine = engine
-        self._daemon = daemon
+        self.daemon = daemon
         cache = (
             register(engine, _LAYOUT, blocks, device)
             if device
             else engine.allocate(_LAYOUT, blocks)
         )
         self._planes = [plane.view(torch.int32) for layer in cache for plane in layer.values()]
-        self._noise = torch.empty_like(self._planes[0]).random_()
+        seeded = torch.Generator(self._planes[0].device).manual_seed(0)
+        self._noise = torch.empty_like(self._planes[0]).random_(generator=seeded)
         self._sources, self._targets = (
             random.Random(seed).sample(range(blocks), blocks) for seed in (1, 2)
         )
-        self._keys: list[bytes] = []
+        self.keys: list[bytes] = []
         for index, plane in enumerate(self._planes):
             torch.add(self._noise, index, out=plane)
 
     def save(self, slot: int | None = None) -> kvxferd.Transfer:
         """Under new keys, so that it evicts the last save and copies every block."""
-        self._keys = [random.randbytes(32) for _ in self._sources]
-        return self.engine.save(self._keys, blocks=self._sources, slot=slot)
+        self.keys = [random.randbytes(32) for _ in self._sources]
+        return self.engine.save(self.keys, blocks=self._sources, slot=slot)
 
     def load(self) -> kvxferd.Transfer:
-        return self.engine.load(self._keys, blocks=self._targets)
+        return self.engine.load(self.keys, blocks=self._targets)
 
     def clear(self) -> None:
         for plane in self._planes:
@@ -81,7 +82,7 @@ class LocalRank:
     def traced(self, seconds: float, work: Callable[[], object]) -> list[Span]:
         recording, started = Recording(), Event()
         with ThreadPoolExecutor() as executor:
-            recorded = executor.submit(recording.record, self._daemon.socket, seconds, started.set)
+            recorded = executor.submit(recording.record, self.daemon.socket, seconds, started.set)
             started.wait(10)
             work()
             if recorded.done():

@@ -205,3 +205,40 @@ class Side:
             np.array_equal(self._pool.rows[target], self._pool.pattern(source))
             for source, target in zip(self._sources, self._targets, strict=True)
         )
+
+
+class StoreReader:
+    """Reads whole objects of 2 MiB from Mooncake Store, straight into registered memory."""
+
+    def __init__(self, master: str, objects: int, batch: int) -> None:
+        from mooncake.store import MooncakeDistributedStore
+
+        self._pool = pool = _Pool(2 << 20, objects << 21)
+        self._store = MooncakeDistributedStore()
+        status = self._store.setup("127.0.0.1", "P2PHANDSHAKE", 0, 0, "tcp", "", master)
+        if status or self._store.register_buffer(pool.address, pool.size):
+            raise RuntimeError("Mooncake Store's client did not start")
+        self._content = pool.pattern(np.arange(objects))
+        self._calls = [
+            (
+                [f"peer-{i}" for i in ids],
+                [pool.address + (i << 21) for i in ids],
+                [2 << 20] * len(ids),
+            )
+            for ids in (range(objects)[at : at + batch] for at in range(0, objects, batch))
+        ]
+
+    def write(self) -> None:
+        self._pool.rows[:] = self._content
+        if any(any(self._store.batch_put_from(*call)) for call in self._calls):
+            raise RuntimeError("Mooncake Store refused an object")
+
+    def read(self) -> float:
+        self._pool.rows[:] = 0
+        began = time.perf_counter()
+        for call in self._calls:
+            self._store.batch_get_into(*call)
+        seconds = time.perf_counter() - began
+        if not np.array_equal(self._pool.rows, self._content):
+            raise WrongBytesError("Mooncake Store delivered wrong bytes")
+        return seconds

@@ -209,6 +209,35 @@ def recovery_table(results: Results) -> str:
     return "\n".join(rows)
 
 
+def cluster_table(results: Results) -> str:
+    series, rows = partial(_series, results), list(_HEAD)
+    for size, low in ((32, 1), (4, 5)):
+        ours = series(f"cluster_{size}k/kvxferd/", _RATE, "GB/s")
+        theirs = _best(results, f"cluster_{size}k", "Mooncake", _RATE)
+        rows.append(_row(f"Over Mooncake, {size} KiB blocks", ours, theirs, low=low))
+    load = "cluster_load/kvxferd/"
+    ways = results[load][0].keys() - {"kvxferd", "master_us"}
+    reads = [series(load, way, "GB/s", f"the store ({way})") for way in ways]
+    best = max(reads, key=lambda read: statistics.median(read.values))
+    rows.append(_row("Load from Mooncake Store", series(load, "kvxferd", "GB/s"), best, low=0.8))
+    rows.append(
+        f"| Its master's CPU time, a saved block | {series(load, 'master_us', 'µs')} | | | | |"
+    )
+    token = partial(series, "cluster_token/kvxferd/")
+    times = token("shared_ms", "ms"), token("full_ms", "ms", "full prefill")
+    rows.append(_row("First token, 90% of 2,048 tokens from another node", *times, high=0.25))
+    peers = partial(series, "cluster_peers/kvxferd/")
+    rates = peers(f"many_{_RATE}", "GB/s"), peers(f"one_{_RATE}", "GB/s", "one peer")
+    rows.append(_row("256 peers", *rates, low=0.8))
+    own, kernel = peers("kib_per_peer", "KiB"), peers("kernel_kib_per_peer", "KiB")
+    verdict = "met" if max(own.values) + max(kernel.values) < 1024 else "**missed**"
+    rows.append(
+        f"| An idle peer | {own}, and {kernel} in the kernel | | | under 1024 | {verdict} |"
+    )
+    rows.append(f"| The same, CPU time | {peers('cpu_us_per_second_per_peer', 'µs/s')} | | | | |")
+    return "\n".join(rows)
+
+
 def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
