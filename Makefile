@@ -12,9 +12,11 @@ export PATH := $(BIN):$(PATH)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c tests/simulator/*.cpp) \
   $(wildcard tests/support/late_device/*.h tests/support/late_device/*.cpp)
+VLLM_BIN := $(CURDIR)/.venv-vllm/bin
 INSTALL := $(BIN)/pip install --quiet
 
-.PHONY: setup demo test test-sanitizers test-install simulate fuzz chaos soak lint format bench clean
+.PHONY: setup demo test test-vllm test-sanitizers test-install simulate fuzz chaos soak lint format \
+  bench bench-vllm clean
 
 setup: .venv/kvxferd
 
@@ -24,6 +26,9 @@ demo: .venv/kvxferd
 test: .venv/kvxferd build/vendor/fetched
 	$(call native_tests,plain,)
 	$(BIN)/pytest $(ARGS)
+
+test-vllm: .venv-vllm/kvxferd
+	$(VLLM_BIN)/pytest --confcutdir tests/serving -o testpaths=tests/serving --tb=short $(ARGS)
 
 # Without address randomisation, since older ThreadSanitizers cannot run under a newer kernel's.
 test-sanitizers: .venv/tools
@@ -73,7 +78,7 @@ soak: .venv/kvxferd
 	$(BIN)/python -m benchmarks.soak --count $(COUNT)
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv .venv-vllm build
 
 COMMA := ,
 define native_tests
@@ -91,6 +96,19 @@ endef
 
 .venv/kvxferd: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE)
 	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/wheel --editable .
+	touch $@
+
+.venv-vllm/tools: tests/serving/install.py
+	$(PYTHON) -m venv .venv-vllm
+	$(VLLM_BIN)/python $<
+	touch $@
+
+# As a wheel, from the objects that the other environment has built.
+.venv-vllm/kvxferd: .venv-vllm/tools .venv/kvxferd $(shell find kvxferd -name '*.py')
+	rm -f build/dist/*.whl
+	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/wheel \
+	  --wheel-dir build/dist .
+	$(VLLM_BIN)/uv pip install --quiet --python .venv-vllm --reinstall-package kvxferd build/dist/*.whl
 	touch $@
 
 # The vendors' headers, which the test device is compiled against, and torch_npu's sources.

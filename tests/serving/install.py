@@ -5,14 +5,18 @@ vLLM's wheel asks for a CUDA build of torch and for GPU libraries. They are left
 
 import importlib
 import io
+import site
 import subprocess
 import sys
 import tarfile
+import tempfile
+import zipfile
 from importlib.metadata import requires
 from pathlib import Path
 
 VLLM = "vllm==0.35.0"
 EXAMPLES = Path(sys.prefix) / "examples"
+ASCEND = Path(sys.prefix) / "vllm-ascend"
 PROXIES = {
     "together": "examples/disaggregated/mooncake_connector/mooncake_connector_proxy.py",
     "in turn": "tests/v1/kv_connector/nixl_integration/toy_proxy_server.py",
@@ -45,6 +49,15 @@ def fetch_examples():
                 (EXAMPLES / Path(path).name).write_bytes(members.extractfile(member).read())
 
 
+def fetch_ascend_sources():
+    """Only unzipped, and only from a wheel: to install or build it would bring in torch_npu."""
+    platform = "--only-binary=:all:", "--python-version=3.12", "--platform=manylinux_2_34_x86_64"
+    with tempfile.TemporaryDirectory() as folder:
+        run("pip", "download", "-q", "--no-deps", *platform, "-d", folder, "vllm-ascend==0.35.0rc1")
+        with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as archive:
+            archive.extractall(ASCEND, [n for n in archive.namelist() if n.endswith(".py")])
+
+
 if __name__ == "__main__":
     run("pip", "install", "--quiet", "--no-compile", "torch==2.13.0", "uv==0.13.15")
     install("--no-deps", VLLM)
@@ -55,5 +68,9 @@ if __name__ == "__main__":
     needed = [r for r in wanted if "extra ==" not in r]
     install("--overrides", "/dev/stdin", *needed, *_TOOLS, stdin=overrides)
     install("--no-deps", "--editable", str(Path(__file__).with_name("plugin")))
+    # After site-packages, so that `kvxferd` stays the installed one.
+    tests = Path(__file__).resolve().parents[1]
+    Path(site.getsitepackages()[0], "checkout.pth").write_text(f"{tests}\n{tests.parent}\n")
     importlib.invalidate_caches()
     fetch_examples()
+    fetch_ascend_sources()

@@ -21,6 +21,7 @@ ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TORCH_COMPILE_DISABLE": "1",  # some layers would compile even in eager mode
     "OMP_NUM_THREADS": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -28,6 +29,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
     "PYTHONDONTWRITEBYTECODE": "",
+    "PYTHONSAFEPATH": "1",  # the checkout's kvxferd has no native module
 }
 _BIN = Path(sys.executable).parent
 _START_SECONDS = 400

@@ -1,0 +1,66 @@
+"""The scheduler's record of the transfers that workers have open, and of the blocks that they read.
+
+A reader takes a reference of its own on each block. So whatever becomes of its request, be it
+finished, preempted or past a window, vLLM cannot reuse the block until every rank has let go.
+"""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvxferd._core import limits
+from kvxferd.engines._vllm import orders
+
+
+@dataclass
+class _Entry:
+    ranks_left: int
+    blocks: list[Any] = field(default_factory=list)
+    failed: bool = False
+
+
+class Book:
+    def __init__(self, block_pool: Any, ranks: int) -> None:
+        self._block_pool = block_pool
+        self._ranks = ranks
+        self._numbers = itertools.count()
+        self._open: dict[int, _Entry] = {}
+        self._calls: list[orders.Order] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def new_slot(self) -> int:
+        return next(self._numbers) & limits.INT32_MAX
+
+    def open(self) -> int:
+        """The number for the order that opens a transfer."""
+        self._open[number := next(self._numbers)] = _Entry(self._ranks)
+        return number
+
+    def order(self, order: orders.Order) -> None:
+        if order.number in self._open:
+            self._calls.append(order)
+
+    def hold(self, number: int, block_ids: Iterable[int]) -> None:
+        if entry := self._open.get(number):
+            entry.blocks = [self._block_pool.blocks[id] for id in block_ids]
+            self._block_pool.touch(entry.blocks)
+
+    def take_orders(self) -> list[orders.Order]:
+        calls, self._calls = self._calls, []
+        return calls
+
+    def settle(self, report: orders.Report) -> dict[int, bool]:
+        """The transfers that have now ended on every rank, and whether each succeeded on all."""
+        outcomes = {}
+        for number, ranks in report.ended.items():
+            entry = self._open[number]
+            entry.ranks_left -= ranks
+            entry.failed |= number in report.failed
+            if not entry.ranks_left:
+                del self._open[number]
+                self._block_pool.free_blocks(reversed(entry.blocks))  # a tail is evicted first
+                outcomes[number] = not entry.failed
+        return outcomes

@@ -1,0 +1,179 @@
+"""Describes vLLM's cache tensors as a layout, and hands them to the daemon.
+
+Each of vLLM's cache names is one layer. A block is taken apart by tokens only where its backend is
+known to store them plainly. Any other moves whole, and only to the same backend.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+import kvxferd
+from kvxferd import Plane
+from kvxferd.engines._vllm.settings import Group, Settings
+
+_PLAIN_BACKENDS = {
+    *("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION"),
+    *("FLASHMLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "TRITON_MLA", "CUTLASS_MLA"),
+}
+# vllm-ascend's, which name its GQA backend either way. Quantised, they are packed as NZ.
+_PLAIN_ASCEND_BACKENDS = {"ASCEND", "CUSTOM", "ASCEND_MLA", "ASCEND_SFA"}
+_UNQUANTISED = torch.float16, torch.bfloat16, torch.float32
+
+
+class Layer(NamedTuple):
+    name: str
+    cache: Any  # as vLLM gave it: a tensor, or vllm-ascend's tuple of them
+    planes: dict[Plane, torch.Tensor]
+    written_before_hook: bool
+
+
+def attach(engine: kvxferd.Engine, settings: Settings, caches: Mapping[str, Any]) -> list[Layer]:
+    layers = describe(settings, caches)
+    sizes = {group.name: group.block_size for group in settings.groups if not group.state}
+    layout = kvxferd.Layout.of([list(layer.planes) for layer in layers], block_size=sizes or 1)
+    if len(settings.caches.kv_cache_groups) == 1 and all(_can_move(s, settings) for s in layers):
+        _move(layers, engine, layout, settings.caches.num_blocks)
+    else:
+        engine.register(layout, [{p.name: t for p, t in s.planes.items()} for s in layers])
+    return layers
+
+
+def describe(settings: Settings, caches: Mapping[str, Any]) -> list[Layer]:
+    specs = {
+        name: (group, spec)
+        for group in settings.groups
+        for name, spec in settings.caches.kv_cache_groups[group.number].kv_cache_specs.items()
+    }
+    layers: dict[int, Layer] = {}  # a layer that shares an earlier one's KV has the same object
+    for name in sorted(specs, key=_model_order):
+        if id(caches[name]) not in layers:
+            layers[id(caches[name])] = _Describer(settings, name, *specs[name]).layer(caches[name])
+    return list(layers.values())
+
+
+def _model_order(name: str) -> tuple[list[int], str]:
+    return [int(number) for number in re.findall(r"\d+", name)], name
+
+
+def _module(settings: Settings, name: str) -> Any:
+    return settings.config.compilation_config.static_forward_context.get(name)
+
+
+class _Describer:
+    def __init__(self, settings: Settings, name: str, group: Group, spec: Any) -> None:
+        self._settings, self._name, self._group, self._spec = settings, name, group, spec
+        self._module = _module(settings, name)
+        self._backend = self._module.get_attn_backend() if self._module else None
+        self._backend_name: str = self._backend.get_name() if self._backend else "unknown"
+        self._tp_size: int = settings.config.parallel_config.tensor_parallel_size
+
+    def layer(self, cache: Any) -> Layer:
+        ascend = isinstance(cache, tuple | list)
+        tensors = [t for t in cache if t is not None and t.numel()] if ascend else [cache]
+        dtype = self._settings.config.cache_config.cache_dtype
+        planes = dict(
+            self._plane(f"kv{index} {dtype}", tensor, tensors if ascend else None)
+            for index, tensor in enumerate(tensors)
+        )
+        early = not (ascend or self._group.state) and not getattr(
+            self._backend, "forward_includes_kv_cache_update", True
+        )
+        return Layer(self._name, cache, planes, early)
+
+    def _plane(
+        self, name: str, tensor: torch.Tensor, siblings: list[torch.Tensor] | None
+    ) -> tuple[Plane, torch.Tensor]:
+        group, blocks = self._group, self._settings.caches.num_blocks
+        common: dict[str, Any] = {"dtype": tensor.dtype, "group": group.name}
+        if group.state:
+            # Its sections are split over the ranks each by itself, so only equal TP sizes fit.
+            view, copies = tensor[:blocks], self._spec.tp_replicated
+            parts = [(1 if copies else self._tp_size, view.shape[1])]
+            shape = (parts[0][0] * view.shape[1], *view.shape[2:])
+            return Plane.state(name, shape=shape, parts=parts, **common), view
+        if tensor.shape[0] % blocks:
+            raise ValueError(
+                f"kvxferd: the cache of {self._name} has the shape {list(tensor.shape)}, whose "
+                f"first axis does not count its {blocks} blocks; choose another attention backend"
+            )
+        heads, shards = self._spec.num_kv_heads, self._shards()
+        common["window"] = group.window
+        if (grid := self._as_grid(tensor, siblings)) is not None:
+            order = "NHD" if heads == 1 or grid.stride(2) > grid.stride(1) else "HND"
+            common |= {"kv_heads": heads * shards, "head_dim": grid.shape[3], "order": order}
+            return Plane.per_token(name, **common), grid.transpose(1, 2) if order == "NHD" else grid
+        packing = f"{self._backend_name} {getattr(self._module, 'isa', '')}".strip()
+        by_head = tensor.shape[:2] == (blocks, heads) and tensor[0].is_contiguous()
+        if self._backend_name == "CPU_ATTN" and by_head:
+            view = tensor.flatten(2)
+            common |= {"kv_heads": heads * shards, "head_dim": view.shape[2]}
+            return Plane.per_block(f"{name} {packing}", **common), view
+        # A kernel may split a block in several. The axes go as they lie in memory, for long runs.
+        view = torch.unflatten(tensor, 0, (blocks, -1))
+        axes = sorted(
+            range(1, view.dim()), key=lambda axis: (view.shape[axis] > 1, -view.stride()[axis])
+        )
+        view, packing = view.permute(0, *axes), f"{packing} {''.join(map(str, axes))}"
+        return Plane.opaque(
+            name, shape=view.shape[1:], format=packing, shards=shards, **common
+        ), view
+
+    def _shards(self) -> int:
+        """How many TP ranks hold different heads."""
+        shards: int = self._spec.max_tp_shards or self._tp_size
+        if self._spec.num_kv_heads == 1 and not self._spec.max_tp_shards:
+            model = self._settings.config.model_config
+            is_main = model.get_num_kv_heads(self._settings.config.parallel_config) == 1
+            if is_main and self._is_like_all_layers():
+                shards = model.get_total_num_kv_heads()
+        return min(shards, self._tp_size)
+
+    def _is_like_all_layers(self) -> bool:
+        """Else the model's count of heads may not be this layer's."""
+        groups = self._settings.caches.transfer_groups
+        specs = [s for g in groups for s in g.distinct_specs if hasattr(s, "num_kv_heads")]
+        alike = len({(spec.num_kv_heads, spec.head_size) for spec in specs}) == 1
+        return alike and self._settings.config.speculative_config is None
+
+    def _as_grid(
+        self, tensor: torch.Tensor, siblings: list[torch.Tensor] | None
+    ) -> torch.Tensor | None:
+        """As [blocks, heads, tokens, content], if a token's bytes are known to lie so."""
+        spec, caches = self._spec, self._settings.caches
+        grid = caches.num_blocks, spec.num_kv_heads, self._group.block_size
+        # vLLM leaves a loaded block unzeroed, so its unused end must come from prefill too.
+        if tensor.dim() != 4 or caches.needs_kv_cache_zeroing:
+            return None
+        if siblings is None:
+            plain = self._backend_name in _PLAIN_BACKENDS and spec.state_content_bytes is None
+            plain = plain and spec.kv_quant_mode.name in ("NONE", "FP8_PER_TENSOR")
+            return tensor if plain and tensor.shape[:3] == grid else None
+        plain = self._backend_name in _PLAIN_ASCEND_BACKENDS and grid[1] != grid[2]
+        if plain and all(sibling.dtype in _UNQUANTISED for sibling in siblings):
+            for view in (tensor.transpose(1, 2), tensor):
+                if view.shape[:3] == grid:
+                    return view
+        return None
+
+
+def _can_move(layer: Layer, settings: Settings) -> bool:
+    """Whether it is in host memory, and the model reads it only through this one tensor."""
+    return (
+        getattr(_module(settings, layer.name), "kv_cache", None) is layer.cache
+        and isinstance(layer.cache, torch.Tensor)
+        and layer.cache.device.type == "cpu"
+        and all(view.is_contiguous() for view in layer.planes.values())
+    )
+
+
+def _move(layers: list[Layer], engine: kvxferd.Engine, layout: kvxferd.Layout, blocks: int) -> None:
+    """Puts the tensors, which hold nothing yet, on memory that the daemon maps."""
+    for layer in layers:
+        layer.cache.untyped_storage().resize_(0)  # first, or the cache would have to fit twice
+    for layer, planes in zip(layers, engine.allocate(layout, blocks), strict=True):
+        (shared,), tensor = planes.values(), layer.cache
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.set_(shared.untyped_storage(), 0, tensor.shape, tensor.stride())

@@ -1,0 +1,83 @@
+"""What the scheduler tells every worker in a step, and what they answer. vLLM carries both."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+Tables = dict[str, list[int | None]]  # by group
+
+# Each order names its transfer by a number from the scheduler.
+
+
+class Send(NamedTuple):
+    number: int
+    id: str
+    tokens: int
+    slot: int
+    tag: bytes | None
+
+
+class Extend(NamedTuple):
+    number: int
+    blocks: Tables
+
+
+class Restart(NamedTuple):
+    number: int
+
+
+class Cancel(NamedTuple):
+    number: int
+
+
+class Receive(NamedTuple):
+    number: int
+    request: str | None  # the one that waits for it
+    id: str
+    sources: tuple[str, ...]
+    blocks: Tables
+    have: int
+    tokens: int
+    tag: bytes | None
+
+
+class Load(NamedTuple):
+    number: int
+    request: str
+    keys: list[bytes]
+    blocks: list[int]
+    first_block: int
+
+
+class Save(NamedTuple):
+    number: int
+    slot: int
+    keys: list[bytes]
+    blocks: list[int]
+    first_block: int
+
+
+Opening = Send | Receive | Load | Save
+Order = Opening | Extend | Restart | Cancel
+
+
+@dataclass
+class Orders(base.KVConnectorMetadata):
+    calls: list[Order]
+    chunks: list[tuple[int, int, int]] | None  # None if the model does not run
+
+
+@dataclass
+class Report(base.KVConnectorWorkerMetadata):
+    ended: Counter[int] = field(default_factory=Counter)  # on how many ranks
+    failed: set[int] = field(default_factory=set)
+
+    def aggregate(self, other: "Report") -> "Report":
+        return Report(self.ended + other.ended, self.failed | other.failed)
+
+
+@dataclass
+class Greeting(base.KVConnectorHandshakeMetadata):
+    address: str  # of the worker's daemon

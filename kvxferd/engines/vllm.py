@@ -1,0 +1,171 @@
+"""The KV connector that `vllm serve --kv-transfer-config` loads; see docs/vllm.md.
+
+vLLM makes one in its scheduler and one in each worker. Only the class's name and its options are
+public: its methods are vLLM's contract, and change with that.
+"""
+
+from typing import Any
+
+from kvxferd.engines._vllm import orders, stats  # first, since it checks vLLM's version
+
+# isort: split
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import Request
+
+from kvxferd.engines._vllm.forward import Forward
+from kvxferd.engines._vllm.scheduler import SchedulerHalf
+from kvxferd.engines._vllm.settings import Settings
+from kvxferd.engines._vllm.worker import WorkerHalf
+
+__all__ = ["KvxferdConnector"]
+
+
+class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
+    _scheduler: SchedulerHalf
+    _worker: WorkerHalf
+
+    def __init__(self, vllm_config: Any, role: base.KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = Settings(vllm_config, kv_cache_config)
+        self._drafts = vllm_config.speculative_config is not None
+        self._forward: Forward | None = None
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> stats.Stats:
+        return stats.Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> stats.PromMetrics:
+        return stats.PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    def shutdown(self) -> None:
+        if hasattr(self, "_scheduler"):
+            self._scheduler.close()
+        if hasattr(self, "_worker"):
+            self._worker.engine.close()
+
+    # In the scheduler.
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False  # a send holds its own blocks, so a late preemption takes nothing from it
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._scheduler = SchedulerHalf(self._settings, kv_cache_manager)
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, orders.Greeting]) -> None:
+        self._scheduler.greeted(greeting.address for greeting in metadata.values())
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        missing = self._scheduler.missing(request, num_computed_tokens)
+        return missing, bool(missing)
+
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        return tuple(group.number for group in self._settings.groups)
+
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        source = CacheHitSource.P2P if self._scheduler.from_peer(request) else CacheHitSource.HOST
+        return {source: num_external_tokens} if num_external_tokens else {}
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: Any, num_external_tokens: int
+    ) -> None:
+        self._scheduler.allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> orders.Orders:
+        return self._scheduler.step(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if connector_output.kv_connector_worker_meta is not None:
+            self._scheduler.reported(connector_output.kv_connector_worker_meta)
+
+    def request_finished(
+        self, request: Request, block_ids: Any
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.finished(request)
+
+    request_finished_all_groups = request_finished
+
+    def has_pending_push_work(self) -> bool:
+        return bool(self._scheduler.book)
+
+    def reset_cache(self) -> bool:
+        self._scheduler.prefixes.reset()
+        return True
+
+    # In a worker.
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._worker = WorkerHalf(self._settings, kv_caches)
+
+    def get_handshake_metadata(self) -> orders.Greeting:
+        return orders.Greeting(self._worker.engine.address)
+
+    def bind_connector_metadata(self, connector_metadata: orders.Orders) -> None:
+        self._connector_metadata = connector_metadata
+        self._forward = self._worker.begin(connector_metadata)
+
+    def has_connector_metadata(self) -> bool:
+        """Each layer asks, and leaves out its hooks if not."""
+        return self._forward is not None
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """This may come after the forward pass, so loads have started with the binding."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """No request runs before its load is whole, so there is nothing to wait for."""
+        if self._forward is not None:
+            self._forward.before_attention(layer_name)
+
+    def on_kv_cache_written(self, layer_name: str = "") -> None:
+        if self._forward is not None:
+            self._forward.cache_written(layer_name)
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        if self._forward is not None:
+            self._forward.after_attention(layer_name)
+
+    def finish_forward(self) -> None:
+        """A drafter runs after this, several times. Its layers count when the step ends."""
+        self._forward = None
+        if not self._drafts:
+            self._worker.end()
+
+    def wait_for_save(self) -> None:
+        self._forward = None
+        self._worker.end()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
+        return self._worker.results()
+
+    def build_connector_worker_meta(self) -> orders.Report | None:
+        report, self._worker.report = self._worker.report, None
+        return report
+
+    def get_kv_connector_stats(self) -> stats.Stats | None:
+        if self.role is base.KVConnectorRole.SCHEDULER:
+            return None
+        taken, self._worker.stats = self._worker.stats, None
+        return taken

@@ -1,0 +1,134 @@
+"""A vLLM plugin with plain PyTorch in place of the CPU kernels that the official wheel lacks.
+
+It serves greedy decoding without drafts. All else, from HTTP to the connector's hooks, is vLLM's.
+"""
+
+import torch
+
+_KERNELS = {}
+
+
+def install():
+    from vllm.platforms import CpuArchEnum
+    from vllm.platforms.cpu import CpuPlatform
+
+    # This selects the model runner that needs no Triton.
+    CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
+    CpuPlatform.uses_standalone_cpu_model_runner = classmethod(lambda _: True)
+    # With a topology, the NIXL connector pins the workers of every server to one core.
+    CpuPlatform.discover_numa_topology = classmethod(lambda _: [])
+    for name, function in _KERNELS.items():
+        setattr(torch.ops._C, name, function)
+
+
+def _kernel(function):
+    _KERNELS[function.__name__] = function
+    return function
+
+
+def _sequences(states, starts):
+    """Each sequence's row in the batch, its row in the runner's state, and its tokens."""
+    starts = starts.tolist()
+    return [(row, s, slice(starts[row], starts[row + 1])) for row, s in enumerate(states.tolist())]
+
+
+@_kernel
+def init_cpu_memory_env(*_):
+    pass
+
+
+@_kernel
+def get_scheduler_metadata(*_):
+    return torch.empty(0)
+
+
+def _packed_keys(cache):
+    """As [blocks, heads, tokens, dim]. Like vLLM's own kernels, it stores them transposed."""
+    blocks, heads, tokens, dim = cache.shape
+    return cache.view(blocks, heads, dim, tokens).transpose(2, 3)
+
+
+@_kernel
+def cpu_attn_reshape_and_cache(key, value, keys, values, slots, *_):
+    (real,) = torch.nonzero(slots >= 0, as_tuple=True)
+    blocks, offsets = slots[real] // keys.shape[2], slots[real] % keys.shape[2]
+    _packed_keys(keys)[blocks, :, offsets] = key[real]
+    values[blocks, :, offsets] = value[real]
+
+
+@_kernel
+def cpu_attention_with_kv_cache(
+    query, keys, values, output, starts, lengths, scale, causal, alibi, window, tables, cap, *_
+):
+    assert (bool(causal), alibi, cap) == (True, None, 0)
+    for row, length, new in _sequences(lengths, starts):
+        places = torch.arange(length)
+        distances = places[length - (new.stop - new.start) :, None] - places
+        seen = (distances >= 0) & (distances < (window if window > 0 else length))
+        places, seen = places[seen.any(0)], seen[:, seen.any(0)]
+        blocks, offsets = tables[row, places // keys.shape[2]], places % keys.shape[2]
+        inputs = query[new], _packed_keys(keys)[blocks, :, offsets], values[blocks, :, offsets]
+        output[new] = torch.nn.functional.scaled_dot_product_attention(
+            *(part.transpose(0, 1)[None] for part in inputs), seen, scale=scale, enable_gqa=True
+        )[0].transpose(0, 1)
+
+
+@_kernel
+def causal_conv1d_update_cpu_vec(inputs, states, weight, bias, activation, rows, *_):
+    assert (inputs.dim(), bias, activation) == (2, None, None)
+    window = torch.cat([states[rows], inputs[..., None]], -1)
+    states[rows] = window[..., 1:]
+    return (window * weight).sum(-1)
+
+
+@_kernel
+def gumbel_sample_cpu(logits, *_):
+    return logits.argmax(-1)
+
+
+@_kernel
+def gather_block_table_cpu(tables, output, states, lengths, _):
+    for row, state in enumerate(states.tolist()):
+        output[row, : lengths[state]] = tables[state, : lengths[state]]
+
+
+@_kernel
+def compute_slot_mapping_cpu(tables, slots, states, starts, positions, size, enabled, padding):
+    slots.fill_(padding)
+    for _, state, new in _sequences(states, starts) if enabled else ():
+        slots[new] = tables[state, positions[new] // size] * size + positions[new] % size
+
+
+@_kernel
+def prepare_prefill_inputs_cpu(inputs, _, states, starts, tokens, prompt_lengths, computed):
+    for _, state, new in _sequences(states, starts):
+        if (first := int(computed[state])) < prompt_lengths[state]:
+            inputs[new] = tokens[state, first : first + new.stop - new.start]
+
+
+@_kernel
+def prepare_pos_seq_lens_cpu(states, starts, computed, positions, lengths):
+    lengths.zero_()
+    for row, state, new in _sequences(states, starts):
+        lengths[row] = computed[state] + new.stop - new.start
+        positions[new] = torch.arange(computed[state], lengths[row])
+
+
+@_kernel
+def combine_sampled_and_draft_tokens_cpu(inputs, states, last, starts, lengths, prompt_lengths, *_):
+    for row, state, new in _sequences(states, starts):
+        if lengths[row] > prompt_lengths[state]:
+            inputs[new.stop - 1] = last[state].item()
+    return starts[1 : len(states) + 1].long() - 1
+
+
+@_kernel
+def post_update_cpu(states, computed, last, _, sampled, counts, rejected, starts, tokens, totals):
+    for row, state in enumerate(states.tolist()):
+        if state < 0:
+            continue
+        if counts[row]:
+            last[state] = tokens[state, totals[state]] = sampled[row, 0]
+            totals[state] += 1
+        if starts is not None:
+            computed[state] += starts[row + 1] - starts[row] - rejected[row]

@@ -1,0 +1,237 @@
+"""A real model on two `vllm serve`, two daemons and the router, against one plain server."""
+
+import contextlib
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from support.waiting import eventually
+
+from serving.processes import BLOCK, MODEL, ExampleProxy, Router, Server, connector, free_port
+
+pytestmark = pytest.mark.timeout(600)
+
+CHUNK = 96
+NEW = 6
+_numbers = random.Random(6)
+
+
+def prompt_of(tokens):
+    """A new one each time, so that no prefix cache has it."""
+    return [_numbers.randrange(100, 40000) for _ in range(tokens)]
+
+
+def client_of(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+def complete(server, prompt, new=NEW, **options):
+    extra = {"return_token_ids": True, "ignore_eos": True, **options.pop("extra_body", {})}
+    with client_of(server) as client:
+        return client.completions.create(
+            model=MODEL, prompt=prompt, max_tokens=new, temperature=0, extra_body=extra, **options
+        )
+
+
+def tokens_of(server, prompt, new=NEW):
+    return complete(server, prompt, new).choices[0].token_ids
+
+
+class Stack:
+    def __init__(self, cluster, shared):
+        self.folder, self.bootstrap_port = cluster.folder, free_port()
+        self.near = cluster.daemon(transport="tcp", pool={"host_bytes": "128MiB"})
+        self.far = cluster.daemon(transport="tcp", allowed_sources=[self.near.address])
+        flags = "--max-model-len", 1024, "--max-num-batched-tokens", CHUNK
+        producer = connector("kv_producer", self.near, bootstrap=f"127.0.0.1:{self.bootstrap_port}")
+        self.plain = shared(Server(self.folder, None, *flags, "--no-enable-prefix-caching"))
+        self.prefill = shared(Server(self.folder, producer, *flags))
+        self.decode = shared(Server(self.folder, connector("kv_consumer", self.far), *flags))
+        for server in (self.plain, self.prefill, self.decode):
+            server.ready()
+        self.router = shared(Router(self.folder, [self.prefill], [self.decode])).ready()
+
+    def computed(self, server):
+        return server.metric("vllm:prompt_tokens_by_source_total", source="local_compute")
+
+    def check(self, prompt, through=None):
+        """The same tokens, and decode has computed only the prompt's last."""
+        before = self.computed(self.decode)
+        with ThreadPoolExecutor() as threads:
+            expected = threads.submit(tokens_of, self.plain, prompt)
+            reply = complete(through or self.router, prompt)
+        assert reply.choices[0].token_ids == expected.result()
+        assert reply.usage.prompt_tokens == len(prompt)
+        assert eventually(lambda: self.computed(self.decode) - before) == 1
+
+    @contextlib.contextmanager
+    def in_mid_transfer(self, prompt):
+        """Some of its KV has come, and prefill has chunks to go. Gives the request's future."""
+        received = self.far.growth("bytes_total", direction="receive")
+        with ThreadPoolExecutor() as threads:
+            answer = threads.submit(tokens_of, self.router, prompt)
+            eventually(received)
+            yield answer
+
+    def drained(self):
+        for server in (self.prefill, self.decode):
+            for name in ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"):
+                eventually(lambda: server.metric(f"vllm:{name}") == 0, f"no {name}")  # noqa: B023
+        for daemon in (self.near, self.far):
+            daemon.await_metric("held_blocks", 0)
+
+
+@pytest.fixture(scope="module")
+def servers(shared_cluster, shared):
+    stack = Stack(shared_cluster, shared)
+    stack.check(prompt_of(5))  # the router's first request, which it sends to each in turn
+    return stack
+
+
+@pytest.fixture
+def stack(servers):
+    yield servers
+    servers.drained()
+
+
+@pytest.mark.parametrize("tokens", [1, 2, BLOCK, BLOCK + 1, BLOCK + 2, CHUNK + 1, 2 * CHUNK + 30])
+def test_the_tokens_are_those_of_one_plain_server(stack, tokens):
+    stack.check(prompt_of(tokens))
+
+
+def test_eight_at_once(stack):
+    prompts = [prompt_of(tokens) for tokens in (1, 7, 31, 32, 33, 64, 65, 130)]
+    before = stack.computed(stack.decode)
+    with ThreadPoolExecutor(16) as threads:
+        expected = threads.map(lambda prompt: tokens_of(stack.plain, prompt), prompts)
+        found = threads.map(lambda prompt: tokens_of(stack.router, prompt), prompts)
+        assert list(found) == list(expected)
+    eventually(lambda: stack.computed(stack.decode) - before == len(prompts))
+
+
+def test_a_chat_streams(stack):
+    def stream(server):
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        with client_of(server) as client:
+            assert [model.id for model in client.models.list()] == [MODEL]
+            events = client.chat.completions.create(
+                model=MODEL, messages=messages, temperature=0, max_completion_tokens=9, stream=True
+            )
+            return [event.choices[0].delta.content for event in events]
+
+    pieces = stream(stack.router)
+    assert len(pieces) > 3
+    assert "".join(pieces) == "".join(stream(stack.plain))
+    assert "Paris" in "".join(pieces)
+
+
+def test_a_shared_prefix_is_neither_computed_nor_moved_again(stack):
+    prefix = prompt_of(2 * BLOCK)
+    stack.check(prefix + prompt_of(5))
+    moved, computed = (
+        stack.far.growth("bytes_total", direction="receive"),
+        stack.computed(stack.prefill),
+    )
+    stack.check(prefix + prompt_of(9))
+    assert moved() == BLOCK * 46080
+    eventually(lambda: stack.computed(stack.prefill) - computed == 9)
+
+
+def test_the_pool_has_what_prefill_has_dropped(stack):
+    prefix = prompt_of(3 * BLOCK)
+    stack.check(prefix + prompt_of(5))
+    stack.drained()
+    for server in (stack.prefill, stack.decode):
+        assert json.loads(server.call("POST", "/reset_prefix_cache")[1])["success"]
+    computed = stack.computed(stack.prefill)
+    stack.check(prefix + prompt_of(9))
+    eventually(lambda: stack.computed(stack.prefill) - computed == 9)
+
+
+def test_several_prompts_in_one_request(stack):
+    prompts = [prompt_of(40), prompt_of(10), prompt_of(3)]
+    found, expected = (complete(s, prompts).choices for s in (stack.router, stack.plain))
+    assert [choice.token_ids for choice in found] == [choice.token_ids for choice in expected]
+
+
+@pytest.mark.parametrize("kind", ["together", "in turn"])
+def test_vllms_own_proxy_works_unchanged(stack, started, kind):
+    proxy = ExampleProxy(stack.folder, kind, stack.prefill, stack.decode, stack.bootstrap_port)
+    stack.check(prompt_of(BLOCK + 9), through=started(proxy).ready())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_frees_both_engines(stack, stream):
+    received = stack.far.growth("bytes_total", direction="receive")
+    body = {"prompt": prompt_of(900), "max_tokens": 100, "ignore_eos": True, "stream": stream}
+    connection = stack.router.open("POST", "/v1/completions", body)
+    eventually(received)
+    connection.close()
+    stack.drained()
+    assert received() < 800 * 46080
+    stack.check(prompt_of(9))
+
+
+def test_prefill_is_preempted_in_mid_transfer(stack):
+    prompt, before = prompt_of(4 * CHUNK), stack.prefill.metric("vllm:num_preemptions_total")
+    with stack.in_mid_transfer(prompt) as answer:
+        stack.prefill.call("POST", "/reset_prefix_cache?reset_running_requests=true")
+        assert tokens_of(stack.plain, prompt) == answer.result()
+    eventually(lambda: stack.prefill.metric("vllm:num_preemptions_total") > before)
+
+
+def test_decode_is_preempted(stack):
+    prompt, before = prompt_of(50), stack.decode.metric("vllm:num_preemptions_total")
+    generated = stack.decode.metric("vllm:generation_tokens_total")
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(tokens_of, stack.router, prompt, 24)
+        eventually(lambda: stack.decode.metric("vllm:generation_tokens_total") > generated)
+        stack.decode.call("POST", "/reset_prefix_cache?reset_running_requests=true")
+        assert tokens_of(stack.plain, prompt, 24) == answer.result()
+    eventually(lambda: stack.decode.metric("vllm:num_preemptions_total") > before)
+
+
+@pytest.mark.parametrize("side", ["near", "far"])
+def test_a_killed_daemon_gives_a_clean_error_and_serves_again(stack, side):
+    daemon = getattr(stack, side)
+    with stack.in_mid_transfer(prompt_of(900)) as answer:
+        daemon.kill()
+        with pytest.raises(openai.InternalServerError):
+            answer.result()
+    daemon.start()
+    daemon.await_metric("ranks", 1)
+    stack.drained()
+    stack.check(prompt_of(BLOCK + 9))
+
+
+@pytest.mark.parametrize(
+    ("params", "cause"),
+    [
+        ({"do_remote_prefill": "yes"}, "do_remote_prefill must be true or false"),
+        ({"do_remote_prefill": True, "transfer_id": "a"}, "remote_engine_id must be"),
+        ({"do_remote_decode": True}, "kv_role is kv_producer"),
+    ],
+)
+def test_malformed_params_fail_their_request_alone(stack, params, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        complete(stack.decode, prompt_of(9), extra_body={"kv_transfer_params": params})
+    stack.check(prompt_of(3))
+
+
+def test_an_engines_error_reaches_the_client(stack):
+    with pytest.raises(openai.BadRequestError, match="1024"):
+        complete(stack.router, prompt_of(1030))
+    with pytest.raises(openai.BadRequestError, match="1024"):  # only decode refuses this one
+        complete(stack.router, prompt_of(40), new=1020)
+
+
+def test_vllms_metrics_count_the_transfers(stack):
+    def count(server, kind):
+        return server.metric("kvxferd_vllm_transfer_seconds_count", kind=kind, outcome="ok")
+
+    sends, receives = count(stack.prefill, "send"), count(stack.decode, "receive")
+    stack.check(prompt_of(9))
+    eventually(lambda: count(stack.prefill, "send") == sends + 1)
+    eventually(lambda: count(stack.decode, "receive") == receives + 1)
