@@ -83,16 +83,16 @@ class Process:
     def log(self):
         return self.log_path.read_text()
 
-    def open(self, method, path, body=None, headers=()):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+    def open(self, method, path, body=None, headers=(), port=None):
+        connection = http.client.HTTPConnection("127.0.0.1", port or self.port, timeout=120)
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request(
             method, path, data, {"Content-Type": "application/json", **dict(headers)}
         )
         return connection
 
-    def call(self, method, path, body=None, headers=()):
-        connection = self.open(method, path, body, headers)
+    def call(self, method, path, body=None, headers=(), port=None):
+        connection = self.open(method, path, body, headers, port)
         try:
             response = connection.getresponse()
             return response.status, response.read().decode()

@@ -5,6 +5,7 @@ vLLM keeps its connector in a global, so each has a process. A fork server impor
 
 import multiprocessing
 import os
+import random
 import time
 import traceback
 
@@ -47,6 +48,13 @@ MODELS = {
     ),
     "experts": ("mixtral", {"num_local_experts": 2, "num_experts_per_tok": 1}),
 }
+
+
+_numbers = random.Random(6)
+
+
+def prompt_of(tokens):
+    return [_numbers.randrange(3, 256) for _ in range(tokens)]
 
 
 def save_model(folder, kind):

@@ -223,8 +223,8 @@ def test_malformed_params_fail_their_request_alone(stack, params, cause):
 def test_an_engines_error_reaches_the_client(stack):
     with pytest.raises(openai.BadRequestError, match="1024"):
         complete(stack.router, prompt_of(1030))
-    with pytest.raises(openai.BadRequestError, match="1024"):  # only decode refuses this one
-        complete(stack.router, prompt_of(40), new=1020)
+    with pytest.raises(openai.BadRequestError, match="min_tokens"):  # only decode is given that
+        complete(stack.router, prompt_of(40), extra_body={"min_tokens": NEW + 1})
 
 
 def test_vllms_metrics_count_the_transfers(stack):

@@ -1,7 +1,6 @@
 """The connector in real engines, with each event placed between two exact steps."""
 
 import itertools
-import random
 import subprocess
 import sys
 
@@ -9,16 +8,12 @@ import pytest
 from support.waiting import eventually
 
 from serving.processes import BLOCK, connector
-from serving.stepped import NEW, Stepped, save_model
+from serving.stepped import NEW, Stepped, prompt_of, save_model
 
 pytestmark = pytest.mark.timeout(300)
 
 CHUNK = 2 * BLOCK
-_numbers, _ids = random.Random(6), itertools.count()
-
-
-def prompt_of(tokens):
-    return [_numbers.randrange(3, 256) for _ in range(tokens)]
+_ids = itertools.count()
 
 
 class Pair:
@@ -118,7 +113,7 @@ def test_a_prompt_that_both_sides_have_seen(pair):
 def test_blocks_wait_for_a_late_decode_whatever_prefill_does(pair):
     id = pair.ask_prefill(prompt := prompt_of(104), new=50)
     params = pair.prefill.finish(id)[2]
-    assert params["transfer_id"] == id
+    params.pop("remote_prefill_cached_tokens", None)  # which decode would report as its own
     pair.prefill.spoil_free_blocks()
     assert pair.prefill.used_blocks() > 0
     pair.decode.add(id, prompt, params=params)

@@ -1,0 +1,35 @@
+"""A prefill server with two DP ranks of a model with experts, which step together."""
+
+import json
+
+import pytest
+
+from serving.processes import Server, connector, free_port
+from serving.stepped import NEW, Stepped, prompt_of, save_model
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def test_each_rank_sends_while_the_other_makes_dummy_runs(cluster, started):
+    model, port = save_model(cluster.folder, "experts"), free_port()
+    near, far = cluster.daemon(transport="tcp"), cluster.daemon(transport="tcp")
+    producer = connector("kv_producer", near, bootstrap=f"127.0.0.1:{port}")
+    flags = "--skip-tokenizer-init", "--data-parallel-size", 2, "--max-num-batched-tokens", 64
+    prefill = started(Server(cluster.folder, producer, *flags, model=model, cache_mib=8))
+    decode = started(Stepped(model, connector("kv_consumer", far)))
+    plain = started(Stepped(model, None))
+    engines = json.loads(prefill.ready().call("GET", "/query", port=port)[1])
+    assert list(engines) == ["0", "1"]
+    for rank, engine in engines.items():
+        id, prompt = f"rank {rank}", prompt_of(100)
+        params = {"transfer_id": id, "remote_engine_id": engine["engine_id"]}
+        decode.add(id, prompt, params=params | {"do_remote_prefill": True})
+        decode.step()
+        params = {"transfer_id": id, "do_remote_decode": True}
+        body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "kv_transfer_params": params}
+        status, text = prefill.call("POST", "/v1/completions", body, {"X-data-parallel-rank": rank})
+        assert status == 200, text
+        plain.add(id, prompt, NEW)
+        assert decode.finish(id)[:2] == (plain.finish(id)[0], len(prompt) - 1)
+        assert near.metric("dp_bytes_total", dp=rank) > 0
+    near.await_metric("held_blocks", 0)
