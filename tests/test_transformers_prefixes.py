@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 from support.models import GREEDY, LONG, PROMPT, alone, tiny
+from support.stores import Memcache
 from support.waiting import PATIENCE, SETTLE
 
 import kvxferd
@@ -71,17 +72,43 @@ def test_a_prefix_that_vanishes_after_the_lookup_is_computed(daemon, attach, mon
     model = tiny("llama")
     prefill, decode = attach(model), attach(model, "decode")
     generated(prefill, PROMPT)
-    lookup, hits = kvxferd.Engine.lookup, []
+    lookup, hits = kvxferd.Engine._lookup, []
 
     def lookup_then_flush(engine, keys):
         hits.append(lookup(engine, keys))
         run_flush(daemon.socket, "m")
         return hits[-1]
 
-    monkeypatch.setattr(kvxferd.Engine, "lookup", lookup_then_flush)
+    monkeypatch.setattr(kvxferd.Engine, "_lookup", lookup_then_flush)
     assert disaggregated(daemon, prefill, decode, PROMPT) == (alone(model, PROMPT), 0)
     assert generated(prefill, PROMPT) == (alone(model, PROMPT), 0)
-    assert hits == [3, 3]
+    assert hits == [(3, 3), (3, 3)]
+
+
+@pytest.mark.parametrize("sent", [False, True])
+def test_a_prefix_whose_last_layer_is_damaged_in_the_store_is_computed(
+    cluster, attach, cleanup, tmp_path, monkeypatch, sent
+):
+    monkeypatch.setenv("PYTHONPATH", str(Memcache.PATH))
+    model, store = tiny("llama"), Memcache(tmp_path)
+    patient = {"staging_bytes": "1MiB", "lookup_timeout_seconds": 0.2, "timeout_seconds": PATIENCE}
+    settings = {"pool": {"host_bytes": "8MiB"}, "store": store.settings["store"] | patient}
+    first, second = nodes = [cluster.daemon(**settings) for _ in range(2)]
+    saver, prefill = (
+        PagedModel(model, cleanup.enter_context(kvxferd.connect(node.socket, model="m")), 16)
+        for node in nodes
+    )
+    generated(saver, PROMPT)
+    first.await_metric("store_blocks_total", 3, outcome="stored")
+    for name in store.names():
+        data = store.get(name)
+        store.put(name, data[:-1] + bytes([data[-1] ^ 1]))
+    if sent:
+        outcome = disaggregated(second, prefill, attach(model, "decode"), PROMPT)
+    else:
+        outcome = generated(prefill, PROMPT)
+    assert outcome == (alone(model, PROMPT), 0)
+    assert second.metric("store_blocks_total", outcome="damaged") > 0
 
 
 def test_decode_fetches_only_what_it_did_not_load(daemon, attach):

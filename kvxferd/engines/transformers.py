@@ -104,6 +104,7 @@ class Request:
         self._save: kvxferd.Transfer | None = None
         self._keys: list[bytes] | None = None  # None until the prefix pool has been asked
         self._reused_blocks = 0
+        self._from_store = False  # whether the load needs the cluster store
         self._closed = False
 
     @property
@@ -124,9 +125,10 @@ class Request:
         if self._keys is None:
             self._reserve()
             engine, self._keys = self._owner._engine, self._block_keys()
-            if hits := engine.lookup(self._keys):
+            hits, local = engine._lookup(self._keys)
+            if hits:
                 self._load = engine.load(self._keys[:hits], blocks=self.blocks[:hits])
-                self._reused_blocks = hits
+                self._reused_blocks, self._from_store = hits, local < hits
         return self._load
 
     def prefill(
@@ -230,11 +232,14 @@ class Request:
             keys.append(key)
         return keys
 
-    def _secure_prefix(self) -> None:
-        """Once its first layer is there, a load can no longer lose its blocks to eviction."""
+    def _secure_prefix(self, can_start_over: bool = False) -> None:
+        """Once its first layer is there, a load can no longer lose its blocks to eviction. But the
+        cluster store may fail it in any layer, and a send or receive cannot start over."""
         if (load := self.load_prefix()) is not None:
             try:
                 load.wait_layer(0)
+                if self._from_store and not can_start_over:
+                    load.result()
             except kvxferd.TransferError:
                 self._load, self._reused_blocks = None, 0
 
@@ -272,7 +277,7 @@ class Request:
 
     def _compute_alone(self) -> int:
         """For a request that is neither sent nor received. Returns the tokens that have KV."""
-        self._secure_prefix()
+        self._secure_prefix(can_start_over=True)
         if not self._keys:
             return 0
         _end(self._save)  # of an earlier call: its blocks are about to be written again

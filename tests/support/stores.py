@@ -84,6 +84,9 @@ class Memcache:
         (config := folder / "mmc-local.conf").write_text(str(self._objects))
         self.settings = {"store": {"kind": "memcache", "config_file": str(config)}}
 
+    def names(self):
+        return [path.name for path in self._objects.iterdir()]
+
     def get(self, name):
         return (self._objects / name).read_bytes()
 
