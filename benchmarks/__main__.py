@@ -9,6 +9,16 @@ from pathlib import Path
 
 from benchmarks import contenders, report
 
+# Tables that can be run alone, and how the names of their launches start.
+_ALONE = {
+    "cluster": (report.cluster_table, "cluster"),
+    "stretch": (
+        report.stretch_table,
+        "tcp_32k/kvxferd,tcp_32k/NIXL,tcp_4k/kvxferd,tcp_4k/NIXL,shm_32k/kvxferd,shm_32k/C,"
+        "layer/scraped,layer/NIXL",
+    ),
+}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -18,7 +28,7 @@ def main() -> None:
         "--only",
         default="",
         metavar="A,B",
-        help="run the launches that start with one of these; no table, except for `cluster`",
+        help=f"a table ({', '.join(_ALONE)}), or how launches' names start, which gives no table",
     )
     options = parser.parse_args()
     if any(map(_is_up, {name for _, name in socket.if_nameindex()} - {"lo"})):
@@ -30,8 +40,11 @@ def main() -> None:
     if subprocess.call(["cc", "-O3", "-march=native", "-o", limits, source, "-lisal"]):
         sys.exit("the C program needs ISA-L; on Debian: apt-get install libisal-dev libibverbs1")
 
-    only = tuple(options.only.split(","))
+    table, starts = _ALONE.get(options.only, (None, options.only))
+    only = tuple(starts.split(","))
     launches = {k: v for k, v in contenders.launches(limits).items() if k.startswith(only)}
+    if not launches:
+        parser.error(f"no launch starts with {options.only}; see benchmarks/contenders.py")
     results: report.Results = {name: [] for name in launches}
     for round in range(options.rounds):
         for name in launches if round % 2 == 0 else reversed(launches):
@@ -39,10 +52,11 @@ def main() -> None:
             shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
             print(f"round {round + 1}/{options.rounds}  {name}: {shown}", flush=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
-    if options.only == "cluster":
-        print(f"\n{report.cluster_table(results)}")
+    if table is not None:
+        print(f"\n{table(results)}")
     elif not options.only:
-        print(f"\n{report.table(results)}\n\n{report.staging_table(results)}")
+        print(f"\n{report.table(results)}\n\n{report.stretch_table(results)}")
+        print(f"\n{report.staging_table(results)}")
         print(f"\n{report.sizing_table(results)}")
         print(f"\n{report.recovery_table(results)}")
         print(f"\n{report.cluster_table(results)}")

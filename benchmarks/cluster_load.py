@@ -1,7 +1,6 @@
 """A load through the cluster tier, and Mooncake Store's own batched read of as many bytes."""
 
 import contextlib
-import http.client
 import statistics
 import tempfile
 import time
@@ -13,6 +12,7 @@ from benchmarks.contenders import MOONCAKE_OVER_TCP
 from benchmarks.local_rank import BLOCK_BYTES, LocalRank, local_rank
 from benchmarks.mooncake_servers import StoreServers
 from benchmarks.prefix_pool import seconds_for
+from benchmarks.scraped import metrics_page
 from kvxferd._cli.bench_rig import cpu_seconds
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import LocalDaemon
@@ -41,7 +41,7 @@ def running_store(size: int) -> Iterator[tuple[StoreServers, dict[str, Any]]]:
 
 def await_uploads(daemon: LocalDaemon) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while b"kvxferd_store_waiting_blocks 0" not in _metrics(daemon):
+    while b"kvxferd_store_waiting_blocks 0" not in metrics_page(daemon):
         if time.monotonic() > deadline:
             raise RuntimeError("the saved blocks never reached the store")
         time.sleep(0.05)
@@ -55,9 +55,12 @@ def measure(total_bytes: int, repeats: int) -> dict[str, float]:
         saver, loader = (stack.enter_context(local_rank(blocks, None, **settings)) for _ in "ab")
         # The loader's pool holds one of these, so each load finds none of its blocks there.
         prefixes = [_publish(saver)]
-        before = cpu_seconds(servers.master.pid)
+        pid = servers.master.pid
+        before, began = cpu_seconds(pid), time.monotonic()
         prefixes.append(_publish(saver))
-        master_us = (cpu_seconds(servers.master.pid) - before) / blocks * 1e6
+        after = cpu_seconds(pid)
+        time.sleep(time.monotonic() - began)  # what it uses at rest does not count
+        master_us = ((after - before) - (cpu_seconds(pid) - after)) / blocks * 1e6
         readers = {
             name: stack.enter_context(
                 Child(
@@ -89,9 +92,3 @@ def _publish(saver: LocalRank) -> list[bytes]:
     saver.save().result()
     await_uploads(saver.daemon)
     return saver.keys
-
-
-def _metrics(daemon: LocalDaemon) -> bytes:
-    with contextlib.closing(http.client.HTTPConnection(daemon.metrics_address)) as connection:
-        connection.request("GET", "/metrics")
-        return connection.getresponse().read()

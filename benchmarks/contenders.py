@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import dp_sizing, peers, planning, wire
+from benchmarks import dp_sizing, peers, planning, scraped, wire
 from benchmarks.peers import Setting
 from kvxferd._cli.bench_rig import rig
 from kvxferd._cli.child import Child
@@ -62,12 +62,14 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
     for name, function in (("kvxferd", "tls:ours"), ("ssl", "tls:pythons")):
         found[f"tls_32k/{name}/"] = partial(_apart, function, 32 * KIB, TOTAL, _REPEATS)
     found["shm_32k/kvxferd/"] = partial(_throughput, "shm", 32 * KIB)
+    found["shm_32k/C/non-temporal"] = partial(_c, limits, "stream", 32 * KIB, TOTAL, _REPEATS)
     for name, setting in _NIXL_CMA.items():
         found[f"shm_32k/NIXL/cma {name}"] = partial(
             peers.measure, setting, 32 * KIB, TOTAL, TOTAL, 5
         )
     found["layer/C/msgsnd"] = partial(_c, limits, "msgsnd", 20, 2000)
     found["layer/kvxferd/"] = _last_layer
+    found["layer/scraped/"] = partial(scraped.last_layer, 32 * KIB, TOTAL, 300)
     for name, setting in _NIXL_TCP.items():
         found[f"layer/NIXL/{name}"] = partial(peers.measure, setting, 32 * KIB, 8 * MIB, TOTAL, 30)
     found["paced/kvxferd/"] = _paced_then_idle

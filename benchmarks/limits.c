@@ -8,8 +8,9 @@
 //       The sender's cost of a message that wakes a sleeping reader, one every millisecond.
 //   limits futex REPEATS
 //       From just before a futex wake, one every millisecond, until the sleeping process runs.
-//   limits memcpy BLOCK_BYTES TOTAL_BYTES REPEATS
-//       One thread copies every block from one shuffled table to another.
+//   limits memcpy|stream BLOCK_BYTES TOTAL_BYTES REPEATS
+//       One thread copies every block from one shuffled table to another. `stream` does it with
+//       non-temporal stores: AVX2's, or Arm's pairs.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <isa-l/crc.h>
@@ -28,6 +29,9 @@
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #define REQUIRE(condition) \
   do {                     \
@@ -225,7 +229,24 @@ static int measure_futex(int repeats) {
   return 0;
 }
 
-static int measure_memcpy(size_t block_bytes, size_t bytes, int repeats) {
+// Takes whole, aligned cache lines.
+static void* stream(void* to, const void* from, size_t bytes) {
+#if defined(__AVX2__)
+  for (size_t i = 0; i < bytes / 32; i++)
+    _mm256_stream_si256((__m256i*)to + i, _mm256_load_si256((const __m256i*)from + i));
+#elif defined(__aarch64__)
+  for (size_t at = 0; at < bytes; at += 32)
+    asm volatile("ldp q0, q1, [%1]\n\tstnp q0, q1, [%0]" ::"r"(to + at), "r"(from + at)
+                 : "v0", "v1", "memory");
+#else
+  fputs("`stream` needs AVX2 or Arm\n", stderr);
+  exit(2);
+#endif
+  return to;
+}
+
+static int measure_copy(void* copy(void*, const void*, size_t), size_t block_bytes, size_t bytes,
+                        int repeats) {
   const struct workload work = {.block_bytes = block_bytes, .blocks = bytes / block_bytes};
   const size_t *sources = shuffled_offsets(&work, 1), *targets = shuffled_offsets(&work, 2);
   char *from = new_pool(bytes), *to = new_pool(bytes);
@@ -233,8 +254,7 @@ static int measure_memcpy(size_t block_bytes, size_t bytes, int repeats) {
   double seconds[repeats];
   for (int run = -1; run < repeats; run++) {
     const double began = now();
-    for (size_t i = 0; i < work.blocks; i++)
-      memcpy(to + targets[i], from + sources[i], block_bytes);
+    for (size_t i = 0; i < work.blocks; i++) copy(to + targets[i], from + sources[i], block_bytes);
     if (run >= 0) seconds[run] = now() - began;
   }
   REQUIRE(holds_the_pattern(&work, to, sources, targets));
@@ -245,8 +265,9 @@ static int measure_memcpy(size_t block_bytes, size_t bytes, int repeats) {
 int main(int argc, char** argv) {
   if (argc == 4 && !strcmp(argv[1], "msgsnd")) return measure_msgsnd(atol(argv[2]), atoi(argv[3]));
   if (argc == 3 && !strcmp(argv[1], "futex")) return measure_futex(atoi(argv[2]));
-  if (argc == 5 && !strcmp(argv[1], "memcpy")) {
-    return measure_memcpy(atol(argv[2]), atol(argv[3]), atoi(argv[4]));
+  if (argc == 5 && (!strcmp(argv[1], "memcpy") || !strcmp(argv[1], "stream"))) {
+    return measure_copy(strcmp(argv[1], "memcpy") ? stream : memcpy, atol(argv[2]), atol(argv[3]),
+                        atoi(argv[4]));
   }
   if (argc != 6) {
     fputs("usage: see the top of limits.c\n", stderr);

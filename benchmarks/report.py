@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.contenders import Figures
 
 Results = dict[str, list[Figures]]  # by launch, one entry per round
-_RATE, _TIME = "gb_per_second", "median_us"
+_RATE, _TIME, _CPU = "gb_per_second", "median_us", "cpu_seconds_per_gb"
 _HEAD = ("| | kvxferd | Against | Ratio (range) | Target | |", "|---|---|---|---|---|---|")
 _CASES = {
     "tcp_32k": "TCP, 32 KiB blocks",
@@ -36,7 +36,7 @@ def _series(results: Results, launch: str, key: str, unit: str, label: str = "")
 
 def _best(results: Results, case: str, contender: str, key: str) -> Series:
     """A contender at the setting whose median over the rounds is best."""
-    unit, pick = ("GB/s", max) if key == _RATE else ("µs", min)
+    unit, pick = {_RATE: ("GB/s", max), _TIME: ("µs", min), _CPU: ("s/GB", min)}[key]
     found = [
         _series(
             results, launch, key, unit, f"{contender} ({launch.split('/')[2]})".replace(" ()", "")
@@ -101,16 +101,25 @@ def table(results: Results) -> str:
         idle = ours("paced", key, unit)
         verdict = "met" if max(idle.values) < limit else "**missed**"
         rows.append(f"| Idle daemon | {idle} | | | under {limit} | {verdict} |")
-    cpu = ours("tcp_32k", "cpu_seconds_per_gb", "s/GB")
-    frugal = min(
-        (
-            _series(results, k, "cpu_seconds_per_gb", "s/GB", "NIXL")
-            for k in results
-            if k.startswith("tcp_32k/NIXL/")
-        ),
-        key=lambda series: statistics.median(series.values),
-    )
-    rows.append(_row("CPU time, TCP, 32 KiB blocks", cpu, frugal))
+    return "\n".join(rows)
+
+
+def stretch_table(results: Results) -> str:
+    """The tighter targets for the same work."""
+    series, rows = partial(_series, results), list(_HEAD)
+    for case, contender, low in (
+        ("tcp_32k", "NIXL", 2),
+        ("tcp_4k", "NIXL", 8),
+        ("shm_32k", "C", 0.85),
+    ):
+        rate = series(f"{case}/kvxferd/", _RATE, "GB/s")
+        rows.append(_row(_CASES[case], rate, _best(results, case, contender, _RATE), low=low))
+    median, p99 = (series("layer/scraped/", key, "µs") for key in (_TIME, "p99_us"))
+    nixl = _best(results, "layer", "NIXL", _TIME)
+    rows.append(_row("Last layer, with `/metrics` being scraped", median, nixl, high=1.5))
+    rows.append(_row("The same, 99th percentile", p99, replace(median, label="its median"), high=3))
+    times = series("tcp_32k/kvxferd/", _CPU, "s/GB"), _best(results, "tcp_32k", "NIXL", _CPU)
+    rows.append(_row("CPU time, TCP, 32 KiB blocks", *times, high=0.5))
     return "\n".join(rows)
 
 
