@@ -1,20 +1,29 @@
 """One daemon holds 256 links."""
 
-from support.private_network import private_network
+import pytest
+from support.private_network import OVER_TCP, private_network, require
 from support.waiting import succeed
 
 PEERS = 256
 
 
-def test_each_of_256_links_carries_its_request_without_a_thread_of_its_own(cluster):
+def threads(*daemons):
+    return [len(list(daemon.proc("task").iterdir())) for daemon in daemons]
+
+
+@pytest.mark.parametrize("kind", ["tcp", "mooncake"])
+def test_each_of_256_links_carries_its_request_without_a_thread_of_its_own(cluster, kind):
+    anywhere = {"listen": "0.0.0.0:0", "allow_unauthenticated_peers": True}
+    if kind == "mooncake":
+        require("mooncake", "kvxferd[mooncake]")
+        anywhere["mooncake"] = {**OVER_TCP, "host": "127.0.0.1"}
     with private_network():
-        near = cluster.daemon(transport="tcp", listen="0.0.0.0:0", allow_unauthenticated_peers=True)
-        far = cluster.daemon(transport="tcp")
+        near = cluster.daemon(transport=kind, **anywhere)
+        far = cluster.daemon(transport=kind)
         prefill, decode = (cluster.worker(daemon, blocks=PEERS) for daemon in (near, far))
         port = near.address.rpartition(":")[2]
         succeed(prefill.offer("warm", [0], 16), decode.fetch("warm", f"127.0.0.1:{port}", [0], 16))
-        threads = lambda: [len(list(d.proc("task").iterdir())) for d in (near, far)]  # noqa: E731
-        before = threads()
+        before = threads(near, far)
         transfers = []
         for peer in range(PEERS):
             source = f"127.0.{peer // 128}.{1 + peer % 128}:{port}"
@@ -24,5 +33,5 @@ def test_each_of_256_links_carries_its_request_without_a_thread_of_its_own(clust
             )
         succeed(*transfers)
         decode.assert_holds(*((f"r{peer}", [peer], 0, 16) for peer in range(PEERS)))
-        assert near.metric("peers") == far.metric("peers") == PEERS
-        assert threads() == before
+        assert [d.metric("peers", transport=kind) for d in (near, far)] == [PEERS, PEERS]
+        assert threads(near, far) == before
