@@ -11,9 +11,8 @@ import transformers
 
 import kvxferd
 from benchmarks.cluster_load import await_uploads, running_store
-from benchmarks.local_rank import local_daemon
 from kvxferd._cli.bench_rig import WrongBytesError
-from kvxferd._cli.launch import LocalDaemon
+from kvxferd._cli.launch import LocalDaemon, private_daemon
 from kvxferd._cli.main import DEMO_MODEL
 from kvxferd.engines.transformers import PagedModel
 
@@ -51,7 +50,7 @@ class _Bench:
         pooled_bytes = self._pooled_bytes
         # The pool has room for the prefix alone, so every run finds the same share in it.
         with (
-            local_daemon(pool={"host_bytes": pooled_bytes}) as daemon,
+            private_daemon(pool={"host_bytes": pooled_bytes}) as daemon,
             kvxferd.connect(daemon.socket, model="bench") as engine,
         ):
             self._fill_pool(paged := self._paged(engine))
@@ -59,7 +58,7 @@ class _Bench:
         rate = int(pooled_bytes / (_LOAD_SHARE * compute))
         pool = {"host_bytes": pooled_bytes, "load_rate_bytes_per_second": rate}
         with (
-            local_daemon(pool=pool) as daemon,
+            private_daemon(pool=pool) as daemon,
             kvxferd.connect(daemon.socket, model="bench") as engine,
         ):
             self._fill_pool(paged := self._paged(engine))
@@ -79,7 +78,7 @@ class _Bench:
             @contextlib.contextmanager
             def new_node() -> Iterator[tuple[LocalDaemon, kvxferd.Engine]]:
                 with (
-                    local_daemon(**settings) as daemon,
+                    private_daemon(**settings) as daemon,
                     kvxferd.connect(daemon.socket, model="bench") as engine,
                 ):
                     yield daemon, engine

@@ -2,10 +2,8 @@
 
 import contextlib
 import random
-import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from threading import Event
 from typing import Any
 
@@ -14,7 +12,7 @@ import torch
 import kvxferd
 from benchmarks.staged_ranks import register
 from kvxferd._cli.bench_rig import WrongBytesError
-from kvxferd._cli.launch import LocalDaemon
+from kvxferd._cli.launch import LocalDaemon, private_daemon
 from kvxferd._cli.recording import Recording, Span
 
 LAYERS = 32
@@ -23,19 +21,10 @@ _LAYOUT = kvxferd.Layout.attention(layers=LAYERS, kv_heads=8, head_dim=128)
 
 
 @contextlib.contextmanager
-def local_daemon(**settings: Any) -> Iterator[LocalDaemon]:
-    with (
-        tempfile.TemporaryDirectory(prefix="kvxferd-") as folder,
-        LocalDaemon(Path(folder), "node", **settings) as daemon,
-    ):
-        yield daemon
-
-
-@contextlib.contextmanager
 def local_rank(blocks: int, device: str | None, **settings: Any) -> Iterator["LocalRank"]:
     """Mapped, or staged on `device`."""
     with (
-        local_daemon(pool={"host_bytes": blocks * BLOCK_BYTES}, **settings) as daemon,
+        private_daemon(pool={"host_bytes": blocks * BLOCK_BYTES}, **settings) as daemon,
         kvxferd.connect(daemon.socket, model="bench") as engine,
     ):
         yield LocalRank(daemon, engine, blocks, device)
