@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,6 +41,8 @@ def last_layer(block_bytes: int, pool_bytes: int, samples: int) -> dict[str, flo
 
 
 def _scrape(daemons: list[LocalDaemon], enough: threading.Event) -> int:
+    """Prometheus is on another host, so this thread takes only idle time."""
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     count = 0
     while not enough.wait(_PAUSE_SECONDS / len(daemons)):
         if b"kvxferd_bytes_total" not in metrics_page(daemons[count % len(daemons)]):

@@ -2,21 +2,41 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import os
+import time
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
 REQUEST_BYTES_MAX = 16 << 10
 _CONNECTIONS_MAX = 64
 _REQUEST_SECONDS = 10.0
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_GIVING_WAY_SECONDS = 0.01
+
+
+class _GivingWay(Collector):
+    """A page takes milliseconds of a core, and an engine that wakes on that core would wait for
+    all of them. So it gives way after each family, until the event loop has waited too long."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Metric]:
+        until = time.monotonic() + _GIVING_WAY_SECONDS
+        for family in self._registry.collect():
+            yield family
+            if time.monotonic() < until:
+                os.sched_yield()
 
 
 class Probes:
     def __init__(self, registry: CollectorRegistry, state: Callable[[], str]) -> None:
         """`state` is ready, draining or wedged."""
-        self._registry = registry
+        self._metrics = _GivingWay(registry)
         self._state = state
         self._open: dict[asyncio.StreamWriter, None] = {}
 
@@ -54,7 +74,7 @@ class Probes:
         if method not in (b"GET", b"HEAD"):
             return HTTPStatus.METHOD_NOT_ALLOWED, b"use GET\n"
         if path == b"/metrics":
-            return HTTPStatus.OK, generate_latest(self._registry)
+            return HTTPStatus.OK, generate_latest(self._metrics)
         if path in (b"/healthz", b"/readyz"):
             state = self._state()
             if state == "wedged" or (state, path) == ("draining", b"/readyz"):
