@@ -124,7 +124,7 @@ def _cluster_launches() -> dict[str, Callable[[], Figures]]:
             launch = partial(peers.measure, setting, block, total, total, 1)
             found[f"{case}/Mooncake/{operation}, {lanes} lanes"] = launch
     found["cluster_load/kvxferd/"] = partial(_apart, "cluster_load:measure", 256 * MIB, _REPEATS)
-    found["cluster_token/kvxferd/"] = partial(_apart, "first_token:from_another_node", 2)
+    found["cluster_token/kvxferd/"] = partial(_apart, "first_token:from_another_node", 3)
     found["cluster_peers/kvxferd/"] = partial(_apart, "many_peers:measure", 3)
     return found
 

@@ -86,10 +86,12 @@ class _Bench:
             with new_node() as (daemon, engine):
                 self._fill_pool(self._paged(engine))
                 await_uploads(daemon)
-            shared, full = [], []
+            shared, resident, full = [], [], []
             for _ in range(repeats):
                 with new_node() as (_, engine):
-                    shared.append(self._run(self._paged(engine), "overlapped", 1)[0])
+                    paged = self._paged(engine)
+                    shared.append(self._run(paged, "overlapped", 1)[0])
+                    resident.append(self._run(paged, "resident", 1)[0])
                 began = time.monotonic()
                 self._plain_tokens(1)
                 full.append(time.monotonic() - began)
@@ -97,6 +99,7 @@ class _Bench:
                 self._check_tokens(self._paged(engine))
         return {
             "shared_ms": statistics.median(shared) * 1e3,
+            "resident_ms": statistics.median(resident) * 1e3,
             "full_ms": statistics.median(full) * 1e3,
         }
 

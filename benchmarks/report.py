@@ -233,8 +233,12 @@ def cluster_table(results: Results) -> str:
         f"| Its master's CPU time, a saved block | {series(load, 'master_us', 'µs')} | | | | |"
     )
     token = partial(series, "cluster_token/kvxferd/")
-    times = token("shared_ms", "ms"), token("full_ms", "ms", "full prefill")
-    rows.append(_row("First token, 90% of 2,048 tokens from another node", *times, high=0.25))
+    full = token("full_ms", "ms", "full prefill")
+    for key, what, high in (
+        ("shared_ms", "First token, 90% of 2,048 tokens from another node", 0.25),
+        ("resident_ms", "The same, with those tokens in the engine", 0),
+    ):
+        rows.append(_row(what, token(key, "ms"), full, high=high))
     peers = partial(series, "cluster_peers/kvxferd/")
     rates = peers(f"many_{_RATE}", "GB/s"), peers(f"one_{_RATE}", "GB/s", "one peer")
     rows.append(_row("256 peers", *rates, low=0.8))
