@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from support.fixtures import fixed
 from support.kv import SHAPE, SOURCE, TARGET, TOKENS
 from support.waiting import PATIENCE, fail, succeed
 
@@ -13,10 +14,7 @@ import kvxferd
 from kvxferd import Layout, Rank
 from kvxferd._memory import available_bytes
 
-
-@pytest.fixture(scope="module")
-def transport():
-    return "shm"
+transport = fixed("shm")
 
 
 def test_a_daemon_that_is_not_running_gets_an_error_that_says_how_to_start_it(cluster):

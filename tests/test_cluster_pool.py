@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import pytest
 from support.devices import Cpu
+from support.fixtures import fixed
 from support.kv import BLOCK_BYTES, FULL, SOURCE, TARGET, keys
 from support.private_network import network_for
 from support.shapes import random_pair
@@ -46,9 +47,7 @@ def settings(store, blocks=256, **more):
     }
 
 
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
+transport = fixed("tcp")
 
 
 @pytest.fixture(scope="module")

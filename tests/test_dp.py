@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.devices import one_device
+from support.fixtures import fixed
 from support.kv import SOURCE, TARGET, TOKENS
 from support.staged import HALF, Numpy
 from support.waiting import eventually, fail, settles, succeed
@@ -25,17 +27,9 @@ STAGING = {"staging": {"ring_bytes": "64KiB", "shared_bytes": COMMONS}}
 GATE = {"gate": {"sends": True, "window_bytes": WINDOW, "deadline_seconds": 600}}
 EQUAL = {"dp": {"sizing": "equal"}}
 ELSEWHERE = list(range(40, 47))
-one_device = pytest.mark.parametrize("late_device", ["cuda"], indirect=True)
 
-
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
-
-
-@pytest.fixture(scope="module")
-def daemon_settings():
-    return {**GATE, **STAGING, "pool": {"host_bytes": "1MiB"}}
+transport = fixed("tcp")
+daemon_settings = fixed({**GATE, **STAGING, "pool": {"host_bytes": "1MiB"}})
 
 
 def by_dp(daemon, name, **labels):

@@ -4,6 +4,7 @@ import time
 
 import pytest
 from support.devices import Cpu
+from support.fixtures import fixed
 from support.kv import BLOCK_BYTES, FULL, SOURCE, TARGET, TOKENS, arrived, keys
 from support.waiting import PATIENCE, SETTLE, eventually, settles, succeed
 
@@ -23,14 +24,8 @@ def settings(**gate):
     }
 
 
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
-
-
-@pytest.fixture(scope="module")
-def daemon_settings():
-    return settings(prefetch_layers=1)
+transport = fixed("tcp")
+daemon_settings = fixed(settings(prefetch_layers=1))
 
 
 @pytest.fixture(autouse=True)

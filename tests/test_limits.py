@@ -8,6 +8,7 @@ import struct
 import sys
 
 import pytest
+from support.fixtures import fixed
 from support.mutations import Talk
 from support.waiting import fail, succeed
 from test_protocol import PARTY, PLANE, Source, frame
@@ -17,10 +18,7 @@ from kvxferd._core import limits, messages
 from kvxferd._core.address import Address
 from kvxferd._memory import sealed_memfd
 
-
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
+transport = fixed("tcp")
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import pytest
 from support.devices import Cpu
+from support.fixtures import fixed
 from support.kv import BLOCK_BYTES, FULL, SOURCE, TARGET, keys
 from support.waiting import eventually, fail, succeed
 
@@ -12,20 +13,14 @@ from kvxferd._cli.launch import ChildError, LocalDaemon
 WHOLE = ("r", TARGET, 0, FULL)
 IDLE = [(9, 0, 1)]  # a step whose shut gate keeps copies waiting
 ROOM = 10  # blocks
-
-
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
-
-
-@pytest.fixture(scope="module")
-def daemon_settings():
-    return {
+transport = fixed("tcp")
+daemon_settings = fixed(
+    {
         "pool": {"host_bytes": ROOM * BLOCK_BYTES},
         "gate": {"deadline_seconds": 600},
         "staging": {"ring_bytes": "1MiB"},
     }
+)
 
 
 def assert_recalls(worker, request, table=TARGET):

@@ -5,6 +5,7 @@ import time
 
 import pytest
 from support.devices import Cpu
+from support.fixtures import fixed
 from support.kv import BLOCK_BYTES, FULL, SOURCE, TARGET, arrived, keys
 from support.waiting import PATIENCE, SETTLE, eventually, fail, settles, succeed
 
@@ -13,19 +14,14 @@ WHOLE = ("r", TARGET, 0, FULL)
 PREFIX = SOURCE[:4]
 REST = (0, 64, FULL - 64)
 
-
-@pytest.fixture(scope="module")
-def transport():
-    return "shm"
-
-
-@pytest.fixture(scope="module")
-def daemon_settings():
-    return {
+transport = fixed("shm")
+daemon_settings = fixed(
+    {
         "pool": {"host_bytes": "32MiB"},
         "gate": {"deadline_seconds": 600, "prefetch_layers": 0, "saves": False},
         "staging": {"ring_bytes": "1MiB"},
     }
+)
 
 
 @pytest.fixture(params=["mapped", "staged"])

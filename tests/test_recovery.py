@@ -8,6 +8,7 @@ import pytest
 import sysv_ipc
 from support.credentials import guarded, new_files
 from support.devices import Cpu
+from support.fixtures import fixed
 from support.kv import SOURCE, TARGET, TOKENS
 from support.staged import HALF, TINY_RING
 from support.waiting import PATIENCE, SETTLE, eventually, fail, settles, succeed
@@ -19,16 +20,8 @@ from kvxferd._core.transcript import Transcript
 
 WHOLE = ("r", TARGET, 0, TOKENS)
 LAYER_BYTES = TOKENS * 512
-
-
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
-
-
-@pytest.fixture(scope="module")
-def daemon_settings():
-    return TINY_RING
+transport = fixed("tcp")
+daemon_settings = fixed(TINY_RING)
 
 
 @pytest.fixture

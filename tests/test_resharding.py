@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 from support.devices import Cpu
+from support.fixtures import fixed
 from support.kv import SOURCE, TARGET, TOKENS, Worker
 from support.staged import HALF, TINY_RING, StagedWorker
 from support.waiting import PATIENCE, SETTLE, fail, succeed
@@ -14,11 +15,7 @@ import kvxferd
 from kvxferd import Rank
 
 TOKEN_BYTES = 4 * 2 * 4 * 32 * 2  # in all layers and heads
-
-
-@pytest.fixture(scope="module")
-def daemon_settings():
-    return {**TINY_RING, "pool": {"host_bytes": "4MiB"}}
+daemon_settings = fixed({**TINY_RING, "pool": {"host_bytes": "4MiB"}})
 
 
 def engine(attach, tp_size=1, pp_size=1, **shape):

@@ -6,6 +6,7 @@ import socket
 import numpy as np
 import pytest
 from support.engines import ShapedEngine
+from support.fixtures import fixed
 from support.shapes import Shape, joined, kv, mla
 from support.waiting import PATIENCE, fail, succeed
 from test_protocol import PARTY, PLANE, hear, read, say
@@ -45,11 +46,7 @@ HOSTILE = [
         ]
     ),
 ]
-
-
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
+transport = fixed("tcp")
 
 
 @contextlib.contextmanager

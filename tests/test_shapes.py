@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.devices import Cpu
+from support.fixtures import fixed
 from support.kv import TOKENS, keys
 from support.shapes import Shape, Spec, joined, kv, mla, random_pair, recurrent, scale, token
 from support.staged import TINY_RING
@@ -21,11 +22,7 @@ INDEXED = [*mla(), token("indexer", 1, 16, dtype="int8"), token("scale", 1, 1, d
 DELTA_NET = recurrent(((2, 4), (2, 4), (4, 4)))
 INT8 = [*kv(dtype="int8"), token("k scale", 4, 1), token("v scale", 4, 1)]
 FP8 = [*kv(dtype="float8_e4m3fn"), scale("k scale"), scale("v scale")]
-
-
-@pytest.fixture(scope="module")
-def daemon_settings():
-    return {**TINY_RING, "pool": {"host_bytes": "8MiB"}}
+daemon_settings = fixed({**TINY_RING, "pool": {"host_bytes": "8MiB"}})
 
 
 def random_memory(rng):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import sysv_ipc
+from support.fixtures import fixed
 from support.kv import SOURCE, TARGET, TOKENS
 from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
 
@@ -17,10 +18,7 @@ from kvxferd._daemon.queue_keys import queue_key
 
 CHUNK = (0, 0, TOKENS)
 
-
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
+transport = fixed("tcp")
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.devices import Cpu
+from support.fixtures import fixed
 from support.kv import BLOCK_BYTES, FULL, SHAPE, SOURCE, TARGET, TOKENS, keys
 from support.staged import HALF, TINY_RING, Numpy, Placement
 from support.waiting import eventually, succeed
@@ -20,10 +21,7 @@ SMALL = {"blocks": 32, "shape": {"layers": 2, "kv_heads": 2, "head_dim": 8}}
 tcp_only = pytest.mark.parametrize("transport", ["tcp"], scope="module")
 _numbers = itertools.count()
 
-
-@pytest.fixture(scope="module")
-def daemon_settings():
-    return {**TINY_RING, "pool": {"host_bytes": "16MiB"}}
+daemon_settings = fixed({**TINY_RING, "pool": {"host_bytes": "16MiB"}})
 
 
 @pytest.mark.parametrize("staged", ["sender", "receiver", "both"])

@@ -3,24 +3,16 @@
 import time
 
 import pytest
-from support.devices import Cpu
+from support.devices import Cpu, one_device
+from support.fixtures import fixed
 from support.kv import FULL, SOURCE, TARGET, TOKENS, keys
 from support.staged import TINY_RING
 from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
 
 WHOLE = ("r", TARGET, 0, TOKENS)
 SETTINGS = {**TINY_RING, "pool": {"host_bytes": "16MiB"}}
-one_device = pytest.mark.parametrize("late_device", ["cuda"], indirect=True)
-
-
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
-
-
-@pytest.fixture(scope="module")
-def daemon_settings():
-    return SETTINGS
+transport = fixed("tcp")
+daemon_settings = fixed(SETTINGS)
 
 
 def await_write_in_flight(worker, transfer):

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from support.fixtures import fixed
 from support.kv import FULL, SOURCE, TARGET, TOKENS, arrived, keys
 from support.waiting import PATIENCE, SETTLE, fail, settles, succeed
 
@@ -11,10 +12,7 @@ from kvxferd.gate import record_attention_compute_start
 WHOLE = ("r", TARGET, 0, TOKENS)
 CHUNK = (0, 0, TOKENS)
 
-
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
+transport = fixed("tcp")
 
 
 @pytest.fixture(scope="module")

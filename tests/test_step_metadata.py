@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.fixtures import fixed
 from support.kv import SOURCE, TARGET, TOKENS, keys
 from support.shapes import Shape, kv, recurrent
 from support.waiting import PATIENCE, SETTLE, fail, succeed
@@ -22,16 +23,8 @@ from kvxferd._core import limits
 WHOLE = ("r", TARGET, 0, TOKENS)
 OTHER = [20, 21, 22, 23, 24, 25, 26]
 FORMS = ["block_table", "paged"]
-
-
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
-
-
-@pytest.fixture(scope="module")
-def daemon_settings():
-    return {"staging": {"ring_bytes": "1MiB"}, "pool": {"host_bytes": "4MiB"}}
+transport = fixed("tcp")
+daemon_settings = fixed({"staging": {"ring_bytes": "1MiB"}, "pool": {"host_bytes": "4MiB"}})
 
 
 @pytest.fixture

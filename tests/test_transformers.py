@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from support.fixtures import fixed
 from support.models import DYNAMIC, GREEDY, LONG, PROMPT, alone, tiny
 from support.waiting import PATIENCE, succeed
 
@@ -10,10 +11,7 @@ import kvxferd
 from kvxferd._cli.main import DEMO_MODEL
 from kvxferd.engines.transformers import PagedModel
 
-
-@pytest.fixture(scope="module")
-def transport():
-    return "tcp"
+transport = fixed("tcp")
 
 
 @pytest.fixture

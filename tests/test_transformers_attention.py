@@ -2,30 +2,17 @@
 
 import pytest
 import torch
+from support import models
 from support.models import GREEDY, PROMPT, alone, tiny
 
-import kvxferd
 from kvxferd import ops
 from kvxferd.engines import _transformers_attention
-from kvxferd.engines.transformers import PagedModel
 
 GQA = {"num_key_value_heads": 2}
 WINDOW = {**GQA, "head_dim": 8, "sliding_window": 40}
 SECOND, THIRD = (20, 40), (9, 49)  # new and total tokens, for PROMPT in chunks of 20
 
-
-@pytest.fixture
-def daemon(cluster):
-    return cluster.daemon(pool={"host_bytes": "8MiB"}, staging={"ring_bytes": "64KiB"})
-
-
-@pytest.fixture
-def attach(daemon, cleanup):
-    def attach(model, name="prefill", **options):
-        engine = cleanup.enter_context(kvxferd.connect(daemon.socket, model="m", name=name))
-        return PagedModel(model, engine, 16, **options)
-
-    return attach
+daemon, attach = models.daemon, models.attach
 
 
 @pytest.fixture

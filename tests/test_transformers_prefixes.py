@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from support import models
 from support.models import GREEDY, LONG, PROMPT, alone, tiny
 from support.stores import Memcache
 from support.waiting import PATIENCE, SETTLE
@@ -14,19 +15,7 @@ from kvxferd.engines.transformers import PagedModel
 
 SIBLING = [*PROMPT[:40], *PROMPT[:25]]  # two blocks in common
 
-
-@pytest.fixture
-def daemon(cluster):
-    return cluster.daemon(pool={"host_bytes": "8MiB"}, staging={"ring_bytes": "64KiB"})
-
-
-@pytest.fixture
-def attach(daemon, cleanup):
-    def attach(model, name="prefill", **options):
-        engine = cleanup.enter_context(kvxferd.connect(daemon.socket, model="m", name=name))
-        return PagedModel(model, engine, 16, **options)
-
-    return attach
+daemon, attach = models.daemon, models.attach
 
 
 def generated(paged, prompt):

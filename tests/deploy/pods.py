@@ -10,9 +10,10 @@ import sys
 from pathlib import Path
 
 from support.waiting import PATIENCE, eventually
+from support.wrapper import python_behind
 
 from deploy.chart import pod_of
-from deploy.programs import ROOT, patiently, python_behind
+from deploy.programs import ROOT, patiently
 from kvxferd._cli.launch import die_with_parent
 
 _IMAGE = ("/usr", "/lib", "/lib64", "/bin", "/dev", sys.base_prefix, sys.prefix)

@@ -3,10 +3,8 @@
 import contextlib
 import os
 import secrets
-import shlex
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -66,14 +64,3 @@ def server(folder, name, *arguments):
     finally:
         process.kill()
         process.wait()
-
-
-@contextlib.contextmanager
-def python_behind(folder, *command):
-    """Inside the block, a new Python process is the last argument of this command."""
-    wrapper = folder / "python"
-    wrapper.write_text(f'#!/bin/sh\nexec {shlex.join([*command, sys.executable])} "$@"\n')
-    wrapper.chmod(0o700)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "executable", str(wrapper))
-        yield

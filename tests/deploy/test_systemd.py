@@ -13,8 +13,9 @@ import time
 import pytest
 from support.kv import TARGET, TOKENS
 from support.waiting import PATIENCE, eventually, succeed
+from support.wrapper import python_behind
 
-from deploy.programs import ROOT, python_behind, run
+from deploy.programs import ROOT, run
 from kvxferd._cli.status import fetch_overview
 
 UNIT = (ROOT / "deploy/kvxferd.service").read_text()

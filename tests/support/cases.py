@@ -2,9 +2,7 @@
 
 import contextlib
 import secrets
-import shlex
 import subprocess
-import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -16,6 +14,7 @@ from support.cluster import Cluster
 from support.devices import HARDWARE, Cpu
 from support.kv import BLOCK_BYTES, CANARY, SOURCE, TARGET, TOKENS
 from support.waiting import PATIENCE, eventually
+from support.wrapper import python_behind
 
 WHOLE = ("r", TARGET, 0, TOKENS)
 SETTINGS = {"staging": {"ring_bytes": 8 * BLOCK_BYTES}}
@@ -144,16 +143,10 @@ def case(cluster, case_daemons, carriage, pools):
 def unshared(tmp_path):
     """Inside its block, a new Python process starts in namespaces of its own, after `setup`."""
 
-    @contextlib.contextmanager
     def block(*options, setup="true"):
         command = ["unshare", "--map-root-user", *options, "sh", "-c", f'{setup} && exec "$@"', "-"]
         if subprocess.run([*command, "true"], capture_output=True).returncode:
             pytest.skip(f"{HARDWARE}this kernel refuses unshare {' '.join(options)}")
-        wrapper = tmp_path / "python"
-        wrapper.write_text(f'#!/bin/sh\nexec {shlex.join([*command, sys.executable])} "$@"\n')
-        wrapper.chmod(0o700)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sys, "executable", str(wrapper))
-            yield
+        return python_behind(tmp_path, *command)
 
     return block

@@ -12,6 +12,7 @@ from support.late_device import frameworks, library, vendor
 
 # Starts the reason of a skip that depends on the machine's devices, which CI accepts.
 HARDWARE = "hardware: "
+one_device = pytest.mark.parametrize("late_device", ["cuda"], indirect=True)
 
 
 def _view(bytes_, byte_offset, shape, strides, dtype_name):

@@ -1,7 +1,11 @@
-"""Small random models, and their tokens under plain transformers."""
+"""Small random models, their tokens under plain transformers, and a daemon to attach them to."""
 
+import pytest
 import torch
 import transformers
+
+import kvxferd
+from kvxferd.engines.transformers import PagedModel
 
 GREEDY = {"max_new_tokens": 12, "do_sample": False}
 TINY = {
@@ -38,3 +42,17 @@ def alone(model, prompt):
     return model.generate(ids, attention_mask=torch.ones_like(ids), **GREEDY)[
         0, len(prompt) :
     ].tolist()
+
+
+@pytest.fixture
+def daemon(cluster):
+    return cluster.daemon(pool={"host_bytes": "8MiB"}, staging={"ring_bytes": "64KiB"})
+
+
+@pytest.fixture
+def attach(daemon, cleanup):
+    def attach(model, name="prefill", **options):
+        engine = cleanup.enter_context(kvxferd.connect(daemon.socket, model="m", name=name))
+        return PagedModel(model, engine, 16, **options)
+
+    return attach
