@@ -43,11 +43,9 @@ def with_passphrase(pem):
     )
 
 
-@pytest.mark.parametrize(
-    "saved", [SECRET, f"{SECRET}\r\n", f"\ufeff{SECRET}\n", f"# since May\n\n  {SECRET} \n\n"]
-)
+@pytest.mark.parametrize("saved", ["{}", "{}\r\n", "\ufeff{}\n", "# since May\n\n  {} \n\n"])
 def test_a_secret_as_people_save_it(tmp_path, saved):
-    found = credentials(Volume(tmp_path, {"secret_file": saved.encode()}))
+    found = credentials(Volume(tmp_path, {"secret_file": saved.format(SECRET).encode()}))
     assert found.secrets.value == (SECRET.encode(),)
 
 
