@@ -7,10 +7,12 @@ import re
 import secrets
 import signal
 import socket
+import subprocess
 import sys
 import time
 
 import pytest
+from support.credentials import Volume, new_files
 from support.kv import TARGET, TOKENS
 from support.waiting import PATIENCE, eventually, succeed
 from support.wrapper import python_behind
@@ -47,13 +49,26 @@ def allowed_calls():
     return calls(SETTINGS["SystemCallFilter"])
 
 
-def test_the_daemon_needs_no_call_that_the_unit_forbids(cluster, tmp_path):
-    sandbox = [sys.executable, str(ROOT / "tests/deploy/sandbox.py"), ",".join(allowed_calls())]
+@pytest.fixture(scope="module")
+def sandbox():
+    allowed = allowed_calls(), SETTINGS["RestrictAddressFamilies"].split()
+    return [sys.executable, str(ROOT / "tests/deploy/sandbox.py"), *map(",".join, allowed)]
+
+
+@pytest.mark.parametrize("deed", ["mmap.mmap(-1, 4096, prot=7)", "socket.socket(socket.AF_PACKET)"])
+def test_the_sandbox_kills_for_what_the_unit_forbids(sandbox, deed, tmp_path):
+    command = [*sandbox, sys.executable, "-Sc", f"import mmap, socket; {deed}"]
+    assert subprocess.run(command, cwd=tmp_path).returncode == -signal.SIGSYS
+
+
+@pytest.mark.parametrize("method", ["none", "tls"])
+def test_the_daemon_needs_nothing_that_the_unit_forbids(cluster, tmp_path, sandbox, method):
     affinity = {"numa_node": 0} if os.path.exists("/sys/devices/system/node/node0") else {}
+    settings = {"socket_group": str(os.getgid()), "pool": {"host_bytes": "4MiB"}}
+    if method == "tls":
+        settings |= {"auth": Volume(cluster.folder, new_files(method)).auth, "transport": "tcp"}
     with python_behind(tmp_path, *sandbox):
-        near, _, prefill, decode = cluster.pair(
-            socket_group=str(os.getgid()), pool={"host_bytes": "4MiB"}, affinity=affinity
-        )
+        near, _, prefill, decode = cluster.pair(affinity=affinity, **settings)
     assert "Seccomp:\t2" in near.proc("status").read_text()
     succeed(prefill.offer("r"), decode.fetch("r", prefill), prefill.keep("kept", [40]))
     decode.assert_holds(("r", TARGET, 0, TOKENS))

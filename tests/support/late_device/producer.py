@@ -4,7 +4,7 @@ import ctypes
 import struct
 
 CPU, CUDA, CUDA_PINNED, ROCM = 1, 2, 3, 10
-READ_ONLY, COPIED = 1, 2
+COPIED = 2
 
 _new_capsule = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
