@@ -78,7 +78,7 @@ class Process:
                 time.sleep(0.1)
             else:
                 return self
-        raise RuntimeError(f"{self.process.args} did not start:\n{self.log()[-6000:]}")
+        raise RuntimeError(f"{self.process.args} did not start")
 
     def log(self):
         return self.log_path.read_text()
@@ -106,8 +106,8 @@ class Process:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
-        if "Traceback" in self.log():
-            print(self.log()[-8000:])
+        if self.process.returncode > 0 or "ERROR" in self.log():
+            print(self.log()[-60000:])
 
 
 class Server(Process):

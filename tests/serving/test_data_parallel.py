@@ -15,7 +15,9 @@ def test_each_rank_sends_while_the_other_makes_dummy_runs(cluster, started):
     near, far = cluster.daemon(transport="tcp"), cluster.daemon(transport="tcp")
     producer = connector("kv_producer", near, bootstrap=f"127.0.0.1:{port}")
     flags = "--skip-tokenizer-init", "--data-parallel-size", 2, "--max-num-batched-tokens", 64
-    prefill = started(Server(cluster.folder, producer, *flags, model=model, cache_mib=8))
+    flags += "--api-server-count", 1
+    options = {"model": model, "cache_mib": 8, "environment": {"VLLM_CPU_SIM_MULTI_NUMA": "0"}}
+    prefill = started(Server(cluster.folder, producer, *flags, **options))  # on one NUMA node
     decode = started(Stepped(model, connector("kv_consumer", far)))
     plain = started(Stepped(model, None))
     engines = json.loads(prefill.ready().call("GET", "/query", port=port)[1])

@@ -89,7 +89,7 @@ each_cache = pytest.mark.parametrize("pair", ["plain", "windows", "state"], indi
 
 @each_cache
 def test_prompts_of_each_length_about_an_edge(pair):
-    for tokens in (1, 2, 3, 32, 33, 34, 40, 41, 65, 66, 71, 72, 73, 129, 200):
+    for tokens in (1, 3, 4, 32, 33, 34, 40, 41, 65, 66, 71, 72, 73, 129, 200):
         pair.check(pair.ask_both(prompt := prompt_of(tokens)), prompt)
 
 
@@ -131,6 +131,18 @@ def test_a_preempted_prefill_sends_no_stale_block(pair, steps):
     pair.check(id, prompt)
 
 
+@pytest.mark.parametrize("pair", ["state"], indirect=True)
+def test_a_state_never_enters_prefill_with_one_token_left(pair):
+    """vLLM would pad such a step for a drafter."""
+    id = pair.ask_both(prompt := prompt_of(2))
+    pair.prefill.finish(id)
+    assert pair.decode.finish(id)[:2] == (pair.expected(prompt), 0)
+    prompt = prompt_of(2 * CHUNK + 2)
+    for _ in range(2):
+        pair.check(id := pair.ask_both(prompt), prompt)
+        assert pair.prefill.finish(id)[1] < 2 * CHUNK
+
+
 def test_kv_moves_while_prefill_has_chunks_to_go(pair):
     received = pair.far.growth("bytes_total", direction="receive")
     id = pair.ask_both(prompt := prompt_of(3 * CHUNK))
@@ -169,6 +181,21 @@ def test_another_prompts_kv_is_not_taken(pair):
     assert pair.decode.finish(id)[0] == pair.expected(other)
 
 
+def test_kv_under_another_rope_is_not_taken(pair, started):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
+    decode = started(Stepped(pair.model, connector("kv_both", pair.far), hf_overrides=rope))
+    prompt = prompt_of(50)
+    decode.add("other", prompt, params=pair.prefill.finish(pair.ask_prefill(prompt))[2])
+    assert decode.finish("other")[0] is None
+
+
+def test_a_multi_connector_is_refused(pair, started):
+    children = {"connectors": [connector("kv_both", pair.near)]}
+    multi = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    with pytest.raises(RuntimeError, match="does not support MultiConnector"):
+        started(Stepped(pair.model, multi | {"kv_connector_extra_config": children})).ready()
+
+
 def test_an_id_that_is_open_fails_only_the_later_request(pair):
     id = pair.ask_both(prompt := prompt_of(50))
     params = {"do_remote_prefill": True, "transfer_id": id, "remote_engine_id": "kvxferd1@[::1]:1"}
@@ -194,6 +221,7 @@ def test_of_several_samples_only_the_first_waits_for_kv(pair):
     "params",
     [
         {"do_remote_prefill": True, "do_remote_decode": True},
+        {"mrope_position_delta": 2.0**40},
         {"do_remote_decode": True, "transfer_id": "x" * 513},
         {"do_remote_decode": True, "transfer_id": "\ud800"},
         {"do_remote_prefill": True, "remote_engine_id": "kvxferd1@127.0.0.1:1"},

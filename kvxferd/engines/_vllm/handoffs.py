@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 
 import msgspec
+import torch
 from vllm.v1.request import Request
 
 from kvxferd.engines._vllm import orders
@@ -23,10 +24,9 @@ class _Side:
         self._tokens: int = max(0, request.num_prompt_tokens - settings.tokens_left_to_decode)
         if request.skip_reading_external_kv:  # as for the prompt's logprobs: decode computes it all
             self._tokens = 0
-        lora = request.lora_request
-        ids = array.array("i", request.prompt_token_ids or ()).tobytes()
-        prompt = ids, lora and lora.lora_name, request.cache_salt
-        self._tag = hashlib.sha256(msgspec.msgpack.encode(prompt)).digest()
+        if settings.has_state and self._tokens == 1:  # see _shorten
+            self._tokens = 0
+        self._tag = _tag(request)
 
 
 class Outgoing(_Side):
@@ -112,6 +112,14 @@ class Incoming(_Side):
         )
 
 
+def _tag(request: Request) -> bytes:
+    lora, ids = request.lora_request, array.array("i", request.prompt_token_ids or ()).tobytes()
+    tag = hashlib.sha256(msgspec.msgpack.encode((ids, lora and lora.lora_name, request.cache_salt)))
+    if request.prompt_embeds is not None:
+        tag.update(request.prompt_embeds.contiguous().view(torch.uint8).numpy())
+    return tag.digest()
+
+
 def _table(group: Group, block_ids: BlockIds, tokens: int) -> list[int | None]:
     """As far as vLLM has allocated it, for a transfer of that many tokens."""
     ids, end = block_ids[group.number], -(-tokens // group.block_size)
@@ -129,5 +137,8 @@ def _shorten(request: Request, tokens: int, settings: Settings) -> None:
         request.prompt_embeds = request.prompt_embeds[:tokens]
     del request._all_token_ids[tokens:]
     request.num_prompt_tokens, request.max_tokens = tokens, 1
+    # With a drafter, vLLM pads a new request that has one token left, and a state would pass it.
+    if settings.has_state and (tokens - 1) % settings.caches.hash_block_size == 0:
+        request.prefix_cache_hit_limit = tokens - 2
     lookahead = settings.config.num_hash_lookahead_tokens
     request.truncate_block_hashes(settings.caches.hash_block_size, lookahead)

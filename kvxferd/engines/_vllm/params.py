@@ -10,6 +10,7 @@ from kvxferd._core.address import Address
 # Routers pass an engine's id on unread. Ours lists its daemons, so decode need not ask anyone, and
 # an id that a router keeps outlives the engine's restart.
 _ENGINE_ID_FORMAT = "kvxferd1@"
+_POSITIONS_MAX = 1 << 30
 
 
 class Handoff(NamedTuple):
@@ -34,6 +35,9 @@ def parse(params: Any, may_send: bool, may_receive: bool) -> Handoff | None:
     """None if they ask for no transfer. Raises ValueError with the cause."""
     if not isinstance(params, dict):
         raise ValueError(f"it must be an object, not {checks.brief(params)}")
+    delta = params.get("mrope_position_delta")  # vLLM's workers die of one that overflows
+    if isinstance(delta, int | float) and abs(delta) > _POSITIONS_MAX:
+        raise ValueError(f"mrope_position_delta must be within {_POSITIONS_MAX} of 0")
     sends = _flag(params, "do_remote_decode", may_send, "kv_producer")
     receives = _flag(params, "do_remote_prefill", may_receive, "kv_consumer")
     if sends and receives:

@@ -1,6 +1,5 @@
 """The half of the connector that lives in vLLM's scheduler: it decides, and the workers call."""
 
-import inspect
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +13,7 @@ from vllm.v1.request import Request, RequestStatus
 from kvxferd.engines._vllm import orders, params
 from kvxferd.engines._vllm.book import Book
 from kvxferd.engines._vllm.bootstrap import Bootstrap
+from kvxferd.engines._vllm.callers import calling
 from kvxferd.engines._vllm.handoffs import Incoming, Outgoing
 from kvxferd.engines._vllm.prefixes import Prefixes
 from kvxferd.engines._vllm.settings import Settings
@@ -29,7 +29,9 @@ _PROMPT = re.compile(r"(?:\d+_)?cmpl-.*?-(\d{1,7})(?:-[0-9a-f]{8})?", re.DOTALL)
 class SchedulerHalf:
     def __init__(self, settings: Settings, cache_manager: Any) -> None:
         self._settings = settings
-        self._scheduler = _calling_scheduler()
+        self._scheduler = calling(Scheduler)
+        if self._scheduler is None:
+            raise ValueError("kvxferd: --scheduler-cls must be a subclass of vLLM's own scheduler")
         self.book = Book(cache_manager.block_pool, settings.config.parallel_config.world_size)
         self.prefixes = Prefixes(settings, self.book, cache_manager)
         self._outgoing: dict[str, Outgoing] = {}
@@ -136,12 +138,3 @@ class SchedulerHalf:
 def _is_sibling(request_id: str) -> bool:
     numbers = _SAMPLE.match(request_id), _PROMPT.fullmatch(request_id)
     return any(match and match[1].strip("0") for match in numbers)
-
-
-def _calling_scheduler() -> Scheduler:
-    frame = inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), Scheduler):
-        frame = frame.f_back
-    if frame is None:
-        raise ValueError("kvxferd: --scheduler-cls must be a subclass of vLLM's own scheduler")
-    return frame.f_locals["self"]

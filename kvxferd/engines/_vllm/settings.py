@@ -1,15 +1,19 @@
 """The connector's options, and what it makes of vLLM's own configuration."""
 
+import hashlib
+import json
 import re
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import kvxferd
 from kvxferd._core import limits
 from kvxferd._core.address import DEFAULT_SOCKET, Address
+from kvxferd.engines._vllm.callers import calling
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -52,8 +56,9 @@ class Settings:
         # Decode computes the prompt's last token itself, for its logits. A drafter may need more.
         self.tokens_left_to_decode: int = max(1, config.num_reprefillable_tokens)
         # A state, a replayed window and a drafter's KV are right only where prefill stopped.
+        self.has_state = any(group.state for group in self.groups)
         self.stops_short: bool = (
-            any(group.state for group in self.groups)
+            self.has_state
             or any(group.prefix_replay_tokens for group in caches.transfer_groups)
             or config.num_reprefillable_tokens > 0
         )
@@ -62,17 +67,15 @@ class Settings:
 
     def connect(self, tp: int | None) -> kvxferd.Engine:
         """As that TP rank, or else as the scheduler."""
-        model, parallel = self.config.model_config, self.config.parallel_config
+        parallel = self.config.parallel_config
         dp_size, rank = parallel.data_parallel_size, None
         if tp is not None:
             tp_size, dp = parallel.tensor_parallel_size, parallel.data_parallel_rank
             rank = kvxferd.Rank(tp=tp, tp_size=tp_size, dp=dp, dp_size=dp_size)
         name = self.config.kv_transfer_config.engine_id
-        revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
-        weights = "@".join(filter(None, (model.model, revision, model.quantization)))
         return kvxferd.connect(
             self.options.socket,
-            model=self.options.model or weights,
+            model=self.options.model or _model_name(self.config.model_config),
             rank=rank,
             name=_without_dp_rank(name) if dp_size > 1 else name,
         )
@@ -112,6 +115,14 @@ class Settings:
         return range(first, first + (options.bootstrap_ranks or count))
 
 
+def _model_name(model: Any) -> str:
+    """With the overrides, since one such as another RoPE gives the same weights other KV."""
+    revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
+    text = json.dumps(model.hf_overrides, sort_keys=True, default=lambda _: "a function")
+    overrides = model.hf_overrides and hashlib.sha256(text.encode()).hexdigest()[:16]
+    return "@".join(filter(None, (model.model, revision, model.quantization, overrides)))
+
+
 def _without_dp_rank(engine_id: str) -> str:
     return re.sub(r"(_dp\d+)+$", "", engine_id)
 
@@ -139,6 +150,8 @@ def _refuse_unsupported(config: VllmConfig) -> None:
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        # Another's load may land, or turn out to have failed, after we have sent those blocks.
+        "MultiConnector": calling(MultiConnector) is not None,
         "--enable-elastic-ep": parallel.enable_elastic_ep,
         "--enable-sleep-mode": config.model_config.enable_sleep_mode,
         "enable_kv_nz in --additional-config": additional.get("enable_kv_nz"),

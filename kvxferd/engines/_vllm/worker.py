@@ -54,7 +54,10 @@ class WorkerHalf:
             except ValueError as error:  # such as an id that another open request has
                 self._refused(order, error)
         if given.chunks is not None and self._gated:
-            self._forward = Forward(self.engine, self._layers, given.chunks)
+            try:
+                self._forward = Forward(self.engine, self._layers, given.chunks)
+            except ValueError as error:  # such as a step that takes a state past its send's
+                self._cancel_slots({slot for slot, _, _ in given.chunks}, error)
         return self._forward
 
     def end(self, finished: bool = True) -> None:
@@ -108,6 +111,12 @@ class WorkerHalf:
         else:
             log.error("A send is cancelled: %s", error)
             self._transfers[order.number].cancel()
+
+    def _cancel_slots(self, slots: set[int], error: ValueError) -> None:
+        log.error("A step's transfers are cancelled: %s", error)
+        for transfer, (order, _) in self._jobs.items():
+            if isinstance(order, orders.Send | orders.Save) and order.slot in slots:
+                transfer.cancel()
 
     def _ended(self, job: _Job, error: kvxferd.TransferError | None) -> None:
         order, kind = job.order, type(job.order).__name__.lower()

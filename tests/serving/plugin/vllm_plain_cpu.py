@@ -3,12 +3,15 @@
 It serves greedy decoding without drafts. All else, from HTTP to the connector's hooks, is vLLM's.
 """
 
+import os
+
 import torch
 
 _KERNELS = {}
 
 
 def install():
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
 
@@ -17,8 +20,30 @@ def install():
     CpuPlatform.uses_standalone_cpu_model_runner = classmethod(lambda _: True)
     # With a topology, the NIXL connector pins the workers of every server to one core.
     CpuPlatform.discover_numa_topology = classmethod(lambda _: [])
+    update = CpuPlatform.check_and_update_config
+
+    def update_and_fork(_, config):
+        """As on a GPU. Each spawned process would take ten seconds to import vLLM again."""
+        update(config)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+
+    CpuPlatform.check_and_update_config = classmethod(update_and_fork)
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather_rows, _scatter_rows
     for name, function in _KERNELS.items():
         setattr(torch.ops._C, name, function)
+
+
+def _gather_rows(group, rows, dim, sizes):
+    """For experts over DP ranks, which vLLM has for GPUs only."""
+    if isinstance(rows, list):
+        return [_gather_rows(group, part, dim, sizes) for part in rows]
+    every = rows.new_zeros(sum(sizes), *rows.shape[1:])
+    every.split(list(sizes))[group.rank_in_group].copy_(rows)
+    return group.all_reduce(every)
+
+
+def _scatter_rows(group, every, dim, sizes):
+    return group.all_reduce(every.clone()).split(list(sizes), dim)[group.rank_in_group]
 
 
 def _kernel(function):
@@ -79,6 +104,21 @@ def causal_conv1d_update_cpu_vec(inputs, states, weight, bias, activation, rows,
     window = torch.cat([states[rows], inputs[..., None]], -1)
     states[rows] = window[..., 1:]
     return (window * weight).sum(-1)
+
+
+@_kernel
+def prepack_moe_weight(weight, output, _):
+    output.copy_(weight)
+
+
+@_kernel
+def cpu_fused_moe(output, inputs, ups, downs, up_bias, down_bias, weights, experts, skip, kind, _):
+    assert (up_bias, down_bias, skip, kind) == (None, None, False, "silu")
+    output.zero_()
+    for expert, (up, down) in enumerate(zip(ups, downs, strict=True)):
+        gate, values = (inputs @ up.T).chunk(2, -1)
+        share = (weights * (experts == expert)).sum(-1, keepdim=True)
+        output += share * ((torch.nn.functional.silu(gate) * values) @ down.T)
 
 
 @_kernel
