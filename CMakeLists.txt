@@ -13,7 +13,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra $<$<BOOL:${KVXFERD_WERROR}>:-Werror>)
 if(KVXFERD_SANITIZE)
   # ThreadSanitizer cannot model the fence in Cell::holds, which orders two processes anyway.
-  add_compile_options(-fsanitize=${KVXFERD_SANITIZE} -fno-sanitize-recover=all -g
+  add_compile_options(-fsanitize=${KVXFERD_SANITIZE} -fno-sanitize-recover=all -O1 -g1
                       -fno-omit-frame-pointer $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${KVXFERD_SANITIZE})
 endif()
@@ -24,6 +24,9 @@ list(FILTER core_sources EXCLUDE REGEX "/native/(bindings|tests)/[^/]*$")
 add_library(kvxferd_core STATIC ${core_sources})
 target_include_directories(kvxferd_core PUBLIC native)
 target_link_libraries(kvxferd_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_precompile_headers(kvxferd_core PUBLIC <algorithm> <atomic> <chrono> <condition_variable>
+  <deque> <functional> <map> <memory> <mutex> <random> <string> <thread> <unordered_map> <vector>)
+add_subdirectory(native/tests EXCLUDE_FROM_ALL)
 
 if(SKBUILD)
   set(PYBIND11_FINDPYTHON ON)
@@ -31,7 +34,8 @@ if(SKBUILD)
   file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
   pybind11_add_module(_native NO_EXTRAS ${binding_sources})
   target_link_libraries(_native PRIVATE kvxferd_core)
+  # As one unit, since most of each file's time goes to pybind11's own templates.
+  set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+                        DISABLE_PRECOMPILE_HEADERS ON)
   install(TARGETS _native DESTINATION kvxferd)
-else()
-  add_subdirectory(native/tests)
 endif()

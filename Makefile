@@ -13,10 +13,11 @@ NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c tests/simulator/*.cpp) \
   $(wildcard tests/support/late_device/*.h tests/support/late_device/*.cpp)
 VLLM_BIN := $(CURDIR)/.venv-vllm/bin
+NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 INSTALL := $(BIN)/pip install --quiet
 
-.PHONY: setup demo test test-vllm test-sanitizers test-install simulate fuzz chaos soak lint format \
-  bench bench-vllm clean
+.PHONY: setup demo test test-vllm test-sanitizers test-arm test-image test-install simulate fuzz \
+  chaos soak lint format bench bench-vllm clean
 
 setup: .venv/kvxferd
 
@@ -24,29 +25,39 @@ demo: .venv/kvxferd
 	$(BIN)/kvxferd demo $(ARGS)
 
 test: .venv/kvxferd build/vendor/fetched
-	$(call native_tests,plain,)
-	$(BIN)/pytest $(ARGS)
+	cmake --build build/wheel --target native_tests -- --quiet
+	build/wheel/native/tests/native_tests
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-vllm: .venv-vllm/kvxferd
 	$(VLLM_BIN)/pytest --confcutdir tests/serving -o testpaths=tests/serving --tb=short $(ARGS)
 
 # Without address randomisation, since older ThreadSanitizers cannot run under a newer kernel's.
 test-sanitizers: .venv/tools
-	$(call native_tests,asan,address$(COMMA)undefined)
-	$(call native_tests,tsan,thread,setarch -R)
+	$(call native_tests,asan,$(ASAN))
+	$(call native_tests,tsan,-DKVXFERD_SANITIZE=thread,setarch -R)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv/tools
+	$(call native_tests,arm,$(FOR_ARM),qemu-aarch64 -L /usr/aarch64-linux-gnu)
+
+# Runs the Dockerfile's steps in a clean root. Needs root and Debian's mmdebstrap.
+test-image:
+	$(PYTHON) tests/deploy/image.py
 
 # The fuzz tests alone, with SCALE times their rounds, from SEED on.
 fuzz: export KVXFERD_FUZZ_SCALE = $(SCALE)
 fuzz: export KVXFERD_FUZZ_SEED = $(SEED)
 fuzz: .venv/kvxferd
-	$(call native_tests,asan,address$(COMMA)undefined,,fuzz)
+	$(call native_tests,asan,$(ASAN),,fuzz)
 	$(BIN)/pytest --timeout 0 tests/test_fuzz_*.py $(ARGS)
 
 # Installs the last commit from its git URL, as a wheel, and runs it outside and in the checkout.
+# It is about packaging, so the compiler does not optimise.
 test-install:
 	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; cd "$$folder"; \
 	$(PYTHON) -m venv env; \
-	env/bin/pip wheel --quiet --no-deps "git+file://$(CURDIR)"; \
+	env/bin/pip wheel --quiet --no-deps --config-settings=cmake.build-type=None "git+file://$(CURDIR)"; \
 	env/bin/pip install --quiet kvxferd-*.whl; \
 	env/bin/kvxferd bench --mib 8 --repeats 1; \
 	cd "$(CURDIR)"; "$$folder/env/bin/kvxferd" bench --mib 8 --repeats 1
@@ -71,6 +82,12 @@ bench: .venv/kvxferd .venv/peers
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net --ipc sh -c \
 	  'ip link set lo up && exec $(BIN)/python -m benchmarks --rounds $(ROUNDS) $(ARGS)'
 
+bench-vllm: .venv-vllm/kvxferd
+	$(VLLM_BIN)/uv pip install --quiet --python .venv-vllm --no-deps $(NIXL)
+	$(VLLM_BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors'
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net --ipc sh -c \
+	  'ip link set lo up && cd build && exec $(VLLM_BIN)/python -m benchmarks.serving --rounds $(ROUNDS) $(ARGS)'
+
 chaos: .venv/kvxferd
 	PYTHONPATH=tests unshare --map-root-user $(BIN)/python -m chaos $(ARGS)
 
@@ -80,11 +97,11 @@ soak: .venv/kvxferd
 clean:
 	rm -rf .venv .venv-vllm build
 
-COMMA := ,
+ASAN := -DKVXFERD_SANITIZE=address,undefined
+FOR_ARM := -DCMAKE_BUILD_TYPE=Release --toolchain native/tests/aarch64.cmake
 define native_tests
-cmake -S . -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo -DKVXFERD_SANITIZE=$(2) \
-  $(if $(CI),-DKVXFERD_WERROR=ON) --log-level=WARNING
-cmake --build build/$(1) -- --quiet
+cmake -S . -B build/$(1) -G Ninja $(2) $(if $(CI),-DKVXFERD_WERROR=ON) --log-level=WARNING
+cmake --build build/$(1) --target native_tests -- --quiet
 $(3) build/$(1)/native/tests/native_tests $(4)
 endef
 
@@ -119,5 +136,5 @@ build/vendor/fetched: tests/support/late_device/vendor.py | .venv/tools
 # NIXL's own requirements would bring in CUDA, which it does not need here.
 .venv/peers: .venv/tools pyproject.toml
 	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/wheel --editable '.[peers]'
-	$(INSTALL) --no-deps nixl==1.5.2 nixl-cu12==1.5.2
+	$(INSTALL) --no-deps $(NIXL)
 	touch $@
