@@ -6,6 +6,7 @@ import os
 import subprocess
 from collections.abc import Iterator
 
+HOSTS = ("10.77.0.1", "10.77.0.2")
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -27,6 +28,32 @@ def inside(namespace: int | None) -> Iterator[None]:
     finally:
         _libc.setns(home, 0)
         os.close(home)
+
+
+@contextlib.contextmanager
+def joined_namespaces() -> Iterator[list[int]]:
+    """The n-th has the n-th of HOSTS, on a device called linkN."""
+    with contextlib.ExitStack() as stack:
+        namespaces = []
+        for _ in HOSTS:
+            namespaces.append(new_namespace())
+            stack.callback(os.close, namespaces[-1])
+        with inside(namespaces[0]):
+            there = f"/proc/{os.getpid()}/fd/{namespaces[1]}"
+            run(f"ip link add name link0 type veth peer name link1 netns {there}")
+        for index, namespace in enumerate(namespaces):
+            with inside(namespace):
+                run("ip link set lo up")
+                run(f"ip address add {HOSTS[index]}/24 dev link{index}")
+                run(f"ip link set link{index} up")
+        yield namespaces
+
+
+def cap_link(namespaces: list[int], bits_per_second: int) -> None:
+    for index, namespace in enumerate(namespaces):
+        with inside(namespace):
+            shape = f"rate {bits_per_second}bit burst 64kb latency 50ms"
+            run(f"tc qdisc replace dev link{index} root tbf {shape}")
 
 
 def run(command: str) -> None:

@@ -8,24 +8,22 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed
 
 import kvxferd
-from benchmarks.namespaces import inside, new_namespace, run
+from benchmarks.namespaces import HOSTS, cap_link, inside, joined_namespaces
 from kvxferd._cli.bench_rig import WrongBytesError
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import LocalDaemon
 
-_LINK = "rate 400mbit burst 64kb latency 50ms"  # 1 MiB takes 22 ms
+_LINK_BITS = 400_000_000  # 1 MiB takes 22 ms
 _LAYERS = 16
 _BLOCKS = 16  # of 32 KiB in K and in V: 1 MiB a layer
 _LAYER_BYTES = _REDUCED_BYTES = 1 << 20
 _ATTENTION_SECONDS = 0.030
-_HOSTS = ("10.77.0.1", "10.77.0.2")
 
 
 def measure(gated: bool, steps: int) -> dict[str, float]:
@@ -33,8 +31,9 @@ def measure(gated: bool, steps: int) -> dict[str, float]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvxferd-")))
         ranks = []
-        for index, namespace in enumerate(stack.enter_context(_joined_namespaces())):
-            settings = {"listen": f"{_HOSTS[index]}:7440", "allow_unauthenticated_peers": True}
+        cap_link(namespaces := stack.enter_context(joined_namespaces()), _LINK_BITS)
+        for index, namespace in enumerate(namespaces):
+            settings = {"listen": f"{HOSTS[index]}:7440", "allow_unauthenticated_peers": True}
             with inside(namespace):
                 daemon = stack.enter_context(
                     LocalDaemon(folder, f"d{index}", gate=gate, **settings)
@@ -91,7 +90,7 @@ class Rank:
         for plane in self._fetched:
             plane.zero_()
         if with_kv:
-            id, source = f"{self._steps}-{other}", f"{_HOSTS[other]}:7440"
+            id, source = f"{self._steps}-{other}", f"{HOSTS[other]}:7440"
             into = self._decode.receive(id, source=source, blocks=table, tokens=tokens)
         torch.distributed.barrier()
         with self._prefill.step([]) as step:
@@ -115,22 +114,3 @@ class Rank:
             if not all(map(torch.equal, self._computed, self._fetched)):
                 raise WrongBytesError("the receiver's pool does not hold what was sent")
         return {"all_reduce": statistics.mean(seconds), "delivered": delivered}
-
-
-@contextlib.contextmanager
-def _joined_namespaces() -> Iterator[list[int]]:
-    with contextlib.ExitStack() as stack:
-        namespaces = []
-        for _ in _HOSTS:
-            namespaces.append(new_namespace())
-            stack.callback(os.close, namespaces[-1])
-        with inside(namespaces[0]):
-            there = f"/proc/{os.getpid()}/fd/{namespaces[1]}"
-            run(f"ip link add name link0 type veth peer name link1 netns {there}")
-        for index, namespace in enumerate(namespaces):
-            with inside(namespace):
-                run("ip link set lo up")
-                run(f"ip address add {_HOSTS[index]}/24 dev link{index}")
-                run(f"ip link set link{index} up")
-                run(f"tc qdisc add dev link{index} root tbf {_LINK}")
-        yield namespaces

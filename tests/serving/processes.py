@@ -111,9 +111,11 @@ class Process:
 
 
 class Server(Process):
-    def __init__(self, folder, transfer, *flags, model=MODEL, cache_mib=256, environment=()):
+    def __init__(
+        self, folder, transfer, *flags, model=MODEL, cache_mib=256, environment=(), under=()
+    ):
         port = free_port()
-        command = [_BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port]
+        command = [*under, _BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port]
         command += ["--dtype", "float32", "--enforce-eager", "-cc", '{"custom_ops":["none"]}']
         command += ["--block-size", BLOCK, "--kv-cache-memory-bytes", cache_mib << 20]
         command += ["--max-num-seqs", 8, "--enable-prompt-tokens-details", *flags]

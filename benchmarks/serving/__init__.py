@@ -1,0 +1,1 @@
+"""Benchmarks on real vLLM servers. They run in vLLM's environment: make bench-vllm."""

@@ -1,0 +1,62 @@
+"""Prints the table of docs/performance.md's section on serving."""
+
+import argparse
+import statistics
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.report import _HEAD as HEAD
+from benchmarks.report import Series
+from benchmarks.report import _row as row
+from benchmarks.serving import handoff, routers
+
+
+def _ms(label: str, seconds: list[float]) -> Series:
+    return Series(label, [value * 1e3 for value in seconds], "ms")
+
+
+def _handoff_rows(folder: Path, rounds: int) -> Iterator[str]:
+    found = handoff.measure(folder, rounds)
+    ours = _ms("", found["together"])
+    yield row("Prefill's end to the first token", ours, _ms("NIXL", found["NIXL"]), high=0.2)
+    yield row("The same", ours, _ms("called in turn", found["in turn"]), high=0.2)
+    yield row("The same", ours, _ms("the link's own time", found["wire"]))
+    prefills = _ms("", found["together, prefill"]), _ms("NIXL", found["NIXL, prefill"])
+    yield row("That prefill", *prefills)
+    for what, key, most in (
+        ("Hooks, a prefill step of 64 tokens", "prefill step", 1),
+        ("Hooks, a prefill step of 2,048 tokens", "long prefill step", 1),
+        ("Hooks, a step with nothing to move", "idle step", 0.1),
+    ):
+        series = _ms("", found[key])
+        verdict = "met" if statistics.median(series.values) < most else "**missed**"
+        yield f"| {what} | {series} | | | under {most} | {verdict} |"
+
+
+def _router_rows(folder: Path, rounds: int) -> Iterator[str]:
+    found = routers.measure(folder, rounds)
+
+    def added(way: str, label: str = "") -> Series:
+        return _ms(label, [a - b for a, b in zip(found[way], found["direct"], strict=True)])
+
+    for kind in ("together", "in turn"):
+        theirs = added(f"proxy {kind}", f"vLLM's proxy ({kind})")
+        yield row("Router's added time to the first token", added("router"), theirs, high=0.5)
+    yield f"| That first token with no router | {_ms('', found['direct'])} | | | | |"
+
+
+def main() -> None:
+    parts = {"handoff": _handoff_rows, "router": _router_rows}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=parts)
+    options = parser.parse_args()
+    print(*HEAD, sep="\n")
+    for name in [options.only] if options.only else parts:
+        with tempfile.TemporaryDirectory(prefix="kvxferd-") as folder:
+            print(*parts[name](Path(folder), options.rounds), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""From prefill's end to decode's first token, over a capped link, and the time inside the hooks."""
+
+import contextlib
+import json
+import secrets
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+from serving.processes import Server, connector
+
+from benchmarks.namespaces import HOSTS, cap_link, inside, joined_namespaces
+from benchmarks.serving import calls
+from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.launch import LocalDaemon
+
+_TOKENS, _NEW_TOKENS = 2048, 8
+_KV_BITS = _TOKENS * 46080 * 8
+_FLAGS = "--max-model-len", 4096, "--max-num-batched-tokens", _TOKENS, "--no-enable-prefix-caching"
+# UCX looks for its device in /sys, which shows the namespace of whoever mounted it.
+_OWN_SYSFS = "unshare", "--mount", "sh", "-c", 'mount -t sysfs none /sys && exec "$@"', "sh"
+_ROLES = "kv_producer", "kv_consumer"
+_HOOK_REQUESTS, _HOOK_TOKENS = 20, 64
+
+Samples = dict[str, list[float]]
+
+
+class _Run(NamedTuple):
+    prefill_seconds: float
+    exposed_seconds: float
+    tokens: list[int]
+
+
+class _Node:
+    """A server in a network namespace. It is stopped while it has no part, or it would spin."""
+
+    def __init__(self, namespace: int, *arguments: Any, **options: Any) -> None:
+        self._namespace = namespace
+        with inside(namespace):
+            self.server = Server(*arguments, *_FLAGS, under=_OWN_SYSFS, **options)
+
+    def open(self, *arguments: Any) -> Any:
+        with inside(self._namespace):
+            return self.server.open(*arguments)
+
+    def computed(self) -> float:
+        with inside(self._namespace):
+            name = "vllm:prompt_tokens_by_source_total"
+            return float(self.server.metric(name, source="local_compute"))
+
+    def ready(self) -> None:
+        with inside(self._namespace):
+            root = psutil.Process(self.server.ready().process.pid)
+        self._processes = [root, *root.children(recursive=True)]
+        self._stop()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._resume()
+        yield
+        self._stop()
+
+    def close(self) -> None:
+        self._resume()
+        self.server.close()
+
+    def _stop(self) -> None:
+        for process in self._processes:
+            process.suspend()
+
+    def _resume(self) -> None:
+        for process in getattr(self, "_processes", ()):
+            process.resume()
+
+
+def measure(folder: Path, rounds: int) -> Samples:
+    with joined_namespaces() as namespaces, contextlib.ExitStack() as stack:
+        ours, nixl = [], []
+        for index, namespace in enumerate(namespaces):
+            ours.append(_ours(stack, folder, namespace, index))
+            nixl.append(stack.enter_context(contextlib.closing(_nixl(folder, namespace, index))))
+        for node in (*ours, *nixl):
+            node.ready()
+        for pair in (ours, nixl):
+            _in_turn(pair, calls.new_prompt(_HOOK_TOKENS))  # warms up, and connects
+        samples = _hooks(ours, folder / "steps0")
+        prefill = statistics.median(_together(ours, calls.new_prompt(_TOKENS))[0] for _ in range(2))
+        rate = int(_KV_BITS / (prefill / 2))
+        cap_link(namespaces, rate)
+        ways = [
+            ("together", _together, ours),
+            ("in turn", _in_turn, ours),
+            ("NIXL", _in_turn, nixl),
+        ]
+        for _ in range(rounds):
+            prompt = calls.new_prompt(_TOKENS)
+            runs = {name: way(pair, prompt) for name, way, pair in ways}
+            if len({tuple(run.tokens) for run in runs.values()}) > 1:
+                raise WrongBytesError(f"the tokens differ: {runs}")
+            for name, run in runs.items():
+                samples.setdefault(name, []).append(run.exposed_seconds)
+                samples.setdefault(f"{name}, prefill", []).append(run.prefill_seconds)
+            ways.reverse()
+        for _, decode in (ours, nixl):
+            with decode.running():
+                if decode.computed() >= _TOKENS:
+                    raise RuntimeError("decode has computed a prompt itself")
+        steps = _steps(folder / "steps0")["prefill"][-2 * rounds :]
+        return samples | {"long prefill step": steps, "wire": [_KV_BITS / rate] * rounds}
+
+
+def _ours(stack: contextlib.ExitStack, folder: Path, namespace: int, index: int) -> _Node:
+    settings = {"listen": f"{HOSTS[index]}:7440", "allow_unauthenticated_peers": True}
+    with inside(namespace):
+        daemon = stack.enter_context(LocalDaemon(folder, f"d{index}", transport="tcp", **settings))
+    transfer = connector(_ROLES[index], daemon)
+    transfer |= {"kv_connector": "Timed", "kv_connector_module_path": "benchmarks.serving.timed"}
+    environment = {"KVXFERD_BENCH_STEPS": str(folder / f"steps{index}")}
+    node = _Node(namespace, folder, transfer, environment=environment)
+    return stack.enter_context(contextlib.closing(node))
+
+
+def _nixl(folder: Path, namespace: int, index: int) -> _Node:
+    transfer = {
+        "kv_connector": "NixlConnector",
+        "kv_role": _ROLES[index],
+        "kv_buffer_device": "cpu",
+    }
+    environment = {
+        "UCX_TLS": "tcp,self",
+        "UCX_NET_DEVICES": f"link{index}",
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": HOSTS[index],
+    }
+    return _Node(namespace, folder, transfer, environment=environment)
+
+
+def _together(pair: list[_Node], prompt: list[int], new: int = _NEW_TOKENS) -> _Run:
+    prefill, decode = pair
+    first, second = calls.both_params(secrets.token_hex(8), f"kvxferd1@{HOSTS[0]}:7440")
+    with prefill.running(), decode.running():
+        began = time.monotonic()
+        stream = calls.ask(decode, prompt, new, second)
+        calls.whole(calls.ask(prefill, prompt, 1, first, stream=False))
+        ended = time.monotonic()
+        answer = calls.streamed(stream)
+    return _Run(ended - began, answer.first_token_at - ended, answer.tokens)
+
+
+def _in_turn(pair: list[_Node], prompt: list[int]) -> _Run:
+    prefill, decode = pair
+    with prefill.running():
+        began = time.monotonic()
+        reply = calls.whole(calls.ask(prefill, prompt, 1, {"do_remote_decode": True}, stream=False))
+        took = time.monotonic() - began
+        with decode.running():
+            time.sleep(0.2)  # for what has queued up while it was stopped
+            ended = time.monotonic()
+            stream = calls.ask(decode, prompt, _NEW_TOKENS, reply["kv_transfer_params"])
+            answer = calls.streamed(stream)
+            time.sleep(0.2)  # for prefill to hear that its blocks are free
+    return _Run(took, answer.first_token_at - ended, answer.tokens)
+
+
+def _hooks(pair: list[_Node], log: Path) -> Samples:
+    log.unlink()
+    for _ in range(_HOOK_REQUESTS):
+        _together(pair, calls.new_prompt(_HOOK_TOKENS), 1)
+    with pair[0].running():
+        calls.streamed(calls.ask(pair[0], calls.new_prompt(1), 50))
+    steps = _steps(log)
+    return {"prefill step": steps["prefill"], "idle step": steps["idle"]}
+
+
+def _steps(log: Path) -> Samples:
+    steps: Samples = {}
+    for line in log.read_text().splitlines():
+        kind, spent = json.loads(line)
+        steps.setdefault(kind, []).append(sum(spent.values()) / 1e9)
+    return steps
