@@ -10,8 +10,8 @@ import struct
 
 import numpy as np
 import pytest
-from conftest import new_cluster
 from hypothesis import given
+from support.cluster import new_cluster
 from support.kv import CANARY
 from support.mutations import Talk, fuzzing, mutated
 from support.waiting import PATIENCE, succeed

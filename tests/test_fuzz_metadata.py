@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from conftest import new_cluster
 from hypothesis import given
 from hypothesis import strategies as st
+from support.cluster import new_cluster
 from support.mutations import change_a_field, fuzzing
 from support.waiting import PATIENCE, succeed
 

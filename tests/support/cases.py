@@ -1,16 +1,13 @@
 """The rig for the reported failures, and the check that follows every one of them."""
 
-import contextlib
 import secrets
 import subprocess
-import tempfile
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support.cluster import Cluster
+from support.cluster import new_cluster
 from support.devices import HARDWARE, Cpu
 from support.kv import BLOCK_BYTES, CANARY, SOURCE, TARGET, TOKENS
 from support.waiting import PATIENCE, eventually
@@ -112,10 +109,7 @@ def await_attached(worker):
 
 @pytest.fixture(scope="session")
 def case_daemons():
-    with (
-        tempfile.TemporaryDirectory(prefix="kvxferd-") as folder,
-        contextlib.closing(Cluster(Path(folder))) as cluster,
-    ):
+    with new_cluster() as cluster:
         yield {
             transport: [cluster.daemon(transport=transport, **SETTINGS) for _ in range(2)]
             for transport in ("tcp", "shm")

@@ -5,6 +5,7 @@ import http.client
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -127,3 +128,13 @@ class Cluster:
             assert daemon.killed or daemon.process.returncode == 0, log
             assert all(line.startswith("{") for line in log.splitlines()), log
             assert not [line for line in daemon.log() if line["level"] == "error"], log
+
+
+@contextlib.contextmanager
+def new_cluster():
+    # Not tmp_path: the path of a Unix socket may have 107 bytes at most.
+    with (
+        tempfile.TemporaryDirectory(prefix="kvxferd-") as folder,
+        contextlib.closing(Cluster(Path(folder))) as cluster,
+    ):
+        yield cluster
