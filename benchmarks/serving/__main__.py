@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.report import _HEAD as HEAD
 from benchmarks.report import Series
 from benchmarks.report import _row as row
-from benchmarks.serving import handoff, routers
+from benchmarks.serving import handoff, hooks, routers
 
 
 def _ms(label: str, seconds: list[float]) -> Series:
@@ -24,14 +24,14 @@ def _handoff_rows(folder: Path, rounds: int) -> Iterator[str]:
     yield row("The same", ours, _ms("the link's own time", found["wire"]))
     prefills = _ms("", found["together, prefill"]), _ms("NIXL", found["NIXL, prefill"])
     yield row("That prefill", *prefills)
-    for what, key, most in (
-        ("Hooks, a prefill step of 64 tokens", "prefill step", 1),
-        ("Hooks, a prefill step of 2,048 tokens", "long prefill step", 1),
-        ("Hooks, a step with nothing to move", "idle step", 0.1),
-    ):
-        series = _ms("", found[key])
+
+
+def _hook_rows(folder: Path, rounds: int) -> Iterator[str]:
+    found = hooks.measure(folder, rounds)
+    for kind, what, most in (("prefill", "a prefill step", 1), ("idle", "nothing to move", 0.1)):
+        series = _ms("", found[kind])
         verdict = "met" if statistics.median(series.values) < most else "**missed**"
-        yield f"| {what} | {series} | | | under {most} | {verdict} |"
+        yield f"| Inside the hooks, {what} | {series} | | | under {most} | {verdict} |"
 
 
 def _router_rows(folder: Path, rounds: int) -> Iterator[str]:
@@ -47,7 +47,7 @@ def _router_rows(folder: Path, rounds: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {"handoff": _handoff_rows, "router": _router_rows}
+    parts = {"handoff": _handoff_rows, "hooks": _hook_rows, "router": _router_rows}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=parts)

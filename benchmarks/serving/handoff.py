@@ -1,7 +1,6 @@
-"""From prefill's end to decode's first token, over a capped link, and the time inside the hooks."""
+"""From prefill's end to decode's first token, over a capped link."""
 
 import contextlib
-import json
 import secrets
 import statistics
 import time
@@ -23,7 +22,6 @@ _FLAGS = "--max-model-len", 4096, "--max-num-batched-tokens", _TOKENS, "--no-ena
 # UCX looks for its device in /sys, which shows the namespace of whoever mounted it.
 _OWN_SYSFS = "unshare", "--mount", "sh", "-c", 'mount -t sysfs none /sys && exec "$@"', "sh"
 _ROLES = "kv_producer", "kv_consumer"
-_HOOK_REQUESTS, _HOOK_TOKENS = 20, 64
 
 Samples = dict[str, list[float]]
 
@@ -85,8 +83,8 @@ def measure(folder: Path, rounds: int) -> Samples:
         for node in (*ours, *nixl):
             node.ready()
         for pair in (ours, nixl):
-            _in_turn(pair, calls.new_prompt(_HOOK_TOKENS))  # warms up, and connects
-        samples = _hooks(ours, folder / "steps0")
+            _in_turn(pair, calls.new_prompt(64))  # warms up, and connects
+        samples: Samples = {}
         prefill = statistics.median(_together(ours, calls.new_prompt(_TOKENS))[0] for _ in range(2))
         rate = int(_KV_BITS / (prefill / 2))
         cap_link(namespaces, rate)
@@ -108,18 +106,14 @@ def measure(folder: Path, rounds: int) -> Samples:
             with decode.running():
                 if decode.computed() >= _TOKENS:
                     raise RuntimeError("decode has computed a prompt itself")
-        steps = _steps(folder / "steps0")["prefill"][-2 * rounds :]
-        return samples | {"long prefill step": steps, "wire": [_KV_BITS / rate] * rounds}
+        return samples | {"wire": [_KV_BITS / rate] * rounds}
 
 
 def _ours(stack: contextlib.ExitStack, folder: Path, namespace: int, index: int) -> _Node:
     settings = {"listen": f"{HOSTS[index]}:7440", "allow_unauthenticated_peers": True}
     with inside(namespace):
         daemon = stack.enter_context(LocalDaemon(folder, f"d{index}", transport="tcp", **settings))
-    transfer = connector(_ROLES[index], daemon)
-    transfer |= {"kv_connector": "Timed", "kv_connector_module_path": "benchmarks.serving.timed"}
-    environment = {"KVXFERD_BENCH_STEPS": str(folder / f"steps{index}")}
-    node = _Node(namespace, folder, transfer, environment=environment)
+    node = _Node(namespace, folder, connector(_ROLES[index], daemon))
     return stack.enter_context(contextlib.closing(node))
 
 
@@ -137,12 +131,12 @@ def _nixl(folder: Path, namespace: int, index: int) -> _Node:
     return _Node(namespace, folder, transfer, environment=environment)
 
 
-def _together(pair: list[_Node], prompt: list[int], new: int = _NEW_TOKENS) -> _Run:
+def _together(pair: list[_Node], prompt: list[int]) -> _Run:
     prefill, decode = pair
     first, second = calls.both_params(secrets.token_hex(8), f"kvxferd1@{HOSTS[0]}:7440")
     with prefill.running(), decode.running():
         began = time.monotonic()
-        stream = calls.ask(decode, prompt, new, second)
+        stream = calls.ask(decode, prompt, _NEW_TOKENS, second)
         calls.whole(calls.ask(prefill, prompt, 1, first, stream=False))
         ended = time.monotonic()
         answer = calls.streamed(stream)
@@ -162,21 +156,3 @@ def _in_turn(pair: list[_Node], prompt: list[int]) -> _Run:
             answer = calls.streamed(stream)
             time.sleep(0.2)  # for prefill to hear that its blocks are free
     return _Run(took, answer.first_token_at - ended, answer.tokens)
-
-
-def _hooks(pair: list[_Node], log: Path) -> Samples:
-    log.unlink()
-    for _ in range(_HOOK_REQUESTS):
-        _together(pair, calls.new_prompt(_HOOK_TOKENS), 1)
-    with pair[0].running():
-        calls.streamed(calls.ask(pair[0], calls.new_prompt(1), 50))
-    steps = _steps(log)
-    return {"prefill step": steps["prefill"], "idle step": steps["idle"]}
-
-
-def _steps(log: Path) -> Samples:
-    steps: Samples = {}
-    for line in log.read_text().splitlines():
-        kind, spent = json.loads(line)
-        steps.setdefault(kind, []).append(sum(spent.values()) / 1e9)
-    return steps

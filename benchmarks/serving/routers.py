@@ -17,7 +17,7 @@ from kvxferd._cli.launch import LocalDaemon
 
 _REQUESTS = 100
 # One small layer, so that the model's own time and its noise do not hide the router's.
-_SMALL = '{"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}'
+_SMALL = '{"num_hidden_layers": 1, "hidden_size": 36, "intermediate_size": 64}'
 _FLAGS = "--max-model-len", 256, "--load-format", "dummy", "--hf-overrides", _SMALL
 
 

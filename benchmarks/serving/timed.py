@@ -25,7 +25,8 @@ def _timed(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         global _inside
         if _inside:
             return method(*arguments, **options)
-        _inside, began = True, perf_counter_ns()
+        _inside = perf_counter_ns() > 0  # so that the clock itself is in the cache
+        began = perf_counter_ns()
         try:
             return method(*arguments, **options)
         finally:

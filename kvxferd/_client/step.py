@@ -1,5 +1,6 @@
 """One forward pass of the engine."""
 
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -12,6 +13,9 @@ from kvxferd._client.readers import Reader
 from kvxferd._client.signals import OpenStep, Signals
 from kvxferd._core import checks
 from kvxferd._core.errors import Failure, Reason
+
+# For `Step._hints`, as in native/bindings/hints.h.
+WRITTEN, ATTENTION_START, ATTENTION_END, HINTS_PER_LAYER = 1, 2, 4, 8
 
 
 class Step:
@@ -108,6 +112,12 @@ class Step:
         """Closes that window, ahead of a collective. Without it, it lasts until the next one."""
         index, step = self._checked(layer)
         self._pacer.timeline.attention(self._pacer.current_stream(), step.number, index, False)
+
+    def _hints(self) -> Callable[[int], None]:
+        """The three calls above in one, unchecked: give it `index * HINTS_PER_LAYER` plus hints."""
+        _, step = self._checked(self._layers[0])
+        self._named_by_engine, pacer = True, self._pacer
+        return pacer.timeline.fast_hints(step.signaller, step.number, pacer.current_stream)
 
     def _attention_recorded(self, gate: object | None) -> None:
         """Each record stands for the next layer. But an engine that resets its gate for each layer

@@ -1,5 +1,6 @@
 // The native threads in an engine's process.
 #include "bindings/common.h"
+#include "bindings/hints.h"
 #include "engine/mover.h"
 #include "engine/timeline.h"
 
@@ -40,6 +41,7 @@ void bind_engine(py::module_& m) {
       .def("end_step", recording(&Timeline::end_step))
       .def("layer_written", recording(&Timeline::layer_written))
       .def("attention", recording(&Timeline::attention))
+      .def("fast_hints", &fast_hints)
       .def("barrier", &Timeline::barrier)
       .def("close", &close_within<Timeline>, WithoutGil());
   py::class_<Mover>(m, "Mover")

@@ -106,7 +106,7 @@ class Process:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
-        if self.process.returncode > 0 or "ERROR" in self.log():
+        if self.process.returncode > 0 or "EngineDeadError" in self.log():
             print(self.log()[-60000:])
 
 

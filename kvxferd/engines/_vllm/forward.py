@@ -6,8 +6,21 @@ from types import SimpleNamespace
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
 import kvxferd
+from kvxferd._client.step import ATTENTION_END, ATTENTION_START, HINTS_PER_LAYER, WRITTEN
 
-Layers = Mapping[str, tuple[int, bool]]  # the number, and whether its KV precedes the first hook
+
+class Hints:
+    """What a layer's hooks give the step."""
+
+    __slots__ = "end", "start", "written"
+
+    def __init__(self, number: int, written_before_hook: bool) -> None:
+        layer = number * HINTS_PER_LAYER
+        self.written, self.end = layer | WRITTEN, layer | ATTENTION_END
+        self.start = (self.written if written_before_hook else layer) | ATTENTION_START
+
+
+Layers = Mapping[str, Hints]
 
 
 class Forward:
@@ -18,31 +31,26 @@ class Forward:
     ) -> None:
         self._layers = layers
         self._step = engine.step(chunks, metadata=_dp_counts()).__enter__()
-        self._unwritten: int | None = None  # the layer between its hooks, until it is signalled
+        self._give = self._step._hints()
+        self._unwritten: Hints | None = None  # the layer between its hooks, until it is signalled
 
     def before_attention(self, name: str) -> None:
         self._unwritten = None
         if (layer := self._layers.get(name)) is not None:
-            number, written = layer
-            if written:
-                self._step.layer_written(number)
-            else:
-                self._unwritten = number
-            self._step.attention_start(number)
+            self._give(layer.start)
+            if not layer.start & WRITTEN:
+                self._unwritten = layer
 
     def cache_written(self, name: str) -> None:
         """vllm-ascend's hook. Some backends give no name, and mean the layer that they are in."""
-        number = self._layers.get(name, (None,))[0] if name else self._unwritten
-        if number is not None:
-            self._step.layer_written(number)
-            if number == self._unwritten:
+        if (layer := self._layers.get(name) if name else self._unwritten) is not None:
+            self._give(layer.written)
+            if layer is self._unwritten:
                 self._unwritten = None
 
     def after_attention(self, name: str) -> None:
         if (layer := self._layers.get(name)) is not None:
-            if layer[0] == self._unwritten:
-                self._step.layer_written(layer[0])
-            self._step.attention_end(layer[0])
+            self._give(layer.end | WRITTEN if layer is self._unwritten else layer.end)
         self._unwritten = None
 
     def end(self, finished: bool) -> None:
