@@ -1,6 +1,6 @@
 """Move an LLM's KV cache from prefill to decode nodes, layer by layer, while prefill still runs.
 
-The names below, `kvxferd.ops` and `kvxferd.engines.transformers` are the whole public API.
+The names below, `kvxferd.ops` and the adapters in `kvxferd.engines` are the whole public API.
 Everything whose name, or whose package's name, starts with an underscore may change in any release.
 """
 

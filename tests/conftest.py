@@ -2,14 +2,13 @@ import contextlib
 import os
 import secrets
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 import sysv_ipc
 from hypothesis import settings
 from support.cases import carriage, case, case_daemons, pools, unshared  # noqa: F401
-from support.cluster import Cluster
+from support.cluster import new_cluster
 from support.devices import HARDWARE, device, late_device  # noqa: F401
 from support.engines import Engines
 from support.foreign import ForeignSender
@@ -30,16 +29,6 @@ def pytest_runtest_makereport(item, call):
     if report.skipped and os.environ.get("CI") and HARDWARE not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report
-
-
-@contextlib.contextmanager
-def new_cluster():
-    # Not tmp_path: the path of a Unix socket may have 107 bytes at most.
-    with (
-        tempfile.TemporaryDirectory(prefix="kvxferd-") as folder,
-        contextlib.closing(Cluster(Path(folder))) as cluster,
-    ):
-        yield cluster
 
 
 @pytest.fixture

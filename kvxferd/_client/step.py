@@ -14,9 +14,6 @@ from kvxferd._client.signals import OpenStep, Signals
 from kvxferd._core import checks
 from kvxferd._core.errors import Failure, Reason
 
-# For `Step._hints`, as in native/bindings/hints.h.
-WRITTEN, ATTENTION_START, ATTENTION_END, HINTS_PER_LAYER = 1, 2, 4, 8
-
 
 class Step:
     """A context manager around a forward pass; `Engine.step` makes one.

@@ -1,11 +1,9 @@
 import contextlib
 import os
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
-from support.cluster import Cluster
+from support.cluster import new_cluster
 from support.devices import late_device  # noqa: F401
 
 from serving.processes import ENVIRONMENT
@@ -14,24 +12,15 @@ os.environ.update(ENVIRONMENT)  # before anything imports vLLM
 sys.dont_write_bytecode = False
 
 
-@contextlib.contextmanager
-def _cluster():
-    with (
-        tempfile.TemporaryDirectory(prefix="kvxferd-") as folder,
-        contextlib.closing(Cluster(Path(folder))) as cluster,
-    ):
-        yield cluster
-
-
 @pytest.fixture
 def cluster():
-    with _cluster() as cluster:
+    with new_cluster() as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="module")
 def shared_cluster():
-    with _cluster() as cluster:
+    with new_cluster() as cluster:
         yield cluster
 
 

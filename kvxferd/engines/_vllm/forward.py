@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
 import kvxferd
-from kvxferd._client.step import ATTENTION_END, ATTENTION_START, HINTS_PER_LAYER, WRITTEN
+from kvxferd._core.hints import ATTENTION_END, ATTENTION_START, HINTS_PER_LAYER, WRITTEN
 
 
 class Hints:
