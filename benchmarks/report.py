@@ -2,32 +2,20 @@
 
 import itertools
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from benchmarks.contenders import Figures
+from benchmarks.rows import HEAD, Series, row
 
 Results = dict[str, list[Figures]]  # by launch, one entry per round
 _RATE, _TIME, _CPU = "gb_per_second", "median_us", "cpu_seconds_per_gb"
-_HEAD = ("| | kvxferd | Against | Ratio (range) | Target | |", "|---|---|---|---|---|---|")
 _CASES = {
     "tcp_32k": "TCP, 32 KiB blocks",
     "tcp_4k": "TCP, 4 KiB blocks",
     "shm_32k": "Same host, 32 KiB blocks",
 }
-
-
-@dataclass(frozen=True)
-class Series:
-    label: str
-    values: list[float]
-    unit: str
-
-    def __str__(self) -> str:
-        value = statistics.median(self.values)
-        figure = f"{value:.0f}" if value >= 100 else f"{value:.3g}"
-        return f"{self.label} {figure} {self.unit}".strip()
 
 
 def _series(results: Results, launch: str, key: str, unit: str, label: str = "") -> Series:
@@ -47,20 +35,11 @@ def _best(results: Results, case: str, contender: str, key: str) -> Series:
     return pick(found, key=lambda series: statistics.median(series.values))
 
 
-def _row(what: str, ours: Series, theirs: Series, low: float = 0, high: float = 0) -> str:
-    ratios = [a / b for a, b in zip(ours.values, theirs.values, strict=True)]
-    ratio = statistics.median(ratios)
-    target = f"at least {low:g}" if low else f"at most {high:g}" if high else ""
-    verdict = "" if not target else "met" if low <= ratio <= (high or ratio) else "**missed**"
-    spread = f"{ratio:.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
-    return f"| {what} | {ours} | {theirs} | {spread} | {target} | {verdict} |"
-
-
 def table(results: Results) -> str:
     def ours(case: str, key: str, unit: str, label: str = "") -> Series:
         return _series(results, f"{case}/kvxferd/", key, unit, label)
 
-    rows = list(_HEAD)
+    rows = list(HEAD)
     for case, contender, low in (
         ("tcp_32k", "NIXL", 1.5),
         ("tcp_32k", "C", 0.9),
@@ -71,32 +50,32 @@ def table(results: Results) -> str:
         ("shm_32k", "NIXL", 2),
     ):
         theirs = _best(results, case, contender, _RATE)
-        rows.append(_row(_CASES[case], ours(case, _RATE, "GB/s"), theirs, low=low))
+        rows.append(row(_CASES[case], ours(case, _RATE, "GB/s"), theirs, low=low))
     pythons = _series(results, "tls_32k/ssl/", _RATE, "GB/s", "Python's ssl")
-    rows.append(_row("Mutual TLS, 32 KiB blocks", ours("tls_32k", _RATE, "GB/s"), pythons, low=1.5))
+    rows.append(row("Mutual TLS, 32 KiB blocks", ours("tls_32k", _RATE, "GB/s"), pythons, low=1.5))
     median, nixl = ours("layer", _TIME, "µs"), _best(results, "layer", "NIXL", _TIME)
-    rows.append(_row("Last `layer_written` to `result()`, 8 x 32 KiB", median, nixl, high=2))
+    rows.append(row("Last `layer_written` to `result()`, 8 x 32 KiB", median, nixl, high=2))
     p99, own_median = ours("layer", "p99_us", "µs"), ours("layer", _TIME, "µs", "its median")
-    rows.append(_row("The same, 99th percentile", p99, own_median))
+    rows.append(row("The same, 99th percentile", p99, own_median))
     paced = (
         ours("paced", "layer_by_layer_ms", "ms"),
         ours("paced", "afterwards_ms", "ms", "sent afterwards"),
     )
-    rows.append(_row("The same for a paced prefill of 256 MiB", *paced, high=1 / 16))
+    rows.append(row("The same for a paced prefill of 256 MiB", *paced, high=1 / 16))
     cost = ours("layer", "layer_written_us", "µs"), _best(results, "layer", "C", _TIME)
-    rows.append(_row("Cost of `layer_written`", *cost, high=2))
+    rows.append(row("Cost of `layer_written`", *cost, high=2))
     for key, what in (("blocks", "blocks in one request"), ("requests", "open requests")):
         many, few = (
             ours("scale", f"{key}_5000", "GB/s"),
             ours("scale", f"{key}_500", "GB/s", "500:"),
         )
-        rows.append(_row(f"5,000 {what}", many, few, low=0.77))
+        rows.append(row(f"5,000 {what}", many, few, low=0.77))
     equal = _series(results, "reshard/kvxferd/8 to 8", _RATE, "GB/s", "TP8 to TP8")
     for sizes in ("8 to 1", "1 to 8"):
         what = f"TP{sizes.replace('to ', 'to TP')}, runs of 256 B"
         rate = _series(results, f"reshard/kvxferd/{sizes}", _RATE, "GB/s")
-        rows.append(_row(what, rate, equal, low=0.7))
-        rows.append(_row(what, rate, _best(results, "reshard", "NIXL", _RATE), low=50))
+        rows.append(row(what, rate, equal, low=0.7))
+        rows.append(row(what, rate, _best(results, "reshard", "NIXL", _RATE), low=50))
     for key, unit, limit in (("percent_of_a_core", "% of a core", 1), ("memory_mib", "MiB", 80)):
         idle = ours("paced", key, unit)
         verdict = "met" if max(idle.values) < limit else "**missed**"
@@ -106,41 +85,41 @@ def table(results: Results) -> str:
 
 def stretch_table(results: Results) -> str:
     """The tighter targets for the same work."""
-    series, rows = partial(_series, results), list(_HEAD)
+    series, rows = partial(_series, results), list(HEAD)
     for case, contender, low in (
         ("tcp_32k", "NIXL", 2),
         ("tcp_4k", "NIXL", 8),
         ("shm_32k", "C", 0.85),
     ):
         rate = series(f"{case}/kvxferd/", _RATE, "GB/s")
-        rows.append(_row(_CASES[case], rate, _best(results, case, contender, _RATE), low=low))
+        rows.append(row(_CASES[case], rate, _best(results, case, contender, _RATE), low=low))
     median, p99 = (series("layer/scraped/", key, "µs") for key in (_TIME, "p99_us"))
     nixl = _best(results, "layer", "NIXL", _TIME)
-    rows.append(_row("Last layer, with `/metrics` being scraped", median, nixl, high=1.5))
-    rows.append(_row("The same, 99th percentile", p99, replace(median, label="its median"), high=3))
+    rows.append(row("Last layer, with `/metrics` being scraped", median, nixl, high=1.5))
+    rows.append(row("The same, 99th percentile", p99, replace(median, label="its median"), high=3))
     times = series("tcp_32k/kvxferd/", _CPU, "s/GB"), _best(results, "tcp_32k", "NIXL", _CPU)
-    rows.append(_row("CPU time, TCP, 32 KiB blocks", *times, high=0.5))
+    rows.append(row("CPU time, TCP, 32 KiB blocks", *times, high=0.5))
     return "\n".join(rows)
 
 
 def staging_table(results: Results) -> str:
     """Staged copies, the gate and the prefix pool."""
-    series, rows = partial(_series, results), list(_HEAD)
+    series, rows = partial(_series, results), list(HEAD)
     staged = series("tcp_32k/staged/", _RATE, "GB/s")
     mapped = series("tcp_32k/kvxferd/", _RATE, "GB/s", "mapped")
-    rows.append(_row("Staged on both ends, TCP, 32 KiB blocks", staged, mapped, low=0.6))
+    rows.append(row("Staged on both ends, TCP, 32 KiB blocks", staged, mapped, low=0.6))
     memcpy, futex = _best(results, "pool", "C", _RATE), _best(results, "gate", "C", _TIME)
     for access, copy in itertools.product(("mapped", "staged"), ("save", "load")):
         rate = series(f"pool/{access}/", copy, "GB/s")
-        rows.append(_row(f"Pool {copy}, {access}", rate, memcpy, low=0.7))
+        rows.append(row(f"Pool {copy}, {access}", rate, memcpy, low=0.7))
     for access in ("mapped", "staged"):
         median, p99 = (series(f"gate/{access}/", key, "µs") for key in (_TIME, "p99_us"))
-        rows.append(_row(f"Attention start to gated copy, {access}", median, futex, high=5))
-        rows.append(_row("The same, 99th percentile", p99, replace(median, label="its median")))
+        rows.append(row(f"Attention start to gated copy, {access}", median, futex, high=5))
+        rows.append(row("The same, 99th percentile", p99, replace(median, label="its median")))
     for way, high in (("gated", 1.1), ("ungated", 0)):
         loaded = series(f"link/{way}/", "all_reduce_ms", "ms")
         quiet = series(f"link/{way}/", "quiet_ms", "ms", "quiet link")
-        rows.append(_row(f"All-reduce beside {way} KV", loaded, quiet, high=high))
+        rows.append(row(f"All-reduce beside {way} KV", loaded, quiet, high=high))
     share = statistics.mean(series("link/gated/", "delivered_in_step", "").values)
     verdict = "met" if share == 1 else "**missed**"
     rows.append(f"| Steps that delivered all their gated KV | {share:.0%} | | | 100% | {verdict} |")
@@ -150,50 +129,50 @@ def staging_table(results: Results) -> str:
         ("loaded_first", "The same, loading before computing", 0),
     ):
         rows.append(
-            _row(what, series("first_token/kvxferd/", f"{way}_ms", "ms"), resident, high=high)
+            row(what, series("first_token/kvxferd/", f"{way}_ms", "ms"), resident, high=high)
         )
     gather = partial(series, "gather/kvxferd/")
     times = gather("gather_ms", "ms"), gather("padded_ms", "ms", "padded and masked")
-    rows.append(_row("`ops.gather_kv`, lengths 8192, 16, 16, 16", *times, high=0.5))
+    rows.append(row("`ops.gather_kv`, lengths 8192, 16, 16, 16", *times, high=0.5))
     sizes = gather("gather_peak_mib", "MiB"), gather("output_mib", "MiB", "its output")
-    rows.append(_row("The same, peak memory", *sizes, high=1.2))
+    rows.append(row("The same, peak memory", *sizes, high=1.2))
     if "gpu/kvxferd/" in results:
         gpu = partial(series, "gpu/kvxferd/")
         for way in ("to_host", "to_device"):
             rates = gpu(f"staged_{way}", "GB/s"), gpu(f"plain_{way}", "GB/s", "one pinned copy")
-            rows.append(_row(f"GPU, staged copies {way.replace('_', ' the ')}", *rates, low=0.9))
+            rows.append(row(f"GPU, staged copies {way.replace('_', ' the ')}", *rates, low=0.9))
         times = gpu("saving_prefill_ms", "ms"), gpu("bare_prefill_ms", "ms", "alone")
-        rows.append(_row("GPU, prefill beside its save", *times, high=1.02))
+        rows.append(row("GPU, prefill beside its save", *times, high=1.02))
     return "\n".join(rows)
 
 
 def sizing_table(results: Results) -> str:
     """Compact transfers, DP sizing and planning."""
-    series, rows = partial(_series, results), list(_HEAD)
+    series, rows = partial(_series, results), list(HEAD)
     wire = partial(series, "wire/kvxferd/")
     sizes = wire("wire_kib", "KiB"), wire("valid_kib", "KiB", "valid KV")
-    rows.append(_row("Bytes on the wire, worst of 100 tokens and up", *sizes, high=1.02))
+    rows.append(row("Bytes on the wire, worst of 100 tokens and up", *sizes, high=1.02))
     for access in ("mapped", "staged"):
         block = partial(series, f"partial/{access}/")
         times = block("compact_us", "µs"), block("whole_us", "µs", "the whole block")
-        rows.append(_row(f"One token of an HND block, {access}", *times))
+        rows.append(row(f"One token of an HND block, {access}", *times))
     auto, equal = partial(series, "dp_link/auto/"), partial(series, "dp_link/equal/")
     short = auto("short_ms", "ms")
     alone = auto("alone_ms", "ms", "alone on the link")
-    rows.append(_row("DP ranks with 4096, 256, 256 and 0 tokens: short", short, alone, high=1.25))
-    rows.append(_row("The same", short, equal("short_ms", "ms", "first come")))
+    rows.append(row("DP ranks with 4096, 256, 256 and 0 tokens: short", short, alone, high=1.25))
+    rows.append(row("The same", short, equal("short_ms", "ms", "first come")))
     times = auto("long_ms", "ms"), equal("long_ms", "ms", "first come")
-    rows.append(_row("The same: long", *times, high=1.15))
+    rows.append(row("The same: long", *times, high=1.15))
     shares = series("dp_skew/equal/", "exposed_ms", "ms", "equal shares")
     for key, what, high in (
         ("exposed_ms", "Changing skew, staged and gated", 0.5),
         ("signals_ms", "The same, sized from signals alone", 0),
     ):
-        rows.append(_row(what, series("dp_skew/auto/", key, "ms"), shares, high=high))
+        rows.append(row(what, series("dp_skew/auto/", key, "ms"), shares, high=high))
     for tp_size in (1, 8):
         request = partial(series, f"planning/kvxferd/{tp_size} to 1")
         times = request("planning_ms", "ms"), request("transfer_ms", "ms", "its transfer")
-        rows.append(_row(f"Planning 128k tokens, TP{tp_size} to TP1", *times, high=0.02))
+        rows.append(row(f"Planning 128k tokens, TP{tp_size} to TP1", *times, high=0.02))
     return "\n".join(rows)
 
 
@@ -206,7 +185,7 @@ def recovery_table(results: Results) -> str:
         figure = Series("at worst", [worst], unit)
         return f"| {what} | {figure} | | | at most {limit:g} | {verdict} |"
 
-    rows, killed = list(_HEAD), ["killed/tcp/", "killed/shm/"]
+    rows, killed = list(HEAD), ["killed/tcp/", "killed/shm/"]
     for side, part in itertools.product(("prefill", "decode"), ("daemon", "engine")):
         key = f"{side}_{part}"
         rows.append(row(f"Killed {side} {part}, noticed", killed, f"{key}_noticed_ms", "ms", 100))
@@ -214,21 +193,21 @@ def recovery_table(results: Results) -> str:
     rows.append(row("Silent peer, noticed", ["silent/kvxferd/"], "noticed_seconds", "s", 3))
     beside = _series(results, "silent/kvxferd/", "beside_us", "µs")
     quiet = _series(results, "silent/kvxferd/", "quiet_us", "µs", "without it")
-    rows.append(_row("Another peer's small request meanwhile", beside, quiet, high=1.2))
+    rows.append(row("Another peer's small request meanwhile", beside, quiet, high=1.2))
     return "\n".join(rows)
 
 
 def cluster_table(results: Results) -> str:
-    series, rows = partial(_series, results), list(_HEAD)
+    series, rows = partial(_series, results), list(HEAD)
     for size, low in ((32, 1), (4, 5)):
         ours = series(f"cluster_{size}k/kvxferd/", _RATE, "GB/s")
         theirs = _best(results, f"cluster_{size}k", "Mooncake", _RATE)
-        rows.append(_row(f"Over Mooncake, {size} KiB blocks", ours, theirs, low=low))
+        rows.append(row(f"Over Mooncake, {size} KiB blocks", ours, theirs, low=low))
     load = "cluster_load/kvxferd/"
     ways = results[load][0].keys() - {"kvxferd", "master_us"}
     reads = [series(load, way, "GB/s", f"the store ({way})") for way in ways]
     best = max(reads, key=lambda read: statistics.median(read.values))
-    rows.append(_row("Load from Mooncake Store", series(load, "kvxferd", "GB/s"), best, low=0.8))
+    rows.append(row("Load from Mooncake Store", series(load, "kvxferd", "GB/s"), best, low=0.8))
     rows.append(
         f"| Its master's CPU time, a saved block | {series(load, 'master_us', 'µs')} | | | | |"
     )
@@ -238,10 +217,10 @@ def cluster_table(results: Results) -> str:
         ("shared_ms", "First token, 90% of 2,048 tokens from another node", 0.25),
         ("resident_ms", "The same, with those tokens in the engine", 0),
     ):
-        rows.append(_row(what, token(key, "ms"), full, high=high))
+        rows.append(row(what, token(key, "ms"), full, high=high))
     peers = partial(series, "cluster_peers/kvxferd/")
     rates = peers(f"many_{_RATE}", "GB/s"), peers(f"one_{_RATE}", "GB/s", "one peer")
-    rows.append(_row("256 peers", *rates, low=0.8))
+    rows.append(row("256 peers", *rates, low=0.8))
     own, kernel = peers("kib_per_peer", "KiB"), peers("kernel_kib_per_peer", "KiB")
     verdict = "met" if max(own.values) + max(kernel.values) < 1024 else "**missed**"
     rows.append(

@@ -6,9 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.report import _HEAD as HEAD
-from benchmarks.report import Series
-from benchmarks.report import _row as row
+from benchmarks.rows import HEAD, Series, row
 from benchmarks.serving import handoff, hooks, routers
 
 
