@@ -30,6 +30,9 @@ prefill:
       - vllm
       - serve
       - $(MODEL)
+      - --host=$(ENGINE_HOST)
+      - --port=$(ENGINE_PORT)
+      - --shutdown-timeout=30
       - --kv-transfer-config
       - >-
         {"kv_connector": "KvxferdConnector", "kv_connector_module_path": "kvxferd.engines.vllm",
@@ -41,6 +44,9 @@ decode:
       - vllm
       - serve
       - $(MODEL)
+      - --host=$(ENGINE_HOST)
+      - --port=$(ENGINE_PORT)
+      - --shutdown-timeout=30
       - --kv-transfer-config
       - >-
         {"kv_connector": "KvxferdConnector", "kv_connector_module_path": "kvxferd.engines.vllm",

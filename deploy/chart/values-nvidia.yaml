@@ -27,6 +27,9 @@ prefill:
   engine:
     args:
       - $(MODEL)
+      - --host=$(ENGINE_HOST)
+      - --port=$(ENGINE_PORT)
+      - --shutdown-timeout=30
       - --kv-transfer-config
       - >-
         {"kv_connector": "KvxferdConnector", "kv_connector_module_path": "kvxferd.engines.vllm",
@@ -36,6 +39,9 @@ decode:
   engine:
     args:
       - $(MODEL)
+      - --host=$(ENGINE_HOST)
+      - --port=$(ENGINE_PORT)
+      - --shutdown-timeout=30
       - --kv-transfer-config
       - >-
         {"kv_connector": "KvxferdConnector", "kv_connector_module_path": "kvxferd.engines.vllm",

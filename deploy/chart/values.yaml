@@ -50,7 +50,8 @@ sidecar:
     periodSeconds: 5
     timeoutSeconds: 3
 
-# Fields of the engine's container. Its image needs the kvxferd package.
+# Fields of the engine's container. Its image needs the kvxferd package. `extraArgs` and `extraEnv`
+# are added after `args` and `env`, which the vendors' files set.
 engine:
   image: ""
   securityContext:
@@ -68,12 +69,15 @@ pod:
     fsGroup: 7440               # lets the engine open the socket, and the sidecar read its secret
     fsGroupChangePolicy: OnRootMismatch
 
+# A rollout stops a pod before it starts its successor, so that it needs no spare accelerator.
 prefill:
   replicas: 1
+  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
 decode:
   replicas: 1
+  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
 
-enginePort: 8000                # each role's Service leads to it
+enginePort: 8000                # the Services lead to it; the engine gets $ENGINE_HOST and $ENGINE_PORT
 sharedMemory: 8Gi               # the limit of /dev/shm
 
 # For an engine with signals="external": the path that it gives to ftok, such as /opt. The volume

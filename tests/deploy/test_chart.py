@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from importlib.metadata import version
 
 import pytest
@@ -84,6 +85,18 @@ def test_a_roles_config_is_merged_over_the_common_one(tmp_path):
         (64 << 30, True, "ftok", "127.0.0.1:7440"),
     ]
     assert all(config.auth.tls_ca_file for config in configs)
+
+
+@pytest.mark.parametrize("vendor", ["nvidia", "ascend"])
+def test_the_engine_gets_its_address_and_what_is_added(vendor):
+    extra = {"image": "e", "extraArgs": ["-tp=2"], "extraEnv": [{"name": "A", "value": "b"}]}
+    things = render({"engine": extra, "enginePort": 9000, "ipv6": True}, vendor)
+    for role in ROLES:
+        (engine,) = pod_of(things, role)["spec"]["containers"]
+        variables = {entry["name"]: entry["value"] for entry in engine["env"]}
+        words = [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], w) for w in engine["args"]]  # noqa: B023
+        assert {"--host=::", "--port=9000", "--kv-transfer-config", "-tp=2"} <= set(words)
+        assert {"HOME", "A"} <= variables.keys()
 
 
 def test_only_decode_pods_reach_the_kv_port_and_an_empty_list_admits_nobody():

@@ -35,6 +35,9 @@ metadata:
   labels: {{- include "kvxferd.labels" $ | nindent 4 }}
 spec:
   replicas: {{ int (get $.Values $role).replicas }}
+  {{- with (get $.Values $role).strategy }}
+  strategy: {{- toYaml . | nindent 4 }}
+  {{- end }}
   selector:
     matchLabels: {{- include "kvxferd.selector" $ | nindent 6 }}
       app.kubernetes.io/component: {{ $role }}
@@ -85,7 +88,9 @@ spec:
         - name: engine
           env:
             - {name: MODEL, value: {{ $.Values.model | quote }}}
-            {{- with $engine.env }}{{ toYaml . | nindent 12 }}{{ end }}
+            - {name: ENGINE_HOST, value: {{ ternary "::" "0.0.0.0" $.Values.ipv6 | quote }}}
+            - {name: ENGINE_PORT, value: {{ int $.Values.enginePort | quote }}}
+            {{- with concat ($engine.env | default list) ($engine.extraEnv | default list) }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: engine, containerPort: {{ int $.Values.enginePort }}}
             {{- with $engine.ports }}{{ toYaml . | nindent 12 }}{{ end }}
@@ -96,7 +101,10 @@ spec:
             - {name: kvxferd-queue-key, mountPath: {{ quote . }}, readOnly: true}
             {{- end }}
             {{- with $engine.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
-          {{- omit $engine "env" "ports" "volumeMounts" | toYaml | nindent 10 }}
+          {{- with concat ($engine.args | default list) ($engine.extraArgs | default list) }}
+          args: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          {{- omit $engine "args" "extraArgs" "env" "extraEnv" "ports" "volumeMounts" | toYaml | nindent 10 }}
         {{- with $pod.containers }}{{ toYaml . | nindent 8 }}{{ end }}
       volumes:
         - {name: kvxferd-socket, emptyDir: {}}
