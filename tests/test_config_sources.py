@@ -44,6 +44,17 @@ def test_a_list_has_commas_and_means_what_the_files_does(load):
     assert [list(cpus) for cpus in config.affinity.cpus] == [[0, 1, 2, 3], [8]]
 
 
+def test_an_empty_variable_leaves_the_files_value(load):
+    assert load("allowed_sources: [node7]", KVXFERD_ALLOWED_SOURCES=" ").allowed_sources
+
+
+def test_an_operators_command_needs_only_the_socket_of_a_file(tmp_path):
+    (tmp_path / "open.yaml").write_text("listen: 0.0.0.0:1\nsocket: absent.sock")
+    command = [sys.executable, "-m", "kvxferd", "status", "--config", "open.yaml"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "absent.sock" in result.stderr
+
+
 def test_keys_must_fit_each_other_only_after_the_overrides(load):
     assert load("listen: 0.0.0.0:1", KVXFERD_AUTH_SECRET_FILE="s").auth.secret_file == "s"
 

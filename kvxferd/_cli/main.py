@@ -256,7 +256,7 @@ def _socket(options: argparse.Namespace) -> str:
 
     try:
         given: str | None = options.socket
-        return _config_source(options).load().socket if given is None else given
+        return _config_source(options).load(whole=False).socket if given is None else given
     except ConfigError as error:
         raise CommandError(error) from None
 

@@ -26,7 +26,9 @@ class Override(NamedTuple):
     text: str  # empty for the default; a list's items have commas between them
 
 
-def load_config(path: Path | None, overrides: Iterable[Override] = ()) -> Config:
+def load_config(
+    path: Path | None, overrides: Iterable[Override] = (), whole: bool = True
+) -> Config:
     """A later override wins over an earlier one, and each over the file."""
     reader = _Reader(path)
     if path is not None:
@@ -36,7 +38,7 @@ def load_config(path: Path | None, overrides: Iterable[Override] = ()) -> Config
         values[override.key] = _parsed(override)
         places[override.key] = places[override.key.partition(".")[0]] = override.place
     config: Config = _assemble(Config, values, "")
-    if problem := config.contradiction():
+    if whole and (problem := config.contradiction()):
         raise ConfigError(": ".join([places.get(problem[0], "the config"), *problem]))
     return config
 

@@ -21,11 +21,12 @@ class ConfigSource:
         self._environment = dict(environment)
         self._settings = settings
 
-    def load(self) -> Config:
-        """Raises ConfigError."""
-        found = self._environment
+    def load(self, whole: bool = True) -> Config:
+        """Raises ConfigError. Unless `whole`, its keys need not fit each other."""
+        # An empty variable is most often a mistake, and must not undo a guard in the file.
+        found = {name: text for name, text in self._environment.items() if text.strip()}
         overrides = [Override(v, key, found[v]) for v, key in VARIABLES.items() if v in found]
-        return load_config(self.path, [*overrides, *map(_setting, self._settings)])
+        return load_config(self.path, [*overrides, *map(_setting, self._settings)], whole)
 
     def load_again(self) -> Config:
         """A pipe would now read as an empty file, or never end."""
