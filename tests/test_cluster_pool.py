@@ -224,6 +224,20 @@ def test_a_frozen_store_holds_up_nothing(cluster, nodes, store, prefill, server)
     decode.assert_holds(WHOLE)
 
 
+@pytest.mark.parametrize("store", ["memcache"], indirect=True)
+def test_a_store_that_answers_each_call_but_is_slow_is_left_out(cluster, nodes, store, prefill):
+    node, requests = cluster.daemon(**settings(store, timeout_seconds=2)), list("abcdefghij")
+    readers = [cluster.worker(node, model=nodes.model, name=request) for request in requests]
+    for request in (*requests, "r"):
+        publish(nodes.near, prefill, request)
+    await_hits(readers[0], 7)
+    with store.slow():
+        loads = [reader.recall(request) for reader, request in zip(readers, requests, strict=True)]
+        fail("evicted", loads[-1], naming="store.min_read_bytes_per_second")
+    assert readers[0].hits("r") == 0
+    assert node.metric("helper_failures_total", helper="store") == 0
+
+
 @only_mooncake
 def test_a_hit_is_no_longer_than_the_pool_and_stays_in_its_namespace(
     cluster, nodes, store, prefill

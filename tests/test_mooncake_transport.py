@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -14,9 +15,11 @@ from support.stores import STAND_INS
 from support.waiting import SETTLE, eventually, fail, succeed
 
 from kvxferd._cli.launch import ChildError
+from kvxferd._helpers import mooncake_setup
+from kvxferd._helpers.process import VendorError
 
 WHOLE = ("r", TARGET, 0, TOKENS)
-OVER_RDMA = {**OVER_TCP, "protocol": "rdma"}
+OVER_RDMA = {**OVER_TCP, "protocol": "rdma", "host": "127.0.0.1"}
 no_rdma = pytest.mark.skipif(
     any(Path("/sys/class/infiniband").glob("*")), reason="hardware: this machine has RDMA devices"
 )
@@ -109,6 +112,21 @@ def test_a_killed_helper_is_replaced_and_a_killed_daemon_leaves_none(cluster):
     helpers = [Path(f"/proc/{far.helper(kind)}/maps") for kind in ("Engine", "Reader")]
     far.kill()
     eventually(lambda: not any(map(_has_content, helpers)))
+
+
+def test_a_frozen_server_is_replaced(cluster):
+    near, _, prefill, decode = cluster.pair(transport="mooncake", stall_timeout_seconds=2)
+    with frozen(near.helper("Engine")):
+        near.await_metric("helper_failures_total", 1, helper="server")
+        near.await_metric("helper_up", 1, helper="server")
+    succeed(prefill.offer("r"), decode.fetch("r", prefill))
+    decode.assert_holds(WHOLE)
+
+
+def test_a_hosts_own_name_must_not_mean_loopback(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "127.0.1.1")  # as Debian resolves it
+    with pytest.raises(VendorError, match=r"no other host can dial; set mooncake\.host"):
+        mooncake_setup.numeric(socket.gethostname())
 
 
 def _has_content(path):

@@ -164,6 +164,11 @@ class StoreConfig:
     lookup_timeout_seconds: float = _key(
         "0.1", seconds(0.001, 0.2), "How long a lookup waits for the store, 0.001 to 0.2"
     )
+    min_read_bytes_per_second: int = _key(
+        "128MiB",
+        size("1KiB", "1024GiB"),
+        "A load that is slower, beyond `timeout_seconds`, fails, and the store rests for 10 s",
+    )
     staging_bytes: int = _key(
         "192MiB",
         size("1MiB", "4096MiB"),

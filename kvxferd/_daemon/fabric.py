@@ -1,16 +1,19 @@
 """The Mooncake transport's share of the daemon: its staging memory and its two helpers."""
 
 import asyncio
+import contextlib
 import os
 import socket
 from typing import Any
 
 from kvxferd import _native
 from kvxferd._daemon.config import Config
-from kvxferd._daemon.helper import Helper
+from kvxferd._daemon.helper import Helper, HelperError
+from kvxferd._daemon.tasks import Tasks
 from kvxferd._memory import new_shared
 
 _CALL_SECONDS = 10.0
+_PROBE_SECONDS = 1.0
 
 
 class Fabric:
@@ -27,6 +30,7 @@ class Fabric:
         self.inbox = _native.Inbox(memory)
         self.server = Helper("the Mooncake server", "mooncake_engine:Engine", self._start_server)
         self.reader = Helper("the Mooncake reader", "mooncake_engine:Reader", self._start_reader)
+        self._tasks = Tasks()
 
     async def start(self) -> None:
         """Raises HelperError."""
@@ -37,6 +41,7 @@ class Fabric:
                 raise outcome
         for helper in helpers:
             helper.keep_running()
+        self._tasks.start(self._probe_forever())
 
     def tick(self) -> None:
         """After twice the times in which a transfer fails, and a sound reader gives up a read."""
@@ -45,10 +50,19 @@ class Fabric:
             self.reader.end("it is replaced, so that failed reads give their memory back")
 
     async def close(self) -> None:
+        await self._tasks.cancel()
         await self.server.close()
         await self.reader.close()
         os.close(self._outbox_fd)
         os.close(self._inbox_fd)
+
+    async def _probe_forever(self) -> None:
+        """Only peers use the server, so nothing else here would notice that it hangs."""
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            await self.server.up.wait()
+            with contextlib.suppress(HelperError):
+                await self.server.call(min(_CALL_SECONDS, self._stall_seconds), "place")
 
     async def _start_server(self) -> None:
         await self.server.launch(memory_fd=self._outbox_fd, **self._settings)

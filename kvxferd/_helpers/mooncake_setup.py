@@ -1,6 +1,7 @@
 """What Mooncake's Transfer Engine and its Store both need before they start."""
 
 import importlib
+import ipaddress
 import json
 import math
 import os
@@ -38,6 +39,11 @@ def numeric(host: str) -> str:
         found = str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
     except (OSError, UnicodeError) as error:
         raise VendorError(f"cannot resolve {host}: {error}; set mooncake.host") from None
+    if host == socket.gethostname() != "localhost" and ipaddress.ip_address(found).is_loopback:
+        raise VendorError(
+            f"this host's name, {host}, means {found}, which no other host can dial; "
+            f"set mooncake.host"
+        )
     return f"[{found}]" if ":" in found else found
 
 

@@ -99,6 +99,9 @@ class Memcache:
     def down(self):
         return self._flag("down")
 
+    def slow(self):
+        return self._flag("slow")
+
     def holding_later_layers(self):
         return self._flag("hold")
 

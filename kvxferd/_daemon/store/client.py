@@ -28,6 +28,7 @@ class StoreClient:
         self.config = config.store
         self.helper = Helper("the cluster store", _TARGETS[self.config.kind], self._start)
         self.counts = Counter[str]()  # for the metrics
+        self.rests_until = 0.0  # after a slow read, lookups leave it out
         self._settings = _settings(config)
         self._pool_memory = pool_memory
         self._fd, self._staging = new_shared("store staging", self.config.staging_bytes)

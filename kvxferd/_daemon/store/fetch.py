@@ -1,6 +1,7 @@
 """Fills entries of the prefix pool from the store, early layers first."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 
 from kvxferd._core.errors import Failure, Reason
@@ -9,6 +10,8 @@ from kvxferd._core.store_plan import Band, Series
 from kvxferd._daemon import logs
 from kvxferd._daemon.helper import HelperError
 from kvxferd._daemon.store.client import READ_AREAS, StoreClient
+
+_REST_SECONDS = 10.0
 
 
 class Fetch:
@@ -28,7 +31,13 @@ class Fetch:
         count, client = len(self._keys), self._client
         reads = ((b, batch) for b in list(self._lacking) for batch in client.batches(count, b.size))
         self.followers.append(lambda: None if self._lacking else ended())
-        await asyncio.gather(*(self._work(reads) for _ in range(READ_AREAS)))
+        seconds = count * self._series.object_bytes / client.config.min_read_bytes_per_second
+        seconds += client.config.timeout_seconds
+        timer = asyncio.get_running_loop().call_later(seconds, self._give_up)
+        try:
+            await asyncio.gather(*(self._work(reads) for _ in range(READ_AREAS)))
+        finally:
+            timer.cancel()
         if self._lacking:
             ended()
         self.followers.clear()
@@ -68,6 +77,13 @@ class Fetch:
             del self._lacking[first]
             self.layers = first.layers.stop
             self._tell()
+
+    def _give_up(self) -> None:
+        if self.failure is None and self._lacking:
+            self._client.rests_until = time.monotonic() + _REST_SECONDS
+            detail = "the cluster store is slower than store.min_read_bytes_per_second"
+            logs.warning(detail, rest_seconds=_REST_SECONDS)
+            self._fail(detail)
 
     def _fail(self, detail: str) -> None:
         if self.failure is None:

@@ -64,7 +64,7 @@ class Tier:
         certain = lacking[0] if lacking else len(here)
         now = time.monotonic()
         slow = len(lookups) >= limits.STORE_LOOKUPS_MAX or next(iter(lookups.values()), now) < now
-        if series is None or not lacking or slow or not self.up:
+        if series is None or not lacking or slow or not self.up or now < self.client.rests_until:
             answer(certain)
             return
         asked = lacking[: limits.STORE_LOOKUP_KEYS_MAX]

@@ -72,6 +72,7 @@ class DistributedObjectStore:
         ]
 
     def batch_copy(self, gva_ptrs, buffer_ptrs, sizes, direct=1, flag=0):
+        time.sleep(0.3 * self._is("slow"))
         for place, address, size in zip(gva_ptrs, buffer_ptrs, sizes, strict=True):
             number, offset = divmod(place, 1 << _OFFSET_BITS)
             key = self._keys[number]
