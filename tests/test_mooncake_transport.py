@@ -158,7 +158,7 @@ def test_auto_prefers_it_where_both_ends_have_an_rdma_device(cluster, monkeypatc
         cluster.daemon(transport="mooncake", mooncake={**OVER_RDMA, "devices": ["mlx5_7"]})
     with second_host() as ip:
         listen = {"listen": f"{ip}:0", "allow_unauthenticated_peers": True}
-        prefill = cluster.worker(cluster.daemon(mooncake=OVER_RDMA, **listen))
+        prefill = cluster.worker(cluster.daemon(mooncake={**OVER_RDMA, "host": None}, **listen))
     for daemon in (first, bare):
         decode = cluster.worker(daemon)
         succeed(prefill.offer("r"), decode.fetch("r", prefill))
