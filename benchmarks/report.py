@@ -179,7 +179,7 @@ def sizing_table(results: Results) -> str:
 def recovery_table(results: Results) -> str:
     """A limit on a time must hold in every round."""
 
-    def row(what: str, launches: list[str], key: str, unit: str, limit: float) -> str:
+    def limited(what: str, launches: list[str], key: str, unit: str, limit: float) -> str:
         worst = max(figures[key] for launch in launches for figures in results[launch])
         verdict = "met" if worst <= limit else "**missed**"
         figure = Series("at worst", [worst], unit)
@@ -188,9 +188,10 @@ def recovery_table(results: Results) -> str:
     rows, killed = list(HEAD), ["killed/tcp/", "killed/shm/"]
     for side, part in itertools.product(("prefill", "decode"), ("daemon", "engine")):
         key = f"{side}_{part}"
-        rows.append(row(f"Killed {side} {part}, noticed", killed, f"{key}_noticed_ms", "ms", 100))
-        rows.append(row("Its return to the next success", killed, f"{key}_back_ms", "ms", 1000))
-    rows.append(row("Silent peer, noticed", ["silent/kvxferd/"], "noticed_seconds", "s", 3))
+        what = f"Killed {side} {part}, noticed"
+        rows.append(limited(what, killed, f"{key}_noticed_ms", "ms", 100))
+        rows.append(limited("Its return to the next success", killed, f"{key}_back_ms", "ms", 1000))
+    rows.append(limited("Silent peer, noticed", ["silent/kvxferd/"], "noticed_seconds", "s", 3))
     beside = _series(results, "silent/kvxferd/", "beside_us", "µs")
     quiet = _series(results, "silent/kvxferd/", "quiet_us", "µs", "without it")
     rows.append(row("Another peer's small request meanwhile", beside, quiet, high=1.2))
