@@ -88,11 +88,10 @@ std::span<const std::byte> Source::take(uint64_t bytes_max) {
   at_.advance();
   if (ahead_.run == end_) return bytes;
   // The processor's own prefetcher finds its way through a long run, but not from one short run to
-  // the next.
-  if (const uint32_t length = ahead_.run->bytes; length < kShortRunBytes) {
-    const std::byte* const start = pool_ + ahead_.run->row(ahead_.row);
-    for (uint32_t at = 0; at < length; at += kLine) __builtin_prefetch(start + at);
-  }
+  // the next. A long run's first line is enough to have its address translated in time.
+  const uint32_t length = ahead_.run->bytes < kShortRunBytes ? ahead_.run->bytes : kLine;
+  const std::byte* const start = pool_ + ahead_.run->row(ahead_.row);
+  for (uint32_t at = 0; at < length; at += kLine) __builtin_prefetch(start + at);
   ahead_.advance();
   return bytes;
 }
