@@ -170,7 +170,8 @@ class Receiver {
     header.header_crc = header.expected_header_crc();
     std::string bytes;
     append(bytes, &header, 1);
-    return bytes + body;
+    append(bytes, body.data(), body.size());
+    return bytes;
   }
 
   void await_the_lanes_end() const {
