@@ -58,19 +58,8 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(namespace="kvxferd", registry=self.registry)
-        transfers = Counter(
-            "kvxferd_transfers",
-            "Transfers that have ended, one per rank.",
-            ["direction", "outcome", "reason"],
-            registry=self.registry,
-        )
-        self._ends = {
-            (direction, reason): transfers.labels(
-                direction, "failure" if reason else "success", reason.value if reason else "none"
-            )
-            for direction in _MOVED
-            for reason in (None, *Reason)
-        }
+        self._ends = _Ends()
+        self.registry.register(self._ends)
         self.exposed = Histogram(
             "kvxferd_exposed_seconds",
             "From a send's last written layer to its receiver's acknowledgement.",
@@ -95,10 +84,28 @@ class Metrics:
         self._misses.inc(misses)
 
     def count_end(self, direction: str, failure: Failure | None) -> None:
-        self._ends[direction, failure.reason if failure else None].inc()
+        self._ends.counts[direction, failure.reason if failure else None] += 1
 
     def watch(self, read: Callable[[], Reading]) -> None:
         self.registry.register(_StateCollector(read))
+
+
+class _Ends(Collector):
+    """Plain numbers: a Counter with this many labels is slow to collect."""
+
+    def __init__(self) -> None:
+        self.counts = dict.fromkeys(itertools.product(_MOVED, (None, *Reason)), 0)
+
+    def collect(self) -> Iterator[Metric]:
+        ends = CounterMetricFamily(
+            "kvxferd_transfers",
+            "Transfers that have ended, one per rank.",
+            labels=["direction", "outcome", "reason"],
+        )
+        for (direction, reason), count in self.counts.items():
+            outcome = ("failure", reason.value) if reason else ("success", "none")
+            ends.add_metric([direction, *outcome], count)
+        yield ends
 
 
 class _StateCollector(Collector):

@@ -10,17 +10,31 @@ from http import HTTPStatus
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 REQUEST_BYTES_MAX = 16 << 10
 _CONNECTIONS_MAX = 64
 _REQUEST_SECONDS = 10.0
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _GIVING_WAY_SECONDS = 0.01
+_SAMPLES_PER_TURN = 4
+
+
+class _Samples(list[Sample]):
+    """Gives way between samples as they are written out, up to that time."""
+
+    until = 0.0
+
+    def __iter__(self) -> Iterator[Sample]:
+        for index, sample in enumerate(super().__iter__()):
+            if index % _SAMPLES_PER_TURN == 0 and time.monotonic() < self.until:
+                os.sched_yield()
+            yield sample
 
 
 class _GivingWay(Collector):
     """A page takes milliseconds of a core, and an engine that wakes on that core would wait for
-    all of them. So it gives way after each family, until the event loop has waited too long."""
+    all of them. So it gives way often, until the event loop has waited too long."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self._registry = registry
@@ -28,9 +42,9 @@ class _GivingWay(Collector):
     def collect(self) -> Iterator[Metric]:
         until = time.monotonic() + _GIVING_WAY_SECONDS
         for family in self._registry.collect():
+            family.samples = samples = _Samples(family.samples)
+            samples.until = until
             yield family
-            if time.monotonic() < until:
-                os.sched_yield()
 
 
 class Probes:
