@@ -120,7 +120,8 @@ class _Daemon:
         loop.set_exception_handler(self._on_bug)
         for number in _STOP_SIGNALS:
             loop.add_signal_handler(number, self._ask_to_stop)
-        loop.add_reader(node.hub.fileno(), self._take_events)
+        for fd in node.hub.descriptors():
+            loop.add_reader(fd, self._take_events)
         self._tick()
         async with contextlib.AsyncExitStack() as stack:
             await extras.start(node, self._pool, stack)

@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -130,6 +131,19 @@ void Bell::ring() const { eventfd_write(fd(), 1); }
 void Bell::clear() const {
   eventfd_t rings;
   eventfd_read(fd(), &rings);
+}
+
+Alarm::Alarm()
+    : fd_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "creating a timer") {}
+
+void Alarm::set(int64_t at_ns) const {
+  const itimerspec when{.it_interval = {}, .it_value = {at_ns / kSecondNs, at_ns % kSecondNs}};
+  timerfd_settime(fd(), TFD_TIMER_ABSTIME, &when, nullptr);
+}
+
+void Alarm::clear() const {
+  eventfd_t expirations;
+  eventfd_read(fd(), &expirations);  // a plain read of the same counter
 }
 
 Mapping::Mapping(int fd, Access access) {

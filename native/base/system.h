@@ -55,6 +55,18 @@ class Bell {
   Fd fd_;
 };
 
+// A timerfd: readable from the time that was last set until clear().
+class Alarm {
+ public:
+  Alarm();
+  int fd() const { return fd_.get(); }
+  void set(int64_t at_ns) const;
+  void clear() const;
+
+ private:
+  Fd fd_;
+};
+
 enum class Access { kRead, kWrite };
 
 // A shared mapping of a whole memfd. The file must be sealed against shrinking: otherwise its

@@ -109,7 +109,10 @@ void bind_hub(py::module_& m) {
       .value("PASSED", EventKind::kPassed);
   Shared<Hub>(m, "Hub")
       .def(py::init<uint64_t, uint64_t, bool>())
-      .def("fileno", [](Hub& hub) { return hub.python->bell.fd(); })
+      .def("descriptors",
+           [](Hub& hub) {
+             return py::make_tuple(hub.python->bell.fd(), hub.python_soon->alarm.fd());
+           })
       .def("set_rates", &Hub::set_rates)
       .def("stats", &Hub::read_stats)
       .def("trace", [](Hub& hub, bool on) { hub.trace.turn(on); })

@@ -41,6 +41,23 @@ TEST(signals_from_the_queue_carry_each_layer_across) {
   }
 }
 
+TEST(each_completion_wakes_python_but_not_with_the_engine) {
+  Pair pair(kSetups[0]);
+  Hub& hub = *pair.far.hub;
+  Steps steps(pair.near.hub);
+  pollfd alarm{hub.python_soon->alarm.fd(), POLLIN, 0}, bell{hub.python->bell.fd(), POLLIN, 0};
+  for (uint64_t id = 1; id <= 3; ++id) {
+    const auto into = pair.receive(id);
+    const auto out = pair.send(id, 0);
+    steps.declare(id, kLayers, {{out, kTokens}}, 0, {});
+    steps.end(id);
+    CHECK(poll(&alarm, 1, 20'000) == 1 && poll(&bell, 1, 0) == 0);
+    CHECK(hub.take_events().size() == 1 && poll(&alarm, 1, 0) == 0);
+    CHECK(into->close());
+    out->close();
+  }
+}
+
 // The writes after each close() are what ThreadSanitizer would report if a fence leaked.
 TEST(after_a_fence_no_thread_touches_the_blocks) {
   std::mt19937 random(5);

@@ -107,6 +107,11 @@ struct Hub {
     void wake() override { bell.ring(); }
     Bell bell;
   };
+  struct PythonSoon final : Sleeper {
+    static constexpr int64_t kDelayNs = 200'000;  // for the engine to wake and return
+    void wake() override { alarm.set(now_ns() + kDelayNs); }
+    Alarm alarm;
+  };
 
   Hub(uint64_t send_bytes_per_second, uint64_t load_bytes_per_second, bool short_first = true)
       : short_first(short_first), rate(send_bytes_per_second), load_rate(load_bytes_per_second) {}
@@ -116,9 +121,16 @@ struct Hub {
     events.push_back(std::move(event));
     wakeups.add(python);
   }
+  // The same, where an engine is being woken too. Python, woken with it, may be given the same core
+  // and keep it for longer than the last layer took.
+  void report_after_the_engine(Event event, Wakeups& wakeups) {
+    if (events.empty()) wakeups.add(python_soon);  // or else it is on its way already
+    events.push_back(std::move(event));
+  }
 
   std::vector<Event> take_events() {
     python->bell.clear();
+    python_soon->alarm.clear();
     std::lock_guard lock(mutex);
     return std::exchange(events, {});
   }
@@ -137,6 +149,7 @@ struct Hub {
   std::condition_variable copy_finished;
   std::vector<Event> events;  // at most one per open transfer, link and resident
   const std::shared_ptr<Python> python = std::make_shared<Python>();
+  const std::shared_ptr<PythonSoon> python_soon = std::make_shared<PythonSoon>();
   Stats stats;
   Trace trace;
   RateLimit rate;

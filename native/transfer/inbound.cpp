@@ -348,7 +348,7 @@ void Inbound::count(Resident& resident, Part& part, std::span<const Piece> piece
   // The event comes first: a client that sees the cell may reuse the id at once, and Python must
   // then be able to learn that this receive is over.
   reported_ = true;
-  hub_->report({EventKind::kComplete, id_, {}}, wakeups);
+  hub_->report_after_the_engine({EventKind::kComplete, id_, {}}, wakeups);
   cell.set_complete();
 }
 

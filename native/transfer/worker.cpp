@@ -2,7 +2,6 @@
 
 #include <sys/epoll.h>
 #include <sys/socket.h>
-#include <sys/timerfd.h>
 
 #include <algorithm>
 #include <stdexcept>
@@ -33,12 +32,10 @@ ssize_t Lane::receive_some(std::span<std::byte> room) {
   return recv(socket_.get(), room.data(), room.size(), MSG_DONTWAIT);
 }
 
-Worker::Worker()
-    : epoll_(epoll_create1(EPOLL_CLOEXEC), "creating an epoll set"),
-      alarm_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "creating a timer") {
+Worker::Worker() : epoll_(epoll_create1(EPOLL_CLOEXEC), "creating an epoll set") {
   // Edge-triggered, so neither ever has to be cleared.
   epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.ptr = nullptr}};
-  for (const int fd : {bell_.fd(), alarm_.get()}) {
+  for (const int fd : {bell_.fd(), alarm_.fd()}) {
     if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) throw_errno("epoll_ctl");
   }
   thread_ = start_thread("kvxferd-data", [this] { run(); });
@@ -120,11 +117,7 @@ void Worker::wait_for_sockets() {
   }
   const int64_t due =
       std::min(shed_buffers(), timers_.empty() ? INT64_MAX : timers_.begin()->first);
-  if (timeout_ms != 0 && due != INT64_MAX) {
-    const itimerspec when{.it_interval = {},
-                          .it_value = {due / 1'000'000'000, due % 1'000'000'000}};
-    timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &when, nullptr);
-  }
+  if (timeout_ms != 0 && due != INT64_MAX) alarm_.set(due);
   epoll_event events[kEventsPerWait];
   const int count = epoll_wait(epoll_.get(), events, kEventsPerWait, timeout_ms);
   for (int i = 0; i < count; ++i) {

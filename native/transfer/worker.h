@@ -85,7 +85,7 @@ class Worker {
   void give_turn(const std::shared_ptr<Lane>& lane);
 
   Fd epoll_;
-  Fd alarm_;  // epoll's own timeout counts in milliseconds, which is longer than a frame
+  Alarm alarm_;  // epoll's own timeout counts in milliseconds, which is longer than a frame
   Bell bell_;
   std::atomic<uint64_t> rounds_ = 0;
 

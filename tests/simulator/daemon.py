@@ -65,7 +65,8 @@ class Daemon:
         self._node = node.Node(config)
         self._inner = inner = server._Daemon(self._node, PrefixPool(self._node), Address(host, 1))
         self._roster = inner._attachments.roster
-        process.add_reader(self._node.hub.fileno(), inner._take_events)
+        for fd in self._node.hub.descriptors():
+            process.add_reader(fd, inner._take_events)
         process.call_later(world.rng.random() * self._node.tick_seconds, inner._tick)
         for where in ((host, 1), f"\0{sockets.LOCAL_PREFIX}{inner._local_socket}"):
             world.network.listeners[where] = process, inner._port.adopt
