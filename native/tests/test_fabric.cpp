@@ -12,10 +12,6 @@ namespace {
 
 constexpr size_t kSlots = 16;
 
-std::shared_ptr<Mapping> staging() {
-  return std::make_shared<Mapping>(sealed(kSlots * FrameSlots::kBytesEach).get(), Access::kWrite);
-}
-
 std::pair<Fd, Fd> socket_pair(int type) {
   int ends[2];
   CHECK(socketpair(AF_UNIX, type, 0, ends) == 0);
@@ -67,7 +63,10 @@ struct FabricPair : Pair {
     while (!far.board->cell(0).complete()) {
       if (const auto order = next_order(1)) {
         // Through the kernel, as in a real reader: a late read may race with the slot's next use.
-        CHECK(pwrite(inbox_fd.get(), outbox->data(0) + order->place.address, order->bytes,
+        std::vector<std::byte> frame(order->bytes);
+        CHECK(pread(outbox_fd.get(), frame.data(), order->bytes, order->place.address) ==
+              order->bytes);
+        CHECK(pwrite(inbox_fd.get(), frame.data(), order->bytes,
                      order->slot * FrameSlots::kBytesEach) == order->bytes);
         answer(*order, ReadAnswer::kRead);
         used.insert(order->slot);
@@ -90,7 +89,9 @@ struct FabricPair : Pair {
   }
 
   const Fd inbox_fd = sealed(kSlots * FrameSlots::kBytesEach);
-  const std::shared_ptr<Outbox> outbox = std::make_shared<Outbox>(staging());
+  const Fd outbox_fd = sealed(kSlots * FrameSlots::kBytesEach);
+  const std::shared_ptr<Outbox> outbox =
+      std::make_shared<Outbox>(std::make_shared<Mapping>(outbox_fd.get(), Access::kWrite));
   const std::shared_ptr<Inbox> inbox =
       std::make_shared<Inbox>(std::make_shared<Mapping>(inbox_fd.get(), Access::kWrite));
   std::optional<Fd> orders;
