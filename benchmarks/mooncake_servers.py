@@ -25,12 +25,18 @@ class StoreServers:
 
     def start(self) -> None:
         """Empty, and on the same port as before."""
+        self.start_master()
+        self.start_lender()
+
+    def start_master(self) -> None:
         self.master = self._run(
             "mooncake_master",
             self._master_port,
             f"--rpc_port={self._master_port}",
             f"--metrics_port={self._metrics_port}",
         )
+
+    def start_lender(self) -> None:
         self.lender = self._run(
             "mooncake_client",
             self._lender_port,

@@ -207,6 +207,17 @@ def test_requests_go_on_while_the_store_is_down_and_it_is_used_again(nodes, stor
 
 
 @only_mooncake
+def test_blocks_wait_while_a_master_that_is_back_has_no_memory_yet(nodes, store, prefill, decode):
+    refused = nodes.near.growth("store_blocks_total", outcome="refused")
+    with store.down(lender_waits_for=refused):
+        nodes.near.await_metric("helper_up", 0, helper="store")
+        succeed(prefill.keep("r"))
+    await_hits(decode, 7)
+    succeed(decode.recall("r"))
+    decode.assert_holds(WHOLE)
+
+
+@only_mooncake
 @pytest.mark.parametrize("server", ["master", "lender"])
 def test_a_frozen_store_holds_up_nothing(cluster, nodes, store, prefill, server):
     node = cluster.daemon(**settings(store, timeout_seconds=1))

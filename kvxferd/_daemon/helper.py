@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -33,6 +34,7 @@ class Helper:
     def __init__(self, title: str, target: str, start: Callable[[], Awaitable[None]]) -> None:
         """`start` calls `launch`, each time that no earlier process is left."""
         self.up = asyncio.Event()
+        self.since = 0.0  # when it last came up
         self.failures = 0
         self.problem = "it has not started"
         self._title, self._target, self._start = title, target, start
@@ -48,6 +50,7 @@ class Helper:
         await self._start()
         if self._process is None:
             raise HelperError(self.problem)
+        self.since = time.monotonic()
         self.up.set()
 
     def keep_running(self) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks.mooncake_servers import StoreServers
 from kvxferd._cli.child import Child
 from support.private_network import OVER_TCP
+from support.waiting import eventually
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 
@@ -34,11 +35,13 @@ class Mooncake:
         self._call("remove", name)
 
     @contextlib.contextmanager
-    def down(self):
+    def down(self, lender_waits_for=lambda: True):
         self.servers.stop()
         self._client = None
         yield
-        self.servers.start()
+        self.servers.start_master()
+        eventually(lender_waits_for)
+        self.servers.start_lender()
 
     @contextlib.contextmanager
     def frozen(self, server):

@@ -12,6 +12,7 @@ from kvxferd._daemon.helper import HelperError
 from kvxferd._daemon.store.client import READ_AREAS, StoreClient
 
 _REST_SECONDS = 10.0
+_GRACE_SECONDS = 0.25  # so that a store which answers nothing counts as down, not as slow
 
 
 class Fetch:
@@ -32,7 +33,7 @@ class Fetch:
         reads = ((b, batch) for b in list(self._lacking) for batch in client.batches(count, b.size))
         self.followers.append(lambda: None if self._lacking else ended())
         seconds = count * self._series.object_bytes / client.config.min_read_bytes_per_second
-        seconds += client.config.timeout_seconds
+        seconds += client.config.timeout_seconds + _GRACE_SECONDS
         timer = asyncio.get_running_loop().call_later(seconds, self._give_up)
         try:
             await asyncio.gather(*(self._work(reads) for _ in range(READ_AREAS)))

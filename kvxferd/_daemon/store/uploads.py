@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections import OrderedDict
 
 from kvxferd import _native
@@ -12,6 +13,8 @@ from kvxferd._daemon.helper import HelperError
 from kvxferd._daemon.store.client import StoreClient
 
 _ROUND_ENTRIES = 256
+# A master is back before the clients that lend it memory, and refuses everything until they are.
+_SETTLING_SECONDS, _RETRY_SECONDS = 30.0, 0.5
 
 
 class Uploads:
@@ -37,19 +40,23 @@ class Uploads:
         self._has_work.set()
 
     async def run(self) -> None:
+        helper, counts = self._client.helper, self._client.counts
         while True:
             while not self.waiting:
                 self._has_work.clear()
                 await self._has_work.wait()
-            await self._client.helper.up.wait()
+            await helper.up.wait()
             oldest = itertools.islice(self.waiting, _ROUND_ENTRIES)
             scope, alike = next(itertools.groupby(oldest, lambda entry: entry.scope))
-            entries = list(alike)
+            entries, refused = list(alike), counts["refused"]
             try:
                 if series := self._client.series(*scope.name):
                     await self._upload(series, entries)
             except HelperError:
                 continue  # they wait for its return
+            if counts["refused"] > refused and time.monotonic() < helper.since + _SETTLING_SECONDS:
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
             for entry in entries:
                 self.waiting.pop(entry, None)
 
