@@ -51,7 +51,7 @@ def main() -> None:
             results[name].append(figures := launches[name]())
             shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
             print(f"round {round + 1}/{options.rounds}  {name}: {shown}", flush=True)
-    (options.out / "results.json").write_text(json.dumps(results, indent=1))
+        (options.out / "results.json").write_text(json.dumps(results, indent=1))
     if table is not None:
         print(f"\n{table(results)}")
     elif not options.only:
