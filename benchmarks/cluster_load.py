@@ -24,6 +24,7 @@ _WHOLE_OBJECTS = _POOLED | {"MC_TCP_SLICE_SIZE": str(BLOCK_BYTES)}
 _SETTINGS = {
     "one call": (_POOLED, 1 << 20),
     "one call, 2 MiB slices": (_WHOLE_OBJECTS, 1 << 20),
+    "one call, 2 MiB slices, 16 lanes": (_WHOLE_OBJECTS | {"MC_TCP_LANES_PER_PEER": "16"}, 1 << 20),
     "8 MiB a call, 2 MiB slices": (_WHOLE_OBJECTS, 4),
 }
 
