@@ -1,6 +1,7 @@
 import contextlib
 import os
 import secrets
+import signal
 import subprocess
 from pathlib import Path
 
@@ -20,6 +21,9 @@ TESTS = Path(__file__).parent
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
