@@ -117,7 +117,8 @@ def test_only_the_threads_that_move_kv_are_pinned(cluster):
         pytest.skip("hardware: this machine has one CPU")
     daemon = cluster.daemon(affinity={"cpus": [f"{last}-{last}"]})
     succeed(cluster.worker(daemon).offer("r"), cluster.worker(daemon, name="b").fetch("r", daemon))
-    eventually(lambda: "kvxferd-queue" in cpus_by_thread(daemon))
+    for name, count in (("kvxferd-queue", 1), ("kvxferd-data", 2), ("kvxferd-rank", 2)):
+        daemon.threads(name, count)
     found = cpus_by_thread(daemon)
     assert found.pop("kvxferd-data") == found.pop("kvxferd-rank") == {frozenset([last])}
     assert set.union(*found.values()) == {allowed}

@@ -154,8 +154,7 @@ def test_a_socket_that_is_gone_is_logged_once_and_stops_nothing(cluster):
 @contextlib.contextmanager
 def stopped_thread(daemon, name):
     seize, interrupt, go_on, detach, any_child = 0x4206, 0x4207, 7, 17, 0x40000000
-    tasks = daemon.proc("task").iterdir()
-    thread = next(int(t.name) for t in tasks if (t / "comm").read_text().strip() == name)
+    thread = daemon.threads(name)[0]
     ptrace = ctypes.CDLL(None).ptrace
     if ptrace(seize, thread, None, None):
         pytest.skip("this kernel refuses ptrace")

@@ -76,6 +76,16 @@ class Daemon(LocalDaemon):
         self.killed = False
         super().start()
 
+    def threads(self, name, count=1):
+        """Waits for so many of that name, which a new thread takes only when it first runs."""
+
+        def named():
+            files = self.proc("task").glob("*/comm")
+            return [int(file.parent.name) for file in files if file.read_text().strip() == name]
+
+        eventually(lambda: len(named()) >= count, f"{count} threads named {name}")
+        return named()
+
     @contextlib.contextmanager
     def frozen(self):
         self.process.send_signal(signal.SIGSTOP)
