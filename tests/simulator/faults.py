@@ -37,7 +37,8 @@ class Faults:
         clock = self._world.clock
         while self._stopping or clock.now < self._over_at:
             clock.pass_time(max(self._over_at - clock.now, 0.01))
-        if self._flipped and Reason.DAEMON_LOST in self.excused:  # it died before it could resume
+        # A death or a long silence may keep the link from resuming.
+        if self._flipped and self.excused & {Reason.DAEMON_LOST, Reason.STALLED}:
             self.excused.add(Reason.CHECKSUM)
 
     def _meddle(self, end, data):
