@@ -93,12 +93,14 @@ class Requests:
             else:
                 _check_agreement(request)
             # A receive can succeed without a source that it needs nothing from, and never reached.
-            received = all(receive.failure is None for receive in request.receives)
-            if reasons & causes or (excused and received):
+            received = [receive.failure is None for receive in request.receives]
+            reuses = [later for later in self._all[request.prompt + 1 :] if later.id == request.id]
+            if excused and any(received) and reuses:  # that source then meets its next call
+                causes.add(Reason.MISMATCH)
+            if reasons & causes or (excused and all(received)):
                 causes.add(Reason.TIMEOUT)
-                for later in self._all[request.prompt + 1 :]:
-                    if later.id == request.id:  # its late ranks may meet that one instead
-                        causes |= {Reason.MISMATCH, *later.excused}
+                for later in reuses:  # its late ranks may meet that one instead
+                    causes |= {Reason.MISMATCH, *later.excused}
             unexplained = request.failures(reasons - causes)
             assert not unexplained, f"{request} failed without a cause: {unexplained[0]}"
             if reasons:
