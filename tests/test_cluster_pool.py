@@ -12,6 +12,7 @@ from dataclasses import replace
 import pytest
 from support.devices import Cpu
 from support.fixtures import fixed
+from support.freezing import frozen
 from support.kv import BLOCK_BYTES, FULL, SOURCE, TARGET, keys
 from support.private_network import network_for
 from support.shapes import random_pair
@@ -224,7 +225,7 @@ def test_a_frozen_store_holds_up_nothing(cluster, nodes, store, prefill, server)
     decode = cluster.worker(node, model=nodes.model)
     publish(nodes.near, prefill)
     await_hits(decode, 7)
-    with store.frozen(getattr(store.servers, server)):
+    with frozen(getattr(store.servers, server).pid):
         assert server == "lender" or decode.hits("r") == 0
         fail("evicted", decode.recall("r"), naming="the cluster store is down")
         succeed(decode.keep("own"))

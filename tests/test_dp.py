@@ -2,15 +2,14 @@
 
 import contextlib
 import os
-import signal
 import struct
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from support.devices import one_device
 from support.fixtures import fixed
+from support.freezing import freeze
 from support.kv import SOURCE, TARGET, TOKENS
 from support.staged import HALF, Numpy
 from support.waiting import eventually, fail, settles, succeed
@@ -285,9 +284,7 @@ def test_a_rank_that_hangs_and_dies_with_the_commons_stops_no_other(nodes, doome
     child, decode = doomed(nodes.near, staged=True, dp_size=2), nodes.decode(**options)
     other = nodes.prefill(device=Numpy(), rank=Rank(dp=1, dp_size=2), **options)
     child.call("offer", "lost")
-    child.process.send_signal(signal.SIGSTOP)
-    tasks = list(Path(f"/proc/{child.process.pid}/task").glob("*/stat"))
-    eventually(lambda: all(task.read_text().split()[2] == "T" for task in tasks))
+    freeze(child.process.pid)
     lost = decode.fetch("lost", nodes.near, ELSEWHERE)
     await_by_dp(nodes.near, "staging_bytes", [COMMONS, 0])
     succeed(other.offer("beside"), decode.fetch("beside", nodes.near))

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.freezing import frozen
 from support.kv import SOURCE, TARGET, TOKENS
 from support.private_network import OVER_TCP, network_for, second_host
 from support.stores import STAND_INS
@@ -29,16 +30,6 @@ no_rdma = pytest.mark.skipif(
 def transport():
     with network_for("mooncake"):
         yield "mooncake"
-
-
-@contextlib.contextmanager
-def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
 
 
 def outbox(daemon):

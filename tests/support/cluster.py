@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import signal
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvxferd._cli.launch import LocalDaemon
 from kvxferd._core.address import Address
+from support.freezing import frozen
 from support.kv import Worker
 from support.private_network import OVER_TCP, is_private
 from support.staged import StagedWorker
@@ -86,15 +86,8 @@ class Daemon(LocalDaemon):
         eventually(lambda: len(named()) >= count, f"{count} threads named {name}")
         return named()
 
-    @contextlib.contextmanager
     def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
-        states = lambda: [t.read_text().split()[2] for t in self.proc("task").glob("*/stat")]  # noqa: E731
-        eventually(lambda: set(states()) == {"T"})
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
+        return frozen(self.process.pid)
 
 
 class Cluster:

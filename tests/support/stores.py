@@ -1,7 +1,6 @@
 """The cluster stores that tests run on, each with a way to tamper with it."""
 
 import contextlib
-import signal
 from pathlib import Path
 
 from benchmarks.mooncake_servers import StoreServers
@@ -42,14 +41,6 @@ class Mooncake:
         self.servers.start_master()
         eventually(lender_waits_for)
         self.servers.start_lender()
-
-    @contextlib.contextmanager
-    def frozen(self, server):
-        server.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            server.send_signal(signal.SIGCONT)
 
     def _call(self, *call):
         if self._client is None:
