@@ -194,6 +194,21 @@ def test_a_layer_arrives_before_the_later_ones_are_read(nodes, store, prefill, d
     other.assert_holds()
 
 
+@pytest.mark.parametrize("store", ["memcache"], indirect=True)
+def test_a_failed_load_leaves_no_hits_while_its_reads_go_on(nodes, store, prefill, decode):
+    publish(nodes.near, prefill)
+    name = name_of(nodes.model, 4)
+    store.put(name, DAMAGE["another version"](store.get(name), None))
+    with store.holding_later_layers():
+        fail("evicted", decode.recall("r"), naming="damaged")
+        assert decode.engine._lookup(keys("r"))[1] == 0
+        await_hits(decode, 4)
+        again = decode.recall("r", TARGET[:4])
+        assert not again.wait(SETTLE)
+    succeed(again)
+    decode.assert_holds(("r", TARGET, 0, 64))
+
+
 def test_requests_go_on_while_the_store_is_down_and_it_is_used_again(nodes, store, prefill, decode):
     with store.down():
         for daemon in (nodes.near, nodes.far):

@@ -26,12 +26,15 @@ class Fetch:
         self._keys = [entry.key for entry in entries]
         self._parcels = client.parcels(series, entries)
         self._lacking = dict.fromkeys(series.bands(), len(entries))
+        self._unpacking = 0  # batches that are being written to the entries
+        self._problem: str | None = None  # becomes the failure once none is
 
     async def run(self, ended: Callable[[], None]) -> None:
-        """Calls `ended` as soon as nothing writes the entries any more."""
+        """Calls `ended` with the last call of the followers, after which nothing writes the
+        entries. Reads may outlast that, so a load that is tried again does not wait for them."""
         count, client = len(self._keys), self._client
         reads = ((b, batch) for b in list(self._lacking) for batch in client.batches(count, b.size))
-        self.followers.append(lambda: None if self._lacking else ended())
+        self.followers.append(lambda: ended() if self.failure or not self._lacking else None)
         seconds = count * self._series.object_bytes / client.config.min_read_bytes_per_second
         seconds += client.config.timeout_seconds + _GRACE_SECONDS
         timer = asyncio.get_running_loop().call_later(seconds, self._give_up)
@@ -39,15 +42,13 @@ class Fetch:
             await asyncio.gather(*(self._work(reads) for _ in range(READ_AREAS)))
         finally:
             timer.cancel()
-        if self._lacking:
-            ended()
-        self.followers.clear()
+            self.followers.clear()
 
     async def _work(self, reads: Iterator[tuple[Band, range]]) -> None:
         for band, batch in reads:
             area = await self._client.read_areas.get()
             try:
-                if self.failure is not None:
+                if self._problem is not None:
                     return
                 await self._bring(band, batch, area)
             except HelperError as error:
@@ -56,12 +57,20 @@ class Fetch:
                 self._client.read_areas.put_nowait(area)
 
     async def _bring(self, band: Band, batch: range, area: int) -> None:
-        client, prefix, layers = self._client, self._series.prefix, band.layers
-        keys = self._keys[batch.start : batch.stop]
-        if not await client.call("read", prefix, keys, area, band.offset, band.size):
+        client, keys = self._client, self._keys[batch.start : batch.stop]
+        if not await client.call("read", self._series.prefix, keys, area, band.offset, band.size):
             client.counts["missing"] += 1
             self._fail("neither the pool nor the cluster store holds every key")
-            return
+        elif self._problem is None:
+            self._unpacking += 1
+            try:
+                await self._unpack(band, batch, area)
+            finally:
+                self._unpacking -= 1
+            self._fail_once_idle()
+
+    async def _unpack(self, band: Band, batch: range, area: int) -> None:
+        client, prefix, layers = self._client, self._series.prefix, band.layers
         damaged = await asyncio.to_thread(
             self._parcels.unpack, batch.start, batch.stop, layers.start, layers.stop, area
         )
@@ -69,8 +78,8 @@ class Fetch:
             client.counts["damaged"] += 1
             key = self._keys[damaged]
             logs.warning("removing a damaged block from the cluster store", name=prefix + key.hex())
-            await client.call("remove", prefix, [key])
             self._fail("a block in the cluster store was damaged")
+            await client.call("remove", prefix, [key])
             return
         client.counts["read_bytes"] += len(batch) * band.size
         self._lacking[band] -= len(batch)
@@ -80,15 +89,19 @@ class Fetch:
             self._tell()
 
     def _give_up(self) -> None:
-        if self.failure is None and self._lacking:
+        if self._problem is None and self._lacking and self._client.helper.up.is_set():
             self._client.rests_until = time.monotonic() + _REST_SECONDS
             detail = "the cluster store is slower than store.min_read_bytes_per_second"
             logs.warning(detail, rest_seconds=_REST_SECONDS)
             self._fail(detail)
 
     def _fail(self, detail: str) -> None:
-        if self.failure is None:
-            self.failure = Failure(Reason.EVICTED, detail)
+        self._problem = self._problem or detail
+        self._fail_once_idle()
+
+    def _fail_once_idle(self) -> None:
+        if self._problem and self._lacking and not (self._unpacking or self.failure):
+            self.failure = Failure(Reason.EVICTED, self._problem)
             self._tell()
 
     def _tell(self) -> None:

@@ -1,8 +1,8 @@
 """Stands in for MemCache, whose client does not start without an Ascend driver.
 
 Objects are files, in the folder that the config file names. While `down` exists there every call
-fails, and while `hold` does, only the start of an object can be read. test_memcache.py holds this
-to the published package.
+fails, and while `hold` does, only the start of an object can be read. A lease keeps an object's
+bytes readable. test_memcache.py holds this to the published package.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ class KeyInfo:
 class DistributedObjectStore:
     def init(self, device_id, init_bm=True):
         self._folder = Path(Path(os.environ["MMC_LOCAL_CONFIG_PATH"]).read_text())
-        self._registered, self._leased = [], set()
+        self._registered, self._leased = [], {}
         self._keys, self._unfinished = [None], {}
         return _FAILED * self._is("down")
 
@@ -55,13 +55,12 @@ class DistributedObjectStore:
         return [0] * len(keys)
 
     def batch_add_lease(self, keys, leaseTtlMs=0):
-        self._leased.update(filter(self._is, keys))
+        self._leased |= {key: (self._folder / key).read_bytes() for key in filter(self._is, keys)}
         return [0 if key in self._leased else _NO_SUCH_KEY for key in keys]
 
     def batch_remove_lease(self, keys):
-        held = self._leased.issuperset(keys)
-        self._leased.difference_update(keys)
-        return 0 if held else _NO_SUCH_LEASE
+        held = [self._leased.pop(key, None) for key in keys]
+        return _NO_SUCH_LEASE if None in held else 0
 
     def batch_get_key_info(self, keys, flag=1):
         return [
@@ -84,8 +83,8 @@ class DistributedObjectStore:
             if direct == H2G:
                 self._unfinished[key][offset : offset + size] = ctypes.string_at(address, size)
             else:
-                data = (self._folder / key).read_bytes()[offset : offset + size]
-                assert (direct, key in self._leased, len(data)) == (G2H, True, size)
+                data = self._leased[key][offset : offset + size]
+                assert (direct, len(data)) == (G2H, size)
                 ctypes.memmove(address, data, size)
         return 0
 
