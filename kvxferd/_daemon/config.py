@@ -172,7 +172,8 @@ class StoreConfig:
     staging_bytes: int = _key(
         "192MiB",
         size("1MiB", "4096MiB"),
-        "What blocks pass through, 1 MiB to 4 GiB. A block must fit in a third of it",
+        "What blocks pass through, 1 MiB to 4 GiB. It must hold three to six blocks; if it is too "
+        "small, the log gives the size",
     )
 
 

@@ -1,7 +1,10 @@
 """Mooncake Store. This client lends no memory, so replacing it loses nothing."""
 
+import contextlib
 import ctypes
 import socket
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from kvxferd._core.address import Address
@@ -30,6 +33,9 @@ class MooncakeStore(Store):
         seconds: float,
     ) -> None:
         super().__init__(memory_fd)
+        self.threads = {"read": 2}  # the link is busy with one while the other asks the master
+        self._in_session: set[str] = set()
+        self._session_ended = threading.Condition()
         library = mooncake_setup.load("store", protocol, devices, seconds)
         try:  # Mooncake takes several seconds to give up, and does not say why
             socket.create_connection(Address.parse(master), seconds).close()
@@ -67,21 +73,32 @@ class MooncakeStore(Store):
 
     def _read(self, names: list[str], addresses: list[int], offset: int, size: int) -> bool:
         _prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(_SLACK_NS))
-        try:
-            statuses = self._store.batch_get_session_start(names)
+        with self._session(names) as statuses:
             if any(statuses):
                 return _judge(statuses)
             statuses = self._store.batch_get_into_multi_buffer_ranges(
                 names, [[at] for at in addresses], [[size]] * len(names), [[offset]] * len(names)
             )
-        finally:
-            self._store.batch_get_session_end(names)
         if short := [n for n, got in zip(names, statuses, strict=True) if got == _OUT_OF_RANGE]:
             self._remove(short)
         return _judge(statuses)
 
     def _remove(self, names: list[str]) -> None:
         self._store.batch_remove(names, True)
+
+    @contextlib.contextmanager
+    def _session(self, names: list[str]) -> Iterator[list[int]]:
+        """A client has one session for a name, so reads of the same object take turns."""
+        with self._session_ended:
+            self._session_ended.wait_for(lambda: self._in_session.isdisjoint(names))
+            self._in_session.update(names)
+        try:
+            yield self._store.batch_get_session_start(names)
+        finally:
+            self._store.batch_get_session_end(names)
+            with self._session_ended:
+                self._in_session.difference_update(names)
+                self._session_ended.notify_all()
 
 
 def _judge(statuses: list[int]) -> bool:

@@ -1,17 +1,18 @@
 """A helper's main loop: builds one object, and calls its methods as the daemon says.
 
 A line of JSON on stdin is `[number, method, arguments]`, and one on stdout `[number, problem,
-result]`. Number 0 answers the start. Each method has a thread, so a slow one delays only itself.
+result]`. Number 0 answers the start. Each method has a thread, so a slow one delays only itself,
+or as many as the object's `threads` gives it.
 """
 
 import ctypes
+import functools
 import importlib
 import json
 import os
 import signal
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -60,7 +61,8 @@ def main(target: str, settings: str) -> None:
         subject = kind(**json.loads(settings))
 
     answer(0, start, [])
-    threads = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1))
+    counts: dict[str, int] = getattr(subject, "threads", {})
+    threads = functools.cache(lambda method: ThreadPoolExecutor(counts.get(method, 1)))
     for number, method, arguments in map(json.loads, sys.stdin):
-        threads[method].submit(answer, number, getattr(subject, method), arguments)
+        threads(method).submit(answer, number, getattr(subject, method), arguments)
     os._exit(0)  # the libraries' own clean-up may wait for the network

@@ -2,22 +2,27 @@
 
 import asyncio
 import functools
+import os
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from kvxferd import _native
 from kvxferd._core.layout import Layout
 from kvxferd._core.prefix_index import Entry
 from kvxferd._core.prefix_plan import can_be_pooled, whole_shelving
-from kvxferd._core.store_plan import Series, series_of
+from kvxferd._core.store_plan import Band, Series, series_of
 from kvxferd._daemon import logs
 from kvxferd._daemon.config import Config
 from kvxferd._daemon.fabric import mooncake_settings
 from kvxferd._daemon.helper import Helper, HelperError
 from kvxferd._memory import new_shared
 
-READ_AREAS = 2  # one is checked while the other is filled
+# The staging memory is so many areas of one size. Half of those for reads are checked while the
+# others are filled. Those for writes are used as one.
+READ_AREAS, _WRITE_AREAS = 4, 2
+_AREAS = READ_AREAS + _WRITE_AREAS
 _CALL_BYTES, _CALL_OBJECTS = 16 << 20, 256  # it moves no more, unless one object has more
 _TARGETS = {"mooncake": "mooncake_store:MooncakeStore", "memcache": "memcache_store:MemcacheStore"}
 
@@ -32,17 +37,20 @@ class StoreClient:
         self._settings = _settings(config)
         self._pool_memory = pool_memory
         self._fd, self._staging = new_shared("store staging", self.config.staging_bytes)
-        self._area_bytes = self.config.staging_bytes // (READ_AREAS + 1) // 64 * 64
+        self._area_bytes = self.config.staging_bytes // _AREAS // 64 * 64
         self.write_area = READ_AREAS * self._area_bytes
         self.read_areas = asyncio.Queue[int]()
         for index in range(READ_AREAS):
             self.read_areas.put_nowait(index * self._area_bytes)
+        self._reading = asyncio.Semaphore(READ_AREAS // 2)
+        # The other cores are left to the reads.
+        self.checkers = ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 2, 1))
 
     def series(self, model: str, layout: Layout) -> Series | None:
         """None if its blocks cannot go to the store."""
         series = series_of(self.config.namespace, model, layout)
-        if series.object_bytes > self._area_bytes:
-            _warn_of_size(model, (READ_AREAS + 1) * (series.object_bytes + 64))
+        if (needed := _area_bytes_for(series)) > self._area_bytes:
+            _warn_of_size(model, _AREAS * (needed + 64))
             return None
         return series if can_be_pooled(layout) else None
 
@@ -65,8 +73,18 @@ class StoreClient:
         seconds = self.config.timeout_seconds
         return await self.helper.call(seconds, method, prefix, b"".join(keys).hex(), *more)
 
+    async def read(self, prefix: str, keys: Sequence[bytes], band: Band, area: int) -> bool:
+        """Returns whether the store had them all. Raises HelperError."""
+        async with self._reading:
+            return bool(await self.call("read", prefix, keys, area, band.offset, band.size))
+
     async def _start(self) -> None:
         await self.helper.launch(memory_fd=self._fd, **self._settings)
+
+
+@functools.lru_cache(maxsize=256)
+def _area_bytes_for(series: Series) -> int:
+    return max(-(-series.object_bytes // _WRITE_AREAS), *(band.size for band in series.bands()))
 
 
 def _settings(config: Config) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class Fetch:
 
     async def _bring(self, band: Band, batch: range, area: int) -> None:
         client, keys = self._client, self._keys[batch.start : batch.stop]
-        if not await client.call("read", self._series.prefix, keys, area, band.offset, band.size):
+        if not await client.read(self._series.prefix, keys, band, area):
             client.counts["missing"] += 1
             self._fail("neither the pool nor the cluster store holds every key")
         elif self._problem is None:
@@ -71,8 +71,10 @@ class Fetch:
 
     async def _unpack(self, band: Band, batch: range, area: int) -> None:
         client, prefix, layers = self._client, self._series.prefix, band.layers
-        damaged = await asyncio.to_thread(
-            self._parcels.unpack, batch.start, batch.stop, layers.start, layers.stop, area
+        damaged = await asyncio.wrap_future(
+            client.checkers.submit(
+                self._parcels.unpack, batch.start, batch.stop, layers.start, layers.stop, area
+            )
         )
         if damaged is not None:
             client.counts["damaged"] += 1
