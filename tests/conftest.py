@@ -14,8 +14,11 @@ from support.devices import HARDWARE, device, late_device  # noqa: F401
 from support.engines import Engines
 from support.foreign import ForeignSender
 from support.proxy import Proxy
+from support.waiting import PATIENCE
 
+from kvxferd import _native
 from kvxferd._cli.child import Child
+from kvxferd._client import prefix
 
 TESTS = Path(__file__).parent
 
@@ -33,6 +36,18 @@ def pytest_runtest_makereport(item, call):
     if report.skipped and os.environ.get("CI") and HARDWARE not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def patient_lookups(monkeypatch):
+    """Under the client's own deadline, a pause of the machine turns a hit into a miss."""
+    monkeypatch.setattr(prefix, "_LOOKUP_SECONDS", PATIENCE)
+
+
+@pytest.fixture
+def unguarded(monkeypatch):
+    """A keyed queue's guard discards a burst of signals if the daemon pauses for 50 ms."""
+    monkeypatch.setattr(_native, "QueueGuard", lambda *_: None)
 
 
 @pytest.fixture

@@ -68,7 +68,8 @@ def test_daemons_on_one_host_still_share_memory(cluster, method):
 def test_tls_goes_on_through_full_sockets_and_new_keys(cluster):
     """One lane takes a new key every 64 MiB."""
     files, blocks = new_files("tls"), 2400
-    near, far = (guarded(cluster, files, transport="tcp", connections_per_peer=1) for _ in range(2))
+    settings = {"transport": "tcp", "connections_per_peer": 1, "heartbeat_timeout_seconds": 30}
+    near, far = (guarded(cluster, files, **settings) for _ in range(2))
     prefill, decode = cluster.worker(near, blocks=blocks), cluster.worker(far, blocks=blocks)
     table, tokens = list(range(1, blocks)), 16 * (blocks - 1)
     into = decode.fetch("r", prefill, table[::-1], tokens)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 from support.kv import SOURCE, TARGET, TOKENS
-from support.waiting import PATIENCE, eventually, fail, succeed
+from support.waiting import PATIENCE, awaits, eventually, fail, succeed
 
 from kvxferd._core.address import Address
 
@@ -101,8 +101,11 @@ def test_metrics_follow_a_transfer(cluster):
     far.await_metric("held_blocks", 7, direction="receive")
     time.sleep(0.2)
     assert near.metric("held_blocks_age_seconds", direction="send") >= 0.2
-    prefill.compute("r", SOURCE)
-    succeed(into, out)
+    awaits(near, ("send", "engine", 0))
+    with prefill.step([(0, 0, TOKENS)]) as step:
+        for layer in prefill.layers:
+            step.layer_written(layer)
+        succeed(into, out)
     fail("mismatch", prefill.offer("r", tag="a"), decode.fetch("r", prefill, tag="b"))
     for daemon, direction in ((near, "send"), (far, "receive")):
         assert daemon.metric("bytes_total", direction=direction) == TOKENS * 4 * 2 * 4 * 32 * 2
@@ -110,7 +113,7 @@ def test_metrics_follow_a_transfer(cluster):
         assert daemon.metric("transfers_total", outcome="failure", reason="mismatch") == 1
         assert daemon.metric("held_blocks") == daemon.metric("held_blocks_age_seconds") == 0
         assert daemon.metric("ranks") == daemon.metric("peers") == 1
-    assert near.metric("signals_total", outcome="accepted") == 4
+    near.await_metric("signals_total", 4, outcome="accepted")
     assert near.metric("signal_to_send_seconds_count") == 4
     assert near.metric("exposed_seconds_count") == 1
     assert near.metric("queue_depth") == 0
@@ -177,10 +180,10 @@ def test_sigterm_lets_open_transfers_finish_and_refuses_new_ones(cluster, transp
 def test_the_drain_ends_by_its_limit_or_a_second_signal(cluster, seconds, signals):
     near, _, prefill, decode = cluster.pair(drain_timeout_seconds=seconds)
     out, into = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0), decode.fetch("r", prefill)
-    near.await_metric("peers", 1, transport="shm")
-    time.sleep(0.1)
-    for _ in range(signals):
+    awaits(near, ("send", "engine", 0))
+    near.process.terminate()
+    if signals == 2:
+        eventually(lambda: near.get("/readyz")[0] == 503)  # two pending signals would be one
         near.process.terminate()
-        time.sleep(0.05)
     fail("shutdown", out, into)
     assert near.process.wait(PATIENCE) == 0

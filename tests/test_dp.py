@@ -12,7 +12,7 @@ from support.fixtures import fixed
 from support.freezing import freeze
 from support.kv import SOURCE, TARGET, TOKENS
 from support.staged import HALF, Numpy
-from support.waiting import eventually, fail, settles, succeed
+from support.waiting import await_heard, eventually, fail, settles, succeed
 
 from kvxferd import AttentionMetadataView, Rank
 
@@ -340,15 +340,17 @@ def test_status_shows_any_name_as_text_and_the_largest_step(nodes):
 
 def test_frames_taken_back_from_the_ring_fit_the_commons_smaller_slots(cluster):
     staging = {"ring_bytes": "1MiB", "shared_bytes": "1MiB"}
-    near = cluster.daemon(transport="tcp", staging=staging, send_rate_bytes_per_second="300MB")
+    link = {"transport": "tcp", "heartbeat_timeout_seconds": 30}
+    near = cluster.daemon(staging=staging, send_rate_bytes_per_second="300MB", **link)
     options = {"blocks": 128, "shape": {**HALF, "head_dim": 128}}
     table, tokens = list(range(128)), 2048
     prefill = cluster.worker(near, Numpy(), rank=Rank(dp_size=2), **options)
-    fars = [cluster.daemon() for _ in range(5)]
+    fars = [cluster.daemon(**link) for _ in range(5)]
     decodes = [cluster.worker(far, **options) for far in fars]
     prefill.write("r", table, 0, tokens)
     intos = [decode.fetch(f"r{n}", near, table, tokens) for n, decode in enumerate(decodes)]
-    near.await_metric("peers", len(fars), direction="send")
+    for decode in decodes:
+        await_heard(prefill, decode)
     with contextlib.ExitStack() as frozen:
         for far in fars:
             frozen.enter_context(far.frozen())

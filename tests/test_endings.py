@@ -7,7 +7,7 @@ import time
 import pytest
 from support.kv import CANARY, SOURCE, TARGET, TOKENS
 from support.private_network import any_transport  # noqa: F401
-from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
+from support.waiting import LIMIT, PATIENCE, SETTLE, await_heard, eventually, fail, succeed
 
 from kvxferd import Rank
 
@@ -130,7 +130,7 @@ def test_blocks_overwritten_right_after_a_restart_never_reach_a_success(nodes):
 
 def test_a_restart_fences_a_reader_that_is_still_to_come(cluster):
     """The frames, which point into the sender's pool, are read only after it was overwritten."""
-    _, far, prefill, decode = cluster.pair(transport="shm")
+    near, far, prefill, decode = cluster.pair(transport="shm", heartbeat_timeout_seconds=30)
     into = decode.fetch("r", prefill)
     out = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0)
     with prefill.step([(0, 0, TOKENS)]) as step:
@@ -139,7 +139,7 @@ def test_a_restart_fences_a_reader_that_is_still_to_come(cluster):
         with far.frozen():
             for layer in range(1, 4):
                 step.layer_written(layer)
-            time.sleep(SETTLE)
+            near.await_metric("bytes_total", TOKENS * 2048, direction="send")
             out.restart()
             prefill.write("another request", SOURCE)
     eventually(lambda: far.metric("stale_frames_total") > 0)
@@ -160,33 +160,34 @@ def test_a_hard_timeout_ends_either_side_and_is_kept_for_the_other(prefill, deco
 
 
 def test_the_wait_limit_names_what_was_awaited(cluster):
-    near, far = cluster.daemon(wait_timeout_seconds=0.4), cluster.daemon()
+    near, far = cluster.daemon(wait_timeout_seconds=LIMIT), cluster.daemon()
     prefill, decode = cluster.worker(near), cluster.worker(far)
     lonely, patient = prefill.offer("lonely"), prefill.offer("patient", timeout=60)
     idle = prefill.send("idle", blocks=SOURCE, tokens=TOKENS, slot=0)
+    unsent = prefill.fetch("never sent", far)
     fail("timeout", decode.fetch("idle", prefill), idle, naming="the engine to write")
     fail("timeout", lonely, naming="the receiver to call")
-    fail("timeout", prefill.fetch("never sent", far), naming="the sender's KV")
+    fail("timeout", unsent, naming="the sender's KV")
     succeed(decode.fetch("patient", prefill), patient)
 
 
 def test_work_that_moves_outlives_both_limits(cluster, transport):
-    """Ten requests queue on a capped link for several times the limits."""
-    limits = {"stall_timeout_seconds": 0.7, "wait_timeout_seconds": 0.7}
+    """Ten requests queue on a capped link for twice the limits."""
+    limits = {"stall_timeout_seconds": LIMIT, "wait_timeout_seconds": LIMIT}
     _, _, prefill, decode = cluster.pair(
-        {"blocks": 70}, transport=transport, send_rate_bytes_per_second=1_000_000, **limits
+        {"blocks": 70}, transport=transport, send_rate_bytes_per_second=1_000_000 // LIMIT, **limits
     )
     requests = [(f"r{i}", range(7 * i, 7 * i + 7), 0, TOKENS) for i in range(10)]
     began = time.monotonic()
     outs = [prefill.offer(request, table) for request, table, _, _ in requests]
     succeed(*[decode.fetch(request, prefill, table) for request, table, _, _ in requests], *outs)
-    assert time.monotonic() - began > 2.0  # 2,048,000 bytes cannot pass the cap any faster
+    assert time.monotonic() - began > 2 * LIMIT  # 2,048,000 bytes cannot pass the cap any faster
     decode.assert_holds(*requests)
 
 
 @pytest.mark.parametrize("options", [{}, LARGE], ids=["in socket buffers", "backed up"])
 def test_bytes_that_do_not_move_stall(cluster, proxy_to, options):
-    near, _, prefill, decode = cluster.pair(options, transport="tcp", stall_timeout_seconds=0.5)
+    near, _, prefill, decode = cluster.pair(options, transport="tcp", stall_timeout_seconds=LIMIT)
     proxy = proxy_to(near)
     proxy.lanes_open.clear()
     table = list(range(prefill.cache.blocks))
@@ -205,7 +206,7 @@ def test_bytes_that_do_not_move_stall(cluster, proxy_to, options):
 def test_a_retry_from_another_dp_rank_replaces_a_kept_failure(nodes, prefill):
     first, second = (nodes.decode(rank=Rank(dp=dp, dp_size=2)) for dp in range(2))
     first.fetch("r", prefill).cancel()
-    time.sleep(SETTLE)
+    await_heard(prefill, first)
     into = second.fetch("r", prefill)
     assert not into.wait(SETTLE)
     succeed(prefill.offer("r"), into)
@@ -214,7 +215,7 @@ def test_a_retry_from_another_dp_rank_replaces_a_kept_failure(nodes, prefill):
 @pytest.mark.parametrize("first_use", ["needs nothing", "cancelled"])
 def test_an_outcome_kept_for_one_prompt_does_not_meet_another(prefill, decode, first_use):
     decode.fetch("r", prefill, have=TOKENS * (first_use == "needs nothing"), tag="old").cancel()
-    time.sleep(SETTLE)
+    await_heard(prefill, decode)
     out = prefill.offer("r", tag="new")
     assert not out.wait(SETTLE)
     succeed(decode.fetch("r", prefill, tag="new"), out)

@@ -5,7 +5,7 @@ import time
 import pytest
 from support.cases import WHOLE, begin, only_mapped, only_staged, only_tcp
 from support.kv import SOURCE, TARGET, TOKENS
-from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
+from support.waiting import LIMIT, PATIENCE, SETTLE, eventually, fail, succeed
 
 
 @only_tcp
@@ -99,7 +99,7 @@ def test_a_block_outside_the_pool_is_refused_on_either_side(case):
 @pytest.mark.parametrize("ahead", ["near", "far"])
 def test_a_lease_runs_on_its_own_clock_when_the_others_is_an_hour_off(case, unshared, ahead):
     """https://github.com/vllm-project/vllm/pull/50326"""
-    lease = {"wait_timeout_seconds": 1}
+    lease = {"wait_timeout_seconds": LIMIT}
     with unshared("--time", "--monotonic", "3600"):
         shifted = case.start(**lease)
     assert "3600" in shifted.proc("timens_offsets").read_text()

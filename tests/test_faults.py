@@ -8,7 +8,7 @@ import time
 import pytest
 from support.kv import SOURCE, TARGET, TOKENS
 from support.private_network import any_transport  # noqa: F401
-from support.waiting import PATIENCE, SETTLE, fail, succeed
+from support.waiting import LIMIT, PATIENCE, SETTLE, awaits, fail, succeed
 
 WHOLE = ("r", TARGET, 0, TOKENS)
 
@@ -50,10 +50,10 @@ def test_a_forked_child_that_closes_leaves_its_parents_transfers_alone(cluster, 
 
 @pytest.mark.parametrize("victim", ["near", "far"])
 def test_a_frozen_daemon_is_given_up_on_by_its_engine_and_its_peer(cluster, transport, victim):
-    near, far, prefill, decode = cluster.pair(transport=transport, stall_timeout_seconds=0.6)
+    near, far, prefill, decode = cluster.pair(transport=transport, stall_timeout_seconds=LIMIT)
     out, into, step = start_halfway(prefill, decode)
     daemon, mine, theirs = (near, out, into) if victim == "near" else (far, into, out)
-    time.sleep(0.05)
+    daemon.await_metric("bytes_total", TOKENS * 512)  # so it does not stop within a write
     with daemon.frozen():
         prefill.write("open", SOURCE)
         step.__exit__(None, None, None)
@@ -84,14 +84,14 @@ def test_no_call_waits_for_a_frozen_daemon(cluster):
 
 def test_a_peer_that_stops_reading_delays_only_itself(cluster, transport):
     options = {"blocks": 256, "shape": {"kv_heads": 8, "head_dim": 128}}
-    _, stuck, prefill, victim = cluster.pair(options, transport=transport, data_threads=1)
+    settings = {"transport": transport, "data_threads": 1, "heartbeat_timeout_seconds": 30}
+    near, stuck, prefill, victim = cluster.pair(options, **settings)
     healthy = cluster.worker(cluster.daemon(transport=transport), **options)
     succeed(prefill.offer("warm"), victim.fetch("warm", prefill))
     table = list(range(256))
     out = prefill.send("big", blocks=table, tokens=4096, slot=0)
     into = victim.fetch("big", prefill, table, 4096)
-    stuck.await_metric("open_transfers", 1)
-    time.sleep(0.05)
+    awaits(near, ("send", "engine", 0))
     with stuck.frozen():
         prefill.compute("big", table, 0, 4096)
         for round in range(20):
@@ -123,7 +123,7 @@ def test_nothing_outside_the_requested_tokens_goes_on_the_wire(cluster, proxy_to
 
 
 def test_a_source_that_is_not_there_is_named(cluster):
-    decode = cluster.worker(cluster.daemon(stall_timeout_seconds=0.3))
+    decode = cluster.worker(cluster.daemon(stall_timeout_seconds=LIMIT))
     with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as mute:
         closed.bind(("127.0.0.1", 0))
         for sock, cause in ((closed, "refused"), (mute, "no answer")):

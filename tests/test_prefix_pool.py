@@ -1,5 +1,7 @@
 """What the prefix pool holds, for whom, and for how long."""
 
+import contextlib
+
 import pytest
 from support.devices import Cpu
 from support.fixtures import fixed
@@ -9,7 +11,9 @@ from support.waiting import eventually, fail, succeed
 import kvxferd
 from kvxferd import Rank
 from kvxferd._cli.launch import ChildError, LocalDaemon
+from kvxferd._client import prefix
 
+LOOKUP_SECONDS = prefix._LOOKUP_SECONDS  # as it is without `patient_lookups`
 WHOLE = ("r", TARGET, 0, FULL)
 IDLE = [(9, 0, 1)]  # a step whose shut gate keeps copies waiting
 ROOM = 10  # blocks
@@ -21,6 +25,13 @@ daemon_settings = fixed(
         "staging": {"ring_bytes": "1MiB"},
     }
 )
+
+
+@contextlib.contextmanager
+def silent(daemon):
+    with daemon.frozen(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prefix, "_LOOKUP_SECONDS", LOOKUP_SECONDS)
+        yield
 
 
 def assert_recalls(worker, request, table=TARGET):
@@ -240,10 +251,10 @@ def test_the_pools_metrics_and_a_daemon_that_does_not_answer(cluster, daemon_set
     ]:
         assert daemon.metric(name, **labels) == value, (name, labels)
 
-    with daemon.frozen():
+    with silent(daemon):
         assert [rank.hits("r") for _ in range(3)] == [0, 0, 0]
     eventually(lambda: rank.hits("old") == 5)
-    with daemon.frozen():
+    with silent(daemon):
         load = rank.recall("r", range(5))
         assert rank.hits("r") == 0
         daemon.kill()

@@ -1,11 +1,10 @@
 """Several ranks per daemon, and one request over several ranks and nodes."""
 
-import time
 from functools import partial
 
 import pytest
 from support.kv import SOURCE, TARGET, TOKENS
-from support.waiting import SETTLE, fail, succeed
+from support.waiting import SETTLE, await_heard, awaits, fail, succeed
 
 from kvxferd import Rank
 
@@ -104,10 +103,10 @@ def test_a_listed_source_that_held_nothing_remembers_nothing(cluster):
     sources, far = [cluster.daemon(), cluster.daemon()], cluster.daemon()
     decode, addresses = cluster.worker(far), [node.address for node in sources]
     for source in sources:
-        out = cluster.worker(source).offer("r")
+        await_heard(prefill := cluster.worker(source), decode)
+        out = prefill.offer("r")
         assert not out.wait(SETTLE)
         succeed(decode.fetch("r", addresses), out)
-        time.sleep(SETTLE)
 
 
 @pytest.mark.parametrize("lost", ["daemon", "rank"])
@@ -116,7 +115,7 @@ def test_decode_lost_between_two_ranks_calls_releases_the_senders(cluster, lost)
     senders, receivers = (engine(partial(cluster.worker, node), 2) for node in (near, far))
     outs = [rank.offer("r") for rank in senders]
     succeed(receivers[0].fetch("r", near))
-    time.sleep(SETTLE)
+    awaits(near, *[("send", "receiver", None)] * 2)
     far.kill() if lost == "daemon" else receivers[1].close()
     fail("peer_lost" if lost == "daemon" else "engine_lost", *outs)
     receivers = engine(partial(cluster.worker, cluster.daemon()), 2)

@@ -11,7 +11,7 @@ from support.devices import Cpu
 from support.fixtures import fixed
 from support.kv import SOURCE, TARGET, TOKENS
 from support.staged import HALF, TINY_RING
-from support.waiting import PATIENCE, SETTLE, eventually, fail, settles, succeed
+from support.waiting import LIMIT, PATIENCE, SETTLE, awaits, eventually, fail, settles, succeed
 from test_faults import own_queue_keys, start_halfway
 
 from kvxferd import Rank
@@ -54,16 +54,20 @@ def test_only_what_is_missing_is_sent_again(nodes, prefill, decode, proxy):
         for layer in (0, 2):
             step.layer_written(layer)
             assert into.wait_layer(layer, PATIENCE)
-        cut = lose(proxy, "lane")
+        proxy.lanes_open.clear()
         step.layer_written(1)
-        cut()
+        eventually(lambda: sent() == 3 * LAYER_BYTES)
+        proxy.cut()
+        proxy.lanes_open.set()
         assert into.wait_layer(1, PATIENCE)
     succeed(into, out)
     decode.assert_holds(WHOLE)
     assert (sent(), resumed()) == (5 * LAYER_BYTES, 1)
 
 
-def test_a_want_an_acknowledgement_and_a_failure_each_outlive_a_break(prefill, decode, proxy):
+def test_a_want_an_acknowledgement_and_a_failure_each_outlive_a_break(
+    nodes, prefill, decode, proxy
+):
     cut = lose(proxy, "to_source")
     out, into = prefill.offer("r"), decode.fetch("r", proxy)
     cut()
@@ -73,7 +77,7 @@ def test_a_want_an_acknowledgement_and_a_failure_each_outlive_a_break(prefill, d
     for id, stream in (("acknowledged", "to_source"), ("cancelled", "from_source")):
         out = prefill.send(id, blocks=SOURCE, tokens=TOKENS, slot=0)
         into = decode.fetch(id, proxy)
-        time.sleep(SETTLE)
+        awaits(nodes.near, ("send", "engine", 0))
         cut = lose(proxy, stream)
         prefill.compute(id, SOURCE) if id == "acknowledged" else out.cancel()
         cut()
@@ -135,7 +139,7 @@ def test_a_damaged_greeting_leads_to_no_older_version(nodes, proxy_to, stream, o
 
 
 def test_a_break_at_the_limit_of_descriptors_costs_only_the_link(cluster, proxy_to):
-    near, far, prefill, decode = cluster.pair(transport="tcp", heartbeat_timeout_seconds=0.5)
+    near, far, prefill, decode = cluster.pair(transport="tcp", heartbeat_timeout_seconds=LIMIT)
     _, into, _ = start_halfway(prefill, decode, proxy := proxy_to(near))
     limits = resource.prlimit(far.process.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(far.process.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
@@ -210,7 +214,7 @@ def test_a_restarted_source_is_told_from_the_old_one(cluster, proxy_to):
 
 
 def test_a_link_that_does_not_come_back_is_given_up_on_both_sides(cluster, proxy_to):
-    near, _, prefill, decode = cluster.pair(transport="tcp", heartbeat_timeout_seconds=0.5)
+    near, _, prefill, decode = cluster.pair(transport="tcp", heartbeat_timeout_seconds=LIMIT)
     proxy = proxy_to(near)
     out, into, _ = start_halfway(prefill, decode, proxy)
     proxy.swallowing = {"to_source"}
@@ -218,13 +222,14 @@ def test_a_link_that_does_not_come_back_is_given_up_on_both_sides(cluster, proxy
     fail("peer_lost", out, into)
 
 
-@pytest.mark.parametrize("victim", ["near", "far"])
-def test_the_heartbeat_finds_a_silent_peer(cluster, transport, victim):
-    near, far, prefill, decode = cluster.pair(transport=transport, heartbeat_timeout_seconds=0.4)
-    out, into, _ = start_halfway(prefill, decode)
-    assert not into.wait(1)
-    with (near if victim == "near" else far).frozen():
-        fail("stalled", into if victim == "near" else out, naming="no answer for 0.4 s")
+def test_the_heartbeat_finds_a_silent_receiver_and_a_silent_source(cluster):
+    near, far, prefill, decode = cluster.pair(transport="tcp", heartbeat_timeout_seconds=LIMIT)
+    out, theirs, _ = start_halfway(prefill, decode)
+    _, into, _ = start_halfway(*(cluster.worker(node, model="test/back") for node in (far, near)))
+    assert not into.wait(1.5 * LIMIT)
+    assert not theirs.done()
+    with far.frozen():
+        fail("stalled", out, into, naming=f"no answer for {LIMIT} s")
 
 
 def test_killing_a_daemon_and_its_engine_together_leaks_no_queue(cluster, doomed):

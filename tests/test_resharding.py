@@ -9,7 +9,7 @@ from support.devices import Cpu
 from support.fixtures import fixed
 from support.kv import SOURCE, TARGET, TOKENS, Worker
 from support.staged import HALF, TINY_RING, StagedWorker
-from support.waiting import PATIENCE, SETTLE, fail, succeed
+from support.waiting import LIMIT, PATIENCE, SETTLE, fail, succeed
 
 import kvxferd
 from kvxferd import Rank
@@ -142,7 +142,7 @@ def test_one_ranks_failure_reaches_every_other(nodes, sending, receiving):
 
 
 def test_of_two_links_only_the_stalled_one_is_given_up(cluster, proxy_to):
-    near, far = cluster.daemon(transport="tcp", stall_timeout_seconds=0.5), cluster.daemon()
+    near, far = cluster.daemon(transport="tcp", stall_timeout_seconds=LIMIT), cluster.daemon()
     prefill, (direct, proxied) = cluster.worker(near), engine(partial(cluster.worker, far), 2)
     proxy = proxy_to(near)
     proxy.lanes_open.clear()
@@ -152,18 +152,20 @@ def test_of_two_links_only_the_stalled_one_is_given_up(cluster, proxy_to):
     near.await_metric("peers", 1, direction="send")
 
 
-@pytest.mark.parametrize("late_rank_called", [False, True])
-def test_a_rank_that_has_sent_its_part_waits_for_a_slow_one(cluster, proxy_to, late_rank_called):
-    near = cluster.daemon(transport="tcp", stall_timeout_seconds=0.4)
+def test_a_rank_that_has_sent_its_part_waits_for_a_slow_one_called_or_not(cluster, proxy_to):
+    near = cluster.daemon(transport="tcp", stall_timeout_seconds=LIMIT)
     (early, late), proxy = engine(partial(cluster.worker, near), 2), proxy_to(near)
     decode = cluster.worker(cluster.daemon())
-    into, out = decode.fetch("r", proxy), early.offer("r")
-    send = partial(late.send, "r", blocks=SOURCE, tokens=TOKENS, slot=0)
-    last = send() if late_rank_called else None
-    assert not into.wait(1)
-    last = last or send()
-    late.compute("r", SOURCE)
-    succeed(into, out, last)
+    table = range(40, 47)
+    intos = [decode.fetch("called", proxy), decode.fetch("uncalled", proxy, table)]
+    outs = [early.offer("called"), early.offer("uncalled", table)]
+    outs.append(late.send("called", blocks=SOURCE, tokens=TOKENS, slot=0))
+    assert not intos[0].wait(1.5 * LIMIT)
+    assert not intos[1].done()
+    outs.append(late.send("uncalled", blocks=table, tokens=TOKENS, slot=1))
+    late.compute("called", SOURCE)
+    late.compute("uncalled", table, slot=1)
+    succeed(*intos, *outs)
     proxy.lanes_open.clear()
     fail("stalled", early.offer("stuck"), late.offer("stuck"), decode.fetch("stuck", proxy))
 

@@ -2,14 +2,13 @@
 
 import ctypes
 import struct
-import time
 from pathlib import Path
 
 import pytest
 import sysv_ipc
 from support.fixtures import fixed
 from support.kv import SOURCE, TARGET, TOKENS
-from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
+from support.waiting import PATIENCE, SETTLE, awaits, eventually, fail, succeed
 
 import kvxferd
 from kvxferd import Rank
@@ -22,7 +21,7 @@ transport = fixed("tcp")
 
 
 @pytest.fixture
-def prefill(nodes, queue, sender):
+def prefill(nodes, queue, sender, unguarded):
     sender.do("queue", queue.key)
     return nodes.prefill(signals="external", queue_key=queue.key)
 
@@ -157,8 +156,8 @@ def test_malformed_messages_are_counted_and_the_reader_goes_on(
     assert_streams_layer_by_layer(prefill, decode, sender)
 
 
-def test_the_sender_never_stalls_whatever_the_peer_does(cluster, queue, sender):
-    near, far = cluster.daemon(transport="tcp"), cluster.daemon(transport="tcp")
+def test_the_sender_never_stalls_whatever_the_peer_does(cluster, queue, sender, unguarded):
+    near, far = (cluster.daemon(transport="tcp", heartbeat_timeout_seconds=30) for _ in range(2))
     options = {"blocks": 128, "shape": {"kv_heads": 8, "head_dim": 128, "layers": 8}}
     prefill = cluster.worker(near, signals="external", queue_key=queue.key, **options)
     decode, table = cluster.worker(far, **options), list(range(128))
@@ -167,13 +166,13 @@ def test_the_sender_never_stalls_whatever_the_peer_does(cluster, queue, sender):
     succeed(prefill.offer("warm"), decode.fetch("warm", prefill))
     out = prefill.send("r", blocks=table, tokens=2048, slot=0)
     into = decode.fetch("r", prefill, table, 2048)
-    time.sleep(SETTLE)
+    awaits(near, ("send", "engine", 0))
     with far.frozen():
         for _ in range(200):
             with prefill.step([(0, 0, 2048)]):
                 sender.signal(0, 7, (0, 0, 2048))
         assert not out.done()
-        assert near.metric("signals_total") > 1500  # the daemon read them, not the client's guard
+        assert near.metric("signals_total") > 1500
     succeed(into, out)
 
 

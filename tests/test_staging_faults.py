@@ -7,7 +7,7 @@ from support.devices import Cpu, one_device
 from support.fixtures import fixed
 from support.kv import FULL, SOURCE, TARGET, TOKENS, keys
 from support.staged import TINY_RING
-from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
+from support.waiting import LIMIT, PATIENCE, SETTLE, eventually, fail, succeed
 
 WHOLE = ("r", TARGET, 0, TOKENS)
 SETTINGS = {**TINY_RING, "pool": {"host_bytes": "16MiB"}}
@@ -39,7 +39,7 @@ def test_it_is_not_done_while_the_mover_can_write(late_device, nodes, prefill, k
     decode = nodes.decode(device=late_device)
     succeed(decode.keep("a"))
     decode.finished()
-    timeout = 0.4 if ending == "timeout" else None
+    timeout = LIMIT if ending == "timeout" else None
     out = prefill.offer("a")
     with late_device.copies_stalled():
         if kind == "load":
@@ -195,7 +195,7 @@ def test_a_stuck_mover_gives_way_to_the_other_ranks_on_its_link(late_device, nod
 
 @one_device
 def test_a_stuck_mover_fails_reads_at_the_stall_limit_and_may_recover(late_device, cluster):
-    daemon = cluster.daemon(stall_timeout_seconds=0.8, **SETTINGS)
+    daemon = cluster.daemon(stall_timeout_seconds=LIMIT, **SETTINGS)
     prefill, decode = cluster.worker(daemon, late_device), cluster.worker(daemon, name="decode")
     with late_device.copies_stalled():
         fail("device", prefill.keep("a"), prefill.offer("a"), decode.fetch("a", daemon))

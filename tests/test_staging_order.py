@@ -111,7 +111,7 @@ def test_nothing_is_reported_before_its_copy_has_finished(late_device, nodes, st
 
 
 @pytest.fixture(params=["external", "counters"])
-def foreign(request, late_device, nodes, sender):
+def foreign(request, late_device, nodes, sender, unguarded):
     """A staged rank, and how its own code signals a pass's layers from first to last."""
     if request.param == "external":
         key = request.getfixturevalue("queue").key

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 from support.kv import SOURCE, TARGET, TOKENS, keys
 from support.staged import HALF
-from support.waiting import PATIENCE, eventually, succeed
+from support.waiting import PATIENCE, awaits, eventually, succeed
 
 import kvxferd
 from kvxferd._cli import status
@@ -25,17 +25,6 @@ POOL = {"pool": {"host_bytes": "1MiB"}, "gate": {"sends": True, "deadline_second
 
 def command(daemon, *flags):
     return [sys.executable, "-m", "kvxferd", "status", "--socket", daemon.socket, *flags]
-
-
-def awaits(daemon, *expected):
-    def found():
-        transfers = status.fetch_overview(daemon.socket).details.transfers
-        return [(t.direction, t.waits_for, t.layer) for t in transfers]
-
-    try:
-        eventually(lambda: found() == list(expected))
-    except AssertionError:
-        assert found() == list(expected)
 
 
 def test_a_transfer_shows_each_wait_on_its_way(cluster):

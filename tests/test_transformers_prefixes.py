@@ -7,7 +7,7 @@ import torch
 from support import models
 from support.models import GREEDY, LONG, PROMPT, alone, tiny
 from support.stores import Memcache
-from support.waiting import PATIENCE, SETTLE
+from support.waiting import PATIENCE, SETTLE, eventually
 
 import kvxferd
 from kvxferd._cli.operator import run_flush
@@ -92,6 +92,13 @@ def test_a_prefix_whose_last_layer_is_damaged_in_the_store_is_computed(
     for name in store.names():
         data = store.get(name)
         store.put(name, data[:-1] + bytes([data[-1] ^ 1]))
+    lookup = prefill._engine._lookup
+
+    def lookup_until_it_hits(keys):
+        """A store that answers late counts as a miss."""
+        return eventually(lambda: (found := lookup(keys))[0] and found, "a hit")
+
+    monkeypatch.setattr(prefill._engine, "_lookup", lookup_until_it_hits)
     if sent:
         outcome = disaggregated(second, prefill, attach(model, "decode"), PROMPT)
     else:

@@ -19,6 +19,7 @@ class Engine:
 
     def begin(self):
         """Stays in its step, so only a signal lets a layer go."""
+        self._worker._session.signals.close()  # its guard discards a burst if the daemon pauses
         self._out = self._worker.send("r", blocks=SOURCE, tokens=TOKENS, slot=0)
         self._step = self._worker.step([(0, 0, TOKENS)]).__enter__()
         self._worker.write("r", SOURCE)

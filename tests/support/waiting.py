@@ -3,9 +3,11 @@ import time
 import pytest
 
 import kvxferd
+from kvxferd._cli import status
 
 PATIENCE = 20  # seconds before a test calls something a hang; no test measures speed
 SETTLE = 0.15  # long enough for something that must not happen to happen
+LIMIT = 2  # seconds, for a timeout that a test sits out: above the pauses of a loaded machine
 
 
 def eventually(condition, what="the condition"):
@@ -28,6 +30,26 @@ def settles(read, value):
 def succeed(*transfers):
     for transfer in transfers:
         transfer.result(PATIENCE)
+
+
+def awaits(daemon, *expected):
+    """Until its status lists these transfers, each as (direction, what it waits for, layer)."""
+
+    def found():
+        transfers = status.fetch_overview(daemon.socket).details.transfers
+        return [(t.direction, t.waits_for, t.layer) for t in transfers]
+
+    try:
+        eventually(lambda: found() == list(expected))
+    except AssertionError:
+        assert found() == list(expected)
+
+
+def await_heard(prefill, decode):
+    """Until the source has handled all that this rank has called so far. No KV moves."""
+    call = {"blocks": [0], "tokens": 1}
+    into = decode.receive("barrier", source=prefill.address, have=1, **call)
+    succeed(into, prefill.send("barrier", **call))
 
 
 def fail(reason, *transfers, naming=""):
