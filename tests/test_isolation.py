@@ -11,13 +11,12 @@ import stat
 import struct
 import subprocess
 import sys
-import time
 
 import pytest
 import sysv_ipc
 from support.credentials import guarded, logged, new_files
 from support.kv import BLOCKS, SOURCE, TARGET, TOKENS, keys
-from support.waiting import PATIENCE, SETTLE, fail, succeed
+from support.waiting import PATIENCE, fail, succeed
 from test_daemon import refused_start
 from test_protocol import PARTY, hear, say
 
@@ -138,7 +137,8 @@ def test_another_user_is_lent_no_pool(cluster, cleanup):
 
 def test_no_file_holds_kv_or_what_would_fetch_it(cluster, tmp_path):
     files, tag, log = new_files("secret"), os.urandom(24), {"format": "json", "level": "debug"}
-    daemon = guarded(cluster, files, transport="tcp", log=log, pool={"host_bytes": "1MiB"})
+    pool = {"host_bytes": "1MiB"}
+    daemon = guarded(cluster, files, transport="tcp", data_threads=1, log=log, pool=pool)
     prefill, decode = cluster.worker(daemon), cluster.worker(daemon, name="decode")
     command = [sys.executable, "-m", "kvxferd", "trace", "--socket", daemon.socket, "--seconds=60"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, umask=0o022) as tracing:
@@ -146,7 +146,6 @@ def test_no_file_holds_kv_or_what_would_fetch_it(cluster, tmp_path):
         succeed(prefill.offer("r", tag=tag), decode.fetch("r", daemon, tag=tag), prefill.keep("r"))
         succeed(decode.recall("r"))
         fail("mismatch", prefill.offer("r", tag=tag), decode.fetch("r", daemon, tag=b"other"))
-        time.sleep(SETTLE)  # spans reach the command every 50 ms
         tracing.send_signal(signal.SIGINT)
 
     traces = sorted(tmp_path.iterdir())

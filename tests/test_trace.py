@@ -5,12 +5,11 @@ import json
 import signal
 import subprocess
 import sys
-import time
 from xml.etree import ElementTree
 
 import pytest
 from support.kv import SOURCE, TARGET, TOKENS
-from support.waiting import PATIENCE, SETTLE, succeed
+from support.waiting import PATIENCE, awaits, succeed
 
 MODEL = "org/<b>&\x07model"
 KEYS = [bytes([n]) for n in range(6)]
@@ -33,7 +32,8 @@ def refused(*arguments, cwd):
 
 
 def test_a_trace_shows_windows_and_copies_by_rank_and_layer(cluster, tmp_path):
-    daemon = cluster.daemon(transport="tcp", pool={"host_bytes": "1MiB"})
+    # With one thread, a frame's send is noted before the frame is received.
+    daemon = cluster.daemon(transport="tcp", data_threads=1, pool={"host_bytes": "1MiB"})
     prefill = cluster.worker(daemon, model=MODEL)
     succeed(prefill.save([b"before the trace"], blocks=[0]))
     tracing = kvxferd("trace", "--socket", daemon.socket, "--seconds", "60", cwd=tmp_path)
@@ -53,7 +53,7 @@ def test_a_trace_shows_windows_and_copies_by_rank_and_layer(cluster, tmp_path):
             step.attention_end(layer)
     succeed(*transfers)
     succeed(decode.load(KEYS, blocks=TARGET[:6]))
-    time.sleep(3 * SETTLE)
+    awaits(daemon)  # the status makes it read the step's end
     tracing.send_signal(signal.SIGINT)
     said, _ = tracing.communicate(timeout=PATIENCE)
     assert (tracing.returncode, "Ranks: 2." in said) == (0, True)
@@ -77,6 +77,20 @@ def test_a_trace_shows_windows_and_copies_by_rank_and_layer(cluster, tmp_path):
     picture = ElementTree.parse(tmp_path / "kvxferd-trace.svg").getroot()
     assert {part.get("class") for part in picture} == {None, *tracks.values()}
     assert "org/<b>&?model (decode) tp=0 pp=0 dp=0" in [part.text for part in picture]
+
+
+@pytest.mark.parametrize("fault", ["frozen", "killed"])
+def test_an_interrupted_trace_is_kept_when_its_daemon_says_no_more(cluster, tmp_path, fault):
+    daemon = cluster.daemon()
+    tracing = kvxferd("trace", "--socket", daemon.socket, "--seconds", "60", cwd=tmp_path)
+    assert "Recording" in tracing.stderr.readline()
+    with daemon.frozen():
+        tracing.send_signal(signal.SIGINT)
+        if fault == "killed":
+            daemon.kill()
+        tracing.communicate(timeout=PATIENCE)
+    assert tracing.returncode == 0
+    assert json.loads((tmp_path / "kvxferd-trace.json").read_text())["traceEvents"] == []
 
 
 def test_a_trace_of_an_idle_daemon_ends_by_itself(cluster, tmp_path):

@@ -1,9 +1,14 @@
 """Records what a running daemon does."""
 
 import contextlib
-from collections.abc import Callable
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from kvxferd._cli.main import CommandError
 from kvxferd._cli.operator import ask
 from kvxferd._core import messages
 from kvxferd._core.party import Party
@@ -12,6 +17,7 @@ from kvxferd._core.party import Party
 KINDS = ("step", "attention", "load", "save", "send", "receive", "to host", "to device")
 SPANS_MAX = 1_000_000
 _JOIN_SECONDS = 20e-6  # copies of one layer that follow each other this closely are one span
+_LAST_SPANS_SECONDS = 2.0  # how long Ctrl-C waits for what the daemon still holds
 
 
 @dataclass(slots=True)
@@ -41,26 +47,60 @@ class Recording:
         self.dropped = 0
         self.ranks: dict[int, TracedRank] = {}
         self._count = 0
+        self._interrupted_at = math.inf
         self._latest: dict[tuple[int, int, int], Span] = {}
 
     def record(self, socket: str, seconds: float, on_start: Callable[[], object]) -> None:
         """Ctrl-C ends it early, and keeps what there is."""
-        with contextlib.suppress(KeyboardInterrupt):
-            for answer in ask(socket, messages.Record(messages.OPERATOR_VERSIONS, seconds)):
-                match answer:
-                    case messages.Recording(began):
-                        self.began = began
-                        on_start()
-                    case messages.Traced(resident, party):
-                        self.ranks[resident] = TracedRank(party)
-                    case messages.Spans(rows, dropped):
-                        self.dropped += dropped
-                        for kind, resident, layer, size, began_ns, ended_ns in rows:
-                            self._add(kind, resident, layer, size, began_ns / 1e9, ended_ns / 1e9)
-                    case _:
-                        break
+        try:
+            with contextlib.suppress(KeyboardInterrupt), self._interrupt_deferred():
+                self._listen(socket, seconds, on_start)
+        except CommandError:
+            if self._interrupted_at == math.inf:
+                raise
         for rank in self.ranks.values():
             rank.spans.sort(key=lambda span: span.began)
+
+    def _listen(self, socket: str, seconds: float, on_start: Callable[[], object]) -> None:
+        asked_at = time.monotonic()
+        for answer in ask(socket, messages.Record(messages.OPERATOR_VERSIONS, seconds)):
+            match answer:
+                case messages.Recording(began):
+                    self.began = began
+                    on_start()
+                case messages.Traced(resident, party):
+                    self.ranks[resident] = TracedRank(party)
+                case messages.Spans(rows, dropped, elapsed):
+                    self.dropped += dropped
+                    for kind, resident, layer, size, began_ns, ended_ns in rows:
+                        self._add(kind, resident, layer, size, began_ns / 1e9, ended_ns / 1e9)
+                    if asked_at + elapsed >= self._interrupted_at:
+                        return
+                case _:
+                    return
+
+    @contextlib.contextmanager
+    def _interrupt_deferred(self) -> Iterator[None]:
+        """The first Ctrl-C is only noted. It raises when its time is up, or with a second one."""
+        abort = signal.default_int_handler
+        in_main = threading.current_thread() is threading.main_thread()
+        if not in_main or signal.getsignal(signal.SIGINT) is not abort:
+            yield
+            return
+
+        def note(*_: object) -> None:
+            self._interrupted_at = time.monotonic()
+            signal.signal(signal.SIGINT, abort)
+            signal.setitimer(signal.ITIMER_REAL, _LAST_SPANS_SECONDS)
+
+        on_alarm = signal.signal(signal.SIGALRM, abort)
+        signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, abort)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, on_alarm)
 
     def _add(self, kind: int, id: int, layer: int, size: int, began: float, ended: float) -> None:
         rank = self.ranks.get(id)

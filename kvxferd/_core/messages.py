@@ -278,6 +278,7 @@ class Traced(Message):
 class Spans(Message):
     rows: list[tuple[int, int, int, int, int, int]]  # as TraceSpan in native/transfer/trace.h
     dropped: int
+    seconds: float = 0.0  # how far into the recording they were taken; an older daemon does not say
 
 
 class Recorded(Message):

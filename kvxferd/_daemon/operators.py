@@ -83,7 +83,8 @@ class Operators:
                 resident.pulse.wake()  # from now on its thread follows every window
             while not channel.closed and (left := began + seconds - loop.time()) > 0:
                 await asyncio.sleep(min(left, _TAKE_SECONDS))
-                channel.send(messages.Spans(*hub.take_spans()))
+                elapsed = loop.time() - began
+                channel.send(messages.Spans(*hub.take_spans(), elapsed))
             channel.send(messages.Recorded())
         finally:
             hub.trace(False)
