@@ -10,6 +10,7 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+from support.credentials import logged
 from support.devices import Cpu
 from support.fixtures import fixed
 from support.freezing import frozen
@@ -17,7 +18,7 @@ from support.kv import BLOCK_BYTES, FULL, SOURCE, TARGET, keys
 from support.private_network import network_for
 from support.shapes import random_pair
 from support.stores import Memcache, Mooncake
-from support.waiting import PATIENCE, SETTLE, eventually, fail, succeed
+from support.waiting import PATIENCE, SETTLE, eventually, fail, settles, succeed
 
 from kvxferd import Rank
 from kvxferd._cli.launch import ChildError
@@ -207,6 +208,42 @@ def test_a_failed_load_leaves_no_hits_while_its_reads_go_on(nodes, store, prefil
         assert not again.wait(SETTLE)
     succeed(again)
     decode.assert_holds(("r", TARGET, 0, 64))
+
+
+@pytest.mark.parametrize("store", ["memcache"], indirect=True)
+def test_a_short_load_takes_turns_with_a_long_one(cluster, nodes, store, prefill):
+    node, table = cluster.daemon(**settings(store, staging_bytes="1MiB")), range(200)
+    first, second = (cluster.worker(node, model=nodes.model, name=n, blocks=200) for n in "ab")
+    publish(nodes.near, prefill)
+    succeed(nodes.prefill(name="long", blocks=200).keep("long", table))
+    eventually(lambda: first.hits("long", 200) == 200)
+    with store.slow():
+        long = first.recall("long", table)
+        node.await_metric("held_blocks", 200)
+        succeed(second.recall("r"))
+        assert not long.done()
+    succeed(long)
+    first.assert_holds(("long", table, 0, 3200))
+    second.assert_holds(WHOLE)
+
+
+def test_a_failed_load_starts_no_more_reads(cluster, store):
+    node = cluster.daemon(**settings(store, staging_bytes="1MiB"))
+    decode = cluster.worker(node)
+    fail("evicted", decode.recall("never saved", range(64)), naming="holds every key")
+    settles(lambda: node.metric("store_blocks_total", outcome="missing"), 2)
+
+
+def test_blocks_too_large_for_the_staging_memory_pass_at_the_size_in_the_log(cluster, nodes, store):
+    """At that size a block is larger than what one read brings."""
+    options = {"model": nodes.model, "shape": {"layers": 32, "head_dim": 64}}
+    small = cluster.daemon(**settings(store, staging_bytes="1MiB"))
+    succeed(cluster.worker(small, **options).keep("r"))
+    size = int(logged(small, "blocks are too large for the cluster store")[0]["fix"].split()[-1])
+    near, far = (cluster.daemon(**settings(store, staging_bytes=size)) for _ in range(2))
+    publish(near, cluster.worker(near, **options))
+    succeed((decode := cluster.worker(far, **options)).recall("r"))
+    decode.assert_holds(WHOLE)
 
 
 def test_requests_go_on_while_the_store_is_down_and_it_is_used_again(nodes, store, prefill, decode):

@@ -12,7 +12,8 @@ class Store(abc.ABC):
     """An object's name is `prefix` and its key. `keys` has them all, in hex, and their bytes lie
     one after another in the staging memory, from `at` on.
 
-    A method raises VendorError if the store has failed. Calls of different methods may overlap.
+    A method raises VendorError if the store has failed. Calls of different methods may overlap,
+    and those of one method if `threads` gives it several.
     """
 
     def __init__(self, memory_fd: int) -> None:

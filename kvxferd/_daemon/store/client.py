@@ -12,7 +12,7 @@ from kvxferd import _native
 from kvxferd._core.layout import Layout
 from kvxferd._core.prefix_index import Entry
 from kvxferd._core.prefix_plan import can_be_pooled, whole_shelving
-from kvxferd._core.store_plan import Band, Series, series_of
+from kvxferd._core.store_plan import Series, series_of
 from kvxferd._daemon import logs
 from kvxferd._daemon.config import Config
 from kvxferd._daemon.fabric import mooncake_settings
@@ -42,7 +42,7 @@ class StoreClient:
         self.read_areas = asyncio.Queue[int]()
         for index in range(READ_AREAS):
             self.read_areas.put_nowait(index * self._area_bytes)
-        self._reading = asyncio.Semaphore(READ_AREAS // 2)
+        self.reading = asyncio.Semaphore(READ_AREAS // 2)
         # The other cores are left to the reads.
         self.checkers = ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 2, 1))
 
@@ -72,11 +72,6 @@ class StoreClient:
             raise HelperError(self.helper.problem)
         seconds = self.config.timeout_seconds
         return await self.helper.call(seconds, method, prefix, b"".join(keys).hex(), *more)
-
-    async def read(self, prefix: str, keys: Sequence[bytes], band: Band, area: int) -> bool:
-        """Returns whether the store had them all. Raises HelperError."""
-        async with self._reading:
-            return bool(await self.call("read", prefix, keys, area, band.offset, band.size))
 
     async def _start(self) -> None:
         await self.helper.launch(memory_fd=self._fd, **self._settings)

@@ -31,7 +31,7 @@ class Fetch:
 
     async def run(self, ended: Callable[[], None]) -> None:
         """Calls `ended` with the last call of the followers, after which nothing writes the
-        entries. Reads may outlast that, so a load that is tried again does not wait for them."""
+        entries. So they can be freed at once, though reads may outlast that."""
         count, client = len(self._keys), self._client
         reads = ((b, batch) for b in list(self._lacking) for batch in client.batches(count, b.size))
         self.followers.append(lambda: ended() if self.failure or not self._lacking else None)
@@ -55,10 +55,16 @@ class Fetch:
                 self._fail(f"the cluster store is down: {error}")
             finally:
                 self._client.read_areas.put_nowait(area)
+            await asyncio.sleep(0)  # or this would take the area back before a fetch that waits
 
     async def _bring(self, band: Band, batch: range, area: int) -> None:
         client, keys = self._client, self._keys[batch.start : batch.stop]
-        if not await client.read(self._series.prefix, keys, band, area):
+        prefix = self._series.prefix
+        async with client.reading:
+            if self._problem is not None:
+                return
+            found = await client.call("read", prefix, keys, area, band.offset, band.size)
+        if not found:
             client.counts["missing"] += 1
             self._fail("neither the pool nor the cluster store holds every key")
         elif self._problem is None:

@@ -5,6 +5,7 @@ fails, and while `hold` does, only the start of an object can be read. A lease k
 bytes readable. test_memcache.py holds this to the published package.
 """
 
+import contextlib
 import ctypes
 import os
 import time
@@ -55,7 +56,9 @@ class DistributedObjectStore:
         return [0] * len(keys)
 
     def batch_add_lease(self, keys, leaseTtlMs=0):
-        self._leased |= {key: (self._folder / key).read_bytes() for key in filter(self._is, keys)}
+        for key in keys:
+            with contextlib.suppress(FileNotFoundError):
+                self._leased[key] = (self._folder / key).read_bytes()
         return [0 if key in self._leased else _NO_SUCH_KEY for key in keys]
 
     def batch_remove_lease(self, keys):
@@ -63,12 +66,7 @@ class DistributedObjectStore:
         return _NO_SUCH_LEASE if None in held else 0
 
     def batch_get_key_info(self, keys, flag=1):
-        return [
-            KeyInfo((self._folder / key).stat().st_size, [self._place(key)])
-            if self._is(key)
-            else KeyInfo(0, [])
-            for key in keys
-        ]
+        return [self._info(key) for key in keys]
 
     def batch_copy(self, gva_ptrs, buffer_ptrs, sizes, direct=1, flag=0):
         time.sleep(0.3 * self._is("slow"))
@@ -93,6 +91,12 @@ class DistributedObjectStore:
         for key in keys:
             (self._folder / key).unlink(missing_ok=True)
         return statuses
+
+    def _info(self, key):
+        try:
+            return KeyInfo((self._folder / key).stat().st_size, [self._place(key)])
+        except FileNotFoundError:
+            return KeyInfo(0, [])
 
     def _is(self, name):
         return (self._folder / name).exists()
