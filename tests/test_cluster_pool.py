@@ -7,6 +7,7 @@ import random
 import secrets
 import struct
 import subprocess
+import time
 from dataclasses import replace
 
 import pytest
@@ -244,6 +245,18 @@ def test_blocks_too_large_for_the_staging_memory_pass_at_the_size_in_the_log(clu
     publish(near, cluster.worker(near, **options))
     succeed((decode := cluster.worker(far, **options)).recall("r"))
     decode.assert_holds(WHOLE)
+
+
+def test_repeated_signals_end_a_daemon_that_has_loaded_cleanly(cluster, nodes, store, prefill):
+    """A load leaves a thread behind, which a signal may reach."""
+    node = cluster.daemon(**settings(store))
+    publish(nodes.near, prefill)
+    succeed(cluster.worker(node, model=nodes.model).recall("r"))
+    deadline = time.monotonic() + PATIENCE
+    while node.process.poll() is None and time.monotonic() < deadline:
+        node.process.terminate()
+        time.sleep(0.0005)
+    assert node.process.returncode == 0
 
 
 def test_requests_go_on_while_the_store_is_down_and_it_is_used_again(nodes, store, prefill, decode):

@@ -27,6 +27,7 @@ from kvxferd._daemon.metrics import Held, Reading
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.peer_link import PeerLink
 from kvxferd._daemon.prefix_pool import PrefixPool
+from kvxferd._daemon.process_signals import handle_for_good
 from kvxferd._daemon.receiver_link import PeerPort
 from kvxferd._daemon.receives import Receives
 from kvxferd._daemon.reload import Reloader
@@ -38,7 +39,6 @@ from kvxferd._daemon.vitals import Vitals
 from kvxferd._daemon.waits import Waits
 from kvxferd._memory import available_bytes, check_room, host_available_bytes
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _VERSION = version("kvxferd")  # now: the package may be upgraded under a running daemon
 _GOODBYE_SECONDS = 1.0
 _SHUTDOWN = Failure(Reason.SHUTDOWN, "a daemon is shutting down")
@@ -100,6 +100,7 @@ class _Daemon:
         self._receives = Receives(node)
         self._port = PeerPort(node, self._sends, self._local_socket)
         self._attachments = Attachments(node, self._sends, self._receives, pool, str(self._address))
+        self._started = False
         self._stops_asked = 0
         self._crash: BaseException | None = None
         self._vitals = Vitals(node.workers, self._attachments.roster.residents)
@@ -118,8 +119,8 @@ class _Daemon:
         loop, node, config = asyncio.get_running_loop(), self._node, self._node.config
         self._stop = asyncio.Event()
         loop.set_exception_handler(self._on_bug)
-        for number in _STOP_SIGNALS:
-            loop.add_signal_handler(number, self._ask_to_stop)
+        handlers = dict.fromkeys((signal.SIGTERM, signal.SIGINT), self._ask_to_stop)
+        handle_for_good(handlers | {signal.SIGHUP: lambda: self._reload(source, supervisor)})
         for fd in node.hub.descriptors():
             loop.add_reader(fd, self._take_events)
         self._tick()
@@ -136,7 +137,7 @@ class _Daemon:
                 site.serve, sock=pages, limit=probes.REQUEST_BYTES_MAX
             )
             stack.callback(http.close)
-            loop.add_signal_handler(signal.SIGHUP, self._reload, source, supervisor)
+            self._started = True
             supervisor.ready()
             stack.callback(asyncio.create_task(self._vitals.watch(supervisor)).cancel)
             logs.info(
@@ -157,8 +158,6 @@ class _Daemon:
                 task.cancel()
             await asyncio.wait(accepting)
             await self._say_goodbye()
-        # One more must not cut the exit short.
-        signal.pthread_sigmask(signal.SIG_BLOCK, (*_STOP_SIGNALS, signal.SIGHUP))
         logs.info("stopped")
 
     def _ask_to_stop(self) -> None:
@@ -166,7 +165,7 @@ class _Daemon:
         self._stop.set()
 
     def _reload(self, source: ConfigSource, supervisor: Supervisor) -> None:
-        if not self._stops_asked:
+        if self._started and not self._stops_asked:
             supervisor.reloading()
             self._reloader.reload(source)
             supervisor.ready(self._reloader.problem)

@@ -88,10 +88,17 @@ void throw_errno(const std::string& attempt) {
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {
+  // The thread inherits the mask. If it set its own, a signal could reach it before it first ran.
+  struct AllBlocked {
+    sigset_t before;
+    AllBlocked() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_BLOCK, &all, &before);
+    }
+    ~AllBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+  } blocked;
   return std::thread([name, body = std::move(body)] {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
     pthread_setname_np(pthread_self(), name);
     prefer_short_turns();
     body();

@@ -17,8 +17,7 @@ int64_t now_ns();
 // Throws std::system_error for errno, prefixed with what was being tried.
 [[noreturn]] void throw_errno(const std::string& attempt);
 
-// Starts a named thread that is quick to wake. It takes no signals: they are for Python's main
-// thread.
+// Starts a named thread that is quick to wake. It takes no signals: they are for Python.
 std::thread start_thread(const char* name, std::function<void()> body);
 
 // Makes this thread, and what it starts from now on, take new memory from that NUMA node if it can.
