@@ -40,12 +40,14 @@ def test_it_is_not_done_while_the_mover_can_write(late_device, nodes, prefill, k
     succeed(decode.keep("a"))
     decode.finished()
     timeout = LIMIT if ending == "timeout" else None
-    out = prefill.offer("a")
+    # What overflows the ring holds up its lane, and fails for that after 2 s.
+    part = {"table": [0], "tokens": 1} if timeout else {}
+    out = prefill.offer("a", **part)
     with late_device.copies_stalled():
         if kind == "load":
             into = decode.recall("a", timeout=timeout)
         else:
-            into = decode.fetch("a", prefill, timeout=timeout)
+            into = decode.fetch("a", prefill, timeout=timeout, **part)
         await_write_in_flight(decode, into)
         if ending != "timeout":
             (into if ending == "cancel" else out).cancel()
