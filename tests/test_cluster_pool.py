@@ -7,7 +7,6 @@ import random
 import secrets
 import struct
 import subprocess
-import time
 from dataclasses import replace
 
 import pytest
@@ -19,7 +18,15 @@ from support.kv import BLOCK_BYTES, FULL, SOURCE, TARGET, keys
 from support.private_network import network_for
 from support.shapes import random_pair
 from support.stores import Memcache, Mooncake
-from support.waiting import PATIENCE, SETTLE, eventually, fail, settles, succeed
+from support.waiting import (
+    PATIENCE,
+    SETTLE,
+    eventually,
+    fail,
+    settles,
+    status_under_repeated_sigterm,
+    succeed,
+)
 
 from kvxferd import Rank
 from kvxferd._cli.launch import ChildError
@@ -252,11 +259,7 @@ def test_repeated_signals_end_a_daemon_that_has_loaded_cleanly(cluster, nodes, s
     node = cluster.daemon(**settings(store))
     publish(nodes.near, prefill)
     succeed(cluster.worker(node, model=nodes.model).recall("r"))
-    deadline = time.monotonic() + PATIENCE
-    while node.process.poll() is None and time.monotonic() < deadline:
-        node.process.terminate()
-        time.sleep(0.0005)
-    assert node.process.returncode == 0
+    assert status_under_repeated_sigterm(node.process) == 0
 
 
 def test_requests_go_on_while_the_store_is_down_and_it_is_used_again(nodes, store, prefill, decode):

@@ -13,7 +13,7 @@ import threading
 
 import pytest
 from serving.processes import Router, free_port
-from support.waiting import PATIENCE, SETTLE, eventually
+from support.waiting import PATIENCE, SETTLE, eventually, status_under_repeated_sigterm
 
 PROMPT = {"prompt": "hi", "max_tokens": 9}
 
@@ -271,6 +271,10 @@ def test_sigterm_lets_open_requests_finish(new_rig):
     rig.decode.take().answer(200, {})
     assert reply(client) == (200, {})
     assert rig.router.process.wait(PATIENCE) == 0
+
+
+def test_repeated_signals_end_it_cleanly(new_rig):
+    assert status_under_repeated_sigterm(new_rig().router.process) == 0
 
 
 def test_bad_flags_name_their_cause(rig):

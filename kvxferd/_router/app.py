@@ -1,7 +1,6 @@
 """The router's HTTP server, and its life."""
 
 import asyncio
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -93,11 +92,8 @@ class _Router:
         return web.Response(text="ok\n")
 
 
-async def route(options: RouterOptions) -> None:
-    """Serves until SIGTERM or SIGINT. Raises OSError if it cannot listen."""
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+async def route(options: RouterOptions, stop: asyncio.Event) -> None:
+    """Serves until `stop` is set, then drains. Raises OSError if it cannot listen."""
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
         timeout=aiohttp.ClientTimeout(

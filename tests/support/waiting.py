@@ -58,3 +58,11 @@ def fail(reason, *transfers, naming=""):
             transfer.result(PATIENCE)
         assert caught.value.reason == reason, caught.value
         assert naming in caught.value.detail
+
+
+def status_under_repeated_sigterm(process):
+    deadline = time.monotonic() + PATIENCE
+    while process.poll() is None and time.monotonic() < deadline:
+        process.terminate()
+        time.sleep(0.0005)
+    return process.returncode
