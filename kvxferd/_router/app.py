@@ -18,7 +18,7 @@ from kvxferd._router.servers import Servers, log
 REQUESTS_MAX = 8192
 _BODY_SECONDS = 60.0
 _CONNECT_SECONDS = 5.0
-_DRAIN_SECONDS = 20.0
+_DRAIN_SECONDS = 20.0  # aiohttp waits this long twice before it cancels a handler
 _KEEP_ALIVE_SECONDS = 4.0  # vLLM closes an idle connection after 5
 
 
