@@ -1,33 +1,17 @@
-"""The connector's options, and what it makes of vLLM's own configuration."""
+"""What the connector makes of vLLM's own configuration."""
 
 import hashlib
 import json
 import re
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import msgspec
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import kvxferd
-from kvxferd._core import limits
-from kvxferd._core.address import DEFAULT_SOCKET, Address
 from kvxferd.engines._vllm.callers import calling
-
-
-class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """`kv_connector_extra_config`; docs/vllm.md explains each."""
-
-    socket: str = DEFAULT_SOCKET
-    model: str | None = None
-    prefix_pool: bool | None = None
-    sources: Annotated[list[str], msgspec.Meta(max_length=limits.SOURCES_MAX)] = []
-    bootstrap: str | None = None
-    bootstrap_ranks: Annotated[int, msgspec.Meta(ge=1, le=limits.RANKS_MAX)] | None = None
-
-
-_READ_BY_VLLM_ASCEND = ("prefill", "decode")
+from kvxferd.engines._vllm.options import parse_options
 
 
 class Group(NamedTuple):
@@ -48,7 +32,7 @@ class Settings:
 
     def __init__(self, config: VllmConfig, caches: KVCacheConfig) -> None:
         self.config, self.caches = config, caches
-        self.options = _options(config.kv_transfer_config.kv_connector_extra_config)
+        self.options = parse_options(config.kv_transfer_config.kv_connector_extra_config)
         _refuse_unsupported(config)
         self.groups = [_group(n, caches.kv_cache_groups[n]) for n in caches.transfer_group_ids]
         if not self.groups:
@@ -125,22 +109,6 @@ def _model_name(model: Any) -> str:
 
 def _without_dp_rank(engine_id: str) -> str:
     return re.sub(r"(_dp\d+)+$", "", engine_id)
-
-
-def _options(given: dict[str, Any]) -> Options:
-    try:
-        ours = {key: value for key, value in given.items() if key not in _READ_BY_VLLM_ASCEND}
-        options = msgspec.convert(ours, Options)
-        for source in options.sources:
-            Address.parse_dialable(source)
-        if options.bootstrap is not None:
-            Address.parse(options.bootstrap)
-    except (msgspec.ValidationError, ValueError) as error:
-        raise ValueError(
-            f"kvxferd: kv_connector_extra_config: {error}. "
-            f"Its keys are {', '.join(Options.__struct_fields__)}"
-        ) from None
-    return options
 
 
 def _refuse_unsupported(config: VllmConfig) -> None:
