@@ -1,4 +1,7 @@
-"""A daemon's answer to `status`. Its fields are those of `kvxferd status --json`."""
+"""A daemon's answers to `status`, `cancel` and a peer's doctor.
+
+The fields of `Details` are those of `kvxferd status --json`.
+"""
 
 import msgspec
 
@@ -7,6 +10,8 @@ from kvxferd._core.rank import Rank
 
 TRANSFERS_MAX = 500
 PEERS_PER_TRANSFER_MAX = 8
+RECENT_SECONDS = 600
+PARTIES_MAX, PARTIES_BYTES_MAX = 64, 256 << 10
 
 
 class AttachedRank(msgspec.Struct):
@@ -17,6 +22,7 @@ class AttachedRank(msgspec.Struct):
     signals: str | None
     queue_key: int | None
     in_doubt: bool
+    former_model: str | None = None
 
 
 class Peer(msgspec.Struct):
@@ -45,6 +51,19 @@ class PoolUse(msgspec.Struct):
     blocks: int
 
 
+class RecentFailure(msgspec.Struct):
+    """The failures of one direction and reason in the last RECENT_SECONDS."""
+
+    direction: str  # also `fetch`: a peer asked for a request that had no send here
+    reason: str
+    count: int
+    successes: int  # in that direction and time
+    succeeded_since: bool  # this and the rest are of the latest one
+    age_seconds: float
+    model: str
+    detail: str
+
+
 class Details(msgspec.Struct):
     version: str
     address: str
@@ -55,12 +74,32 @@ class Details(msgspec.Struct):
     transfers: list[OpenTransfer]  # the oldest, oldest first
     transfers_omitted: int
     pool: PoolUse
+    failures: list[RecentFailure] | None = None  # an older daemon keeps none
 
 
 class Overview(messages.Standings, tag="standings"):
     """An older command skips the details, and an older daemon has none."""
 
     details: Details | None = None
+    parties: list[msgspec.Raw] | None = None  # one of each engine; see messages.pack_party
+
+
+class Description(messages.Message):
+    """What a daemon tells a peer's doctor."""
+
+    address: str
+    parties: list[msgspec.Raw]
+    failures: list[RecentFailure]
+
+
+class Cancelled(messages.Message):
+    count: int
+    transfers: list[OpenTransfer]  # the oldest of them, as they were
+    unmatched: list[str]  # the ids that were asked for, of which nothing was ended
+    forbidden: int  # they match, but are another user's; never counted where ids are given
+    models: list[str]  # of the attached engines, in case of a typo
 
 
 TO_STATUS = messages.Grammar(Overview | messages.Refused, limits.CLIENT_MESSAGE_BYTES_MAX)
+TO_CANCEL = messages.Grammar(Cancelled | messages.Refused, limits.CLIENT_MESSAGE_BYTES_MAX)
+TO_DOCTOR = messages.Grammar(Description | messages.Welcome | messages.Refused, 2 << 20)

@@ -1,5 +1,6 @@
 """One line per event on stderr, as text or JSON. Users' text goes in fields, which are quoted."""
 
+import atexit
 import json
 import logging
 import re
@@ -7,14 +8,33 @@ import sys
 from datetime import datetime, timezone
 
 from kvxferd._daemon.config import LogConfig
+from kvxferd._daemon.stderr import QueuedStderr
 
 _logger = logging.getLogger("kvxferd")
+
+
+def never_block() -> None:
+    """For a server, before `configure`. It also covers Python's own warnings and tracebacks."""
+    sys.stderr = stderr = QueuedStderr(_report_dropped)
+    atexit.register(stderr.drain)
+
+
+def dropped_lines() -> int:
+    return sys.stderr.dropped if isinstance(sys.stderr, QueuedStderr) else 0
+
+
+def _report_dropped(lines: int) -> None:
+    # Through the root logger, so that `log.level` does not hide it.
+    logging.warning(
+        "dropped log lines that stderr did not take", extra={"fields": {"lines": lines}}
+    )
 
 
 def configure(config: LogConfig) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(as_json=config.format == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
     _logger.setLevel(config.level.upper())
 
 

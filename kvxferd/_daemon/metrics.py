@@ -15,6 +15,7 @@ from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.messages import DpRank
 from kvxferd._core.prefix_index import PrefixIndex
+from kvxferd._daemon import logs
 from kvxferd._daemon.fabric import Fabric
 from kvxferd._daemon.store.tier import Tier
 
@@ -177,6 +178,9 @@ def _state(reading: Reading) -> Iterator[Metric]:
     )
     yield GaugeMetricFamily(
         "kvxferd_reload_failed", "Whether the latest reload was refused.", reading.reload_failed
+    )
+    yield CounterMetricFamily(
+        "kvxferd_log_dropped_lines", "Log lines that stderr did not take.", logs.dropped_lines()
     )
     peers = GaugeMetricFamily(
         "kvxferd_peers", "Links to other daemons.", labels=["direction", "transport"]

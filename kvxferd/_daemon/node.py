@@ -9,6 +9,7 @@ from kvxferd._daemon.auth.credentials import Credentials
 from kvxferd._daemon.config import Config, GateConfig
 from kvxferd._daemon.fabric import Fabric
 from kvxferd._daemon.metrics import Metrics
+from kvxferd._daemon.outcomes import Outcomes
 from kvxferd._daemon.own_queues import OwnQueues
 
 
@@ -32,6 +33,7 @@ class Node:
         self.fabric: Fabric | None = None  # once it has started
         self.why_no_fabric = ""
         self.metrics = Metrics()
+        self.outcomes = Outcomes()
         self.ids = itertools.count(1)  # of transfers, links and residents; none is used twice
 
     def reconfigure(self, config: Config) -> None:

@@ -57,6 +57,7 @@ _LINK_EVENTS = {
 def serve(source: ConfigSource) -> None:
     """Returns after a drain. Raises StartError if a socket, memory or an extra cannot be had."""
     config, supervisor = source.load(), Supervisor()
+    logs.never_block()
     logs.configure(config.log)
     for name, meant in source.misspelt().items():
         logs.warning("ignored an environment variable", name=name, did_you_mean=meant)

@@ -1,8 +1,39 @@
 """Background work whose faults count as the daemon's own."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any
+import concurrent.futures
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def watched(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task whose exception ends the daemon. The caller must keep it."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(_raise_its_fault)
+    return task
+
+
+def _raise_its_fault(task: asyncio.Task[None]) -> None:
+    if not task.cancelled():
+        task.result()  # raised from a callback, it reaches the loop's handler
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """For files, which may hang. The daemon's exit would wait for `asyncio.to_thread`."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 class Tasks:
@@ -10,16 +41,11 @@ class Tasks:
         self._running: set[asyncio.Task[None]] = set()
 
     def start(self, work: Coroutine[Any, Any, None]) -> None:
-        self._running.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._ended)
+        self._running.add(task := watched(work))
+        task.add_done_callback(self._running.remove)
 
     async def cancel(self) -> None:
         while self._running:  # before Python 3.12, `wait_for` may swallow a cancel
             for task in self._running:
                 task.cancel()
             await asyncio.wait(self._running, timeout=0.1)
-
-    def _ended(self, task: asyncio.Task[None]) -> None:
-        self._running.remove(task)
-        if not task.cancelled():
-            task.result()  # raised from a callback, it reaches the loop's handler
