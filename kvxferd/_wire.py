@@ -1,7 +1,9 @@
 """Control messages, and descriptors beside them, over a socket that never blocks."""
 
 import array
+import errno
 import os
+import resource
 import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -10,7 +12,21 @@ from kvxferd._core.messages import Grammar, Message, Parser, ProtocolError, enco
 
 _READ_BYTES = 64 << 10
 _FDS_MAX = 256  # received and not yet claimed by a message
-_FDS_SPACE = socket.CMSG_SPACE(4 * 4)
+_FDS_PER_MESSAGE_MAX = 4
+_FDS_SPACE = socket.CMSG_SPACE(4 * _FDS_PER_MESSAGE_MAX)
+
+
+def explain(error: OSError) -> str:
+    """Its text, with the limit and the fix if it is about descriptors."""
+    if error.errno == errno.EMFILE:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return (
+            f"process {os.getpid()} is out of file descriptors: its limit is {limit}; raise that "
+            f"with LimitNOFILE= in its systemd unit, or with `ulimit -n`"
+        )
+    if error.errno == errno.ENFILE:
+        return "the host is out of file descriptors; raise the sysctl fs.file-max"
+    return str(error)
 
 
 class Wire:
@@ -27,10 +43,10 @@ class Wire:
         self._parser.checked = True
 
     def queue(self, message: Message, fds: Sequence[int] = ()) -> None:
-        """Takes copies of `fds`."""
-        if fds or not self._outbox:
-            self._outbox.append((bytearray(), [os.dup(fd) for fd in fds]))
+        """Takes copies of `fds`. If it raises, nothing is queued."""
         data = encode(message, self._parser.checked)
+        if fds or not self._outbox:
+            self._outbox.append((bytearray(), _copies_of(fds)))
         self._outbox[-1][0].extend(data)
         self.unsent_bytes += len(data)
 
@@ -53,15 +69,19 @@ class Wire:
     def read(self) -> bool:
         """Reads once, and returns whether anything came. Raises EOFError at the end."""
         try:
-            data, rights, _, _ = self.socket.recvmsg(
+            data, rights, flags, _ = self.socket.recvmsg(
                 _READ_BYTES, _FDS_SPACE, socket.MSG_CMSG_CLOEXEC
             )
         except BlockingIOError:
             return False
+        before = len(self._fds)
         for level, kind, packed in rights:
             if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
                 self._fds.extend(array.array("i", packed))
-        if len(self._fds) > _FDS_MAX:
+        cut_short = flags & socket.MSG_CTRUNC
+        if cut_short and len(self._fds) - before < _FDS_PER_MESSAGE_MAX:  # they would have fitted
+            raise ProtocolError(explain(OSError(errno.EMFILE, "")))
+        if cut_short or len(self._fds) > _FDS_MAX:
             raise ProtocolError("descriptors came that no message asked for")
         if not data:
             raise EOFError("the connection was closed")
@@ -86,6 +106,17 @@ class Wire:
         while self._outbox:
             _close_all(self._outbox.pop()[1])
         _close_all(self._fds)
+
+
+def _copies_of(fds: Sequence[int]) -> list[int]:
+    copies: list[int] = []
+    try:
+        for fd in fds:
+            copies.append(os.dup(fd))
+    except OSError:
+        _close_all(copies)
+        raise
+    return copies
 
 
 def _close_all(fds: list[int] | deque[int]) -> None:

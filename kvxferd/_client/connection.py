@@ -8,21 +8,26 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from kvxferd._core import limits, messages
 from kvxferd._core.errors import DaemonError
 from kvxferd._core.liveness import Liveness, Verdict
 from kvxferd._core.messages import Message, ProtocolError
-from kvxferd._wire import Wire
+from kvxferd._wire import Wire, explain
 
 log = logging.getLogger("kvxferd")
 
 _HANDSHAKE_SECONDS = 10.0
 _RETRY_SECONDS = 0.1
 _CLOSE_SECONDS = 2.0
+_DISCARD_BYTES = 64 << 10
 _FROM_AN_OLDER_DAEMON = ("no common protocol version", "a message is malformed")
+
+
+class _NoAnswerError(DaemonError):
+    """The daemon may still be starting."""
 
 
 class Owner(Protocol):
@@ -49,6 +54,7 @@ class Owner(Protocol):
 class Connection:
     def __init__(self, path: str, lock: threading.Lock) -> None:
         self.inherited = False  # this is a forked child, and the connection is its parent's
+        self.version = 0  # of the protocol, as agreed with the latest daemon
         self._path = path
         self._lock = lock
         self._wire: Wire | None = None
@@ -56,13 +62,22 @@ class Connection:
         self._closing = False
         self._bell = -1
 
-    def start(self, owner: Owner, hello: messages.Attach, fds: Sequence[int]) -> None:
+    def start(
+        self, owner: Owner, hello: messages.Attach, fds: Sequence[int], wait_seconds: float
+    ) -> None:
+        """If it raises, the rank is free again."""
         self._owner, self._hello, self._fds = owner, hello, fds
-        self._attach()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._thread = threading.Thread(target=self._run, name="kvxferd-client", daemon=True)
-        self._thread.start()
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         _connections.add(self)
+        try:
+            self._attach_within(wait_seconds)
+            self._thread.start()
+        except BaseException:
+            if self._thread.ident is None:
+                self._drop_wire()
+                self._drop_bell()
+            raise
 
     @property
     def up(self) -> bool:
@@ -96,12 +111,26 @@ class Connection:
         if self._thread is not threading.current_thread():
             self._thread.join(_CLOSE_SECONDS)
 
+    def _attach_within(self, seconds: float) -> None:
+        deadline, told = time.monotonic() + seconds, False
+        while True:
+            try:
+                return self._attach()
+            except _NoAnswerError as error:
+                if time.monotonic() >= deadline:
+                    waited = f" (waited {seconds:g} s)" if seconds else ""
+                    raise DaemonError(f"{error}{waited}") from None
+                if not told:
+                    log.warning("waiting up to %g s for the daemon at %s", seconds, self._path)
+                    told = True
+                time.sleep(_RETRY_SECONDS)
+
     def _attach(self) -> None:
         wire = Wire(dial(self._path), messages.FROM_DAEMON)
         try:
             attached = self._greet(wire)
             with self._lock:
-                self._wire, self._hung_up = wire, False
+                self._wire, self._hung_up, self.version = wire, False, attached.version
                 self._liveness = Liveness(attached.stall_seconds)
                 self._stall_seconds = attached.stall_seconds
                 try:
@@ -112,6 +141,12 @@ class Connection:
         except BaseException:
             wire.close()
             raise
+        if attached.version < 4 and self._hello.renamed_model is not None:
+            log.warning(
+                "the daemon at %s is older than this client: it pairs engines by the model's "
+                "former name and compares no inputs; upgrade it",
+                self._path,
+            )
 
     def _greet(self, wire: Wire) -> messages.Attached:
         deadline = time.monotonic() + _HANDSHAKE_SECONDS
@@ -124,8 +159,11 @@ class Connection:
                     raise TimeoutError(f"no answer in {_HANDSHAKE_SECONDS:g} s")
                 _wait([(wire.socket.fileno(), select.POLLIN)], _RETRY_SECONDS)
                 wire.read()
-        except (OSError, EOFError, ProtocolError) as error:
-            raise DaemonError(f"cannot attach to the daemon at {self._path}: {error}") from None
+        except (ConnectionError, TimeoutError, EOFError) as error:
+            raise _NoAnswerError(f"cannot attach to the daemon at {self._path}: {error}") from None
+        except (OSError, ProtocolError) as error:
+            problem = explain(error) if isinstance(error, OSError) else error
+            raise DaemonError(f"cannot attach to the daemon at {self._path}: {problem}") from None
         if isinstance(reply, messages.Attached):
             return reply
         if isinstance(reply, messages.Refused):
@@ -133,28 +171,61 @@ class Connection:
         raise DaemonError(f"{self._path} did not answer as a kvxferd daemon does")
 
     def _run(self) -> None:
-        while self._wire is not None:
-            detail = self._serve(self._wire)
-            with self._lock:
-                self._wire.close()
-                self._wire = None
+        """Nothing else ends this rank's transfers, so no exception may end this thread."""
+        while (wire := self._wire) is not None:
+            try:
+                detail = self._serve(wire)
+            except Exception as error:
+                detail = f"the client failed with {type(error).__name__}: {error}"
+                self._give_up(wire, detail)
+                log.exception("giving up the connection to the daemon at %s", self._path)
+                self._await_close(wire)
+            with self._lock, _logged():
+                self._drop_wire()
                 self._owner.on_lost(detail)
             if not self._closing:
                 log.warning("lost the daemon at %s (%s); attaching again", self._path, detail)
                 self._attach_again()
         with self._lock:
-            os.close(self._bell)
-            self._bell = -1
+            self._drop_bell()
             self._owner.on_closed()
+
+    def _give_up(self, wire: Wire, detail: str) -> None:
+        with self._lock, _logged():
+            self._hang_up(wire)
+            self._owner.on_silent(detail)
+
+    def _await_close(self, wire: Wire) -> None:
+        """Discards what the daemon still says."""
+        while True:
+            try:
+                _wait([(wire.socket.fileno(), select.POLLIN)], 1.0)
+                if not wire.socket.recv(_DISCARD_BYTES):
+                    return
+            except ConnectionError:
+                return
+            except (OSError, MemoryError):
+                time.sleep(_RETRY_SECONDS)
+
+    def _drop_wire(self) -> None:
+        wire, self._wire = self._wire, None
+        if wire is not None:
+            wire.close()
+
+    def _drop_bell(self) -> None:
+        bell, self._bell = self._bell, -1
+        if bell >= 0:
+            os.close(bell)
 
     def _attach_again(self) -> None:
         last_problem = ""
         while not self._closing:
             try:
                 self._attach()
-            except (OSError, ValueError) as error:
-                if str(error) != last_problem:
-                    log.warning("%s", last_problem := str(error))
+            except Exception as error:  # noqa: BLE001
+                problem = explain(error) if isinstance(error, OSError) else str(error)
+                if problem != last_problem:
+                    log.warning("cannot attach again yet: %s", last_problem := problem)
                 self._sleep([], _RETRY_SECONDS)
             else:
                 log.info("attached to the daemon at %s again", self._path)
@@ -214,6 +285,14 @@ class Connection:
             os.eventfd_read(self._bell)
 
 
+@contextlib.contextmanager
+def _logged() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        log.exception("the client could not end its transfers")
+
+
 def refusal(reply: messages.Refused) -> Exception:
     advice = "; upgrade the daemon" if reply.detail.startswith(_FROM_AN_OLDER_DAEMON) else ""
     return (ValueError if reply.wrong_argument else DaemonError)(reply.detail + advice)
@@ -238,7 +317,7 @@ def dial(path: str) -> socket.socket:
                 f"connect takes the path of the daemon's Unix socket, not {path}"
             ) from None
         if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-            raise DaemonError(
+            raise _NoAnswerError(
                 f"no kvxferd daemon is running at {path}: start one with "
                 f"`kvxferd serve --config FILE`, with `socket: {path}` in that file"
             ) from None
@@ -253,9 +332,10 @@ def _drop_sockets_in_child() -> None:
     """A forked child that kept the socket would hide its parent's death from the daemon."""
     for connection in _connections:
         connection.inherited = True
-        if connection._wire is not None:
-            connection._wire.close()
-            connection._wire = None
+        connection._drop_wire()
+        connection._drop_bell()
+        if connection._lock.locked():  # by a thread that the child does not have
+            connection._lock.release()
 
 
 os.register_at_fork(after_in_child=_drop_sockets_in_child)

@@ -8,7 +8,7 @@ from kvxferd._client import tables
 from kvxferd._client.cache import Cache
 from kvxferd._client.metadata.batch import checked_batch
 from kvxferd._client.pacer import Pacer
-from kvxferd._client.prefix import Load, Save, checked_blocks, packed_keys
+from kvxferd._client.prefix import Load, Save, checked_blocks, key_salt, packed_keys
 from kvxferd._client.readers import Send
 from kvxferd._client.registered import Registered
 from kvxferd._client.session import Session
@@ -21,6 +21,7 @@ from kvxferd._core.party import Party
 from kvxferd._core.rank import Rank
 
 _SINGLE_RANK = Rank()
+_VERSIONS = tuple(version for version in messages.CLIENT_VERSIONS if version >= 3)
 
 
 def connect(
@@ -32,6 +33,10 @@ def connect(
     signals: str = "client",
     queue_key: int | None = None,
     counter_suffix: str | None = None,
+    former_model: str | None = None,
+    settings: Mapping[str, str] | None = None,
+    announces: bool = False,
+    wait_seconds: float = 0,
 ) -> "Engine":
     """Attaches one rank to the node's daemon.
 
@@ -41,7 +46,13 @@ def connect(
     or "counters" (the engine's own code, in the shared memory that ends in `counter_suffix`).
     With `rank=None` the connection holds no cache: an engine's scheduler calls `lookup` on it.
 
-    Raises DaemonError if no daemon answers, and ValueError if the rank or its queue is taken.
+    `former_model` pairs it with engines that know the model only by that earlier name. `settings`
+    are the engine's own, by its own names: a mismatch says which of them differ. `announces`
+    promises that `send` is called as soon as a request arrives, so that a receiver's
+    `sender_timeout` may apply.
+
+    Raises DaemonError if no daemon answers within `wait_seconds`, and ValueError if the rank or its
+    queue is taken.
     """
     if not isinstance(socket, str | os.PathLike):
         raise ValueError(f"socket must be a path, not {checks.brief(socket)}")
@@ -61,8 +72,16 @@ def connect(
     elif source != "counters":
         raise ValueError('counter_suffix goes with signals="counters"')
     model, name = checks.text("model", model), checks.text("name", name)
-    hello = messages.Attach(messages.CLIENT_VERSIONS[-1:], model, name, rank, source, queue_key)
-    return Engine(Session(os.fspath(socket), hello, counter_suffix), hello)
+    renamed = None
+    if former_model is not None:
+        model, renamed = checks.text("former_model", former_model), model
+    if not isinstance(announces, bool):
+        raise ValueError(f"announces must be True or False, not {checks.brief(announces)}")
+    described = checks.settings({} if settings is None else settings)
+    wait_seconds = checks.seconds("wait_seconds", wait_seconds) or 0.0
+    hello = messages.Attach(_VERSIONS, model, name, rank, source, queue_key, renamed)
+    session = Session(os.fspath(socket), hello, counter_suffix, wait_seconds)
+    return Engine(session, hello, described, announces)
 
 
 class Engine:
@@ -73,10 +92,19 @@ class Engine:
     after what its caller has queued on the current stream.
     """
 
-    def __init__(self, session: Session, hello: messages.Attach) -> None:
+    def __init__(
+        self,
+        session: Session,
+        hello: messages.Attach,
+        settings: tuple[tuple[str, str], ...] = (),
+        announces: bool = False,
+    ) -> None:
         self._session = session
         self._ledger = session.ledger
         self._hello = hello
+        self._settings = settings
+        self._announces = announces
+        self._salt = key_salt(hello)
 
     @property
     def address(self) -> str:
@@ -119,14 +147,16 @@ class Engine:
         written: int = 0,
         tag: bytes | str | int | None = None,
         timeout: float | None = None,
+        inputs: Mapping[str, bytes] | None = None,
     ) -> Send:
         """Offers a request's first `tokens` tokens to the engine that receives `id`.
 
         `slot` is the request's label in later steps, and `written` counts the tokens that are final
-        in every layer already. Without a slot, all of them are.
+        in every layer already. Without a slot, all of them are. `inputs` are hashes of what else
+        made the KV, such as pictures, by name. Like `tag`, each must equal the receiver's.
         """
         cache, pacer = self._held()
-        id, clean_tag = checks.text("id", id), checks.tag(tag)
+        id, clean_tag, hashes = checks.text("id", id), checks.tag(tag), checks.inputs(inputs)
         timeout = checks.seconds("timeout", timeout)
         tokens = checks.integer("tokens", tokens, 0, limits.INT32_MAX)
         written = checks.integer("written", written, 0, tokens)
@@ -158,6 +188,7 @@ class Engine:
                     after,
                     send._begin(),
                     others,
+                    hashes,
                 )
                 ledger.connection.post(messages.Send(send._handle, send._cell, *call))
                 send._fail_with_loads()
@@ -173,13 +204,17 @@ class Engine:
         have: int = 0,
         tag: bytes | str | int | None = None,
         timeout: float | None = None,
+        inputs: Mapping[str, bytes] | None = None,
+        sender_timeout: float | None = None,
     ) -> Transfer:
         """Fetches tokens [have, tokens) of a request from the daemon, or daemons, at `source`.
 
-        `blocks` is the request's whole table. Its first `have` tokens are left alone.
+        `blocks` is the request's whole table. Its first `have` tokens are left alone. With
+        `sender_timeout`, it fails if by then an engine that announces has not called `send`.
         """
         cache, pacer = self._held()
-        id, clean_tag = checks.text("id", id), checks.tag(tag)
+        id, clean_tag, hashes = checks.text("id", id), checks.tag(tag), checks.inputs(inputs)
+        sender_timeout = checks.seconds("sender_timeout", sender_timeout)
         timeout = checks.seconds("timeout", timeout)
         sources = _checked_sources(source)
         tokens = checks.integer("tokens", tokens, 0, limits.INT32_MAX)
@@ -192,7 +227,8 @@ class Engine:
             ledger.check_id(id)
             if ledger.open_request(into):
                 call = (id, sources, table, tokens, have, clean_tag, timeout, after, others)
-                ledger.connection.post(messages.Receive(into._handle, into._cell, *call))
+                message = messages.Receive(into._handle, into._cell, *call, hashes, sender_timeout)
+                ledger.connection.post(message)
         return into
 
     def save(
@@ -210,7 +246,7 @@ class Engine:
         the steps of that slot write it. Without one, the blocks are final already.
         """
         cache, pacer = self._held()
-        packed, timeout = packed_keys(keys), checks.seconds("timeout", timeout)
+        packed, timeout = packed_keys(keys, self._salt), checks.seconds("timeout", timeout)
         table, first_block = checked_blocks(packed, blocks, first_block, cache)
         if slot is not None:
             slot = checks.integer("slot", slot, 0, limits.INT32_MAX)
@@ -238,7 +274,7 @@ class Engine:
         """The hits, and how many leading ones are on this node. A load of more than those may fail
         in any layer."""
         self._check_open()
-        return self._session.lookups.ask(packed_keys(keys))
+        return self._session.lookups.ask(packed_keys(keys, self._salt))
 
     def load(
         self,
@@ -254,7 +290,7 @@ class Engine:
         `evicted` before it writes anything.
         """
         cache, pacer = self._held()
-        packed, timeout = packed_keys(keys), checks.seconds("timeout", timeout)
+        packed, timeout = packed_keys(keys, self._salt), checks.seconds("timeout", timeout)
         table, first_block = checked_blocks(packed, blocks, first_block, cache)
         ledger, after = self._ledger, pacer.mark()
         with ledger.lock:
@@ -324,7 +360,8 @@ class Engine:
             raise RuntimeError("a connection without a rank holds no cache")
         held = stage_layers(layout, hello.rank, layers)
         self._session.check_can_map()
-        return Party(hello.model, hello.name, hello.rank, layout, held[0], len(held))
+        more = hello.renamed_model, self._settings, self._announces
+        return Party(hello.wire_model, hello.name, hello.rank, layout, held[0], len(held), *more)
 
     def _held(self) -> tuple[Cache, Pacer]:
         cache, pacer = self._session.cache, self._session.pacer

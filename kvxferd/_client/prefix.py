@@ -18,7 +18,15 @@ from kvxferd._core.prefix_plan import can_be_pooled
 _LOOKUP_SECONDS = 0.25
 
 
-def packed_keys(keys: Any) -> bytes:
+def key_salt(hello: messages.Attach) -> bytes:
+    """An older daemon files a renamed model's blocks under its former name, which other KV may
+    have too. So the new name goes into each key."""
+    if hello.renamed_model is None:
+        return b""
+    return hashlib.blake2b(hello.model.encode(), digest_size=hashlib.blake2b.SALT_SIZE).digest()
+
+
+def packed_keys(keys: Any, salt: bytes = b"") -> bytes:
     """The daemon gets a digest of each key, so that it costs the same whatever its length."""
     try:
         if isinstance(keys, str | bytes | bytearray | dict | set):
@@ -28,13 +36,14 @@ def packed_keys(keys: Any) -> bytes:
         raise ValueError(f"keys must be a list of bytes, not {checks.brief(keys)}") from None
     if count > limits.KEYS_MAX:
         raise ValueError(f"a call takes at most {limits.KEYS_MAX} keys, not {count}")
-    digests = []
+    digests, empty = [], hashlib.blake2b(digest_size=limits.KEY_DIGEST_BYTES, salt=salt)
     for key in keys:
         if not isinstance(key, bytes | bytearray) or not 0 < len(key) <= limits.KEY_BYTES_MAX:
             raise ValueError(
                 f"a key must be 1 to {limits.KEY_BYTES_MAX} bytes, not {checks.brief(key)}"
             )
-        digests.append(hashlib.blake2b(key, digest_size=limits.KEY_DIGEST_BYTES).digest())
+        (digest := empty.copy()).update(key)
+        digests.append(digest.digest())
     if len(set(digests)) < count:
         raise ValueError("a key stands twice: each must be a hash of the whole prefix up to it")
     return b"".join(digests)

@@ -123,6 +123,16 @@ class Send(Reader):
             self._take_slot(slot)
             ledger.connection.post(messages.Restart(self._handle, ticket))
 
+    def withdraw(self) -> None:
+        """Cancels it as `evicted`, on all its ranks, unless a receiver has asked for it.
+
+        For an engine that is short of blocks. They stay held until `done()`.
+        """
+        connection = self._ledger.connection
+        with self._ledger.lock:
+            if not self._ended and connection.version >= 4:
+                connection.post(messages.Withdraw(self._handle))
+
     def _cancel_saves(self) -> None:
         """They would store whatever the blocks hold next."""
         ledger = self._ledger

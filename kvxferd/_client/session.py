@@ -21,7 +21,9 @@ _MAP_SECONDS = 30.0
 
 
 class Session:
-    def __init__(self, path: str, hello: messages.Attach, counter_suffix: str) -> None:
+    def __init__(
+        self, path: str, hello: messages.Attach, counter_suffix: str, wait_seconds: float = 0
+    ) -> None:
         self.lock = threading.Lock()
         self.cache: Cache | None = None
         self.pacer: Pacer | None = None  # comes and goes with the cache
@@ -49,7 +51,7 @@ class Session:
                 self.signals = KeyedQueue(self._connection, board)
             else:
                 self.signals = Counters(self._connection, counter_suffix)
-            self._connection.start(self, hello, [self._board_fd, *self.signals.fds])
+            self._connection.start(self, hello, [self._board_fd, *self.signals.fds], wait_seconds)
         except BaseException:
             self.on_closed()
             raise

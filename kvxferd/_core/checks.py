@@ -3,6 +3,7 @@
 import operator
 import re
 import reprlib
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -50,17 +51,47 @@ def seconds(name: str, value: Any) -> float | None:
     return min(float(value), limits.TIMEOUT_SECONDS_MAX)
 
 
-def tag(value: Any) -> bytes | None:
+def tag(value: Any, name: str = "tag") -> bytes | None:
     """A string stands for its UTF-8, and an integer for its decimal digits."""
     if value is None:
         return None
     data = str(value).encode() if isinstance(value, str | int) else value
     if not isinstance(data, bytes | bytearray) or len(data) > limits.TAG_BYTES_MAX:
         raise ValueError(
-            f"tag must be None, or bytes, a string or an integer of at most "
+            f"{name} must be None, or bytes, a string or an integer of at most "
             f"{limits.TAG_BYTES_MAX} bytes, not {brief(value)}"
         )
     return bytes(data)
+
+
+def inputs(given: Any) -> dict[str, bytes] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping) or len(given) > limits.INPUTS_MAX:
+        raise ValueError(
+            f"inputs must be None or a dict of at most {limits.INPUTS_MAX} hashes, "
+            f"not {brief(given)}"
+        )
+    return {
+        label("an input's name", name): tag(value, f"the input {name!r}") or b""
+        for name, value in given.items()
+    }
+
+
+def settings(given: Any) -> tuple[tuple[str, str], ...]:
+    if not isinstance(given, Mapping) or len(given) > limits.SETTINGS_MAX:
+        raise ValueError(
+            f"settings must be a dict of at most {limits.SETTINGS_MAX} strings, not {brief(given)}"
+        )
+    bounds = limits.SETTING_NAME_CHARS_MAX, limits.SETTING_VALUE_CHARS_MAX
+    for pair in given.items():
+        for part, most in zip(pair, bounds, strict=True):
+            if not isinstance(part, str) or len(part) > most or not part.isprintable():
+                raise ValueError(
+                    f"a setting has a name of at most {bounds[0]} printable characters and a "
+                    f"value of at most {bounds[1]}, unlike {brief(pair)}"
+                )
+    return tuple(given.items())
 
 
 def block_table(blocks: Any, pool_blocks: int) -> list[int]:

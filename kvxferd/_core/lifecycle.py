@@ -56,6 +56,7 @@ class Life:
     tag: bytes | None
     opened_at: float
     timeout: float | None
+    inputs: dict[str, bytes] | None = None
     state: State = field(default=State.ALONE, init=False)
     check_at: float = field(default=0.0, init=False)  # no deadline can pass before this
 

@@ -2,6 +2,8 @@
 
 NAME_BYTES_MAX = 512  # a request id, a model, an engine's name
 TAG_BYTES_MAX = 256
+INPUTS_MAX = 8  # hashes beside a transfer's tag
+SETTINGS_MAX, SETTING_NAME_CHARS_MAX, SETTING_VALUE_CHARS_MAX = 64, 100, 200
 DETAIL_CHARS_MAX = 2000
 LAYERS_MAX = 512
 LABEL_CHARS_MAX = 64  # the name of a plane, a group or a format

@@ -33,6 +33,8 @@ class Want:
     have: int
     tokens: int
     tag: bytes | None
+    inputs: dict[str, bytes] | None = None
+    sender_timeout: float | None = None
     acknowledged: bool = field(default=False, init=False)
     meeting: "Meeting" = field(init=False)
 
@@ -47,8 +49,13 @@ class Side(Generic[Member]):
     closed: bool = False  # no further rank may join
 
     @property
-    def model(self) -> str | None:
-        return self.engine[0] if self.engine else None
+    def party(self) -> Party | None:
+        """That of its first member."""
+        return next((member.party for member in self.members.values()), None)
+
+    def shares_ids_with(self, party: Party) -> bool:
+        first = self.party
+        return first is not None and first.shares_ids_with(party)
 
     def admits(self, party: Party) -> bool:
         joined = party.shard in self.members
@@ -121,10 +128,10 @@ class Meetings:
         meetings = self._by_request.get(caller.request, [])
         for meeting in list(meetings):
             mine, other = meeting.sides(sending)
-            if mine.admits(party) and (mine.engine or other.model == party.model):
+            if mine.admits(party) and (mine.engine or other.shares_ids_with(party)):
                 if not meeting.ended or mine.members or _is_owed(meeting, caller):
                     return meeting
-            elif mine.model == party.model and meeting.failure is not None and not other.members:
+            elif meeting.failure is not None and not other.members and mine.shares_ids_with(party):
                 # A retry. The other side never heard of that failure, and now it should not.
                 other.closed = True
                 self._forget_if_told(meeting)
@@ -137,14 +144,19 @@ class Meetings:
         mine, other = meeting.sides(sending)
         if meeting.ended or mine.members or other.engine is None:
             return False
-        wanted = other.model if sending else party.model
-        return all(engine[0] != wanted for engine in self._local_ranks)
+        wanted = other.party if sending else party
+        return wanted is not None and not self.local_engines_of(wanted)
+
+    def local_engines_of(self, party: Party) -> list[Party]:
+        """A rank of each engine on this node that serves that party's model."""
+        ranks = (next(iter(ranks)) for ranks in self._local_ranks.values())
+        return [rank for rank in ranks if rank.shares_ids_with(party)]
 
     def is_taken(self, want: Want) -> bool:
         """Whether another receiving engine is being served under this id."""
         for meeting in self._by_request.get(want.request, []):
             receivers = meeting.receivers
-            if meeting.ended or receivers.model != want.party.model:
+            if meeting.ended or not receivers.shares_ids_with(want.party):
                 continue
             twin = receivers.members.get(want.party.shard)
             if receivers.engine != want.party.engine or (twin and twin.link != want.link):

@@ -21,7 +21,7 @@ from kvxferd._core.errors import Failure
 from kvxferd._core.party import Party
 from kvxferd._core.rank import Rank
 
-CLIENT_VERSIONS = (1, 2, 3)  # also cover the shared memories and our own queue messages
+CLIENT_VERSIONS = (1, 2, 3, 4)  # also cover the shared memories and our own queue messages
 OPERATOR_VERSIONS = (1, 2)
 PEER_VERSIONS = (1, 2, 3)  # also cover the frames, and the board as a peer on this host reads it
 
@@ -31,6 +31,10 @@ Int32 = Annotated[int, Meta(ge=0, le=limits.INT32_MAX)]
 Serial = Annotated[int, Meta(ge=1, lt=1 << 47)]
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_BYTES_MAX)]
 Tag = Annotated[bytes, Meta(max_length=limits.TAG_BYTES_MAX)]
+Inputs = Annotated[
+    dict[Annotated[str, Meta(max_length=limits.LABEL_CHARS_MAX)], Tag],
+    Meta(max_length=limits.INPUTS_MAX),
+]
 Seconds = Annotated[float, Meta(ge=0, le=limits.TIMEOUT_SECONDS_MAX)]
 Table = Annotated[list[Int32], Meta(max_length=limits.TABLE_BLOCKS_MAX)]
 MoreTables = Annotated[list[Table], Meta(max_length=limits.GROUPS_MAX)]  # after the first group's
@@ -73,15 +77,24 @@ class Refused(Message):
 # Client to daemon. A transfer's handle is its first ticket.
 
 
-class Attach(Message):
+class Attach(Message, omit_defaults=True):
     """Comes with the board and, for counters, the step and the layer counter."""
 
     versions: Versions
-    model: Name
+    wire_model: Name = msgspec.field(name="model")  # this and `renamed_model` as in a party
     name: Name
     rank: Rank | None
     signals: SignalSource
     queue_key: Annotated[int, Meta(ge=-(1 << 31), lt=1 << 32)] | None
+    renamed_model: Name | None = None
+
+    @property
+    def model(self) -> str:
+        return self.renamed_model or self.wire_model
+
+    @property
+    def former_model(self) -> str | None:
+        return self.renamed_model and self.wire_model
 
 
 class Map(Message):
@@ -101,7 +114,7 @@ class Borrow(Message):
     loan: Int32
 
 
-class Send(Message):
+class Send(Message, omit_defaults=True):
     handle: Serial
     cell: Int32
     request: Name
@@ -113,6 +126,7 @@ class Send(Message):
     after: Mark = 0
     loads: list[Serial] = []  # that are filling its blocks
     more_blocks: MoreTables = []
+    inputs: Inputs | None = None
 
 
 class Extend(Message):
@@ -127,7 +141,13 @@ class Restart(Message):
     ticket: Serial
 
 
-class Receive(Message):
+class Withdraw(Message):
+    """From version 4. Cancels a send, unless a receiver has asked for it."""
+
+    handle: Serial
+
+
+class Receive(Message, omit_defaults=True):
     handle: Serial
     cell: Int32
     request: Name
@@ -139,6 +159,8 @@ class Receive(Message):
     timeout: Seconds | None
     after: Mark = 0
     more_blocks: MoreTables = []
+    inputs: Inputs | None = None
+    sender_timeout: Seconds | None = None
 
 
 class Save(Message):
@@ -305,13 +327,15 @@ class Join(Message, omit_defaults=True):
     resumptions: Int32 = 0  # as in the last welcome
 
 
-class Want(Message):
+class Want(Message, omit_defaults=True):
     transfer: Serial
     request: Name
     party: msgspec.Raw  # see pack_party
     have: Int32
     tokens: Int32
     tag: Tag | None
+    inputs: Inputs | None = None
+    sender_timeout: Seconds | None = None  # asks for `Unsent`
 
 
 class Accept(Message):
@@ -369,6 +393,12 @@ class Offer(Message):
     party: msgspec.Raw
 
 
+class Unsent(Message):
+    """No rank here has called within a want's `sender_timeout`. The want stays open."""
+
+    transfer: Serial
+
+
 class Share(Message):
     """Comes with an engine's pool and board, both read-only."""
 
@@ -400,12 +430,12 @@ class Goodbye(Message):
 
 
 _Call = Borrow | Send | Extend | Restart | Receive | Save | Load | Cancel | StepBegin | StepEnd
-_FromClient = Attach | Map | Lookup | _Call | Flush | Status | Record | Ping
+_FromClient = Attach | Map | Lookup | _Call | Withdraw | Flush | Status | Record | Ping
 _FromDaemon = Attached | Refused | Mapped | Ended | Found | Pong
 _ToOperator = Flushed | Standings | Recording | Traced | Spans | Recorded | Refused
 _FromPeer = Fail | Heard | Goodbye | Ping | Pong
 _FromReceiver = Hello | Join | Want | Accept | Ack | Missing | Detached | Shared | _FromPeer
-_FromSender = Welcome | Refused | Offer | Share | Unshare | _FromPeer
+_FromSender = Welcome | Refused | Offer | Unsent | Share | Unshare | _FromPeer
 
 _Greeting = TypeVar("_Greeting", Hello, Welcome)
 _LENGTH = struct.Struct("<I")

@@ -14,24 +14,41 @@ EngineKey = tuple[str, str, int]
 Shard = tuple[int, int]
 
 
-class Party(msgspec.Struct, frozen=True, cache_hash=True):
+class Party(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """One rank and its cache."""
 
-    model: str
+    wire_model: str = msgspec.field(name="model")  # the only name that an older daemon reads
     name: str
     rank: Rank
     layout: Layout
     first_layer: int
     layer_count: int
+    renamed_model: str | None = None  # if given, `wire_model` is the model's former name
+    settings: tuple[tuple[str, str], ...] = ()  # in its engine's words, to explain a mismatch
+    announces: bool = False  # its engine calls `send` as soon as a request arrives
 
     def __post_init__(self) -> None:
+        checks.text("model", self.wire_model)
         checks.text("model", self.model)
+        checks.settings(dict(self.settings))
         checks.text("name", self.name)
         stage_layers(self.layout, self.rank, self.layers)
         if not any(planes_of(self.layout, layer) for layer in self.layers):
             raise ValueError(f"none of this rank's layers, {self.layers}, has a plane")
         for plane in self.layout._planes:
             check_split(plane, self.rank)
+
+    @property
+    def model(self) -> str:
+        return self.renamed_model or self.wire_model
+
+    @property
+    def former_model(self) -> str | None:
+        return self.renamed_model and self.wire_model
+
+    def shares_ids_with(self, other: "Party") -> bool:
+        """Ids are scoped by model, under either of its names."""
+        return self.wire_model == other.wire_model or self.model == other.model
 
     @property
     def layers(self) -> range:
@@ -62,7 +79,18 @@ def difference(sender: Party, receiver: Party) -> str | None:
     """Names the first field that keeps these two from exchanging KV, with both values."""
     for field, sent, wanted, where in _fields(sender, receiver):
         if sent != wanted:
-            return f"{field} differs{where}: the sender has {sent!r}, the receiver {wanted!r}"
+            found = f"{field} differs{where}: the sender has {sent!r}, the receiver {wanted!r}"
+            settings = _unequal_settings(sender, receiver)
+            return f"{settings}. So {found}" if settings else found
+    return None
+
+
+def inputs_problem(sent: dict[str, bytes] | None, wanted: dict[str, bytes] | None) -> str | None:
+    """Only what both sides name is compared, so that an older engine still pairs."""
+    if sent and wanted:
+        for name, digest in sent.items():
+            if wanted.get(name, digest) != digest:
+                return f"{name} differs: the two sides mean different prompts"
     return None
 
 
@@ -81,9 +109,20 @@ def tokens_problem(layout: Layout, sent: int, have: int, wanted: int) -> str | N
     return None
 
 
+def _unequal_settings(sender: Party, receiver: Party) -> str:
+    theirs = dict(receiver.settings)
+    return "; ".join(
+        f"{name} is {value} on the sender and {theirs[name]} on the receiver"
+        for name, value in sender.settings
+        if theirs.get(name, value) != value
+    )
+
+
 def _fields(sender: Party, receiver: Party) -> Iterator[tuple[str, object, object, str]]:
     """Each is asked for only if those before it were equal."""
-    yield "model", sender.model, receiver.model, ""
+    # A former name tells less, so it counts only towards an engine that has no other.
+    if (sender.renamed_model and receiver.renamed_model) or not sender.shares_ids_with(receiver):
+        yield "model", sender.model, receiver.model, ""
     yield "layers", sender.layout.layers, receiver.layout.layers, ""
     pairs = list(zip(sender.strands, receiver.strands, strict=True))
     kinds = dict.fromkeys(pairs)

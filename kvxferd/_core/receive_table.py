@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvxferd._core import messages
-from kvxferd._core.errors import Failure
+from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import Event, Life, Patience, Progress
 from kvxferd._core.parts import Part, part_between
 from kvxferd._core.party import Party, difference
@@ -18,6 +18,8 @@ from kvxferd._core.party import Party, difference
 class Receive(Life):
     have: int
     links: list[int]
+    sender_timeout: float | None = None
+    unsent_at: frozenset[int] = frozenset()  # the links whose source has seen no send in that time
     asked: bool = False  # whether its sources have heard of it
     parts: list[tuple[Party, Part]] = field(default_factory=list)  # accepted, with their senders
 
@@ -63,7 +65,8 @@ class ReceiveTable:
             return
         receive.asked = True
         party = messages.pack_party(receive.party)
-        want = messages.Want(id, receive.request, party, receive.have, receive.tokens, receive.tag)
+        asked = receive.have, receive.tokens, receive.tag, receive.inputs, receive.sender_timeout
+        want = messages.Want(id, receive.request, party, *asked)
         for link in receive.links:
             if link in self._by_link:
                 self._effects.tell(link, want)
@@ -93,6 +96,19 @@ class ReceiveTable:
     def refused(self, link: int, id: int, failure: Failure) -> None:
         if id in self._by_link.get(link, {}):
             self.settle(id, failure)
+
+    def unsent(self, link: int, id: int) -> None:
+        """Of several sources, only one need have the request."""
+        receive = self._by_link.get(link, {}).get(id)
+        if receive is None or receive.sender_timeout is None:
+            return
+        receive.unsent_at |= {link}
+        if receive.unsent_at.issuperset(receive.links):
+            detail = (
+                f"the sender never called: no engine at the source had this request after "
+                f"{receive.sender_timeout:g} s. It may have rejected it, or be down"
+            )
+            self.settle(id, Failure(Reason.TIMEOUT, detail))
 
     def link_lost(self, link: int, failure: Failure) -> None:
         for id in self._by_link.pop(link, {}):

@@ -11,7 +11,10 @@ from kvxferd._core.lifecycle import Event, Patience, Progress, State
 from kvxferd._core.meetings import Meeting, Meetings, Send, Want, all_present
 from kvxferd._core.messages import ProtocolError
 from kvxferd._core.parts import held_by, part_between, stage_problem
-from kvxferd._core.party import Party, difference, tokens_problem
+from kvxferd._core.party import Party, difference, inputs_problem, tokens_problem
+
+_TICK_SECONDS_MAX = 0.5  # of a longer gap between two ticks, the rest was a pause of this daemon
+_WITHDRAWN = Failure(Reason.EVICTED, "the sender needed its blocks before any receiver had called")
 
 
 class SendEffects(Protocol):
@@ -27,6 +30,9 @@ class SendEffects(Protocol):
     def refuse(self, want: Want, failure: Failure) -> None:
         """Tells the receiver."""
 
+    def report_unsent(self, want: Want) -> None:
+        """Tells the receiver that no rank has called. It may have other sources, so it judges."""
+
     def distrust(self, link: int, failure: Failure) -> None:
         """Ends a link on which bytes do not move, so that the next request gets a new one."""
 
@@ -39,6 +45,9 @@ class SendTable:
         self.sends: dict[int, Send] = {}
         self._wants: dict[int, dict[int, Want]] = {}  # unanswered ones, by link and transfer
         self._refusal: Failure | None = None
+        # Wants that came before any send, and how long each has left of its `sender_timeout`.
+        self._early: dict[Want, float] = {}
+        self._ticked_at = 0.0
 
     # From this node's engines.
 
@@ -70,6 +79,10 @@ class SendTable:
     def cancel(self, send: Send, failure: Failure, now: float) -> None:
         self._fail(send.meeting, failure, now)
 
+    def withdraw(self, send: Send, now: float) -> None:
+        if not send.meeting.receivers.members:
+            self._fail(send.meeting, _WITHDRAWN, now)
+
     # From receiving daemons.
 
     def want(self, want: Want, now: float) -> None:
@@ -93,6 +106,9 @@ class SendTable:
         meeting = meeting or self._start(want.request)
         self.meetings.seat(want, meeting)
         unanswered[want.transfer] = want
+        if want.sender_timeout is not None and not meeting.senders.members:
+            # The next tick counts from the last one, which was before the want came.
+            self._early[want] = want.sender_timeout + min(now - self._ticked_at, _TICK_SECONDS_MAX)
         self._proceed(meeting, [(send, want) for send in meeting.senders.members.values()], now)
 
     def acknowledge(self, link: int, transfer: int, now: float) -> None:
@@ -142,6 +158,8 @@ class SendTable:
 
     def tick(self, now: float) -> None:
         self.meetings.expire(now)
+        self._watch_early_wants(min(now - self._ticked_at, _TICK_SECONDS_MAX))
+        self._ticked_at = now
         for send in [send for send in self.sends.values() if send.check_at <= now]:
             if not send.open:
                 continue
@@ -158,6 +176,19 @@ class SendTable:
     def fail_all(self, failure: Failure, now: float) -> None:
         for meeting in self.meetings.all():
             self._fail(meeting, failure, now)
+
+    def _watch_early_wants(self, elapsed: float) -> None:
+        for want, left in list(self._early.items()):
+            unanswered = self._wants.get(want.link, {}).get(want.transfer) is want
+            if not unanswered or want.meeting.senders.members:
+                del self._early[want]
+            elif left > elapsed:
+                self._early[want] = left - elapsed
+            else:
+                del self._early[want]
+                # An engine that does not announce may have the request in its queue.
+                if all(rank.announces for rank in self.meetings.local_engines_of(want.party)):
+                    self._effects.report_unsent(want)
 
     def _abandon(self, meeting: Meeting, failure: Failure, now: float) -> None:
         """Some receiving ranks cannot call any more. When they are back, they all start afresh."""
@@ -257,4 +288,6 @@ def _misfit(send: Send, want: Want) -> str | None:
         return problem
     if send.tag is not None and want.tag is not None and send.tag != want.tag:
         return "tag differs: the two sides mean different prompts"
+    if problem := inputs_problem(send.inputs, want.inputs):
+        return problem
     return tokens_problem(send.party.layout, send.tokens, want.have, want.tokens)

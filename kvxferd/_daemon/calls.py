@@ -59,15 +59,23 @@ class Calls:
             case messages.Restart(handle, ticket):
                 self._sends.restart(ids.get(handle, 0), ticket)
             case messages.Cancel(handle, failure):
-                self._cancel(handle, failure)
+                self.cancel(handle, failure)
+            case messages.Withdraw(handle):
+                self._sends.withdraw(ids.get(handle, 0))
             case messages.Borrow(loan):
                 resident.scheduler.use_commons(loan)
             case _:
                 raise messages.unexpected(message)
 
+    def cancel(self, handle: int, failure: Failure) -> None:
+        id = self.resident.transfers.get(handle, 0)
+        self._sends.cancel(id, failure)
+        self._receives.table.settle(id, failure)
+        self._pool.end(id, failure)
+
     def cancel_all(self, failure: Failure) -> None:
         for handle in list(self.resident.transfers):
-            self._cancel(handle, failure)
+            self.cancel(handle, failure)
 
     def close(self, failure: Failure) -> None:
         self._sends.detach(self.resident, failure)
@@ -120,16 +128,10 @@ class Calls:
 
     def _fail(self, reader: int, attempt: _native.Outbound, failure: Failure) -> None:
         if self._reader(reader) is attempt:
-            self._cancel(reader, failure)
+            self.cancel(reader, failure)
 
     def _reader(self, handle: int) -> _native.Outbound | None:
         """The stream of an open send or save."""
         id = self.resident.transfers.get(handle, 0)
         held = self._sends.holdings.get(id) or self._pool.jobs.get(id)
         return held.stream if held and isinstance(held.stream, _native.Outbound) else None
-
-    def _cancel(self, handle: int, failure: Failure) -> None:
-        id = self.resident.transfers.get(handle, 0)
-        self._sends.cancel(id, failure)
-        self._receives.table.settle(id, failure)
-        self._pool.end(id, failure)

@@ -54,6 +54,8 @@ class Receives:
             tag=call.tag,
             opened_at=time.monotonic(),
             timeout=call.timeout,
+            inputs=call.inputs,
+            sender_timeout=call.sender_timeout,
             have=call.have,
             links=[link.id for link in links],
         )

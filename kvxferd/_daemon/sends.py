@@ -79,6 +79,7 @@ class Sends:
             tag=call.tag,
             opened_at=now,
             timeout=call.timeout,
+            inputs=call.inputs,
         )
         resident.transfers[call.handle] = send.id
         self.holdings[send.id] = _Outgoing(
@@ -110,6 +111,10 @@ class Sends:
     def cancel(self, id: int, failure: Failure) -> None:
         if send := self.table.sends.get(id):
             self.table.cancel(send, failure, time.monotonic())
+
+    def withdraw(self, id: int) -> None:
+        if send := self.table.sends.get(id):
+            self.table.withdraw(send, time.monotonic())
 
     def detach(self, resident: Resident, failure: Failure) -> None:
         self.table.detach(resident.party, failure, time.monotonic())
@@ -177,6 +182,9 @@ class Sends:
 
     def refuse(self, want: Want, failure: Failure) -> None:
         self.outlets[want.link].tell(messages.Fail(want.transfer, failure))
+
+    def report_unsent(self, want: Want) -> None:
+        self.outlets[want.link].tell(messages.Unsent(want.transfer))
 
     def distrust(self, link: int, failure: Failure) -> None:
         asyncio.get_running_loop().call_soon(self.outlets[link].break_off, failure)
