@@ -266,6 +266,8 @@ class ReceiverLink(PeerLink):
                     have=message.have,
                     tokens=message.tokens,
                     tag=message.tag,
+                    inputs=message.inputs,
+                    sender_timeout=message.sender_timeout,
                 )
                 if want.party.model == pattern.MODEL and (no := self._port.pattern.offer(want)):
                     self._sends.refuse(want, no)

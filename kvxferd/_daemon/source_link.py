@@ -151,6 +151,8 @@ class SourceLink(PeerLink):
         match message:
             case messages.Fail(transfer, failure):
                 self._table.refused(self.id, transfer, failure)
+            case messages.Unsent(transfer):
+                self._table.unsent(self.id, transfer)
             case messages.Offer(transfer, offer, party):
                 self._table.offered(self.id, transfer, offer, messages.unpack_party(bytes(party)))
             case messages.Share(share) if self.transport == "shm":
