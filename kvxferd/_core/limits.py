@@ -32,6 +32,7 @@ RING_BYTES_MIN, RING_BYTES_MAX = 64 << 10, 4 << 30
 DEFERRED_CALLS_MAX = 1 << 18  # of one rank, waiting for its device
 READBACK_BYTES_MAX = 64 << 20  # pinned by one rank, for block tables that lie on a device
 TRACE_SECONDS_MAX = 600
+CANCEL_IDS_MAX = 1024  # in one `kvxferd cancel`
 
 ENGINE_CONNECTIONS_MAX = 1024
 PEERS_MAX = 4096  # in each direction

@@ -22,7 +22,7 @@ from kvxferd._core.party import Party
 from kvxferd._core.rank import Rank
 
 CLIENT_VERSIONS = (1, 2, 3, 4)  # also cover the shared memories and our own queue messages
-OPERATOR_VERSIONS = (1, 2)
+OPERATOR_VERSIONS = (1, 2, 3)
 PEER_VERSIONS = (1, 2, 3)  # also cover the frames, and the board as a peer on this host reads it
 
 INCARNATION_CHARS = 16  # at the start of a token; the same in all of one run of a daemon
@@ -254,6 +254,17 @@ class Flushed(Message):
     blocks: int
     size: int
     other_models: list[str]
+    renamed: list[str] = []  # the models that were flushed because this was their former name
+
+
+class CancelMatching(Message):
+    """Ends the transfers that meet every condition given. From version 3."""
+
+    versions: Versions
+    requests: Annotated[list[Name], Meta(max_length=limits.CANCEL_IDS_MAX)] = []
+    model: Name | None = None
+    older_than_seconds: Seconds = 0.0
+    unclaimed: bool = False  # only sends that no receiver has asked for
 
 
 class Status(Message):
@@ -318,6 +329,7 @@ class Hello(Message, omit_defaults=True):
     check: Mark | None = None
     mooncake: Name | None = None  # the protocol with which it could read frames
     mooncake_check: Mark | None = None
+    describe: bool = False  # asks for overview.Description in place of a link
 
 
 class Join(Message, omit_defaults=True):
@@ -325,6 +337,13 @@ class Join(Message, omit_defaults=True):
 
     token: Name
     resumptions: Int32 = 0  # as in the last welcome
+
+
+class Presence(Message):
+    """Opens a connection that carries nothing more. Only for a source whose welcome takes it."""
+
+    token: Name
+    resumptions: Int32
 
 
 class Want(Message, omit_defaults=True):
@@ -383,6 +402,7 @@ class Welcome(Message, omit_defaults=True):
     resumptions: Int32 = 0
     mooncake: Name | None = None  # the caller's protocol, if the link's frames go that way
     mooncake_check: Mark | None = None
+    takes_presence: bool = False
 
 
 class Offer(Message):
@@ -430,11 +450,13 @@ class Goodbye(Message):
 
 
 _Call = Borrow | Send | Extend | Restart | Receive | Save | Load | Cancel | StepBegin | StepEnd
-_FromClient = Attach | Map | Lookup | _Call | Withdraw | Flush | Status | Record | Ping
+Command = Flush | CancelMatching | Status | Record  # of an operator
+_FromClient = Attach | Map | Lookup | _Call | Withdraw | Command | Ping
 _FromDaemon = Attached | Refused | Mapped | Ended | Found | Pong
 _ToOperator = Flushed | Standings | Recording | Traced | Spans | Recorded | Refused
 _FromPeer = Fail | Heard | Goodbye | Ping | Pong
-_FromReceiver = Hello | Join | Want | Accept | Ack | Missing | Detached | Shared | _FromPeer
+_Opening = Hello | Join | Presence
+_FromReceiver = _Opening | Want | Accept | Ack | Missing | Detached | Shared | _FromPeer
 _FromSender = Welcome | Refused | Offer | Unsent | Share | Unshare | _FromPeer
 
 _Greeting = TypeVar("_Greeting", Hello, Welcome)

@@ -114,6 +114,9 @@ class ReceiveTable:
         for id in self._by_link.pop(link, {}):
             self.settle(id, failure)
 
+    def waiting_on(self, link: int) -> list[tuple[Receive, Progress]]:
+        return [(r, self._effects.progress(r)) for r in self._by_link.get(link, {}).values()]
+
     def depends_on(self, link: int) -> bool:
         return bool(self._by_link.get(link))
 

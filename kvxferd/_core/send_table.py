@@ -151,6 +151,14 @@ class SendTable:
         want = self._wants.get(link, {}).get(transfer)
         return list(want.meeting.senders.members.values()) if want else []
 
+    def waiting_on(self, link: int) -> dict[int, float | None]:
+        """For each unanswered want, since when bytes have been ready for it, if any are."""
+        found: dict[int, float | None] = {}
+        for transfer, want in self._wants.get(link, {}).items():
+            streams = (self._towards(send, want) for send in self.serving(link, transfer))
+            found[transfer] = min((s.at for s in streams if s.ready), default=None)
+        return found
+
     def depends_on(self, link: int) -> bool:
         return bool(self._wants.get(link))
 
