@@ -40,14 +40,12 @@ def test_it_is_not_done_while_the_mover_can_write(late_device, nodes, prefill, k
     succeed(decode.keep("a"))
     decode.finished()
     timeout = LIMIT if ending == "timeout" else None
-    # What overflows the ring holds up its lane, and fails for that after 2 s.
-    part = {"table": [0], "tokens": 1} if timeout else {}
-    out = prefill.offer("a", **part)
+    out = prefill.offer("a")
     with late_device.copies_stalled():
         if kind == "load":
             into = decode.recall("a", timeout=timeout)
         else:
-            into = decode.fetch("a", prefill, timeout=timeout, **part)
+            into = decode.fetch("a", prefill, timeout=timeout)
         await_write_in_flight(decode, into)
         if ending != "timeout":
             (into if ending == "cancel" else out).cancel()
@@ -175,24 +173,6 @@ def test_more_stalled_peers_than_slots_do_not_stop_a_healthy_one(nodes, proxy_to
     succeed(*stalled[:2])  # with the frames whose slots were taken back
     assert all(transfer.wait(PATIENCE) for transfer in stalled)
     decode.assert_holds(("large", table, 0, tokens), ("r", spare, 0, TOKENS))
-
-
-@one_device
-def test_a_stuck_mover_gives_way_to_the_other_ranks_on_its_link(late_device, nodes, prefill):
-    """The stall limit is longer than a test's patience."""
-    stuck, healthy = nodes.decode(device=late_device), nodes.decode(name="healthy")
-    waits = nodes.far.growth("ring_waits_total")
-    with late_device.copies_stalled():
-        out, into = prefill.offer("a", range(40, 47)), stuck.fetch("a", prefill)
-        eventually(waits)
-        succeed(prefill.offer("r"), healthy.fetch("r", prefill))
-        fail("device", out, naming="no device copy has finished")
-        assert not into.done()
-    fail("device", into)
-    healthy.assert_holds(WHOLE)
-    stuck.reset()
-    succeed(prefill.offer("r"), stuck.fetch("r", prefill))
-    stuck.assert_holds(WHOLE)
 
 
 @one_device

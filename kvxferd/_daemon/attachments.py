@@ -16,6 +16,7 @@ from kvxferd._daemon import logs, signal_sources, sockets
 from kvxferd._daemon.affinity import ring_node
 from kvxferd._daemon.calls import Calls
 from kvxferd._daemon.channel import Channel
+from kvxferd._daemon.movers import Movers
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.operators import Operators
 from kvxferd._daemon.prefix_pool import PrefixPool
@@ -36,7 +37,7 @@ class Attachments:
         self.receives = receives
         self.address = address
         self.pool = pool
-        self.roster = Roster(node)
+        self.roster = Roster(node, Movers(node, sends, receives, pool))
         self.operators = Operators(node, pool, self.roster.residents)
         self.all: set[Attachment] = set()
         self.strangers: dict[Attachment, None] = {}  # those that have not attached, oldest first

@@ -19,8 +19,6 @@ from kvxferd._daemon.node import Node
 
 _POPULATE_BYTES = 32 << 20
 _ROUTINE = (Reason.CANCELLED, Reason.EVICTED, Reason.POOL_FULL)
-# How long a mover that has stopped may hold up the other ranks on a link.
-_HOLD_UP_SECONDS = 2.0
 
 
 class Resident:
@@ -49,7 +47,8 @@ class Resident:
         self.native = _native.Resident(node.hub, self.id, pool, pulse, node.gate_rules, ring)
         with threads_on(node.cpus):
             self.scheduler = _native.Scheduler(self.native)
-        self._stall_seconds = node.patience.stall_seconds
+        self.on_resumed: Callable[[Resident], None] = lambda _: None  # after a mover's pause
+        self.sources_reassured_at = 0.0
         self._deferred: list[tuple[int, int, Callable[[], None]]] = []  # a heap, by mark
         self._order = itertools.count()
 
@@ -61,20 +60,17 @@ class Resident:
             self.scheduler.watch(self._deferred[0][0])
 
     def catch_up(self) -> None:
-        """Does what waited for the marks that have been passed."""
+        """The device has got further. Does what waited for that."""
         while self._deferred and self.pulse.has_passed(self._deferred[0][0]):
             heapq.heappop(self._deferred)[2]()
         if self._deferred:
             self.scheduler.watch(self._deferred[0][0])
+        if self.scheduler.take_resumed():
+            self.on_resumed(self)
 
     @property
     def deferred_count(self) -> int:
         return len(self._deferred)
-
-    def device_failure(self) -> Failure | None:
-        brief = min(_HOLD_UP_SECONDS, self._stall_seconds / 2)
-        problem = self.scheduler.problem(self._stall_seconds, brief)
-        return None if problem is None else Failure(Reason.DEVICE, problem.decode(errors="replace"))
 
     def close(self) -> None:
         """Call when its transfers have ended."""

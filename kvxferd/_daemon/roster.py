@@ -10,17 +10,19 @@ from kvxferd._core.prefix_plan import can_be_pooled, entry_bytes
 from kvxferd._daemon import logs
 from kvxferd._daemon.calls import Calls
 from kvxferd._daemon.crews import Crews
+from kvxferd._daemon.movers import Movers
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.resident import Resident
 
 
 class Roster:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, movers: Movers) -> None:
         config, self._hub = node.config, node.hub
         self.served: dict[int, Calls] = {}  # by resident
         # By model and name, for lookups without a cache. They outlast a restart of the ranks.
         self.layouts: dict[tuple[str, str], Layout] = {}
         self._crews = Crews(config)
+        self._movers = movers
         # By DP rank, what ranks that have left had moved, so that the metrics never fall.
         self.moved_before: dict[int, list[int]] = {}
         self._pool_bytes = config.pool.host_bytes
@@ -32,6 +34,7 @@ class Roster:
         """Returns what `Crews.join` does."""
         party = calls.resident.party
         self.served[calls.resident.id] = calls
+        calls.resident.on_resumed = self._movers.ask_again
         self.layouts.pop((party.model, party.name), None)
         self.layouts[party.model, party.name] = party.layout
         if len(self.layouts) > 2 * limits.ENGINE_CONNECTIONS_MAX:
@@ -55,9 +58,8 @@ class Roster:
     def tick(self) -> None:
         self._crews.tick(self._hub)
         for calls in self.served.values():
-            resident = calls.resident
-            if resident.staged and resident.transfers and (failure := resident.device_failure()):
-                calls.cancel_all(failure)
+            if calls.resident.staged and calls.resident.transfers:
+                self._movers.check(calls)
 
     def _seat(self, party: Party) -> None:
         """Numbers this engine's ranks on this node, for the stagger of their windows."""

@@ -38,6 +38,16 @@ std::pair<bool, double> progress_of(const Transfer& stream) {
   return {progress.ready, progress.at_ns * 1e-9};
 }
 
+py::list repeat_rows(const std::vector<Repeat>& repeats) {
+  py::list rows;
+  for (const auto& [link, part] : repeats) {
+    py::list gaps;
+    for (const Gap& gap : part.gaps) gaps.append(py::make_tuple(gap.layer, gap.strand, gap.offset));
+    rows.append(py::make_tuple(link, part.stream, part.attempt, gaps));
+  }
+  return rows;
+}
+
 void bind_places(py::module_& m) {
   Shared<Pool>(m, "Pool")
       .def(py::init([](std::optional<int> fd, std::shared_ptr<Board> board,
@@ -80,6 +90,8 @@ void bind_streams(py::module_& m) {
       .def("listen", &Inbound::listen)
       .def("add_part", &Inbound::add_part)
       .def("obstacle", &Inbound::obstacle)
+      .def("take_dropped", [](Inbound& stream) { return repeat_rows(stream.take_dropped()); })
+      .def("last_bytes", [](Inbound& stream) { return repeat_rows(stream.last_bytes()); })
       .def("precede", &Inbound::precede)
       .def("close", &Inbound::close)
       .def("complete", &Inbound::complete)
@@ -112,6 +124,13 @@ void bind_crews(py::module_& m) {
 }
 
 void bind_scheduler(py::module_& m) {
+  using C = const Copying&;
+  py::class_<Copying>(m, "Copying")
+      .def_property_readonly("fault", [](C c) -> std::optional<py::bytes> { return c.fault; })
+      .def_property_readonly("to_host_silence", [](C c) { return c.to_host_silence_ns * 1e-9; })
+      .def_property_readonly("to_device_silence", [](C c) { return c.to_device_silence_ns * 1e-9; })
+      .def_readonly("paused", &Copying::paused)
+      .def_readonly("holds_up_a_lane", &Copying::holds_up_a_lane);
   py::class_<Scheduler>(m, "Scheduler")
       .def(py::init<std::shared_ptr<Resident>>())
       .def("close", &Scheduler::close)
@@ -124,11 +143,8 @@ void bind_scheduler(py::module_& m) {
       .def("standing", &Scheduler::standing)
       .def("watch", &Scheduler::watch)
       .def("ring_bytes", &Scheduler::ring_bytes)
-      .def("problem",
-           [](const Scheduler& scheduler, double patience,
-              double brief) -> std::optional<py::bytes> {
-             return scheduler.problem(to_ns(patience), to_ns(brief));
-           })
+      .def("copying", &Scheduler::copying)
+      .def("take_resumed", &Scheduler::take_resumed)
       .def("save",
            [](Scheduler& scheduler, uint64_t id, const std::shared_ptr<Outbound>& stream, Plan plan,
               Shelf shelf) {

@@ -31,7 +31,7 @@ struct Resident {
     }
     if (!ring) return;
     gathers.emplace(*this->hub, id, ring, this->pulse);
-    scatters.emplace(*this->hub, id, ring);
+    scatters.emplace(*this->hub, id, ring, this->pulse);
   }
 
   const std::shared_ptr<Hub> hub;

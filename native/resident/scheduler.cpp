@@ -94,19 +94,19 @@ void Scheduler::watch(uint64_t mark) {
   wake();
 }
 
-std::optional<std::string> Scheduler::problem(int64_t patience_ns,
-                                              int64_t brief_patience_ns) const {
-  if (auto fault = resident_->pulse->fault()) return fault;
-  if (!resident_->gathers) return std::nullopt;
+Copying Scheduler::copying() const {
+  auto fault = resident_->pulse->fault();
+  if (!resident_->gathers) return {std::move(fault)};
   const int64_t now = now_ns();
   std::lock_guard lock(resident_->hub->mutex);
-  const int64_t out = resident_->gathers->slots.silence_ns(now);
-  const int64_t in = resident_->scatters->slots.silence_ns(now);
-  if (out < patience_ns &&
-      in < (resident_->scatters->holds_up_a_lane() ? brief_patience_ns : patience_ns)) {
-    return std::nullopt;
-  }
-  return "no device copy has finished for " + std::to_string(std::max(in, out) / 1'000'000) + " ms";
+  const Scatters& scatters = *resident_->scatters;
+  return {std::move(fault), resident_->gathers->slots.silence_ns(now),
+          scatters.slots.silence_ns(now), scatters.paused(), scatters.holds_up_a_lane()};
+}
+
+bool Scheduler::take_resumed() {
+  std::lock_guard lock(resident_->hub->mutex);
+  return resident_->scatters && resident_->scatters->take_resumed();
 }
 
 std::array<uint64_t, 3> Scheduler::ring_bytes() const {
@@ -144,7 +144,7 @@ int64_t Scheduler::review() {
   const bool held = resident.keeper.has_parked() || copier_->has_loads();
   if (held && crew_ && crew_->window_may_grow(resident)) due = std::min(due, now + kBudgetPollNs);
   if (resident.gathers) due = std::min(due, resident.gathers->collect(now, wakeups));
-  if (resident.scatters) resident.scatters->collect(now, wakeups);
+  if (resident.scatters) due = std::min(due, resident.scatters->collect(now, wakeups));
   if (watched_mark_ != 0 && resident.pulse->marks_passed() >= watched_mark_) {
     watched_mark_ = 0;
     hub.report({EventKind::kPassed, resident.id, {}}, wakeups);

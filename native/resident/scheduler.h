@@ -23,6 +23,15 @@ struct Standing {
   MovedBytes moved;
 };
 
+// How a rank's mover gets on. A silence is the time for which it has had orders and finished none.
+struct Copying {
+  std::optional<std::string> fault;  // the device has failed, for good
+  int64_t to_host_silence_ns = 0;
+  int64_t to_device_silence_ns = 0;
+  bool paused = false;  // see Scatters
+  bool holds_up_a_lane = false;
+};
+
 class Scheduler {
  public:
   explicit Scheduler(std::shared_ptr<Resident> resident);
@@ -44,9 +53,9 @@ class Scheduler {
   // Asks for one kPassed event, when the device has passed this mark.
   void watch(uint64_t mark);
 
-  // Why the rank's transfers cannot go on: its device has failed, or its mover has finished nothing
-  // for `patience_ns`, or for `brief_patience_ns` while that holds up other ranks.
-  std::optional<std::string> problem(int64_t patience_ns, int64_t brief_patience_ns) const;
+  Copying copying() const;
+  // See Scatters.
+  bool take_resumed();
   // Ring bytes in use towards the host and towards the device, and what each direction has.
   std::array<uint64_t, 3> ring_bytes() const;
 

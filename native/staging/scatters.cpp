@@ -3,19 +3,29 @@
 #include "transfer/inbound.h"
 
 namespace kvxferd {
+namespace {
 
-Scatters::Scatters(Hub& hub, uint64_t resident, std::shared_ptr<Ring> ring)
+// Longer than a busy machine keeps a mover from its core, since dropped frames cross the link
+// twice.
+constexpr int64_t kPauseNs = 100'000'000;
+
+}  // namespace
+
+Scatters::Scatters(Hub& hub, uint64_t resident, std::shared_ptr<Ring> ring,
+                   std::shared_ptr<Sleeper> thread)
     : slots(std::move(ring), Direction::kToDevice),
       hub_(hub),
       resident_(resident),
+      thread_(std::move(thread)),
       landings_(slots.count()) {}
 
-std::optional<uint32_t> Scatters::take(Origin origin, const std::shared_ptr<Sleeper>& waiter) {
+std::optional<uint32_t> Scatters::take(Origin origin, const std::shared_ptr<Sleeper>& waiter,
+                                       Wakeups& wakeups) {
   const bool load = origin == Origin::kPrefixPool;
   const bool within_quota =
       load ? loading_ < slots.depth() : slots.used() - loading_ < slots.count() - slots.depth();
   if (!within_quota || !slots.any_free()) {
-    await_slot(origin, waiter);
+    await_slot(origin, waiter, wakeups);
     return std::nullopt;
   }
   loading_ += load;
@@ -31,12 +41,13 @@ void Scatters::give_back(uint32_t slot, Wakeups& wakeups) {
   wake_waiters(wakeups);
 }
 
-void Scatters::await_slot(Origin origin, const std::shared_ptr<Sleeper>& waiter) {
+void Scatters::await_slot(Origin origin, const std::shared_ptr<Sleeper>& waiter, Wakeups& wakeups) {
   if (std::ranges::find(waiters_, waiter) != waiters_.end()) return;
   waiters_.push_back(waiter);
   if (origin == Origin::kPrefixPool) return;
   lane_waits_ = true;
   ++hub_.stats.ring_waits[1];
+  if (!std::exchange(watching_, true)) wakeups.add(thread_);
 }
 
 void Scatters::wake_waiters(Wakeups& wakeups) {
@@ -45,7 +56,7 @@ void Scatters::wake_waiters(Wakeups& wakeups) {
   lane_waits_ = false;
 }
 
-void Scatters::collect(int64_t now, Wakeups& wakeups) {
+int64_t Scatters::collect(int64_t now, Wakeups& wakeups) {
   while (const auto slot = slots.next_done(now)) {
     const Landing& landing = landings_[*slot];
     const Order& order = slots.order(*slot);
@@ -55,6 +66,21 @@ void Scatters::collect(int64_t now, Wakeups& wakeups) {
     give_back(*slot, wakeups);
   }
   if (slots.used() == 0 && slots.any_free()) wake_waiters(wakeups);  // a ring just adopted
+  return watching_ ? watch_mover(now, wakeups) : kNever;
+}
+
+int64_t Scatters::watch_mover(int64_t now, Wakeups& wakeups) {
+  if (slots.any_free() && slots.used() == loading_) {
+    watching_ = false;
+    if (std::exchange(paused_, false) && !std::exchange(resumed_, true)) {
+      hub_.report({EventKind::kPassed, resident_, {}}, wakeups);
+    }
+    return kNever;
+  }
+  const int64_t silence = slots.silence_ns(now);
+  if (silence < kPauseNs) return now + kPauseNs - silence;
+  if (lane_waits_ && !std::exchange(paused_, true)) wake_waiters(wakeups);
+  return now + kPauseNs;
 }
 
 void Scatters::clear(Wakeups& wakeups) {

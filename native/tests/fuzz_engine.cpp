@@ -130,7 +130,7 @@ TEST(fuzz_pulses_and_bulletins_only_delay_their_own_rank) {
         scribble(*near.pulse, sizeof(Doorbell), dice);
         const StepCounts counts = near.scheduler->standing().counts;
         CHECK(std::max(counts.dp_tokens.size(), counts.dp_is_decode.size()) <= kDpRanksMax);
-        CHECK(near.scheduler->problem(kNever, kNever).value_or("").size() <= 512);
+        CHECK(near.scheduler->copying().fault.value_or("").size() <= 512);
       }
       pair.await_complete();
       CHECK(into->close() && pair.equal());

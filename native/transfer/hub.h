@@ -24,7 +24,7 @@ enum class EventKind {
   kLinkClosed,   // a lane ended
   kLinkDamaged,  // a lane lost its framing
   kSaved,        // a save's every byte is in the prefix pool
-  kPassed,       // a rank's device has passed the mark that was watched for
+  kPassed,       // a rank's device has passed the watched mark, or its mover's pause is over
 };
 
 struct Event {

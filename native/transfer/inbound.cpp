@@ -26,6 +26,18 @@ bool fits(const Piece& piece, const Plan& plan) {
   return piece.offset <= length && piece.bytes <= length - piece.offset;
 }
 
+// Of the first stream that has any bytes.
+std::vector<Gap> last_page(const Plan& plan) {
+  for (uint32_t layer = 0; layer < plan.layers(); ++layer) {
+    const auto& courses = plan.courses(plan.first_layer() + layer);
+    for (uint32_t strand = 0; strand < courses.size(); ++strand) {
+      const uint64_t bytes = courses[strand].bytes();
+      if (bytes > 0) return {{layer, strand, (bytes - 1) & ~uint64_t{4095}}};
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 Inbound::Inbound(std::shared_ptr<Resident> resident, uint64_t id, uint32_t index, uint64_t ticket,
@@ -118,12 +130,43 @@ Progress Inbound::progress() const {
 
 std::pair<bool, std::optional<uint32_t>> Inbound::obstacle() const {
   std::lock_guard lock(hub_->mutex);
-  const auto lands = [](const auto& entry) { return entry.second.landing > 0; };
-  const bool landing = whole_.landing > 0 || std::ranges::any_of(parts_, lands);
+  const auto lands = [](const auto& entry) { return entry.second.waits_for_mover(); };
+  const bool landing = whole_.waits_for_mover() || std::ranges::any_of(parts_, lands);
   const auto lacking =
       std::ranges::find_if(missing_bytes_, [](uint64_t bytes) { return bytes > 0; });
   if (lacking == missing_bytes_.end()) return {landing, {}};
   return {landing, lacking - missing_bytes_.begin()};
+}
+
+std::vector<std::pair<uint64_t, Inbound::Part*>> Inbound::all_parts() {
+  std::vector<std::pair<uint64_t, Part*>> all{{id_, &whole_}};
+  for (auto& [stream, part] : parts_) all.emplace_back(stream, &part);
+  return all;
+}
+
+std::vector<Repeat> Inbound::take_dropped() {
+  std::vector<Repeat> repeats;
+  std::lock_guard lock(hub_->mutex);
+  if (!accepting()) return repeats;
+  for (const auto& [stream, part] : all_parts()) {
+    if (std::exchange(part->dropped_attempt, 0) == 0) continue;
+    resumed_ = true;
+    repeats.push_back({part->link, gaps_of(*part, stream)});
+  }
+  return repeats;
+}
+
+std::vector<Repeat> Inbound::last_bytes() {
+  std::vector<Repeat> repeats;
+  std::lock_guard lock(hub_->mutex);
+  if (!accepting()) return repeats;
+  for (const auto& [stream, part] : all_parts()) {
+    if (!part->repeatable || !part->waits_for_mover()) continue;
+    resumed_ = true;
+    const uint64_t attempt = std::max(part->attempt, part->dropped_attempt);
+    repeats.push_back({part->link, {id_, stream, attempt, last_page(part->plan)}});
+  }
+  return repeats;
 }
 
 bool Inbound::bear_damage() {
@@ -150,10 +193,14 @@ bool Inbound::deliver(Delivery& delivery, Selection& scratch,
       drop(delivery);
     } else if (!resident_->scatters) {
       write(delivery, scratch, lock, wakeups);
+    } else if (delivery.repeatable && resident_->scatters->paused()) {
+      Part& part = part_of(delivery.transfer);
+      part.dropped_attempt = std::max(part.dropped_attempt, delivery.attempt);
+      delivery.pieces = {};
     } else if (verdict == Verdict::kLater) {
-      resident_->scatters->await_slot(delivery.origin, caller);
+      resident_->scatters->await_slot(delivery.origin, caller, wakeups);
       return false;
-    } else if (const auto slot = resident_->scatters->take(delivery.origin, caller)) {
+    } else if (const auto slot = resident_->scatters->take(delivery.origin, caller, wakeups)) {
       stage(delivery, *slot, scratch, lock, wakeups);
     } else {
       return false;
@@ -174,6 +221,7 @@ Inbound::Verdict Inbound::screen(const Delivery& delivery, std::unique_lock<std:
   if (delivery.attempt > part.attempt) {
     if (part.landing > 0) return Verdict::kLater;
     begin_attempt(part, delivery.attempt);
+    part.repeatable = delivery.repeatable;
   }
   return Verdict::kWrite;
 }
@@ -201,6 +249,10 @@ std::optional<Unfinished> Inbound::find_gaps(uint64_t link, uint64_t stream) {
   const bool heard = (part.link == 0 || part.link == link) && (&part != &whole_ || parts_.empty());
   if (!accepting() || !heard) return std::nullopt;
   resumed_ = true;
+  return gaps_of(part, stream);
+}
+
+Unfinished Inbound::gaps_of(const Part& part, uint64_t stream) const {
   Unfinished unfinished{id_, stream, part.attempt, {}};
   for (uint32_t layer = 0; part.attempt > 0 && layer < part.plan.layers(); ++layer) {
     const auto& courses = part.plan.courses(part.plan.first_layer() + layer);

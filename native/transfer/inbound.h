@@ -25,7 +25,14 @@ struct Delivery {
   std::span<Piece> pieces;
   Source source;
   const Cell* sender_cell;    // by reference: says whether the sender still owns those runs
+  bool repeatable = false;    // its source understands `missing`
   bool brought_news = false;  // and not only bytes that had come
+};
+
+// What to ask the source on this link for.
+struct Repeat {
+  uint64_t link;
+  Unfinished part;
 };
 
 class Inbound : public std::enable_shared_from_this<Inbound> {
@@ -47,6 +54,11 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   Progress progress() const;
   // Whether bytes are waiting for the mover, and the first layer that is not whole.
   std::pair<bool, std::optional<uint32_t>> obstacle() const;
+  // What the parts lack that have lost frames to a pause of the mover since the last call.
+  std::vector<Repeat> take_dropped();
+  // The last few bytes of each part that waits for the mover. A source that has sent everything
+  // and gets no answer takes the link for stalled, unless it is given something to send.
+  std::vector<Repeat> last_bytes();
 
   // These take the hub's lock. A delivery may have to wait for the ring: then it is cut down to
   // what is left, the result is false, and `caller` is woken to try again. `scratch` is the
@@ -70,6 +82,8 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
 
   // What one sending rank provides.
   struct Part {
+    bool waits_for_mover() const { return landing > 0 || dropped_attempt > 0; }
+
     Plan plan;
     uint64_t link = 0;
     uint64_t attempt = 0;
@@ -77,9 +91,13 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
     std::vector<uint64_t> written_bytes = {};  // per layer of the plan, in this attempt
     uint32_t writers = 0;                      // our threads that copy to the blocks or to a slot
     uint32_t landing = 0;                      // slots that the mover has yet to copy
+    uint64_t dropped_attempt = 0;              // the latest with frames to ask for again, if any
+    bool repeatable = false;
   };
 
   Part& part_of(uint64_t transfer);
+  std::vector<std::pair<uint64_t, Part*>> all_parts();
+  Unfinished gaps_of(const Part& part, uint64_t stream) const;
   Cell& cell() const { return resident_->pool->board().cell(cell_); }
   bool accepting() const { return resident_ && !reported_; }
 

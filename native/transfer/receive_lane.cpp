@@ -27,6 +27,11 @@ bool well_formed(const FrameHeader& header) {
          header.payload_bytes > 0 && header.payload_bytes <= kPayloadBytesMax;
 }
 
+// From protocol 3 on, whatever the transport.
+bool understands_missing(const Link& link) {
+  return link.local() ? link.takes_repeats() : link.resumable();
+}
+
 template <typename Map>
 typename Map::mapped_type find(const Map& map, uint64_t key) {
   const auto found = map.find(key);
@@ -124,6 +129,7 @@ bool ReceiveLane::open(const FrameHeader& header, const std::byte* body) {
   pieces_.resize(header.pieces);
   std::memcpy(pieces_.data(), body, header.pieces_bytes());
   delivery_ = {link_->origin(), link_->id(), header.transfer, header.attempt, pieces_, {}, nullptr};
+  delivery_.repeatable = understands_missing(*link_);
   if (find_source(header, body + header.pieces_bytes())) {
     stream_ = std::move(stream);
   } else {

@@ -1,0 +1,103 @@
+"""What becomes of a staged rank's transfers when its mover pauses, goes on, or fails.
+
+Frames for a paused mover are dropped, so that its links stay free, and asked for again afterwards.
+"""
+
+import time
+from collections.abc import Iterator
+
+from kvxferd import _native
+from kvxferd._core import limits, messages
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.lifecycle import Life
+from kvxferd._daemon.calls import Calls
+from kvxferd._daemon.node import Node
+from kvxferd._daemon.prefix_pool import PrefixPool
+from kvxferd._daemon.receives import Receives
+from kvxferd._daemon.resident import Resident
+from kvxferd._daemon.sends import Sends
+
+# A source before protocol 3 cannot send a frame again, so its lane waits, for this long at most.
+_HOLD_UP_SECONDS = 2.0
+
+_Repeats = list[tuple[int, int, int, list[tuple[int, int, int]]]]
+
+
+class Movers:
+    def __init__(self, node: Node, sends: Sends, receives: Receives, pool: PrefixPool) -> None:
+        self._node = node
+        self._sends = sends
+        self._receives = receives
+        self._pool = pool
+
+    def check(self, calls: Calls) -> None:
+        resident, now = calls.resident, time.monotonic()
+        copying, stall = resident.scheduler.copying(), self._node.patience.stall_seconds
+        if copying.fault is not None:
+            calls.cancel_all(Failure(Reason.DEVICE, copying.fault.decode(errors="replace")))
+            return
+        silence = copying.to_device_silence
+        if copying.holds_up_a_lane and silence >= min(_HOLD_UP_SECONDS, stall / 2):
+            for id, _ in self._incoming(resident):
+                self._receives.table.settle(id, _silent(silence))
+        if silence >= stall:
+            self._end_writes(resident, now - stall, _silent(silence))
+        if copying.to_host_silence >= stall:
+            self._end_reads(resident, now - stall, _silent(copying.to_host_silence))
+        # This daemon judges its own rank's device. The sources must not end their links meanwhile.
+        interval = self._node.heartbeat_seconds / 3
+        if (copying.paused or silence >= interval) and (
+            now >= resident.sources_reassured_at + interval
+        ):
+            resident.sources_reassured_at = now
+            for id, stream in self._incoming(resident):
+                self._ask(id, stream.last_bytes())
+
+    def ask_again(self, resident: Resident) -> None:
+        for id, stream in self._incoming(resident):
+            self._ask(id, stream.take_dropped())
+
+    def _ask(self, id: int, repeats: _Repeats) -> None:
+        step = limits.GAPS_PER_MESSAGE_MAX
+        for link, stream, attempt, gaps in repeats:
+            for at in range(0, len(gaps) or 1, step):
+                missing = messages.Missing(id, stream, attempt, gaps[at : at + step])
+                self._receives.tell(link, missing)
+
+    def _incoming(self, resident: Resident) -> Iterator[tuple[int, _native.Inbound]]:
+        for id in list(resident.transfers.values()):
+            if (held := self._receives.holdings.get(id)) and held.stream is not None:
+                yield id, held.stream
+
+    def _end_writes(self, resident: Resident, opened_by: float, failure: Failure) -> None:
+        for id, stream in self._incoming(resident):
+            if _is_due(self._receives.table.receives[id], opened_by) and stream.obstacle()[0]:
+                self._receives.table.settle(id, failure)
+        for id in list(resident.transfers.values()):
+            job = self._pool.jobs.get(id)
+            if job and job.direction == "load" and _is_due(job.life, opened_by):
+                self._pool.end(id, failure)
+
+    def _end_reads(self, resident: Resident, opened_by: float, failure: Failure) -> None:
+        for id in list(resident.transfers.values()):
+            if held := self._sends.holdings.get(id):
+                due = _is_due(self._sends.table.sends[id], opened_by)
+                if due and any(_waits_to_be_read(leg.stream) for leg in held.legs.values()):
+                    self._sends.cancel(id, failure)
+            elif (job := self._pool.jobs.get(id)) and (
+                _is_due(job.life, opened_by) and _waits_to_be_read(job.stream)
+            ):
+                self._pool.end(id, failure)
+
+
+def _is_due(life: Life, opened_by: float) -> bool:
+    """A transfer's own timeout replaces the config's limits."""
+    return life.timeout is None and life.opened_at <= opened_by
+
+
+def _waits_to_be_read(stream: _native.Outbound | _native.Inbound | None) -> bool:
+    return isinstance(stream, _native.Outbound) and stream.obstacle()[0] == "staging"
+
+
+def _silent(seconds: float) -> Failure:
+    return Failure(Reason.DEVICE, f"no device copy has finished for {seconds * 1000:.0f} ms")
