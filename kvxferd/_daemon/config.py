@@ -84,14 +84,20 @@ class QueueConfig:
     )
     scheme: str = _key(
         "ftok",
-        choice("ftok", "custom", "custom_shift"),
-        "`ftok`, `custom` or `custom_shift`",
+        choice("ftok", "ftok_device", "ftok_shift", "custom", "custom_shift"),
+        "`ftok`, `ftok_device`, `ftok_shift`, `custom` or `custom_shift`",
         live=True,
     )
     base_ids: tuple[int, ...] = _list(
         integer(1, limits.INT32_MAX),
-        "For `custom_shift`: a list with one id per node-local DP rank",
+        "For `ftok_shift` and `custom_shift`: a list with one id per node-local DP rank",
         unset="1024 for all",
+        live=True,
+    )
+    devices: tuple[int, ...] = _list(
+        integer(0, 1023),
+        "For `ftok_device`: the engine's `CUDA_VISIBLE_DEVICES`, as a list",
+        unset="each rank's index",
         live=True,
     )
     keys: tuple[int, ...] = _list(
@@ -413,8 +419,10 @@ class Config:
                 f"authenticated; set auth.secret_file or auth.tls_cert_file, or on a trusted "
                 f"network allow_unauthenticated_peers: true"
             )
-        if self.queue.base_ids and self.queue.scheme != "custom_shift":
-            return "queue.base_ids", "only one scheme uses it; set queue.scheme: custom_shift"
+        if self.queue.base_ids and not self.queue.scheme.endswith("_shift"):
+            return "queue.base_ids", "it needs queue.scheme: custom_shift or ftok_shift"
+        if self.queue.devices and self.queue.scheme != "ftok_device":
+            return "queue.devices", "it needs queue.scheme: ftok_device"
         return self._store_contradiction() or self._mooncake_contradiction()
 
     def _store_contradiction(self) -> tuple[str, str] | None:

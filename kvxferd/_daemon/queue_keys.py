@@ -41,17 +41,22 @@ def _scheme_key(config: QueueConfig, local_dp: int, index: int) -> int:
         raise ValueError(
             f"queue.path {config.path} gives no key ({error.strerror}): create it or pass queue_key"
         ) from None
-    if config.scheme == "ftok":
-        id = _BASE_ID + index
+    id = _scheme_id(config, local_dp, index)
+    if config.scheme.startswith("ftok"):
         return (id & 0xFF) << 24 | (status.st_dev & 0xFF) << 16 | status.st_ino & 0xFFFF
-    if config.scheme == "custom":
-        id = _BASE_ID + index
-    else:
-        base = _BASE_ID
-        if config.base_ids:
-            base = _entry(config.base_ids, local_dp, "queue.base_ids", "node-local DP rank")
-        id = base << (4 + index)  # the rank is part of the shift count in the engine too
     return (status.st_dev & 0x0F) << 28 | (status.st_ino & 0xFF) << 20 | id & 0xFFFFF
+
+
+def _scheme_id(config: QueueConfig, local_dp: int, index: int) -> int:
+    if config.scheme == "ftok_device":
+        device = config.devices[index % len(config.devices)] if config.devices else index
+        return _BASE_ID + 1000 * device + index
+    if not config.scheme.endswith("_shift"):
+        return _BASE_ID + index
+    base = _BASE_ID
+    if config.base_ids:
+        base = _entry(config.base_ids, local_dp, "queue.base_ids", "node-local DP rank")
+    return base << (4 + index)  # the rank is part of the shift count in the engine too
 
 
 def _entry(values: tuple[int, ...], index: int, key: str, what: str) -> int:
