@@ -96,7 +96,7 @@ def open_both(prefill, decode, blocks=()):
 def derived(metadata, slots, size=16):
     """The chunks, and each slot's blocks and state."""
     chunks, tables, _, _ = checked_batch(None, metadata, slots, 1, size)
-    take = lambda slot, tokens: tables.take(Reading(), slot, tokens, True)()[1:]  # noqa: E731
+    take = lambda slot, tokens: tables.take(Reading(), slot, tokens, True)()[1:3]  # noqa: E731
     return chunks, [take(slot, cached + new) for slot, cached, new in chunks]
 
 

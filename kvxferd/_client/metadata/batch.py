@@ -9,6 +9,15 @@ from kvxferd._client.metadata.tables import Tables
 from kvxferd._core import checks, limits
 from kvxferd._core.messages import Chunk
 
+# xLLM has renamed these twice. The raw counts go first: the others give an idle rank a token.
+_DP_TOKENS = (
+    "dp_token_counts",
+    "raw_dp_execution_token_counts",
+    "raw_dp_global_token_nums",
+    "dp_execution_token_counts",
+    "dp_global_token_nums",
+)
+
 
 class Batch(NamedTuple):
     chunks: list[Chunk]
@@ -29,7 +38,10 @@ def checked_batch(
             f"metadata must be an AttentionMetadataView or have its attributes, "
             f"not {checks.brief(metadata)}"
         )
-    dp_tokens = _per_dp_rank(metadata, "dp_token_counts", dp_size, limits.INT32_MAX)
+    _check_not_split(metadata)
+    for name in _DP_TOKENS:
+        if dp_tokens := _per_dp_rank(metadata, name, dp_size, limits.INT32_MAX):
+            break
     dp_is_decode = _per_dp_rank(metadata, "dp_is_decode", dp_size, 1)
     if slots is None:
         return Batch(_checked_chunks(chunks), None, dp_tokens, dp_is_decode)
@@ -38,8 +50,33 @@ def checked_batch(
         check_idle(metadata)
         return Batch([], None, dp_tokens, dp_is_decode)
     rows, new = rows_of(metadata, slots)
+    if rows:
+        _check_kv_is_in_the_table(metadata)
     tables = Tables(metadata, len(slots), rows, new, block_size)
     return Batch(_chunks_of(rows), tables, dp_tokens, dp_is_decode)
+
+
+def _check_not_split(metadata: object) -> None:
+    size = getattr(metadata, "kv_split_size", None)
+    if size is not None and checks.integer("kv_split_size", size, 0, limits.INT32_MAX) > 1:
+        raise ValueError(
+            f"kv_split_size is {size}, so this rank holds only a part of each block's tokens, "
+            f"and kvxferd needs them all: run the engine with a kv_split_size of 1"
+        )
+
+
+def _check_kv_is_in_the_table(metadata: object) -> None:
+    tables = getattr(metadata, "multi_block_tables", None)
+    if tables is not None and (
+        not isinstance(tables, list | tuple) or any(table is not None for table in tables)
+    ):
+        raise ValueError(
+            "multi_block_tables does not say which of the layout's groups each table is for: "
+            "pass chunks instead of slots, and give each send its own tables"
+        )
+    for flag in ("is_dummy", "prefill_without_cache"):
+        if getattr(metadata, flag, False):
+            raise ValueError(f"{flag} says that the step writes no KV, so each slot must be None")
 
 
 def _per_dp_rank(metadata: object, name: str, dp_size: int, high: int) -> list[int]:

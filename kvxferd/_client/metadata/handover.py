@@ -96,11 +96,11 @@ def _needs_state(send: Send, tokens: int) -> bool:
 
 def _lacking(claim: _Claim) -> list[list[int]]:
     """What the metadata adds to the send's tables: to its main group's and its first state's."""
-    send, (source, blocks, state) = claim.send, claim.entry()
+    send, (source, blocks, state, state_source) = claim.send, claim.entry()
     groups = groups_of(send._cache.layout)
     given = {main_group(send._cache.layout): (source, blocks)}
     if state_group := next((group for group in groups if group.state), None):
-        given[state_group] = "linear_state_indices", [] if state is None else [state]
+        given[state_group] = state_source, [] if state is None else [state]
     added = []
     for group, known, count in zip(groups, send._tables, send._cache._block_counts, strict=True):
         field, table = given.get(group, ("", []))

@@ -17,6 +17,7 @@ class Entry(NamedTuple):
     source: str  # the field that has the blocks
     blocks: list[int]
     state: int | None
+    state_source: str = ""
 
 
 class Reading:
@@ -137,7 +138,8 @@ class Tables:
         expanded = getattr(metadata, "expanded_decode_metadata", None)
         if rows and getattr(expanded, "enabled", False):
             self._add_expanded(expanded, rows, list(itertools.accumulate(new)))
-        self._states = field_of(metadata, "linear_state_indices")
+        written = field_of(metadata, "linear_state_write_indices")
+        self._states = written or field_of(metadata, "linear_state_indices")
         if self._states is not None:
             self._states.check_size(count, "one for each of slots")
         self._forms = [form for form in self._forms if form.on_host] or self._forms[:1]
@@ -171,9 +173,9 @@ class Tables:
                     raise ValueError(f"{source} and {name} give sequence {number} unequal blocks")
             if states is None:
                 return Entry(source, blocks, None)
-            name, state = f"linear_state_indices[{number}]", states.values()[number]
+            name, state = f"{states.field.name}[{number}]", states.values()[number]
             checks.integer(name, state, _NO_STATE, limits.POOL_BLOCKS_MAX - 1)
-            return Entry(source, blocks, None if state == _NO_STATE else state)
+            return Entry(source, blocks, None if state == _NO_STATE else state, states.field.name)
 
         return entry
 
