@@ -77,6 +77,7 @@ class Save(Reader):
         slot: int | None,
     ) -> None:
         super().__init__(ledger, f"save-{next(ledger.labels)}", cache, timeout, table, slot)
+        self._first_block = first_block
         self._first_token = first_block * cache.layout.block_size
         self._tokens = len(table) * cache.layout.block_size
         self._reached = 0  # in the request's tokens

@@ -1,5 +1,6 @@
 """The transfers that read a rank's blocks: what sends and saves share, and sends."""
 
+import array
 from collections.abc import Sequence
 
 from kvxferd._client import tables
@@ -10,12 +11,15 @@ from kvxferd._core import checks, limits, messages
 from kvxferd._core.errors import Failure, Reason, failed_load
 from kvxferd._core.layout import groups_of
 
+_BLOCKS_KEPT = 64  # of an ended send's table, by which a restart still knows its request's saves
+
 
 class Reader(Transfer):
     """A send or a save. Methods that start with an underscore need the ledger's lock."""
 
     _writes = False
     _gated = True
+    _first_block = 0  # which of its request's blocks its table starts with
 
     def __init__(
         self,
@@ -68,6 +72,7 @@ class Reader(Transfer):
     def _on_end(self) -> None:
         self._release_slot()
         self._ledger.fillings.readers.pop(self, None)
+        self._table, self._loads = [], []  # `finished()` may keep it for long
 
     def _release_slot(self) -> None:
         raise NotImplementedError
@@ -94,11 +99,13 @@ class Send(Reader):
         self._cache = cache
         self._tokens = tokens
         self._saves: list[Reader] = []  # that held its slot together with it
+        self._first_blocks: Sequence[int] = ()  # once it has ended
 
     def extend(self, blocks: tables.Blocks) -> None:
         """Appends to the table, or to those of some groups. Does nothing once it has ended."""
         with self._ledger.lock:
-            self._append(tables.added_to_send(blocks, self._cache, self._tables, self._tokens))
+            if not self._ended:
+                self._append(tables.added_to_send(blocks, self._cache, self._tables, self._tokens))
 
     def restart(self, slot: int | None = None) -> None:
         """Starts over: the blocks are the engine's again at once, and the receiver stays open.
@@ -110,7 +117,7 @@ class Send(Reader):
         ledger = self._ledger
         with ledger.lock:
             self._cancel_saves()
-            if self._ended or self._failure is not None:
+            if self._ended or self._failure is not None or ledger.connection.inherited:
                 return
             if slot is None:
                 raise ValueError("this send has no slot for later steps: call restart(slot=...)")
@@ -136,11 +143,27 @@ class Send(Reader):
     def _cancel_saves(self) -> None:
         """They would store whatever the blocks hold next."""
         ledger = self._ledger
-        sharing = (r for r in ledger.fillings.readers_of(self._table) if r._slot == self._slot)
-        for reader in (*self._saves, *sharing):
+        in_slot = (r for r in ledger.fillings.readers if r._slot == self._slot)
+        for reader in (*self._saves, *filter(self._may_share_blocks, in_slot)):
             if not isinstance(reader, Send):
                 ledger.abort(reader, Failure(Reason.CANCELLED, "its slot's send restarted"))
         self._saves = []
+
+    def _may_share_blocks(self, reader: Reader) -> bool:
+        """In doubt it does: a cancelled save is only a miss."""
+        if not self._ended:
+            return not set(self._table).isdisjoint(reader._table)
+        kept = self._first_blocks
+        beyond = reader._first_block >= len(kept) == _BLOCKS_KEPT
+        return beyond or not set(kept).isdisjoint(reader._table)
+
+    def _on_end(self) -> None:
+        if self._slot is not None:
+            self._first_blocks = array.array("i", self._table[:_BLOCKS_KEPT])
+        self._tables = []
+        if self._saves:
+            self._saves = [save for save in self._saves if not save._ended]
+        super()._on_end()
 
     def _append(self, added: tables.Tables) -> None:
         for table, more in zip(self._tables, added, strict=True):

@@ -18,6 +18,7 @@ from kvxferd._core.errors import DaemonError, Failure, Reason
 from kvxferd._memory import sealed_memfd
 
 _MAP_SECONDS = 30.0
+_NO_LOAN = "this rank goes without the daemon's shared staging memory: %s"
 
 
 class Session:
@@ -71,10 +72,10 @@ class Session:
             undo.callback(pacer.close)
             with self.lock:
                 self.check_can_map()
+                self._post_map(cache, pacer)
                 undo.pop_all()
                 self.cache, self.pacer = cache, pacer
                 self.ledger.pulse, self.ledger.mover = pacer.pulse, pacer.mover
-                self._post_map(cache, pacer)
                 if not self._connection.up:
                     return  # it goes to the daemon when that is back
                 self._mapping = mapping
@@ -100,7 +101,11 @@ class Session:
         self.ring_node = attached.ring_node
         self.has_prefix_pool = attached.pool_bytes > 0
         if self.cache is not None and self.pacer is not None:
-            self._post_map(self.cache, self.pacer)
+            try:
+                self._post_map(self.cache, self.pacer)
+            except BaseException:
+                self.signals.lost()
+                raise
 
     def on_message(self, message: messages.Message) -> None:
         if isinstance(message, messages.Ended):
@@ -122,9 +127,9 @@ class Session:
 
     def on_lost(self, detail: str) -> None:
         self._daemon += 1
-        self.signals.lost()
-        self.lookups.lost()
         self.ledger.release_all(Failure(Reason.DAEMON_LOST, f"the daemon is gone: {detail}"))
+        self.lookups.lost()
+        self.signals.lost()
         self._answer_map(DaemonError("the connection is closed") if self.closed else None)
 
     def on_tick(self, now: float) -> float:
@@ -147,9 +152,17 @@ class Session:
     def _start_borrowing(self, size: int) -> None:
         """Pinning is slow and may wait for the device, so a thread does it, without the lock."""
         assert self.pacer is not None
-        loan = (self._borrowing, self._daemon, self.pacer, self._connection.take_fd(), size)
-        self._borrowing = threading.Thread(target=self._borrow, args=loan, daemon=True)
-        self._borrowing.start()
+        fd = self._connection.take_fd()
+        loan = (self._borrowing, self._daemon, self.pacer, fd, size)
+        thread = threading.Thread(target=self._borrow, args=loan, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            os.close(fd)
+            log.warning(_NO_LOAN, error)
+            self._answer_map(None)
+        else:
+            self._borrowing = thread
 
     def _borrow(
         self, earlier: threading.Thread | None, daemon: int, pacer: Pacer, fd: int, size: int
@@ -159,8 +172,8 @@ class Session:
         loan = None
         try:
             loan = pacer.borrow(fd, size)
-        except (OSError, RuntimeError, ValueError) as error:
-            log.warning("this rank goes without the daemon's shared staging memory: %s", error)
+        except Exception as error:  # noqa: BLE001
+            log.warning(_NO_LOAN, error)
         os.close(fd)
         with self.lock:
             if daemon == self._daemon:

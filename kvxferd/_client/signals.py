@@ -115,8 +115,9 @@ class KeyedQueue(Signals):
 
     def attached(self, attached: messages.Attached) -> None:
         self._queue_id = _open_queue(attached).id
+        guard = _native.QueueGuard(self._board, self._queue_id)  # if this fails, the old one stays
         self.close()
-        self._guard = _native.QueueGuard(self._board, self._queue_id)
+        self._guard = guard
         super().attached(attached)
 
     def mapped(self, pacer: Pacer) -> None:

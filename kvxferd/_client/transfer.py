@@ -91,6 +91,8 @@ class Transfer:
                     break
                 if layer_index is not None and board.has_layer(self._cell, layer_index):
                     return True
+                if ledger.connection.inherited:
+                    raise RuntimeError("a forked child cannot wait for its parent's transfer")
                 left = deadline - time.monotonic()
                 if left <= 0:
                     if urged and self._gated:
