@@ -501,11 +501,16 @@ class AttentionMetadataView:
         kv_seq_lens: Any = None,
         q_seq_lens: Any = None,
         linear_state_indices: Any = None,
+        linear_state_write_indices: Any = None,
         has_initial_state: Any = None,
+        kv_split_size: int | None = None,
+        multi_block_tables: Sequence[Any] | None = None,
         kv_seq_lens_host_values: Sequence[int] | None = None,
         q_seq_lens_host_values: Sequence[int] | None = None,
         raw_dp_global_token_nums: Sequence[int] | None = None,
         dp_global_token_nums: Sequence[int] | None = None,
+        raw_dp_execution_token_counts: Sequence[int] | None = None,
+        dp_execution_token_counts: Sequence[int] | None = None,
         dp_is_decode: Sequence[int] | None = None,
         expanded_decode_metadata: ExpandedDecodeMetadataView | None = None,
         is_prefill: bool = False,
@@ -534,7 +539,13 @@ class AttentionMetadataView:
     @property
     def linear_state_indices(self) -> Any: ...
     @property
+    def linear_state_write_indices(self) -> Any: ...
+    @property
     def has_initial_state(self) -> Any: ...
+    @property
+    def kv_split_size(self) -> int | None: ...
+    @property
+    def multi_block_tables(self) -> Sequence[Any] | None: ...
     @property
     def kv_seq_lens_host(self) -> Any: ...
     @property
@@ -543,6 +554,10 @@ class AttentionMetadataView:
     def q_seq_lens_host(self) -> Any: ...
     @property
     def dp_token_counts(self) -> list[int]: ...
+    @property
+    def raw_dp_execution_token_counts(self) -> list[int]: ...
+    @property
+    def dp_execution_token_counts(self) -> list[int]: ...
     @property
     def dp_is_decode(self) -> list[int]: ...
     @property

@@ -18,14 +18,17 @@ PAGED = [
     "paged_kv_last_page_len",
 ]
 QUERIES = ["slot_mapping", "qo_indptr", "q_cu_seq_lens", "kv_cu_seq_lens", "q_seq_lens"]
+STATES = ["linear_state_indices", "linear_state_write_indices", "has_initial_state"]
 TENSORS = {
-    Attention: [*PAGED, *QUERIES, "linear_state_indices", "has_initial_state"],
+    Attention: [*PAGED, *QUERIES, *STATES],
     Expanded: [*PAGED, "paged_attention_tiling_data"],
 }
 HOST = {"kv_seq_lens_host": None, "kv_seq_lens_host_values": []}
 DEFAULTS = {
     Attention: HOST
     | {"q_seq_lens_host": None, "dp_token_counts": [], "dp_is_decode": []}
+    | {"raw_dp_execution_token_counts": [], "dp_execution_token_counts": []}
+    | {"kv_split_size": None, "multi_block_tables": None}
     | {"is_prefill": False, "is_chunked_prefill": False},
     Expanded: HOST | {"enabled": False},
 }

@@ -100,7 +100,7 @@ class Attachment:
     def _greet(self, hello: messages.Message) -> None:
         if isinstance(hello, messages.Attach):
             self._attach(hello)
-        elif isinstance(hello, messages.Flush | messages.Status | messages.Record):
+        elif isinstance(hello, messages.Command):
             self.title = "an operator's command"
             self._house.operators.serve(hello, self._channel)
         else:

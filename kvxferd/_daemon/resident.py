@@ -91,6 +91,7 @@ class Holding:
         del self.resident.transfers[self.handle]
         self.resident.tell(messages.Ended(self.handle, failure))
         node.metrics.count_end(direction, failure)
+        node.outcomes.note(direction, life.party.model, failure)
         if failure is not None:
             log = logs.debug if failure.reason in _ROUTINE else logs.warning
             log(

@@ -89,6 +89,17 @@ class Keywords {
     return numbers;
   }
 
+  // Newer xLLM has another name for each list of counts.
+  std::vector<int32_t> take_counts(const char* name, const char* older_name) {
+    const std::vector<int32_t> counts = take_integers(name, kDpRanksMax);
+    const std::vector<int32_t> older = take_integers(older_name, kDpRanksMax);
+    if (!counts.empty() && !older.empty() && counts != older) {
+      throw py::value_error(std::string(name) + " and " + older_name +
+                            " name one list, but differ");
+    }
+    return counts.empty() ? older : counts;
+  }
+
   HostLengths take_lengths(const char* name) {
     return std::make_shared<std::vector<int32_t>>(take_integers(name, kHostLengthsMax));
   }
@@ -146,12 +157,16 @@ struct AttentionView {
       {"kv_seq_lens", 1},
       {"q_seq_lens", 1},
       {"linear_state_indices", 1},
+      {"linear_state_write_indices", 1},
       {"has_initial_state", kAnyTensor},
   });
+  // These follow the tensors in `held`, as they were given. A step judges them.
+  static constexpr auto kUnchecked = std::to_array({"kv_split_size", "multi_block_tables"});
 
   explicit AttentionView(const py::kwargs& given) {
     Keywords keywords(given);
     for (const TensorField& field : kTensors) held.push_back(keywords.take_tensor(field));
+    for (const char* name : kUnchecked) held.push_back(keywords.take(name));
     py::object expanded = keywords.take("expanded_decode_metadata");
     if (expanded.is_none()) expanded = py::type::of<ExpandedView>()();
     if (!py::isinstance<ExpandedView>(expanded)) {
@@ -160,8 +175,10 @@ struct AttentionView {
     held.push_back(expanded);
     host.kv_lengths = keywords.take_lengths("kv_seq_lens_host_values");
     host.q_lengths = keywords.take_lengths("q_seq_lens_host_values");
-    host.dp.raw_tokens = keywords.take_integers("raw_dp_global_token_nums", kDpRanksMax);
-    host.dp.global_tokens = keywords.take_integers("dp_global_token_nums", kDpRanksMax);
+    host.dp.raw_tokens =
+        keywords.take_counts("raw_dp_execution_token_counts", "raw_dp_global_token_nums");
+    host.dp.global_tokens =
+        keywords.take_counts("dp_execution_token_counts", "dp_global_token_nums");
     host.dp.is_decode = keywords.take_integers("dp_is_decode", kDpRanksMax, 1);
     host.is_prefill = keywords.take_flag("is_prefill");
     host.is_chunked_prefill = keywords.take_flag("is_chunked_prefill");
@@ -226,14 +243,21 @@ void bind_metadata(py::module_& m) {
       .def_property_readonly("kv_seq_lens_host_values",
                              [](const ExpandedView& v) { return *v.kv_lengths; });
   using View = const AttentionView&;
-  bind_view<AttentionView>(m, "AttentionMetadataView")
-      .def_property_readonly("expanded_decode_metadata", [](View v) { return v.held.back(); })
+  auto view = bind_view<AttentionView>(m, "AttentionMetadataView");
+  for (size_t at = AttentionView::kTensors.size(); const char* name : AttentionView::kUnchecked) {
+    view.def_property_readonly(name, [i = at++](View v) { return v.held[i]; });
+  }
+  view.def_property_readonly("expanded_decode_metadata", [](View v) { return v.held.back(); })
       .def_property_readonly("kv_seq_lens_host",
                              [](View v) { return host_tensor(v.host.kv_lengths); })
       .def_property_readonly("kv_seq_lens_host_values", [](View v) { return *v.host.kv_lengths; })
       .def_property_readonly("q_seq_lens_host",
                              [](View v) { return host_tensor(v.host.q_lengths); })
       .def_property_readonly("dp_token_counts", [](View v) { return v.host.dp.tokens(); })
+      .def_property_readonly("raw_dp_execution_token_counts",
+                             [](View v) { return v.host.dp.raw_tokens; })
+      .def_property_readonly("dp_execution_token_counts",
+                             [](View v) { return v.host.dp.global_tokens; })
       .def_property_readonly("dp_is_decode", [](View v) { return v.host.dp.is_decode; })
       .def_property_readonly("is_prefill", [](View v) { return v.host.is_prefill; })
       .def_property_readonly("is_chunked_prefill",
