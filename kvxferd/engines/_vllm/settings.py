@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiCo
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import kvxferd
+from kvxferd.engines._vllm import ascend
 from kvxferd.engines._vllm.callers import calling
 from kvxferd.engines._vllm.options import parse_options
 
@@ -34,6 +35,7 @@ class Settings:
         self.config, self.caches = config, caches
         self.options = parse_options(config.kv_transfer_config.kv_connector_extra_config)
         _refuse_unsupported(config)
+        ascend.check(config)
         self.groups = [_group(n, caches.kv_cache_groups[n]) for n in caches.transfer_group_ids]
         if not self.groups:
             raise ValueError("kvxferd: this model has no KV cache; drop --kv-transfer-config")
@@ -46,6 +48,7 @@ class Settings:
             or any(group.prefix_replay_tokens for group in caches.transfer_groups)
             or config.num_reprefillable_tokens > 0
         )
+        self.can_prefill = not ascend.drops_prefill_weights(config)
         self.uses_pool = self._uses_pool()
         self.bootstrap_ranks = self._bootstrap_ranks()
 
