@@ -182,6 +182,9 @@ class Sends:
 
     def refuse(self, want: Want, failure: Failure) -> None:
         self.outlets[want.link].tell(messages.Fail(want.transfer, failure))
+        # One that was turned away at once has no meeting. Otherwise a send's end tells of it.
+        if not (hasattr(want, "meeting") and want.meeting.senders.members):
+            self._node.outcomes.note("fetch", want.party.model, failure)
 
     def report_unsent(self, want: Want) -> None:
         self.outlets[want.link].tell(messages.Unsent(want.transfer))
