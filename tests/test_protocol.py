@@ -70,7 +70,8 @@ def hear(sock, checked=False):
     length, checks = read(sock, 4), read(sock, 8 * checked)
     body = read(sock, *struct.unpack("<I", length))
     assert checks == struct.pack("<II", zlib.crc32(length), zlib.crc32(body)) * checked
-    return json.loads(body)
+    message = json.loads(body)
+    return hear(sock, checked) if message == {"type": "ping"} else message
 
 
 @pytest.fixture

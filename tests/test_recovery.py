@@ -132,7 +132,7 @@ def test_a_damaged_greeting_leads_to_no_older_version(nodes, proxy_to, stream, o
     prefill, decode, proxy = nodes.prefill(), nodes.decode(), proxy_to(nodes.near)
     proxy.flip(offset, stream)
     out, into, step = start_halfway(prefill, decode, proxy)
-    settles(lambda: proxy.connections, 1 + 3)
+    settles(lambda: proxy.connections, 1 + 4)
     proxy.cut()
     step.__exit__(None, None, None)
     succeed(out, into)
@@ -144,7 +144,8 @@ def test_a_break_at_the_limit_of_descriptors_costs_only_the_link(cluster, proxy_
     limits = resource.prlimit(far.process.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(far.process.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
     proxy.cut()
-    fail("peer_lost", into)
+    fail("peer_lost", into, naming="its limit is 0; raise that")
+    fail("unreachable", decode.fetch("new", proxy), naming="its limit is 0; raise that")
     resource.prlimit(far.process.pid, resource.RLIMIT_NOFILE, limits)
     succeed(prefill.offer("r"), decode.fetch("r", proxy))
 
@@ -222,14 +223,33 @@ def test_a_link_that_does_not_come_back_is_given_up_on_both_sides(cluster, proxy
     fail("peer_lost", out, into)
 
 
-def test_the_heartbeat_finds_a_silent_receiver_and_a_silent_source(cluster):
-    near, far, prefill, decode = cluster.pair(transport="tcp", heartbeat_timeout_seconds=LIMIT)
-    out, theirs, _ = start_halfway(prefill, decode)
-    _, into, _ = start_halfway(*(cluster.worker(node, model="test/back") for node in (far, near)))
-    assert not into.wait(1.5 * LIMIT)
-    assert not theirs.done()
+@pytest.mark.parametrize("method", ["none", "tls"])
+def test_a_receiver_that_is_killed_with_a_message_unread_is_not_waited_for(cluster, method):
+    """Its kernel resets the control connection, as a firewall might."""
+    files = {} if method == "none" else new_files(method)
+    limits = {"heartbeat_timeout_seconds": 2 * PATIENCE, "stall_timeout_seconds": 2 * PATIENCE}
+    near, far = (guarded(cluster, files, transport="tcp", **limits) for _ in range(2))
+    prefill, decode = cluster.worker(near), cluster.worker(far)
+    decode.fetch("unread", prefill, range(40, 47))
+    out, _, step = start_halfway(prefill, decode)
     with far.frozen():
-        fail("stalled", out, into, naming=f"no answer for {LIMIT} s")
+        step.layer_written(1)
+        prefill.send("unread", blocks=SOURCE, tokens=TOKENS, slot=1).cancel()
+        near.await_metric("open_transfers", 1)
+        far.kill()
+    fail("peer_lost", out)
+
+
+@pytest.mark.parametrize("fault", ["all are reset", "control is closed", "presence is closed"])
+def test_a_paused_receiver_whose_connections_end_is_not_taken_for_dead(
+    nodes, prefill, decode, proxy, fault
+):
+    out, into, step = start_halfway(prefill, decode, proxy)
+    with nodes.far.frozen():
+        proxy.cut() if fault == "all are reset" else proxy.hang_up(0 if "control" in fault else 3)
+        assert not out.wait(2 * SETTLE)
+    step.__exit__(None, None, None)
+    succeed(out, into)
 
 
 def test_killing_a_daemon_and_its_engine_together_leaks_no_queue(cluster, doomed):

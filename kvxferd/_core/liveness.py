@@ -2,6 +2,11 @@
 
 from enum import Enum, auto
 
+# Shares of the patience. Silence counts from a ping, which follows the start of a pause within
+# 0.05 if checks are that frequent. So a pause of 0.9 passes, and a longer silence is found in time.
+_ASK_SHARE, SILENT_SHARE = 0.025, 0.94
+_GAP_SHARE_MAX = 0.25  # a longer gap between two checks is a pause of our own
+
 
 class Verdict(Enum):
     FINE = auto()
@@ -11,23 +16,22 @@ class Verdict(Enum):
 
 class Liveness:
     def __init__(self, patience_seconds: float) -> None:
+        self.silent_seconds = 0.0  # for which a ping has had no answer, as of the last check
         self._patience = patience_seconds
-        self._heard = True
-        self._quiet_since = 0.0
-        self._asked_at: float | None = None
+        self._unanswered = False
+        self._checked_at = self._ask_at = 0.0
 
     def heard(self) -> None:
-        self._heard = True
+        self._unanswered, self.silent_seconds = False, 0.0
 
     def check(self, now: float, needed: bool) -> Verdict:
-        """Call several times per patience. `needed`: some transfer waits on the partner."""
-        if self._heard:
-            self._heard, self._quiet_since, self._asked_at = False, now, None
-        if self._asked_at is not None:
-            # Counted from the ping, so that a pause of our own is not held against the partner.
-            late = now - self._asked_at >= 0.75 * self._patience
+        """Call at least eight times per patience. `needed`: some transfer waits on the partner."""
+        gap, self._checked_at = now - self._checked_at, now
+        if self._unanswered:
+            self.silent_seconds += min(gap, _GAP_SHARE_MAX * self._patience)
+            late = self.silent_seconds >= SILENT_SHARE * self._patience
             return Verdict.SILENT if late and needed else Verdict.FINE
-        if needed and now - self._quiet_since >= 0.25 * self._patience:
-            self._asked_at = now
-            return Verdict.ASK
-        return Verdict.FINE
+        if needed and now < self._ask_at:
+            return Verdict.FINE
+        self._unanswered, self._ask_at = needed, now + _ASK_SHARE * self._patience
+        return Verdict.ASK if needed else Verdict.FINE

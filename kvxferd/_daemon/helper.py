@@ -14,7 +14,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from kvxferd._daemon import logs
+from kvxferd._daemon.deadline import Deadline
 from kvxferd._daemon.tasks import Tasks
+from kvxferd._wire import explain
 
 # With `-m` it would import from the current folder.
 _BOOT = (
@@ -69,7 +71,7 @@ class Helper:
                 limit=_LINE_BYTES_MAX,
             )
         except OSError as error:
-            raise HelperError(f"cannot start a process: {error}") from None
+            raise HelperError(f"cannot start a process: {explain(error)}") from None
         self._ended.clear()
         self._tasks.start(self._attend(process))
         await self._answer(0, _START_SECONDS)
@@ -103,9 +105,8 @@ class Helper:
         self.end("the daemon is shutting down")
 
     async def _answer(self, number: int, seconds: float) -> Any:
-        loop = asyncio.get_running_loop()
-        answer = self._calls[number] = loop.create_future()
-        timer = loop.call_later(seconds, self.end, f"no answer in {seconds:g} s")
+        answer = self._calls[number] = asyncio.get_running_loop().create_future()
+        timer = Deadline(seconds, lambda: self.end(f"no answer in {seconds:g} s"))
         try:
             return await answer
         finally:

@@ -1,15 +1,18 @@
 """What both ends of a link between two daemons do: watch the other, keep the link across a broken
-connection, and end it once."""
+or silent connection, and end it once."""
 
 import asyncio
+import time
+from functools import partial
 
 from kvxferd import _native
 from kvxferd._core import limits, messages
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.liveness import Liveness, Verdict
+from kvxferd._core.liveness import SILENT_SHARE, Liveness, Verdict
 from kvxferd._core.transcript import Transcript
 from kvxferd._daemon import logs
 from kvxferd._daemon.channel import Channel
+from kvxferd._daemon.deadline import Deadline
 from kvxferd._daemon.node import Node
 
 
@@ -24,10 +27,10 @@ class PeerLink:
         self._channel: Channel | None = None
         self._native: _native.Link | None = None
         self._transcript: Transcript | None = None  # if it can be resumed
-        self._giving_up: asyncio.TimerHandle | None = None  # while it is interrupted
+        self._giving_up: Deadline | None = None  # while a broken connection is not back
         self._closed = False
-        # Each of the three moments that the watch goes by may be noticed a tick late.
-        self._liveness = Liveness(node.heartbeat_seconds - 3 * node.tick_seconds)
+        self._liveness = Liveness(node.heartbeat_seconds)
+        self._told_of_silence = False
 
     def tell(self, message: messages.Message) -> None:
         assert self._channel is not None
@@ -36,19 +39,20 @@ class PeerLink:
 
     def tick(self, now: float) -> None:
         transcript = self._transcript
-        if self._channel is None or self._giving_up is not None:
+        if self._channel is None or self._closed or self._giving_up is not None:
             return
-        verdict = self._liveness.check(now, self._is_needed())
-        if verdict is Verdict.SILENT:
-            seconds = self._node.heartbeat_seconds
-            self.break_off(Failure(Reason.STALLED, f"no answer for {seconds:g} s"))
-        elif transcript is not None and transcript.overflowing:
+        verdict = self._liveness.check(now, self._interrupted or self._is_needed())
+        if transcript is not None and transcript.overflowing:
             detail = f"it has left {limits.UNCONFIRMED_MESSAGES_MAX} messages unconfirmed"
             self.break_off(Failure(Reason.STALLED, detail))
-        elif verdict is Verdict.ASK:
-            self._channel.send(messages.Ping())
-        elif transcript is not None and transcript.has_news:
-            self._channel.send(transcript.report())
+        elif self._is_silent:
+            self._bear_silence(now)
+        elif not self._interrupted:
+            self._told_of_silence = False
+            if verdict is Verdict.ASK:
+                self._channel.send(messages.Ping())
+            if transcript is not None and transcript.has_news:
+                self._channel.send(transcript.report())
 
     def lane_failed(self, failure: Failure) -> None:
         if self._channel is not None:
@@ -58,7 +62,7 @@ class PeerLink:
 
     def finish(self, failure: Failure) -> None:
         """Starts an orderly close."""
-        if self._giving_up is not None:
+        if self._interrupted:
             self.break_off(failure)
         elif self._channel is not None:
             if self._transcript is not None:  # or the other end would try to resume it
@@ -73,12 +77,46 @@ class PeerLink:
         self._stop_giving_up()
         log = logs.warning if self._is_needed() else logs.debug
         log("peer link ended", peer=self.peer, reason=failure.reason.value, detail=failure.detail)
-        self._on_lost(Failure(failure.reason, f"peer {self.peer}: {failure.detail}"))
+        self._on_lost(self._named(failure))
         if self._channel is not None:
             self._channel.send(messages.Goodbye(failure))
             self._channel.close()
         if self._native is not None:
             self._native.close()
+
+    @property
+    def _interrupted(self) -> bool:
+        return self._transcript is not None and not self._transcript.live
+
+    @property
+    def _is_silent(self) -> bool:
+        return self._liveness.silent_seconds >= self._node.heartbeat_seconds / 2
+
+    def _bear_silence(self, now: float) -> None:
+        """The peer may only be slow. So each transfer fails by itself, and the link goes last."""
+        node, silent = self._node, self._liveness.silent_seconds
+        left = SILENT_SHARE * node.heartbeat_seconds - silent
+        if left <= 0:
+            if not self._told_of_silence and self._is_needed():
+                self._told_of_silence = True
+                logs.warning("a peer is silent", peer=self.peer)
+            self._fail_overdue(now)
+        elif left < node.tick_seconds:  # the next tick could come after the heartbeat time
+            asyncio.get_running_loop().call_later(left + 1e-3, lambda: self.tick(time.monotonic()))
+        if silent >= node.patience.stall_seconds and not self._is_needed():
+            self.break_off(no_answer(node.patience.stall_seconds))
+        else:
+            self._on_silent()
+
+    def _overdue(self, waited_seconds: float, under_way: bool) -> Failure | None:
+        """For a transfer on a silent link. One whose KV is not under way loses nothing yet."""
+        limit = self._node.heartbeat_seconds if under_way else self._node.patience.stall_seconds
+        if min(waited_seconds, self._liveness.silent_seconds) < SILENT_SHARE * limit:
+            return None
+        return self._named(no_answer(limit))
+
+    def _named(self, failure: Failure) -> Failure:
+        return Failure(failure.reason, f"peer {self.peer}: {failure.detail}")
 
     def _establish(self, channel: Channel, transport: str, checksums: bool) -> _native.Link:
         if transport == "shm":
@@ -106,16 +144,17 @@ class PeerLink:
         else:
             self._on_broken(failure)
 
-    def _interrupt(self, failure: Failure, seconds: float) -> None:
-        """The link ends unless it is back in time. A second call can only shorten that time."""
+    def _interrupt(self) -> None:
         assert self._transcript is not None
         assert self._native is not None
-        loop = asyncio.get_running_loop()
         self._transcript.interrupt()
         self._native.drop_lanes()
-        if self._giving_up is None or loop.time() + seconds < self._giving_up.when():
+
+    def _give_up_in(self, seconds: float, failure: Failure) -> None:
+        """The link ends unless it is back in time. A second call can only shorten that time."""
+        if self._giving_up is None or seconds < self._giving_up.seconds_left:
             self._stop_giving_up()
-            self._giving_up = loop.call_later(seconds, self.break_off, failure)
+            self._giving_up = Deadline(seconds, partial(self.break_off, failure))
 
     def _stop_giving_up(self) -> None:
         if self._giving_up is not None:
@@ -154,6 +193,13 @@ class PeerLink:
         """For a link that can be resumed. Calls `_interrupt` or `break_off`."""
         raise NotImplementedError
 
+    def _on_silent(self) -> None:
+        """At each tick, once a ping has had no answer for half the heartbeat time."""
+
+    def _fail_overdue(self, now: float) -> None:
+        """Ends the transfers for which `_overdue` has a failure."""
+        raise NotImplementedError
+
     def _resume(self, transcript: Transcript, unheard: list[messages.Message]) -> None:
         """Sends these again, in their place among whatever else it has to say."""
         raise NotImplementedError
@@ -164,3 +210,7 @@ class PeerLink:
     def _is_needed(self) -> bool:
         """Whether some transfer waits on this peer."""
         raise NotImplementedError
+
+
+def no_answer(seconds: float) -> Failure:
+    return Failure(Reason.STALLED, f"no answer for {seconds:g} s")

@@ -1,6 +1,6 @@
 """The link that a sending daemon accepts, and the port at which it does."""
 
-import asyncio
+import math
 import os
 import secrets
 import socket
@@ -16,16 +16,19 @@ from kvxferd._daemon import logs, sockets
 from kvxferd._daemon.auth.doorman import Doorman
 from kvxferd._daemon.auth.peer_socket import method_of, tls_of
 from kvxferd._daemon.channel import Channel
+from kvxferd._daemon.deadline import Deadline
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.pattern_rank import PatternRank
 from kvxferd._daemon.peer_link import PeerLink
 from kvxferd._daemon.resident import Resident
 from kvxferd._daemon.sends import Sends
+from kvxferd._wire import explain
 
-_GREETING_SECONDS = 10.0
-# A connection that was closed, not reset, most likely ended with its daemon. But a proxy closes
-# one too, and then a receiver that is there dials again at once.
+_GREETING_SECONDS = 10.0  # or the heartbeat time, if that is more
+# Connections that were closed, not reset, most likely ended with their daemon. But a proxy closes
+# them too, and then a receiver that is there dials again at once.
 _HUNG_UP_SECONDS = 0.075
+_TOGETHER_SECONDS = 1.0  # a presence connection that closes earlier was only too idle for a proxy
 
 _Waiting = weakref.WeakKeyDictionary[_native.Outbound, tuple[int, _native.Plan]]
 
@@ -42,8 +45,9 @@ class PeerPort:
         self._local_socket = local_socket
         self._by_token: dict[str, ReceiverLink] = {}
         self._stalls: dict[str, Failure] = {}  # by token: a goodbye may come after a lane's end
-        self._greeting: dict[Channel, asyncio.TimerHandle] = {}
-        self._doorman = Doorman(node.credentials, _GREETING_SECONDS, self.adopt)
+        self._greeting: dict[Channel, Deadline] = {}
+        self._greeting_seconds = max(_GREETING_SECONDS, node.heartbeat_seconds)
+        self._doorman = Doorman(node.credentials, self._greeting_seconds, self.adopt)
 
     def adopt(self, sock: socket.socket) -> None:
         if len(self._greeting) >= limits.GREETINGS_MAX:
@@ -54,8 +58,7 @@ class PeerPort:
             lambda message: self._greet(channel, message),
             lambda failure: self._turn_away(channel, failure),
         )
-        loop = asyncio.get_running_loop()
-        self._greeting[channel] = loop.call_later(_GREETING_SECONDS, self._drop, channel)
+        self._greeting[channel] = Deadline(self._greeting_seconds, lambda: self._drop(channel))
 
     def forget(self, link: "ReceiverLink", failure: Failure) -> None:
         del self.links[link.id], self._by_token[link.token], self._sends.outlets[link.id]
@@ -89,12 +92,18 @@ class PeerPort:
                 self._open_link(channel, message)
                 self._greeting.pop(channel).cancel()
                 return
-            if not isinstance(message, messages.Join):
+            if not isinstance(message, messages.Join | messages.Presence):
                 raise messages.unexpected(message)
             # A lane whose link has ended gets no answer, which it would read as a damaged frame.
             link = self._by_token.get(message.token)
             if link is not None and link.resumptions == message.resumptions:
+                if isinstance(message, messages.Presence):
+                    link.add_presence(channel)
+                    self._greeting.pop(channel).cancel()
+                    return
                 link.add_lane(channel.wire.socket)
+        except OSError as error:
+            logs.warning("cannot accept a connection", error=explain(error))
         except messages.ProtocolError as error:
             logs.warning(
                 "refused a peer", peer=sockets.peer_name(channel.wire.socket), detail=error
@@ -155,7 +164,9 @@ class ReceiverLink(PeerLink):
         self._port = port
         self.resumptions = 0  # a lane that was dialled before the last one is dead
         self._lanes = 0
-        self._laneless_since: float | None = None
+        self._laneless_ticks = 0  # not by the clock, which goes on while this daemon is stopped
+        self._presence: Channel | None = None
+        self._presence_closed_at = -math.inf
         self._in_use = False  # or else it has only greeted us
         self._method = method_of(channel.wire.socket)
         self._checksums = checksums
@@ -167,13 +178,18 @@ class ReceiverLink(PeerLink):
     def tick(self, now: float) -> None:
         """Pings do not show that every `join` was lost or damaged."""
         super().tick(now)
-        resumable = self._transcript is not None and self._giving_up is None
-        if self._lanes or not (self._in_use and resumable):
-            self._laneless_since = None
-        elif self._laneless_since is None:
-            self._laneless_since = now
-        elif now - self._laneless_since > self._node.heartbeat_seconds / 2:
+        expected = self._in_use and self._transcript is not None and not self._interrupted
+        self._laneless_ticks = self._laneless_ticks + 1 if expected and not self._lanes else 0
+        if self._laneless_ticks * self._node.tick_seconds > self._node.heartbeat_seconds / 2:
             self._broken(Failure(Reason.PEER_LOST, "no data connection has joined"))
+
+    def add_presence(self, channel: Channel) -> None:
+        """We send nothing on it. So a killed receiver closes it, where it may reset the others."""
+        if self._presence is not None or method_of(channel.wire.socket) != self._method:
+            raise messages.ProtocolError("this link takes no such presence connection")
+        self._presence = channel
+        channel.on_message = lambda _: self._drop_presence()
+        channel.on_broken = self._presence_ended
 
     def add_lane(self, sock: socket.socket) -> None:
         if not self.carries or sock.family != self._family:
@@ -201,6 +217,7 @@ class ReceiverLink(PeerLink):
             local_socket,
             resumptions=self.resumptions,
             mooncake=fabric.protocol if fabric and self.transport == "mooncake" else None,
+            takes_presence=self._transcript is not None,
         )
         if self.version >= 3:
             self._control.send(messages.sealed(welcome))
@@ -221,7 +238,10 @@ class ReceiverLink(PeerLink):
         self._control.close()
         self._stop_giving_up()
         failure = Failure(Reason.PEER_LOST, "it did not finish resuming the link")
-        self._interrupt(failure, self._node.heartbeat_seconds)
+        self._interrupt()
+        self._give_up_in(self._node.heartbeat_seconds, failure)
+        self._drop_presence()
+        self._presence_closed_at = -math.inf
         self._control, self._lanes, self._in_use = channel, 0, True
         self.resumptions += 1
         self._use(channel)
@@ -297,17 +317,48 @@ class ReceiverLink(PeerLink):
         if not self._in_use:
             self.break_off(failure)
             return
-        hung_up = self._control.hung_up
-        self._interrupt(failure, _HUNG_UP_SECONDS if hung_up else self._node.heartbeat_seconds)
+        self._interrupt()
+        if self._has_hung_up():
+            self._give_up_in(_HUNG_UP_SECONDS, failure)
+        elif self._control.broken or not self._is_silent:  # or else it is too slow for its lanes
+            self._give_up_in(self._node.heartbeat_seconds, failure)
         self._control.finish()
         if self._control.broken:
             self._control.close()
+
+    def _has_hung_up(self) -> bool:
+        if time.monotonic() < self._presence_closed_at + _TOGETHER_SECONDS:
+            return self._control.broken
+        return self._control.hung_up and self._presence is None
+
+    def _presence_ended(self, failure: Failure) -> None:
+        assert self._presence is not None
+        if self._presence.hung_up:
+            self._presence_closed_at = time.monotonic()
+        self._drop_presence()
+        if self._has_hung_up():
+            self._give_up_in(_HUNG_UP_SECONDS, failure)
+
+    def _drop_presence(self) -> None:
+        if self._presence is not None:
+            self._presence.close()
+            self._presence = None
+
+    def _fail_overdue(self, now: float) -> None:
+        for transfer, ready_at in self._table.waiting_on(self.id).items():
+            failure = self._overdue(math.inf, under_way=False)
+            if ready_at is not None:
+                failure = self._overdue(now - ready_at, under_way=True) or failure
+            if failure is not None:
+                self._table.give_up(self.id, transfer, failure, now)
+                self.tell(messages.Fail(transfer, failure))
 
     def _resume(self, transcript: Transcript, unheard: list[messages.Message]) -> None:
         for message in (transcript.report(), *unheard):
             self._control.send(message)
 
     def _on_lost(self, failure: Failure) -> None:
+        self._drop_presence()
         self._table.link_lost(self.id, failure, time.monotonic())
         self._port.forget(self, failure)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from kvxferd._core.address import Address
 from kvxferd._daemon import logs
+from kvxferd._wire import explain
 
 LOCAL_PREFIX = "kvxferd-peer-"  # of the abstract socket for daemons on the same host
 _BACKLOG = 1024
@@ -132,7 +133,7 @@ async def accept_forever(listener: socket.socket, adopt: Callable[[socket.socket
             _tune(sock)
             adopt(sock)
         except OSError as error:
-            logs.warning("cannot accept a connection", error=error)
+            logs.warning("cannot accept a connection", error=explain(error))
             await asyncio.sleep(0.1)  # out of descriptors, most likely
 
 

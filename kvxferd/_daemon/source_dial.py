@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import errno
 import socket
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from kvxferd._core import messages
@@ -12,9 +14,11 @@ from kvxferd._daemon import sockets
 from kvxferd._daemon.auth.dialler import Dialler
 from kvxferd._daemon.auth.handshake import AuthenticationError
 from kvxferd._daemon.channel import Channel
+from kvxferd._daemon.deadline import within
 from kvxferd._daemon.node import Node
+from kvxferd._wire import explain
 
-_DIAL_SECONDS_MAX = 10.0
+_DIAL_SECONDS = 10.0  # but no less than the heartbeat time, and no more than the stall timeout
 _FIRST_TRIES = 3
 _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.2  # between two tries
 _STEP_SECONDS = 1.0  # for a step of a try to resume, at first; each that runs out doubles it
@@ -32,6 +36,7 @@ class Connections(NamedTuple):
     channel: Channel
     welcome: messages.Welcome
     lanes: list[socket.socket]
+    presence: socket.socket | None
 
 
 class SourceDial:
@@ -40,26 +45,30 @@ class SourceDial:
     def __init__(self, node: Node, address: Address) -> None:
         self.transport = "tcp"
         self.why = ""
+        self.obstacle = ""  # why the latest try to resume did not even connect
         self._node = node
         self._address = address
         self._dialler = Dialler(node.credentials)
         self._abandoned = False
 
     def abandon(self) -> None:
-        """Call beside cancelling a dial: before Python 3.12, `wait_for` may swallow that."""
+        """Call beside cancelling a dial: a step that runs out just then swallows that."""
         self._abandoned = True
 
     async def first(self, wants: list[messages.Message]) -> Connections:
         """If no transport suits both ends, the source is told of `wants`, and that they fail."""
-        seconds = min(self._node.patience.stall_seconds, _DIAL_SECONDS_MAX)
+        seconds = min(self._node.patience.stall_seconds, _DIAL_SECONDS)
+        seconds = max(seconds, self._node.heartbeat_seconds)
         try:
-            return await asyncio.wait_for(self._try_first_again(wants), seconds)
+            return await within(seconds, self._try_first_again(wants))
         except asyncio.TimeoutError:
             raise DialError(Reason.UNREACHABLE, f"no answer in {seconds:g} s") from None
         except ConnectionRefusedError:
             detail = "the connection was refused; is `kvxferd serve` running there?"
             raise DialError(Reason.UNREACHABLE, detail) from None
-        except (OSError, UnicodeError) as error:
+        except OSError as error:
+            raise DialError(Reason.UNREACHABLE, explain(error)) from None
+        except UnicodeError as error:
             raise DialError(Reason.UNREACHABLE, str(error)) from None
         except AuthenticationError as error:
             raise DialError(Reason.PROTOCOL, str(error)) from None
@@ -71,7 +80,7 @@ class SourceDial:
             try:
                 return await self._try_to_resume(token, seconds)
             except asyncio.TimeoutError:
-                seconds *= 2
+                seconds = min(2 * seconds, self._node.heartbeat_seconds)
             except ConnectionRefusedError:
                 raise DialError(Reason.PEER_LOST, "it is gone") from None
             except DialError as error:
@@ -108,9 +117,9 @@ class SourceDial:
                 for message in (*wants, messages.Goodbye(Failure(Reason.MISMATCH, detail))):
                     channel.send(message)
                 raise DialError(Reason.MISMATCH, detail, final=True)
-            lanes = await self._dial_lanes(channel, unused)
+            connections = await self._dial_rest(channel, welcome, unused, self._dial_another)
             unused.pop_all()
-        return Connections(channel, welcome, lanes)
+        return connections
 
     async def _choose(
         self, channel: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
@@ -148,27 +157,47 @@ class SourceDial:
     async def _try_to_resume(self, token: str, seconds: float) -> Connections:
         """Each step may take that long: damage to a length leaves a greeting unanswered."""
         with contextlib.ExitStack() as unused:
-            first = await asyncio.wait_for(self._dialler.dial(*self._where), seconds)
+            first = await within(seconds, self._dialler.authenticate(await self._reach(seconds)))
             # The source would take the close of a failed try for the end of this daemon.
             sockets.reset_on_close(unused.enter_context(first), True)
-            channel, welcome = await asyncio.wait_for(self._greet(first, unused, token), seconds)
+            channel, welcome = await within(seconds, self._greet(first, unused, token))
             if welcome.token != token:
                 raise DialError(Reason.PEER_LOST, "the source has restarted", final=True)
-            lanes = await self._dial_lanes(channel, unused, seconds)
+            connections = await self._dial_rest(
+                channel, welcome, unused, lambda: within(seconds, self._dial_another())
+            )
             sockets.reset_on_close(first, False)
             unused.pop_all()
-        return Connections(channel, welcome, lanes)
+        return connections
 
-    async def _dial_lanes(
-        self, channel: Channel, unused: contextlib.ExitStack, seconds: float | None = None
-    ) -> list[socket.socket]:
-        lanes = [
-            unused.enter_context(await asyncio.wait_for(self._dialler.dial(*self._where), seconds))
-            for _ in range(self._node.config.connections_per_peer)
-        ]
+    async def _reach(self, seconds: float) -> socket.socket:
+        try:
+            sock = await within(seconds, sockets.dial(*self._where))
+        except asyncio.TimeoutError:
+            self.obstacle = "its host does not answer"
+            raise
+        except OSError as error:
+            self.obstacle = "" if isinstance(error, ConnectionRefusedError) else explain(error)
+            raise
+        self.obstacle = ""
+        return sock
+
+    async def _dial_another(self) -> socket.socket:
+        return await self._dialler.authenticate(await sockets.dial(*self._where))
+
+    async def _dial_rest(
+        self,
+        channel: Channel,
+        welcome: messages.Welcome,
+        unused: contextlib.ExitStack,
+        dial: Callable[[], Awaitable[socket.socket]],
+    ) -> Connections:
+        count = self._node.config.connections_per_peer
+        lanes = [unused.enter_context(await dial()) for _ in range(count)]
+        presence = unused.enter_context(await dial()) if welcome.takes_presence else None
         if channel.closed or self._abandoned:
             raise DialError(Reason.PEER_LOST, "the connection was closed")
-        return lanes
+        return Connections(channel, welcome, lanes, presence)
 
     async def _move_to_local(
         self, remote: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
@@ -178,10 +207,12 @@ class SourceDial:
             raise DialError(Reason.MISMATCH, "the source's transport is not shm or auto")
         where = socket.AF_UNIX, f"\0{sockets.LOCAL_PREFIX}{welcome.local_socket}"
         try:
-            sock = await self._dialler.dial(*where)
+            sock = await self._dialler.authenticate(await sockets.dial(*where))
         except AuthenticationError as error:
             raise DialError(Reason.PROTOCOL, f"on its local socket, {error}") from None
-        except OSError:
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
             detail = "the source is on another host or in another network namespace"
             raise DialError(Reason.MISMATCH, detail) from None
         channel, local = await self._greet(sock, unused)

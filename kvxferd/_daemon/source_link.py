@@ -17,9 +17,11 @@ from kvxferd._core.transcript import Transcript
 from kvxferd._daemon import logs
 from kvxferd._daemon.auth.peer_socket import tls_of
 from kvxferd._daemon.node import Node
-from kvxferd._daemon.peer_link import PeerLink
+from kvxferd._daemon.peer_link import PeerLink, no_answer
 from kvxferd._daemon.resident import populate
 from kvxferd._daemon.source_dial import Connections, DialError, SourceDial
+from kvxferd._daemon.tasks import watched
+from kvxferd._wire import explain
 
 # A link ends when so many connections in a row have broken early, and brought no new KV.
 _FRUITLESS_MAX, _EARLY_HEARTBEATS = 8, 3
@@ -44,8 +46,12 @@ class SourceLink(PeerLink):
         self._token = ""
         self._connected_at = 0.0
         self._fruitless = 0
+        self._answered = False  # a ping, on the present connection
+        self._presence: socket.socket | None = None
+        # These stay open while it resumes: the source would take their end for this daemon's.
         self._old_control: socket.socket | None = None
-        self._dialling = asyncio.create_task(self._connect())
+        self._old_presence: socket.socket | None = None
+        self._dialling = watched(self._connect())
 
     def listen(self, id: int, stream: _native.Inbound) -> None:
         if self._native is None:
@@ -89,51 +95,87 @@ class SourceLink(PeerLink):
         except DialError as error:
             self.break_off(error.failure)
             return
+        self._liveness.heard()
         self._use(connections.channel)
         connections.channel.send(self._transcript.report())
         self._join(connections)
 
     def _join(self, connections: Connections) -> None:
         assert self._native is not None
-        self._connected_at = time.monotonic()
-        join = messages.encode(messages.Join(self._token, connections.welcome.resumptions))
+        self._connected_at, self._answered = time.monotonic(), False
+        self._presence, resumptions = connections.presence, connections.welcome.resumptions
+        if self._presence is not None:
+            presence = messages.encode(messages.Presence(self._token, resumptions))
+            with contextlib.suppress(OSError):  # the link works without it
+                self._presence.send(presence, socket.MSG_NOSIGNAL)
+        join = messages.encode(messages.Join(self._token, resumptions))
         try:
             for lane in connections.lanes:
                 with contextlib.suppress(OSError):  # the native lane finds it broken
                     lane.send(join, socket.MSG_NOSIGNAL)
                 self._native.add_receive_lane(self._node.workers, lane.fileno(), tls_of(lane))
         except OSError as error:  # out of descriptors
-            self.break_off(Failure(Reason.PEER_LOST, str(error)))
+            self.break_off(Failure(Reason.PEER_LOST, explain(error)))
         for lane in connections.lanes:
             lane.close()
         if connections.channel.closed:  # between the dial's end and now
             self._broken(Failure(Reason.PEER_LOST, "the connection was closed"))
 
+    def _hear(self, message: messages.Message) -> None:
+        self._answered = self._answered or isinstance(message, messages.Pong)
+        super()._hear(message)
+
     def _on_broken(self, failure: Failure) -> None:
+        self._give_up_in(self._node.heartbeat_seconds, failure)
+        self._dial_again(failure, worked=False)
+
+    def _on_silent(self) -> None:
+        """New connections may get through. The kernel of a paused source still accepts them."""
+        seconds = self._node.heartbeat_seconds
+        if self._transcript is None:
+            return
+        if self._dialling.done():
+            self._dial_again(no_answer(seconds), worked=self._answered)
+            if self._old_control is not None:  # a source that wakes answers there first
+                asyncio.get_running_loop().add_reader(self._old_control.fileno(), self._stirred)
+        elif self._dial.obstacle and self._liveness.silent_seconds >= 1.5 * seconds:
+            self.break_off(no_answer(seconds))
+
+    def _stirred(self) -> None:
+        assert self._old_control is not None
+        asyncio.get_running_loop().remove_reader(self._old_control.fileno())
+        self._liveness.heard()
+
+    def _fail_overdue(self, now: float) -> None:
+        for receive, progress in self._table.waiting_on(self.id):
+            if failure := self._overdue(now - progress.at, progress.at > receive.opened_at):
+                self._table.settle(receive.id, failure)
+
+    def _dial_again(self, failure: Failure, worked: bool) -> None:
         assert self._native is not None
         assert self._channel is not None
         early = (
             time.monotonic() < self._connected_at + _EARLY_HEARTBEATS * self._node.heartbeat_seconds
         )
-        fruitless = early and self._native.moved_at() < self._connected_at
+        fruitless = early and not worked and self._native.moved_at() < self._connected_at
         self._fruitless = self._fruitless + 1 if fruitless else 0
         if self._fruitless == _FRUITLESS_MAX:
             self.break_off(failure)
             return
         logs.debug("resuming a link", peer=self.peer, detail=failure.detail)
-        self._let_go_of_old_control()
-        # It stays open for now: the source would take its end for the end of this daemon.
+        self._close_old_connections()
+        self._old_presence, self._presence = self._presence, None
         if not self._channel.closed:
             self._old_control = self._channel.set_aside()
-        self._interrupt(failure, self._node.heartbeat_seconds)
-        self._dialling = asyncio.create_task(self._reconnect())
+        self._interrupt()
+        self._dialling = watched(self._reconnect())
 
     def _resume(self, transcript: Transcript, unheard: list[messages.Message]) -> None:
         assert self._native is not None
         assert self._channel is not None
         for message in unheard:
             self._channel.send(message)
-        self._let_go_of_old_control()
+        self._close_old_connections()
         self._node.metrics.resumptions.inc()
         logs.info("resumed a link", peer=self.peer)
         step = limits.GAPS_PER_MESSAGE_MAX
@@ -141,10 +183,13 @@ class SourceLink(PeerLink):
             for at in range(0, len(gaps) or 1, step):
                 self.tell(messages.Missing(transfer, stream, attempt, gaps[at : at + step]))
 
-    def _let_go_of_old_control(self) -> None:
+    def _close_old_connections(self) -> None:
         if self._old_control is not None:
+            asyncio.get_running_loop().remove_reader(self._old_control.fileno())
             self._old_control.close()
-            self._old_control = None
+        if self._old_presence is not None:
+            self._old_presence.close()
+        self._old_control = self._old_presence = None
 
     def _on_message(self, message: messages.Message) -> None:
         assert self._native is not None
@@ -171,7 +216,7 @@ class SourceLink(PeerLink):
             fds.callback(os.close, board_fd := self._channel.wire.take_fd())
             share = _native.Share(pool_fd, board_fd)
         self._native.add_share(id, share)
-        self._populating[id] = asyncio.create_task(populate(share))
+        self._populating[id] = watched(populate(share))
         self._channel.send(messages.Shared(id))
 
     def _on_lost(self, failure: Failure) -> None:
@@ -179,9 +224,16 @@ class SourceLink(PeerLink):
         for task in (self._dialling, *self._populating.values()):
             if task is not asyncio.current_task():
                 task.cancel()
-        self._let_go_of_old_control()
+        self._close_old_connections()
+        if self._presence is not None:
+            self._presence.close()
         self._table.link_lost(self.id, failure)
         self._forget(self)
+
+    def _named(self, failure: Failure) -> Failure:
+        if obstacle := self._dial.obstacle:
+            failure = Failure(failure.reason, f"{failure.detail}; no new connection: {obstacle}")
+        return super()._named(failure)
 
     def _is_needed(self) -> bool:
         return self._table.depends_on(self.id)

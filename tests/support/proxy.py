@@ -22,7 +22,7 @@ class Proxy:
         self._lock = threading.Lock()
         self._target = Address.parse(target)
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sockets = []
+        self._sockets, self._forgotten = [], []
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -39,6 +39,15 @@ class Proxy:
         for sock in sockets:
             with contextlib.suppress(OSError), sock:
                 sock.shutdown(socket.SHUT_RD if reset else socket.SHUT_RDWR)
+
+    def forget(self):
+        """The present connections stay open and carry nothing more, as when a NAT has lost them."""
+        self._forgotten += self._sockets
+
+    def hang_up(self, number):
+        """Closes one connection, counted from 0 in the order of their arrival."""
+        for sock in self._sockets[2 * number : 2 * number + 2]:
+            sock.shutdown(socket.SHUT_RDWR)
 
     def close(self):
         with contextlib.suppress(OSError), self._listener:
@@ -70,11 +79,11 @@ class Proxy:
                 if stream == "lane":
                     self.lanes_open.wait()
                 self._damage(source, stream, data)
-                if stream not in self.swallowing:
+                if stream not in self.swallowing and source not in self._forgotten:
                     if stream == "lane":
                         self.lane_bytes += data
                     sink.sendall(data)
-            if source in self._sockets:
+            if source in self._sockets and source not in self._forgotten:
                 sink.shutdown(socket.SHUT_WR)
 
     def _damage(self, source, stream, data):

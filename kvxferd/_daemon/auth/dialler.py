@@ -1,7 +1,6 @@
 """Opens the connections of one link, each authenticated in the same way."""
 
 import socket
-from typing import Any
 
 from kvxferd._core.address import Address
 from kvxferd._core.authentication import NONE
@@ -31,9 +30,9 @@ class Dialler:
         credentials.note_link(str(address), self.method)
         return sock
 
-    async def dial(self, family: int, where: Any) -> socket.socket:
-        offered = () if self.method == NONE else (self.method,)
-        return await self._authenticate(await sockets.dial(family, where), offered)
+    async def authenticate(self, plain: socket.socket) -> socket.socket:
+        """A further connection, which it takes over."""
+        return await self._authenticate(plain, () if self.method == NONE else (self.method,))
 
     async def _authenticate(self, plain: socket.socket, offered: tuple[str, ...]) -> socket.socket:
         if not offered:

@@ -12,6 +12,8 @@ from kvxferd._daemon import logs, sockets
 from kvxferd._daemon.auth.credentials import Credentials
 from kvxferd._daemon.auth.handshake import AuthenticationError, Handshake
 from kvxferd._daemon.auth.peer_socket import PeerSocket, method_of
+from kvxferd._daemon.deadline import within
+from kvxferd._daemon.tasks import watched
 
 
 class Doorman:
@@ -46,7 +48,7 @@ class Doorman:
             oldest = next(iter(self._handshakes))
             del self._handshakes[oldest]
             oldest.cancel()
-        task = asyncio.create_task(self._shake(sock, offered, method))
+        task = watched(self._shake(sock, offered, method))
         self._handshakes[task] = None
         task.add_done_callback(partial(self._end, sock))
 
@@ -59,7 +61,7 @@ class Doorman:
         peer = sockets.peer_name(sock)
         try:
             handshake = Handshake(sock, self._credentials)
-            await asyncio.wait_for(handshake.accept(offered, method), self._seconds)
+            await within(self._seconds, handshake.accept(offered, method))
         except (AuthenticationError, asyncio.TimeoutError) as error:
             detail = str(error) or f"it did not authenticate in {self._seconds:g} s"
             logs.warning("refused a peer", peer=peer, detail=detail)

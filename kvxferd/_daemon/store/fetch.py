@@ -8,6 +8,7 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.prefix_index import Entry
 from kvxferd._core.store_plan import Band, Series
 from kvxferd._daemon import logs
+from kvxferd._daemon.deadline import Deadline
 from kvxferd._daemon.helper import HelperError
 from kvxferd._daemon.store.client import READ_AREAS, StoreClient
 
@@ -37,7 +38,7 @@ class Fetch:
         self.followers.append(lambda: ended() if self.failure or not self._lacking else None)
         seconds = count * self._series.object_bytes / client.config.min_read_bytes_per_second
         seconds += client.config.timeout_seconds + _GRACE_SECONDS
-        timer = asyncio.get_running_loop().call_later(seconds, self._give_up)
+        timer = Deadline(seconds, self._give_up)
         try:
             await asyncio.gather(*(self._work(reads) for _ in range(READ_AREAS)))
         finally:
