@@ -21,6 +21,7 @@ from kvxferd._cli.child import Child
 from kvxferd._client import prefix
 
 TESTS = Path(__file__).parent
+collect_ignore = ["release"]  # those need a build of the release: make test-release
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,0 +1,119 @@
+"""Each of the two engines and two daemons of a transfer may be of either version."""
+
+import contextlib
+import itertools
+import json
+import secrets
+
+import pytest
+from support.cluster import new_cluster
+from support.credentials import Volume, new_files
+from support.kv import SOURCE
+from support.stores import Memcache
+from support.waiting import PATIENCE, eventually
+
+from release.versions import PYTHONS, RankProcess, daemon_of, run
+
+VERSIONS = list(PYTHONS)
+POOL = {"pool": {"host_bytes": 8 << 20}}
+
+
+@pytest.fixture(scope="module", params=["tcp", "shm", "secret", "tls"])
+def daemons(request):
+    """By side and version."""
+    with new_cluster() as cluster:
+        settings = {"transport": "shm" if request.param == "shm" else "tcp"}
+        if request.param in ("secret", "tls"):
+            settings["auth"] = Volume(cluster.folder, new_files(request.param)).auth
+        sides = itertools.product(["prefill", "decode"], VERSIONS)
+        yield {side: daemon_of(side[1], cluster, **settings) for side in sides}
+
+
+@pytest.fixture
+def rank(cleanup):
+    def start(version):
+        cleanup.callback((process := RankProcess(version)).stop)
+        return process
+
+    return start
+
+
+def names(version, former, model="weights"):
+    """A current engine uses all that the release lacks."""
+    if version == "released":
+        return {"model": former}
+    new = {"settings": {"--dtype": "half"}, "announces": True}
+    return {"model": f"{model} {former}", "former_model": former, **new}
+
+
+@pytest.mark.parametrize(("sender", "receiver"), list(itertools.product(VERSIONS, repeat=2)))
+def test_kv_moves_between_any_versions(daemons, rank, sender, receiver):
+    prefill, decode = rank(sender), rank(receiver)
+    for near, far, staged in itertools.product(VERSIONS, VERSIONS, [False, True]):
+        model, sent, asked = secrets.token_hex(4), {"tag": "t"}, {"tag": "t"}
+        if sender == "current":
+            sent["inputs"] = {"media": "m"}
+        if receiver == "current":
+            asked |= {"inputs": {"media": "m"}, "sender_timeout": PATIENCE}
+        source = prefill.connect(daemons["prefill", near].socket, staged, names(sender, model))
+        decode.connect(daemons["decode", far].socket, staged, names(receiver, model))
+        prefill.send("r", sent)
+        if sender == "current" and near == "released":
+            prefill.withdraw()  # which that daemon cannot judge, so it must do nothing
+        decode.receive("r", source, asked)
+        prefill.compute("r")
+        outcomes = prefill.outcome(PATIENCE), decode.outcome(PATIENCE)
+        assert outcomes == ("ok", "ok"), (near, far, staged)
+        decode.check("r", False)
+        prefill.close()
+        decode.close()
+
+
+def test_a_released_daemons_pool_gives_no_hit_on_other_weights(cluster, rank):
+    daemon, engine = daemon_of("released", cluster, **POOL), rank("current")
+    hits = []
+    for weights in ("first", "second", "first"):
+        engine.connect(daemon.socket, False, names("current", "/models/a", weights))
+        hits.append(engine.hits("r"))
+        engine.save("r")
+        assert engine.outcome(PATIENCE) == "ok"
+        engine.close()
+    assert hits == [0, 0, len(SOURCE)]
+
+
+def test_what_the_release_stored_is_loaded_under_a_model_given_by_hand(rank, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Memcache.PATH))
+    store, old, new = Memcache(tmp_path), rank("released"), rank("current")
+    with new_cluster() as cluster, contextlib.ExitStack() as ranks:
+        for engine, version in ((old, "released"), (new, "current")):
+            daemon = daemon_of(version, cluster, **POOL, **store.settings)
+            engine.connect(daemon.socket, False, {"model": "/models/a"})
+            ranks.callback(engine.close)
+        old.save("r")
+        assert old.outcome(PATIENCE) == "ok"
+        eventually(lambda: new.hits("r") == len(SOURCE))
+        new.load("r")
+        assert new.outcome(PATIENCE) == "ok"
+        new.check("r", True)
+
+
+@pytest.mark.parametrize(("command", "daemon"), [VERSIONS, VERSIONS[::-1]])
+def test_operators_commands_work_with_the_other_daemon(cluster, rank, command, daemon):
+    socket, engine = daemon_of(daemon, cluster, **POOL).socket, rank("current")
+    engine.connect(socket, False, {"model": "m"})
+    engine.save("r")
+    assert engine.outcome(PATIENCE) == "ok"
+
+    def kvxferd(*arguments):
+        done = run(command, "-m", "kvxferd", *arguments, "--socket", socket)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert [attached["model"] for attached in json.loads(kvxferd("status", "--json"))["ranks"]] == [
+        "m"
+    ]
+    assert "'m'" in kvxferd("status")
+    kvxferd("trace", "--seconds", "0.1", "--out", cluster.folder / "trace")
+    kvxferd("flush", "--model", "m")
+    assert engine.hits("r") == 0
+    engine.close()
