@@ -104,12 +104,14 @@ def _parser() -> argparse.ArgumentParser:
     bench.set_defaults(run=_bench)
 
     status = commands.add_parser(
-        "status", help="show ranks, peers and what each transfer waits for"
+        "status", help="show ranks, peers, what each transfer waits for, and recent failures"
     )
     _add_daemon(status)
     status.add_argument("--json", action="store_true", help="print one line of JSON")
     status.add_argument("--watch", action="store_true", help="again every second, until Ctrl-C")
     status.set_defaults(run=_status)
+
+    _add_cancel(commands.add_parser("cancel", help="end open transfers, and free their blocks"))
 
     doctor = commands.add_parser("doctor", help="check this node, and say how to fix each finding")
     _add_config(doctor)
@@ -119,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="HOST:PORT",
-        help="also time a verified transfer from this daemon; may be repeated",
+        help="also time a transfer from this daemon, and compare engines; may be repeated",
     )
     doctor.add_argument(
         "--device",
@@ -138,9 +140,28 @@ def _parser() -> argparse.ArgumentParser:
 
     flush = commands.add_parser("flush", help="drop a model's blocks from the prefix pool")
     _add_daemon(flush)
-    flush.add_argument("--model", required=True, help="as its engines give it to connect()")
+    flush.add_argument("--model", required=True, help="as `kvxferd status` shows it")
     flush.set_defaults(run=_flush)
     return parser
+
+
+def _add_cancel(cancel: argparse.ArgumentParser) -> None:
+    cancel.description = "Ends the transfers that meet every condition given, on both sides."
+    _add_daemon(cancel)
+    cancel.add_argument("requests", nargs="*", metavar="ID", help="as `kvxferd status` shows it")
+    cancel.add_argument("--model", help="only this model's")
+    cancel.add_argument(
+        "--older-than-seconds",
+        type=partial(_duration, most=limits.TIMEOUT_SECONDS_MAX),
+        default=0.0,
+        metavar="N",
+        help="only those that have been open for so long",
+    )
+    cancel.add_argument(
+        "--unclaimed", action="store_true", help="only sends that no receiver has asked for"
+    )
+    cancel.add_argument("--all", action="store_true", help="every transfer, saves and loads too")
+    cancel.set_defaults(run=partial(_cancel, cancel))
 
 
 def _add_config(command: argparse.ArgumentParser) -> None:
@@ -178,13 +199,11 @@ def _url(text: str) -> str:
     raise argparse.ArgumentTypeError(f"give a URL such as http://10.0.0.1:8100, not {text!r}")
 
 
-def _duration(text: str) -> float:
+def _duration(text: str, most: float = limits.TRACE_SECONDS_MAX) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < float(text) <= limits.TRACE_SECONDS_MAX:
+        if 0 < float(text) <= most:
             return float(text)
-    raise argparse.ArgumentTypeError(
-        f"give a number above 0 and up to {limits.TRACE_SECONDS_MAX}, not {text!r}"
-    )
+    raise argparse.ArgumentTypeError(f"give a number above 0 and up to {most:.0f}, not {text!r}")
 
 
 def _within(low: int, high: int) -> Callable[[str], int]:
@@ -231,6 +250,15 @@ def _status(options: argparse.Namespace) -> None:
     from kvxferd._cli.status import run_status
 
     run_status(_socket(options), as_json=options.json, watch=options.watch)
+
+
+def _cancel(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    from kvxferd._cli.cancel import run_cancel
+
+    conditions = options.requests, options.model, options.older_than_seconds, options.unclaimed
+    if options.all == any(conditions):
+        parser.error("give ids, --model, --older-than-seconds or --unclaimed; or else --all alone")
+    run_cancel(_socket(options), *conditions)
 
 
 def _doctor(options: argparse.Namespace) -> None:

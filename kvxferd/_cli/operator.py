@@ -41,6 +41,8 @@ def run_flush(socket: str, model: str) -> None:
     if not isinstance(answer, messages.Flushed):
         raise CommandError(messages.unexpected(answer))
     print(f"Flushed {answer.blocks} blocks ({answer.size / 2**20:.1f} MiB) of {model!r}.")
+    for renamed in answer.renamed:
+        print(f"That includes {renamed!r}, whose former name it is.")
     if not answer.blocks:
         others = ", ".join(map(repr, answer.other_models))
         print(f"The pool holds blocks of {others}." if others else "The pool is empty, or off.")

@@ -1,4 +1,4 @@
-"""`kvxferd status`: a daemon's ranks, peers, open transfers, DP budgets and pool."""
+"""`kvxferd status`: a daemon's ranks, peers, open and failed transfers, DP budgets and pool."""
 
 import itertools
 import json
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
+from kvxferd._cli.advice import fix_for, summary
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.operator import ask
 from kvxferd._core import messages, overview
@@ -101,11 +102,25 @@ def _sections(details: Details) -> Iterator[str]:
         lines.append(f"The last reload failed: {details.reload_problem!r}")
     yield "\n".join(lines)
     if details.ranks:
-        yield _table(("engine", "rank", "cache", "signals"), map(_rank, details.ranks))
+        table = _table(("engine", "rank", "cache", "signals"), map(_rank, details.ranks))
+        former = dict.fromkeys((r.model, r.former_model) for r in details.ranks if r.former_model)
+        yield "\n".join([table, *(f"{new!r} also pairs as {old!r}" for new, old in former)])
     if details.peers:
         rows = ((p.address, p.direction, p.transport or "connecting") for p in details.peers)
         yield _table(("peer", "direction", "transport"), rows)
-    yield _transfers(details)
+    if details.transfers:
+        yield transfer_table(details.transfers, details.transfers_omitted, "waits for")
+    else:
+        yield "No transfer is open."
+    if details.failures is not None:
+        yield "\n".join(_failures(details.failures))
+
+
+def _failures(failures: list[overview.RecentFailure]) -> Iterator[str]:
+    lately = f"the last {overview.RECENT_SECONDS // 60} minutes"
+    yield f"Failures in {lately}:" if failures else f"No transfer has failed in {lately}."
+    for failure in failures:
+        yield f"{summary(failure)}\n  detail: {failure.detail}\n  fix:    {fix_for(failure)}"
 
 
 def _rank(rank: overview.AttachedRank) -> tuple[str, ...]:
@@ -116,12 +131,10 @@ def _rank(rank: overview.AttachedRank) -> tuple[str, ...]:
     return f"{rank.model!r} ({rank.name!r})", place(rank.rank), rank.cache or "-", signals
 
 
-def _transfers(details: Details) -> str:
-    if not details.transfers:
-        return "No transfer is open."
-    oldest = details.transfers[:_TRANSFERS_SHOWN]
-    headings = "transfer", "request", "rank", "tokens", "age", "peer", "waits for"
-    more = len(details.transfers) - len(oldest) + details.transfers_omitted
+def transfer_table(transfers: list[overview.OpenTransfer], omitted: int, last_heading: str) -> str:
+    oldest = transfers[:_TRANSFERS_SHOWN]
+    headings = "transfer", "request", "rank", "tokens", "age", "peer", last_heading
+    more = len(transfers) - len(oldest) + omitted
     return _table(headings, map(_transfer, oldest)) + f"\nand {more} younger ones" * bool(more)
 
 

@@ -64,6 +64,11 @@ class RecentFailure(msgspec.Struct):
     detail: str
 
 
+class Descriptors(msgspec.Struct):
+    open: int
+    limit: int
+
+
 class Details(msgspec.Struct):
     version: str
     address: str
@@ -74,7 +79,8 @@ class Details(msgspec.Struct):
     transfers: list[OpenTransfer]  # the oldest, oldest first
     transfers_omitted: int
     pool: PoolUse
-    failures: list[RecentFailure] | None = None  # an older daemon keeps none
+    failures: list[RecentFailure] | None = None  # an older daemon has neither
+    descriptors: Descriptors | None = None
 
 
 class Overview(messages.Standings, tag="standings"):

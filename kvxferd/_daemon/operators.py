@@ -1,21 +1,22 @@
-"""What an operator's commands ask for over the Unix socket: a flush, the status, or a trace."""
+"""What an operator's commands ask for over the Unix socket: a flush, cancel, status or trace."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
 
 from kvxferd._core import messages
-from kvxferd._core.overview import Details, Overview
-from kvxferd._daemon import logs, sockets
+from kvxferd._core.overview import Cancelled, Details, Overview
+from kvxferd._daemon import listings, logs, sockets
 from kvxferd._daemon.channel import Channel
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.prefix_pool import PrefixPool
 from kvxferd._daemon.resident import Resident
 from kvxferd._daemon.standings import dp_ranks
-from kvxferd._daemon.store.tier import Tier
 from kvxferd._daemon.tasks import Tasks
 
 _TAKE_SECONDS = 0.05
 _MODELS_SHOWN_MAX = 20
+_COMMANDS_MAX = 16
 
 
 class Operators:
@@ -23,53 +24,64 @@ class Operators:
         self, node: Node, pool: PrefixPool, residents: Callable[[], Iterable[Resident]]
     ) -> None:
         self.details: Callable[[int], Details | None] = lambda uid: None
+        self.cancel: Callable[[messages.CancelMatching, int], Coroutine[Any, Any, Cancelled]]
         self._node = node
         self._pool = pool
         self._residents = residents
-        self._flushes = Tasks()
-        self._recording: asyncio.Task[None] | None = None
+        self._tasks = Tasks()
+        self._working = 0  # flushes and cancels
         self._recorder: Channel | None = None
 
-    def serve(
-        self, call: messages.Flush | messages.Status | messages.Record, channel: Channel
-    ) -> None:
+    def serve(self, call: messages.Command, channel: Channel) -> None:
         messages.agree(messages.OPERATOR_VERSIONS, call.versions)
-        if isinstance(call, messages.Flush):
-            dropped = self._pool.index.flush(call.model)
-            if self._pool.tier is None:
-                self._flushed(channel, call.model, *dropped)
-            else:
-                self._flushes.start(
-                    self._flush_store(self._pool.tier, channel, call.model, *dropped)
-                )
-        elif isinstance(call, messages.Status):
-            details = self.details(sockets.peer_uid(channel.wire.socket))
-            channel.send(Overview(dp_ranks(self._residents()), details))
+        uid = sockets.peer_uid(channel.wire.socket)
+        if isinstance(call, messages.Status):
+            parties = listings.parties(self._residents())
+            channel.send(Overview(dp_ranks(self._residents()), self.details(uid), parties))
+        elif isinstance(call, messages.Flush):
+            self._start(channel, self._flush(call.model))
+        elif isinstance(call, messages.CancelMatching):
+            self._start(channel, self.cancel(call, uid))
         elif self._recorder is not None:
             channel.send(messages.Refused("another trace is being recorded"))
         else:
             self._recorder = channel
-            self._recording = asyncio.create_task(self._record(channel, call.seconds))
+            self._tasks.start(self._record(channel, call.seconds))
 
     def introduce(self, resident: Resident) -> None:
         """Call for each new resident, so that a trace that is running can name it."""
         if self._recorder is not None:
             self._recorder.send(messages.Traced(resident.id, resident.party))
 
-    def _flushed(self, channel: Channel, model: str, entries: int, size: int) -> None:
-        logs.info("flushed the prefix pool", model=model, blocks=entries, bytes=size)
-        others = self._pool.index.models()[:_MODELS_SHOWN_MAX]
-        channel.send(messages.Flushed(entries, size, others))
+    def _start(self, channel: Channel, work: Coroutine[Any, Any, messages.Message]) -> None:
+        async def answer() -> None:
+            try:
+                channel.send(await work)
+            finally:
+                self._working -= 1
 
-    async def _flush_store(
-        self, tier: Tier, channel: Channel, model: str, entries: int, size: int
-    ) -> None:
-        problem = await tier.flush(model)
-        more_entries, more_size = self._pool.index.flush(model)  # what loads brought meanwhile
-        if problem is None:
-            self._flushed(channel, model, entries + more_entries, size + more_size)
+        if self._working == _COMMANDS_MAX:
+            work.close()
+            detail = f"a daemon works on {_COMMANDS_MAX} flushes and cancels at a time"
+            channel.send(messages.Refused(detail))
         else:
-            channel.send(messages.Refused(f"this node's pool is flushed, but {problem}"))
+            self._working += 1
+            self._tasks.start(answer())
+
+    async def _flush(self, name: str) -> messages.Message:
+        """Also flushes the attached engines that had this name in an earlier release."""
+        parties = (resident.party for resident in self._residents())
+        renamed = sorted({p.model for p in parties if p.former_model == name} - {name})
+        index, tier, models = self._pool.index, self._pool.tier, [name, *renamed]
+        dropped, problems = [index.flush(model) for model in models], []
+        if tier is not None:
+            problems = [problem for model in models if (problem := await tier.flush(model))]
+            dropped += [index.flush(model) for model in models]  # what loads brought meanwhile
+        if problems:
+            return messages.Refused(f"this node's pool is flushed, but {problems[0]}")
+        entries, size = map(sum, zip(*dropped, strict=True))
+        logs.info("flushed the prefix pool", model=name, blocks=entries, bytes=size)
+        return messages.Flushed(entries, size, index.models()[:_MODELS_SHOWN_MAX], renamed)
 
     async def _record(self, channel: Channel, seconds: float) -> None:
         hub, loop = self._node.hub, asyncio.get_running_loop()

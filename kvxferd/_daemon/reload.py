@@ -1,5 +1,6 @@
 """Takes up a changed config on SIGHUP: all of it, or nothing."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 
@@ -9,6 +10,9 @@ from kvxferd._daemon.config_file import ConfigError
 from kvxferd._daemon.config_source import ConfigSource
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.resident import Resident
+from kvxferd._daemon.tasks import in_thread
+
+_READ_SECONDS = 10.0
 
 
 class Reloader:
@@ -16,10 +20,11 @@ class Reloader:
         self.problem: str | None = None  # with the latest reload
         self._node = node
         self._residents = residents
+        self._reading: asyncio.Task[Config] | None = None
 
-    def reload(self, source: ConfigSource) -> None:
+    async def reload(self, source: ConfigSource) -> None:
         try:
-            config = source.load_again()
+            config = await self._read(source)
             changed = _live_changes(self._node.config, config)
         except ConfigError as error:
             self.problem = str(error)
@@ -31,6 +36,16 @@ class Reloader:
             resident.scheduler.set_rules(self._node.gate_rules)
         logs.configure(config.log)
         logs.info("reloaded the config", changed=",".join(changed) or "nothing")
+
+    async def _read(self, source: ConfigSource) -> Config:
+        """A read that hangs is left to itself, and no second one joins it."""
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(in_thread(source.load_again))
+            if (await asyncio.wait([self._reading], timeout=_READ_SECONDS))[0]:
+                return self._reading.result()
+        raise ConfigError(
+            f"{source.path}: reading it has taken over {_READ_SECONDS:g} s; check its file system"
+        )
 
 
 def _live_changes(old: Config, new: Config) -> list[str]:

@@ -7,21 +7,26 @@ import resource
 import secrets
 import signal
 import socket
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import prometheus_client
 
 from kvxferd import _native
+from kvxferd._core import messages
 from kvxferd._core.address import Address
+from kvxferd._core.authentication import NONE
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import Life
-from kvxferd._core.overview import Details
+from kvxferd._core.overview import Cancelled, Description, Details
 from kvxferd._daemon import affinity, extras, listings, logs, probes, sockets
 from kvxferd._daemon.attachments import Attachments
+from kvxferd._daemon.cancels import cancel_matching
 from kvxferd._daemon.config_source import ConfigSource
 from kvxferd._daemon.metrics import Held, Reading
 from kvxferd._daemon.node import Node
@@ -35,12 +40,14 @@ from kvxferd._daemon.resident import Holding
 from kvxferd._daemon.sends import Sends
 from kvxferd._daemon.standings import dp_ranks
 from kvxferd._daemon.supervisor import Supervisor
+from kvxferd._daemon.tasks import watched
 from kvxferd._daemon.vitals import Vitals
 from kvxferd._daemon.waits import Waits
 from kvxferd._memory import available_bytes, check_room, host_available_bytes
 
 _VERSION = version("kvxferd")  # now: the package may be upgraded under a running daemon
 _GOODBYE_SECONDS = 1.0
+_CREDENTIALS_SECONDS = 0.25
 _SHUTDOWN = Failure(Reason.SHUTDOWN, "a daemon is shutting down")
 # A complete receive or load ends in success whatever is given here; see ReceiveTable.settle.
 _RECEIVE_EVENTS = {
@@ -80,6 +87,7 @@ def serve(source: ConfigSource) -> None:
         pages = stack.enter_context(sockets.listen_tcp(config.metrics.listen, "metrics.listen"))
         affinity.place_memory(config)
         node = Node(config)
+        stack.callback(node.own_queues.close)
         stack.callback(node.workers.stop)
         with sockets.memory_for("pool.host_bytes"):
             pool = PrefixPool(node)
@@ -101,12 +109,13 @@ class _Daemon:
         self._receives = Receives(node)
         self._port = PeerPort(node, self._sends, self._local_socket)
         self._attachments = Attachments(node, self._sends, self._receives, pool, str(self._address))
-        self._started = False
         self._stops_asked = 0
         self._crash: BaseException | None = None
         self._vitals = Vitals(node.workers, self._attachments.roster.residents)
         self._reloader = Reloader(node, self._attachments.roster.residents)
         self._attachments.operators.details = self._details
+        self._attachments.operators.cancel = self._cancel
+        self._port.describe = self._describe
         node.metrics.watch(self._reading)
 
     async def run(
@@ -118,29 +127,33 @@ class _Daemon:
         supervisor: Supervisor,
     ) -> None:
         loop, node, config = asyncio.get_running_loop(), self._node, self._node.config
-        self._stop = asyncio.Event()
+        self._stop, reload = asyncio.Event(), asyncio.Event()
         loop.set_exception_handler(self._on_bug)
+        threading.excepthook = partial(_raise_on, loop)
         handlers = dict.fromkeys((signal.SIGTERM, signal.SIGINT), self._ask_to_stop)
-        handle_for_good(handlers | {signal.SIGHUP: lambda: self._reload(source, supervisor)})
+        handle_for_good(handlers | {signal.SIGHUP: reload.set})
         for fd in node.hub.descriptors():
             loop.add_reader(fd, self._take_events)
         self._tick()
         async with contextlib.AsyncExitStack() as stack:
+            if node.credentials.methods:
+                stack.callback((ended := threading.Event()).set)
+                threading.Thread(target=self._follow_credentials, args=[ended], daemon=True).start()
             await extras.start(node, self._pool, stack)
             doors = [(engines, self._attachments.adopt), (peers, self._port.adopt)]
             if self._local_socket is not None:
                 local = stack.enter_context(sockets.listen_abstract(self._local_socket))
                 doors.append((local, self._port.adopt))
-            accepting = [asyncio.create_task(sockets.accept_forever(*door)) for door in doors]
+            accepting = [watched(sockets.accept_forever(*door)) for door in doors]
             site = probes.Probes(node.metrics.registry, self._state)
             stack.callback(site.close)
             http = await asyncio.start_server(
                 site.serve, sock=pages, limit=probes.REQUEST_BYTES_MAX
             )
             stack.callback(http.close)
-            self._started = True
             supervisor.ready()
-            stack.callback(asyncio.create_task(self._vitals.watch(supervisor)).cancel)
+            stack.callback(watched(self._vitals.watch(supervisor)).cancel)
+            stack.callback(watched(self._reload_on(reload, source, supervisor)).cancel)
             logs.info(
                 "ready",
                 socket=config.socket,
@@ -159,17 +172,28 @@ class _Daemon:
                 task.cancel()
             await asyncio.wait(accepting)
             await self._say_goodbye()
+            if self._crash is not None:
+                raise self._crash
         logs.info("stopped")
 
     def _ask_to_stop(self) -> None:
         self._stops_asked += 1
         self._stop.set()
 
-    def _reload(self, source: ConfigSource, supervisor: Supervisor) -> None:
-        if self._started and not self._stops_asked:
+    async def _reload_on(
+        self, asked: asyncio.Event, source: ConfigSource, supervisor: Supervisor
+    ) -> None:
+        while await asked.wait() and not self._stops_asked:
+            asked.clear()
             supervisor.reloading()
-            self._reloader.reload(source)
-            supervisor.ready(self._reloader.problem)
+            await self._reloader.reload(source)
+            if not self._stops_asked:
+                supervisor.ready(self._reloader.problem)
+
+    def _follow_credentials(self, ended: threading.Event) -> None:
+        """In a thread, since their files may lie on a volume that hangs."""
+        while not ended.wait(_CREDENTIALS_SECONDS):
+            self._node.credentials.tick(time.monotonic())
 
     def _state(self) -> str:
         return "wedged" if self._vitals.wedged else "draining" if self._stops_asked else "ready"
@@ -190,7 +214,11 @@ class _Daemon:
         sends.refuse_new(_SHUTDOWN)
         receives.refuse_new(_SHUTDOWN)
         await _until(
-            lambda: self._stops_asked > 1 or not (sends.sends or receives.receives or pool.busy),
+            lambda: (
+                self._stops_asked > 1
+                or self._crash is not None
+                or not (sends.sends or receives.receives or pool.busy)
+            ),
             self._node.config.drain_timeout_seconds,
         )
         sends.fail_all(_SHUTDOWN, time.monotonic())
@@ -227,7 +255,6 @@ class _Daemon:
     def _tick(self) -> None:
         asyncio.get_running_loop().call_later(self._node.tick_seconds, self._tick)
         now = time.monotonic()
-        self._node.credentials.tick(now)
         self._attachments.roster.tick()
         self._pool.tick(now)
         if self._node.fabric is not None:
@@ -237,9 +264,22 @@ class _Daemon:
         for link in self._links():
             link.tick(now)
 
-    def _details(self, uid: int) -> Details:
+    def _waits(self) -> Waits:
         links, gated = {link.id: link for link in self._links()}, self._node.config.gate.loads
-        waits = Waits(self._sends, self._receives, self._pool, links, gated)
+        return Waits(self._sends, self._receives, self._pool, links, gated)
+
+    async def _cancel(self, call: messages.CancelMatching, uid: int) -> Cancelled:
+        served = self._attachments.roster.served
+        return await cancel_matching(call, uid, self._waits(), served, str(self._address))
+
+    def _describe(self, method: str) -> Description | messages.Refused:
+        if method == NONE and self._node.credentials.methods:
+            return messages.Refused("it describes its engines only to peers that authenticate")
+        parties = listings.parties(self._attachments.roster.residents())
+        return Description(str(self._address), parties, self._node.outcomes.failures())
+
+    def _details(self, uid: int) -> Details:
+        waits = self._waits()
         transfers = waits.oldest(uid)
         return Details(
             version=_VERSION,
@@ -247,10 +287,12 @@ class _Daemon:
             state=self._state(),
             reload_problem=self._reloader.problem,
             ranks=listings.ranks(self._attachments.all),
-            peers=listings.peers(links.values()),
+            peers=listings.peers(self._links()),
             transfers=transfers,
-            transfers_omitted=len(waits.lives) - len(transfers),
+            transfers_omitted=len(waits) - len(transfers),
             pool=listings.pool(self._pool.index),
+            failures=self._node.outcomes.failures(),
+            descriptors=listings.descriptors(),
         )
 
     def _reading(self) -> Reading:
@@ -282,6 +324,16 @@ class _Daemon:
             dp_ranks=dp_ranks(roster.residents()),
             dp_moved_before=roster.moved_before,
         )
+
+
+def _raise_on(loop: asyncio.AbstractEventLoop, death: threading.ExceptHookArgs) -> None:
+    """Makes a thread's fault the daemon's."""
+
+    def fail() -> None:
+        raise RuntimeError(f"a thread has died: {death.thread}") from death.exc_value
+
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(fail)
 
 
 def _held(lives: Mapping[int, Life], holdings: Mapping[int, Holding]) -> Held:

@@ -29,7 +29,7 @@ async def in_thread(work: Callable[[], T]) -> T:
     def run() -> None:
         try:
             outcome.set_result(work())
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - the caller gets it
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()

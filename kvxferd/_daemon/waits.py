@@ -1,9 +1,10 @@
 """What each open transfer waits for, in the words of docs/diagnosis.md."""
 
 import heapq
+import itertools
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from kvxferd import _native
@@ -26,6 +27,11 @@ class _Wait(NamedTuple):
     layer: int | None = None  # among the rank's own
 
 
+def may_see(uid: int, held: Holding) -> bool:
+    """A request's id is all it takes to fetch its KV, so not every user may learn it."""
+    return uid in (0, os.geteuid(), held.resident.uid)
+
+
 class Waits:
     def __init__(
         self,
@@ -37,18 +43,31 @@ class Waits:
     ) -> None:
         self._sends, self._receives, self._pool, self._links = sends, receives, pool, links
         self._loads_are_gated = loads_are_gated
-        self.lives: list[Life] = [
-            *sends.table.sends.values(),
-            *receives.table.receives.values(),
-            *(job.life for job in pool.jobs.values()),
-        ]
+
+    def __len__(self) -> int:
+        return len(self._sends.holdings) + len(self._receives.holdings) + len(self._pool.jobs)
+
+    def oldest_first(self) -> Iterator[Life]:
+        """Those that are open now. Each table is in the order of opening."""
+        return heapq.merge(
+            list(self._sends.table.sends.values()),
+            list(self._receives.table.receives.values()),
+            (job.life for job in list(self._pool.jobs.values())),
+            key=lambda life: life.opened_at,
+        )
+
+    def holding(self, life: Life) -> Holding | None:
+        """None once it has ended."""
+        id = life.id
+        held = self._sends.holdings.get(id) or self._receives.holdings.get(id)
+        return held or self._pool.jobs.get(id)
 
     def oldest(self, uid: int) -> list[overview.OpenTransfer]:
-        """For that user. A request's id is all it takes to fetch its KV, so not all see it."""
-        chosen = heapq.nsmallest(overview.TRANSFERS_MAX, self.lives, lambda life: life.opened_at)
-        return [self._describe(life, uid) for life in chosen]
+        """As that user may see them."""
+        chosen = itertools.islice(self.oldest_first(), overview.TRANSFERS_MAX)
+        return [self.describe(life, uid) for life in chosen]
 
-    def _describe(self, life: Life, uid: int) -> overview.OpenTransfer:
+    def describe(self, life: Life, uid: int) -> overview.OpenTransfer:
         held: Holding
         if isinstance(life, Send):
             direction, held, wait = "send", self._sends.holdings[life.id], self._of_send(life)
@@ -59,11 +78,10 @@ class Waits:
         else:
             held = job = self._pool.jobs[life.id]
             direction, wait, links = job.direction, self._of_job(job), []
-        trusted = uid in (0, os.geteuid(), held.resident.uid)
         peers = [self._links[id].peer for id in dict.fromkeys(links) if id in self._links]
         return overview.OpenTransfer(
             direction=direction,
-            request=life.request if life.request and trusted else None,
+            request=life.request if life.request and may_see(uid, held) else None,
             model=life.party.model,
             name=life.party.name,
             rank=life.party.rank,

@@ -7,24 +7,24 @@ from pathlib import Path
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.status import fetch_overview
-from kvxferd._core.overview import Details
+from kvxferd._core.overview import Details, Overview
 from kvxferd._daemon import sockets
 from kvxferd._daemon.config import Config
 
 _OLD_SECONDS = 60
 
 
-def examine(config: Config) -> tuple[list[Finding], Details | None]:
+def examine(config: Config) -> tuple[list[Finding], Overview | None]:
     try:
-        details = fetch_overview(config.socket).details
+        answer = fetch_overview(config.socket)
     except CommandError as error:
         if "no kvxferd daemon is running" in str(error):
             return list(_absent(config)), None
         fix = "Restart it if it is silent. To be let in, run this as its user or in socket_group."
         return [failure(error, fix)], None
-    if details is None:
+    if answer.details is None:
         return [warning("it is older than this command", "Restart it, to upgrade it.")], None
-    return list(_running(details)), details
+    return list(_running(answer.details)), answer
 
 
 def _running(details: Details) -> Iterator[Finding]:
@@ -41,7 +41,8 @@ def _running(details: Details) -> Iterator[Finding]:
     if details.transfers and (oldest := details.transfers[0]).age_seconds > _OLD_SECONDS:
         yield warning(
             f"a {oldest.direction} has been open for {oldest.age_seconds:.0f} s",
-            f"See `kvxferd status`, and `{oldest.waits_for}` in docs/diagnosis.md.",
+            f"See `kvxferd status`, and `{oldest.waits_for}` in docs/diagnosis.md. "
+            f"`kvxferd cancel` ends it.",
         )
 
 

@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 from kvxferd import _native
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
 from kvxferd._cli.status import size
+from kvxferd._core.overview import Details
 from kvxferd._daemon.affinity import chosen_cpus
 from kvxferd._daemon.config import Config
 from kvxferd._daemon.sockets import StartError
@@ -15,6 +17,7 @@ from kvxferd._devices import cuda, npu
 from kvxferd._memory import available_bytes, host_available_bytes
 
 _SPARE_BYTES_MIN = 128 << 20
+_DESCRIPTORS_MIN = 4096
 _DRIVERS = (
     ("cuda", "/dev/nvidiactl", cuda.LIBRARY, "Install the NVIDIA driver's libraries."),
     ("npu", "/dev/davinci_manager", npu.LIBRARY, "Install CANN, and source its set_env.sh."),
@@ -41,6 +44,26 @@ def _own_bytes(config: Config) -> int:
     store = config.store.staging_bytes * (config.store.kind != "none")
     fabric = config.mooncake.staging_bytes * (config.transport == "mooncake")
     return config.pool.host_bytes + config.staging.shared_bytes + store + fabric
+
+
+def descriptors(details: Details | None) -> Iterator[Finding]:
+    """Without a daemon's own count, the limit that one would get if it were started from here."""
+    if details and details.descriptors:
+        used, limit = details.descriptors.open, details.descriptors.limit
+        text = f"the daemon has {used} open, of {limit}"
+    else:
+        used, limit = 0, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        text = f"a daemon that starts here may open {limit}"
+    fix = (
+        f"Raise its hard limit to {max(65536, 2 * limit)} and restart it: LimitNOFILE in its unit, "
+        f"`--ulimit nofile` for a container, or `ulimit -Hn`."
+    )
+    if used >= limit - 1:
+        yield failure(f"{text}, so no rank or peer can connect", fix)
+    elif used > 0.8 * limit or limit < _DESCRIPTORS_MIN:
+        yield warning(f"{text}; each rank and peer takes several", fix)
+    else:
+        yield fine(text)
 
 
 def cpus(config: Config) -> Iterator[Finding]:

@@ -1,10 +1,12 @@
 """Checks the SysV queues: the kernel's limits, the keys, and signals that nobody reads."""
 
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from kvxferd._cli.doctor import logind
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
 from kvxferd._cli.status import place
 from kvxferd._core.overview import AttachedRank, Details
@@ -24,6 +26,7 @@ class _Queue(NamedTuple):
     size: int
     sender: int  # its process, or 0 if that is in another PID namespace
     read_at: int
+    owner: int
 
 
 def examine(config: Config, details: Details | None) -> Iterator[Finding]:
@@ -34,7 +37,9 @@ def examine(config: Config, details: Details | None) -> Iterator[Finding]:
         return
     ranks = [rank for rank in details.ranks if rank.queue_key is not None] if details else []
     external = [rank for rank in ranks if rank.signals == "external"]
+    owners = [queues[rank.queue_key].owner for rank in ranks if rank.queue_key in queues]
     problems = [
+        *logind.examine(owners or [os.geteuid()]),
         *_limits(len(queues), needed=bool(external)),
         *_keys(config, ranks, queues),
         *(_stray(config, queue, external) for queue in _unread(queues, ranks)),
@@ -46,7 +51,7 @@ def examine(config: Config, details: Details | None) -> Iterator[Finding]:
 
 def _queues() -> dict[int, _Queue]:
     heading, *rows = map(str.split, Path("/proc/sysvipc/msg").read_text().splitlines())
-    columns = [heading.index(name) for name in ("key", "qnum", "cbytes", "lspid", "rtime")]
+    columns = [heading.index(name) for name in ("key", "qnum", "cbytes", "lspid", "rtime", "uid")]
     return {int(row[0]): _Queue(*(int(row[column]) for column in columns)) for row in rows}
 
 

@@ -3,7 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from kvxferd._cli.doctor import certificates, daemon, host, peer, queues, round_trip
+from kvxferd._cli.doctor import (
+    certificates,
+    daemon,
+    engines,
+    failures,
+    host,
+    peer,
+    queues,
+    round_trip,
+)
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.status import say
@@ -38,15 +47,21 @@ def _checks(source: ConfigSource, peers: Sequence[Address], device: str | None) 
         yield "config", [failure(error, "Correct that, and run this again for the other checks.")]
         return
     yield "config", _config(source, config)
-    findings, details = daemon.examine(config)
+    findings, ours = daemon.examine(config)
+    details = ours.details if ours else None
     yield "daemon", findings
+    if details is not None:
+        yield "transfers", failures.examine(details.failures)
     yield "queues", queues.examine(config, details)
     yield "memory", host.memory(config, running=details is not None)
+    yield "descriptors", host.descriptors(details)
     yield "cpus", host.cpus(config)
     yield "devices", host.drivers()
     yield "credentials", certificates.examine(config)
     for address in peers:
-        yield "peer", peer.examine(config, address)
+        yield "peer", (findings := list(peer.examine(config, address)))
+        if all(finding.verdict != "FAIL" for finding in findings):
+            yield "peer", engines.examine(config, address, ours)
     if device is not None:
         yield device, round_trip.examine(config, device)
 
