@@ -159,11 +159,12 @@ def test_each_peer_gets_its_own_verdict(cluster, doctor, cleanup):
     peers = (f"--peer={a}" for a in (slow.address, stranger.address, nobody, "127.0.0.2:1"))
     status, text = doctor(*peers, auth=ours, transport="tcp", allowed_sources=["127.0.0.1"])
     findings = re.findall(r"^\w+ peer .*", text, re.M)
-    assert (status, [line[:4] for line in findings]) == (1, ["warn", "FAIL", "FAIL", "FAIL"])
+    assert (status, [line[:4] for line in findings]) == (1, ["warn", "warn", "ok p", *["FAIL"] * 3])
     assert re.search(r"sends 0\.0[01] GB/s over tcp.*send_rate_bytes_per_second", findings[0])
-    assert "Give both daemons the same secret" in findings[1]
-    assert "the connection was refused" in findings[2]
-    assert "allowed_sources does not list 127.0.0.2:1" in findings[3]
+    assert "were not compared with this node's" in findings[1]
+    assert "Give both daemons the same secret" in findings[3]
+    assert "the connection was refused" in findings[4]
+    assert "allowed_sources does not list 127.0.0.2:1" in findings[5]
 
 
 def test_a_peer_is_timed_over_the_transport_of_the_config(cluster, doctor):

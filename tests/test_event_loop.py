@@ -46,9 +46,12 @@ def piped(cluster, cleanup, request, monkeypatch):
     return daemon
 
 
-def fail_loudly(rank, count):
+def fail_loudly(cluster, daemon, count):
+    rank = cluster.worker(daemon)
     call = {"blocks": [0], "tokens": 1, "timeout": 0.001}
     fail("timeout", *[rank.send(f"{n}" + "\x01" * 500, **call) for n in range(count)])
+    daemon.await_metric("transfers_total", count, reason="timeout")
+    return rank
 
 
 def serves(cluster, daemon, rank):
@@ -58,7 +61,7 @@ def serves(cluster, daemon, rank):
 
 @pytest.mark.parametrize("piped", [True, False], ids=["blocking", "O_NONBLOCK"], indirect=True)
 def test_lines_that_nobody_reads_are_dropped_and_counted(cluster, piped):
-    fail_loudly(rank := cluster.worker(piped), FLOOD)
+    rank = fail_loudly(cluster, piped, FLOOD)
     dropped = piped.metric("log_dropped_lines_total")
     assert 0 < dropped < FLOOD
     assert serves(cluster, piped, rank)
@@ -75,13 +78,13 @@ def test_lines_that_nobody_reads_are_dropped_and_counted(cluster, piped):
 
 
 def test_it_exits_although_nobody_reads(cluster, piped):
-    fail_loudly(cluster.worker(piped), 100)
+    fail_loudly(cluster, piped, 100)
     piped.process.terminate()
     assert piped.process.wait(PATIENCE) == 0
 
 
 def test_a_reader_that_is_behind_gets_every_line_before_the_exit(cluster, piped):
-    fail_loudly(cluster.worker(piped), 300)
+    fail_loudly(cluster, piped, 300)
     piped.process.terminate()
     said = [json.loads(line)["message"] for line in piped.pipe]
     assert (said.count("send failed"), said[-1]) == (300, "stopped")
@@ -89,7 +92,7 @@ def test_a_reader_that_is_behind_gets_every_line_before_the_exit(cluster, piped)
 
 def test_it_outlives_its_reader(cluster, piped):
     piped.pipe.close()
-    fail_loudly(rank := cluster.worker(piped), 10)
+    rank = fail_loudly(cluster, piped, 10)
     assert serves(cluster, piped, rank)
     eventually(lambda: piped.metric("log_dropped_lines_total") >= 10)
     piped.process.terminate()
@@ -110,7 +113,7 @@ HANGING_VOLUME = """
 import os, sys, time
 
 def hang(event, arguments):
-    if event == "open" and any(kind in str(arguments[0]) for kind in (".yaml", "secret", ".queues")):
+    if event == "open" and any(end in str(arguments[0]) for end in (".yaml", "secret", ".queues")):
         while os.path.exists("hang"):
             os.makedirs("hung", exist_ok=True)
             time.sleep(0.01)

@@ -110,7 +110,8 @@ def test_text_and_json_list_ranks_peers_transfers_and_the_pool(cluster, cleanup)
         (row,) = re.findall(
             rf"^\| .*`{field}`.* \|.*\|$", MANUAL.read_text().partition("| Field |")[2], re.M
         )[:1]
-        inner = value[0] if isinstance(value, list) else value if isinstance(value, dict) else ()
+        inner = next(iter(value), ()) if isinstance(value, list) else value
+        inner = inner if isinstance(inner, dict) else ()
         assert [name for name in inner if f"`{name}`" not in row] == []
     assert [word for word in status._AWAITED if f"| `{word}` |" not in MANUAL.read_text()] == []
 

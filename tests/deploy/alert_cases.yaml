@@ -12,6 +12,12 @@ KvxferdWedged:
 KvxferdReloadFailed:
   fires: {kvxferd_reload_failed: 0x50 1x10}
   quiet: {kvxferd_reload_failed: 1x50 0x10}
+KvxferdLogsDropped:
+  fires: {kvxferd_log_dropped_lines_total: 0x55 9x5}
+  quiet: {kvxferd_log_dropped_lines_total: 0x20 9x40}
+KvxferdDescriptorsLow:
+  fires: {kvxferd_process_open_fds: 100x50 900x10, kvxferd_process_max_fds: 1024x60}
+  quiet: {kvxferd_process_open_fds: 800x58 900x2, kvxferd_process_max_fds: 1024x60}
 KvxferdNoRanks:
   fires: {kvxferd_ranks: 8x20 0x40}
   quiet: {kvxferd_ranks: 8x40 0x20}

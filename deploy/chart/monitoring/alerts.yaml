@@ -26,6 +26,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The config was not reloaded, so the daemon runs with an earlier one.
+      - alert: KvxferdLogsDropped
+        expr: increase(kvxferd_log_dropped_lines_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Log lines are lost, because nothing reads the daemon's stderr or its disk is full.
+      - alert: KvxferdDescriptorsLow
+        expr: kvxferd_process_open_fds / kvxferd_process_max_fds > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon is near its limit on open files. Raise LimitNOFILE.
       - alert: KvxferdNoRanks
         expr: kvxferd_ranks == 0
         for: 30m
@@ -39,13 +50,13 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Over 5% of transfers fail, not counting cancelled ones.
+          summary: Over 5% of transfers fail, not counting cancelled ones. `kvxferd status` says why.
       - alert: KvxferdPeersDisagree
         expr: >-
           sum without (direction, outcome) (increase(kvxferd_transfers_total{reason=~"mismatch|protocol"}[10m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: Transfers fail because the two sides are set up differently.
+          summary: Transfers fail because the two sides are set up differently. `kvxferd status` says how.
       - alert: KvxferdDeviceFault
         expr: >-
           sum without (direction, outcome, reason) (increase(kvxferd_transfers_total{reason="device"}[10m])) > 0
@@ -62,7 +73,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The oldest open transfer has held its blocks for over two minutes.
+          summary: The oldest open transfer has held its blocks for over two minutes. `kvxferd cancel` ends it.
       - alert: KvxferdSlowTransfers
         expr: histogram_quantile(0.9, rate(kvxferd_exposed_seconds_bucket[5m])) > 1
         for: 15m
