@@ -6,6 +6,7 @@ import secrets
 import socket
 import time
 import weakref
+from collections.abc import Callable
 
 from kvxferd import _native
 from kvxferd._core import limits, messages, pattern
@@ -48,6 +49,7 @@ class PeerPort:
         self._greeting: dict[Channel, Deadline] = {}
         self._greeting_seconds = max(_GREETING_SECONDS, node.heartbeat_seconds)
         self._doorman = Doorman(node.credentials, self._greeting_seconds, self.adopt)
+        self.describe: Callable[[str], messages.Message]  # given how the caller authenticated
 
     def adopt(self, sock: socket.socket) -> None:
         if len(self._greeting) >= limits.GREETINGS_MAX:
@@ -83,6 +85,10 @@ class PeerPort:
             damaged = isinstance(message, messages.Hello) and messages.is_damaged(message)
             if damaged or self._doorman.takes_over(channel.wire.socket, message):
                 self._drop(channel)
+                return
+            if isinstance(message, messages.Hello) and message.describe:
+                channel.send(self.describe(method_of(channel.wire.socket)))
+                channel.on_message = lambda _: self._drop(channel)  # or the caller closes it
                 return
             if isinstance(message, messages.Hello) and message.resume in self._stalls:
                 channel.send(messages.Goodbye(self._stalls[message.resume]))
