@@ -13,9 +13,11 @@ engine:
   startupProbe:
     httpGet: {path: /health, port: engine}
     periodSeconds: 10
+    timeoutSeconds: 5
     failureThreshold: 180
   readinessProbe:
     httpGet: {path: /health, port: engine}
+    timeoutSeconds: 5           # a busy server can miss the default of 1
 
 pod:
   tolerations:

@@ -40,6 +40,7 @@ sidecar:
   startupProbe:                 # it takes every page of the prefix pool first
     httpGet: {path: /readyz, port: kvxferd-metrics}
     periodSeconds: 1
+    timeoutSeconds: 3
     failureThreshold: 600
   readinessProbe:
     httpGet: {path: /readyz, port: kvxferd-metrics}
@@ -64,12 +65,15 @@ engine:
 # Fields of the pod's spec, such as nodeSelector, tolerations, imagePullSecrets and volumes.
 pod:
   automountServiceAccountToken: false
+  # The engine's --shutdown-timeout, then the daemon's drain_timeout_seconds, and 10 to exit.
   terminationGracePeriodSeconds: 60
   securityContext:
     fsGroup: 7440               # lets the engine open the socket, and the sidecar read its secret
     fsGroupChangePolicy: OnRootMismatch
 
-# A rollout stops a pod before it starts its successor, so that it needs no spare accelerator.
+# A rollout stops a pod before it starts its successor, so that it needs no spare accelerator. It
+# counts as failed after the role's `progressDeadlineSeconds`: by default what the two startup probes
+# allow, and 600 more for the images.
 prefill:
   replicas: 1
   strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}

@@ -14,6 +14,13 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{/* How long a container's startup probe lets it start. The defaults are Kubernetes'. */}}
+{{- define "kvxferd.startSeconds" -}}
+{{- $probe := .startupProbe | default dict }}
+{{- $tries := ternary ($probe.failureThreshold | default 3) 0 (not (empty $probe)) }}
+{{- add ($probe.initialDelaySeconds | default 0) (mul $tries ($probe.periodSeconds | default 10)) }}
+{{- end }}
+
 {{/* The rest take a dict of `root` and `role`. */}}
 
 {{/* The value named `key`, with the role's own merged over it. */}}

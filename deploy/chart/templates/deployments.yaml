@@ -35,6 +35,8 @@ metadata:
   labels: {{- include "kvxferd.labels" $ | nindent 4 }}
 spec:
   replicas: {{ int (get $.Values $role).replicas }}
+  {{- $start := add 600 (include "kvxferd.startSeconds" $sidecar) (include "kvxferd.startSeconds" $engine) }}
+  progressDeadlineSeconds: {{ (get $.Values $role).progressDeadlineSeconds | default $start | int }}
   {{- with (get $.Values $role).strategy }}
   strategy: {{- toYaml . | nindent 4 }}
   {{- end }}
