@@ -1,7 +1,7 @@
 # Each target sets up what it needs, in .venv and build/.
 PYTHON ?= python3
 ROUNDS ?= 5
-SEEDS ?= 100000
+SEEDS ?= 300000
 FIRST ?= 0
 COUNT ?= 1000000
 SCALE ?= 50
