@@ -18,7 +18,6 @@ from kvxferd._router.servers import Servers, log
 REQUESTS_MAX = 8192
 _BODY_SECONDS = 60.0
 _CONNECT_SECONDS = 5.0
-_DRAIN_SECONDS = 20.0  # aiohttp waits this long twice before it cancels a handler
 _KEEP_ALIVE_SECONDS = 4.0  # vLLM closes an idle connection after 5
 
 
@@ -29,6 +28,7 @@ class RouterOptions:
     listen: Address
     body_bytes_max: int
     timeout_seconds: float
+    drain_seconds: float = 25
 
 
 class _Router:
@@ -83,6 +83,8 @@ class _Router:
             raise too_large from None
         except web.RequestPayloadError:
             raise RouterError(400, "the body's encoding is broken") from None
+        except ConnectionError:
+            raise RouterError(400, "the connection closed in the middle of the body") from None
         except asyncio.TimeoutError:
             raise RouterError(408, f"the body has not come in {_BODY_SECONDS:g} s") from None
 
@@ -107,7 +109,7 @@ async def route(options: RouterOptions, stop: asyncio.Event) -> None:
             router.app(),
             access_log=None,
             handler_cancellation=True,
-            shutdown_timeout=_DRAIN_SECONDS,
+            shutdown_timeout=options.drain_seconds + 1,
         )
         await runner.setup()
         watchers = []
@@ -118,6 +120,18 @@ async def route(options: RouterOptions, stop: asyncio.Event) -> None:
             log.info("ready", extra={"fields": {"listen": Address(*runner.addresses[0][:2])}})
             await stop.wait()
         finally:
+            # By itself, aiohttp would wait for its shutdown_timeout twice.
+            limit = asyncio.get_running_loop().call_later(options.drain_seconds, _cut_off, runner)
             await runner.cleanup()
-            for watcher in watchers:
-                watcher.cancel()
+            for pending in (limit, *watchers):
+                pending.cancel()
+
+
+def _cut_off(runner: web.AppRunner) -> None:
+    """Closing a client's connection cancels its handler, and with that both engines' requests."""
+    connections = runner.server.connections if runner.server else []
+    if transports := [each.transport for each in connections if each.transport]:
+        fields = {"connections": len(transports)}
+        log.warning("--drain-seconds has passed: closing what is open", extra={"fields": fields})
+    for transport in transports:
+        transport.abort()
