@@ -1,6 +1,7 @@
 """Layouts from model configs, against the caches that tiny random models really fill."""
 
 import dataclasses
+import importlib
 import json
 
 import pytest
@@ -9,14 +10,14 @@ import transformers
 
 from kvxferd import Layout, Plane, Rank
 from kvxferd._core.layout import planes_of
-from kvxferd._core.model_types import IMPLIED
+from kvxferd._core.model_types import IN_TRANSFORMERS
 from kvxferd._core.strands import block_shape
 
 TOKENS, WINDOW = 11, 7
 SIZES = {
-    **dict.fromkeys(["num_hidden_layers", "n_layer"], 6),
-    **dict.fromkeys(["hidden_size", "n_embd", "word_embed_proj_dim"], 64),
-    **dict.fromkeys(["num_attention_heads", "n_head"], 4),
+    **dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers"], 6),
+    **dict.fromkeys(["hidden_size", "n_embd", "d_model", "word_embed_proj_dim"], 64),
+    **dict.fromkeys(["num_attention_heads", "n_head", "n_heads", "attention_heads"], 4),
     **dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "ffn_dim"], 8),
     **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 8),
     **dict.fromkeys(["moe_shared_expert_intermediate_size", "shared_intermediate_size"], 8),
@@ -31,6 +32,11 @@ SIZES = {
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
 } | {
     "head_dim": 24,
+    "kv_channels": 24,
+    "dff": 8,
+    "n_shared_experts": 1,
+    "linear_num_heads": 2,
+    "linear_head_dim": 6,
     "v_head_dim": 12,
     "rotary_dim": 8,
     "hidden_size_per_layer_input": 8,
@@ -50,7 +56,84 @@ MLA = {"num_key_value_heads": 4}
 SLIDING = {"use_sliding_window": True, "max_window_layers": 3}
 GEMMA_4 = {"global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 ALTERNATING = ["sliding_attention", "full_attention"] * 3
+
+
+def rope(*sections):
+    return {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": sections}
+    }
+
+
+CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 3}
+KIMI = {"full_attn_layers": [3, 6], "kda_layers": [1, 2, 4, 5], "num_heads": 2, "head_dim": 6}
 VARIANTS = {
+    "axk1": [MLA],
+    "axk2": [MLA],
+    "chameleon": [
+        {
+            "vocabulary_map": {"<image>": 1},
+            "vq_config": {"base_channels": 32, "channel_multiplier": [1]},
+        }
+    ],
+    "cosmos3_edge_text": [rope(4, 4, 4)],
+    "dbrx": [
+        {
+            "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},
+            "ffn_config": {"ffn_hidden_size": 8, "hidden_size": 64},
+        }
+    ],
+    "deepseek_ocr2_text": [{"mlp_layer_types": ["dense"] * 6}],
+    "dots1": [{"max_window_layers": 3}],
+    "ernie4_5_vl_moe_text": [{**rope(3, 3, 2), "moe_intermediate_size": [8, 8]}],
+    "gemma4_unified_text": [{**GEMMA_4, "layer_types": ALTERNATING, "num_kv_shared_layers": 2}],
+    "glm4v_text": [rope(2, 3, 3)],
+    "glm4v_moe_text": [rope(2, 1, 1)],
+    "glm_ocr_text": [rope(2, 3, 3)],
+    "gpt_neo": [{"num_heads": 4, "attention_types": [[["global", "local"], 3]]}],
+    "helium": [{"head_dim": 16}],
+    "hrm_text": [{"num_layers_per_stack": 1, "num_hidden_layers": 8}],
+    "hunyuan_vl_text": [rope(3, 3, 3, 3)],
+    "jamba": [{"attn_layer_period": 3, "attn_layer_offset": 1, "use_mamba_kernels": False}],
+    "jetmoe": [{"num_hidden_layers": 2}],
+    "kimi_linear": [{**MLA, "linear_attn_config": KIMI}],
+    "lfm2": [{"full_attn_idxs": [2, 4]}],
+    "lfm2_moe": [CONVOLUTIONS],
+    "llama4_text": [
+        {"no_rope_layers": []},
+        {"no_rope_layers": [1, 0, 1, 1, 0, 1]},
+        {"attention_chunk_size": None},
+    ],
+    "longcat_flash": [
+        {
+            **MLA,
+            "num_layers": 2,
+            "head_dim": 8,
+            "ffn_hidden_size": 8,
+            "expert_ffn_hidden_size": 8,
+            "moe_topk": 1,
+        }
+    ],
+    "mimo_v2_flash": [{}, {"hybrid_layer_pattern": [0, 1, 1, 1, 1, 0], "sliding_window_size": 6}],
+    "minicpm3": [MLA],
+    "mistral4": [MLA],
+    "paddleocr_vl_text": [rope(4, 4, 4)],
+    "phi4_multimodal": [
+        {
+            "vision_config": {"num_hidden_layers": 2, "hidden_size": 16},
+            "audio_config": {
+                "num_blocks": 1,
+                "hidden_size": 16,
+                "nemo_conv_channels": 16,
+                "ext_pw_out_channel": 16,
+                "depthwise_separable_out_channel": 16,
+            },
+        }
+    ],
+    "qwen2_vl_text": [rope(2, 3, 3) | SLIDING],
+    "qwen2_5_vl_text": [rope(2, 3, 3) | SLIDING],
+    "qwen2_5_omni_text": [rope(2, 3, 3) | SLIDING],
+    "sarvam_mla": [MLA],
+    "youtu": [MLA],
     "bamba": [{"attn_layer_indices": [1, 4]}],
     "deepseek_v2": [MLA],
     "deepseek_v3": [MLA],
@@ -75,7 +158,7 @@ VARIANTS = {
 }
 CASES = [
     pytest.param(name, keys, id=f"{name}-{number}")
-    for name in filter(None, IMPLIED)
+    for name in IN_TRANSFORMERS
     for number, keys in enumerate(VARIANTS.get(name, [{}]))
 ]
 LLAMA = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "dtype": "float16"}
@@ -87,6 +170,15 @@ def tiny(name, keys):
     fields = {field.name for field in dataclasses.fields(kind)}
     keys = {key: size for key, size in SIZES.items() if key in fields} | keys
     return {"model_type": name, **keys}, kind(**json.loads(json.dumps(keys)))
+
+
+def model_class(config):
+    """The auto classes leave out some models that are only ever a part of another."""
+    if type(config) in transformers.MODEL_MAPPING:
+        return transformers.MODEL_MAPPING[type(config)]
+    module = importlib.import_module(config.__module__.replace("configuration_", "modeling_"))
+    stem = type(config).__name__.removesuffix("TextConfig")
+    return getattr(module, f"{stem}ThinkerTextModel", None) or getattr(module, f"{stem}TextModel")
 
 
 def read(config):
@@ -121,10 +213,12 @@ def tensors_in(layer):
 def test_the_layout_is_that_of_the_models_own_cache(name, keys):
     _, config = tiny(name, keys)
     layout = read(config)
-    model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
+    model = model_class(config)._from_config(config, dtype=torch.bfloat16).eval()
+    makes_none = name == "granite4_vision_text"
+    given = {"past_key_values": transformers.DynamicCache(config=config)} if makes_none else {}
     with torch.no_grad():
-        output = model(torch.arange(TOKENS)[None], use_cache=True)
-    cache = output.cache_params if name == "mamba2" else output.past_key_values
+        output = model(input_ids=torch.arange(TOKENS)[None], use_cache=True, **given)
+    cache = output.get("cache_params") or output.past_key_values
     assert [tensors_in(layer) for layer in cache.layers] == [
         [
             (block_shape(plane, Rank(), TOKENS), getattr(torch, plane.dtype), plane._window)
@@ -141,7 +235,7 @@ def test_a_key_that_is_left_out_is_never_guessed(name, keys):
     given, config = tiny(name, keys)
     whole = json.loads(config.to_json_string()) | given
     older = {key: value for key, value in whole.items() if key != "layer_types"}
-    whole = older if read_or_none(older) else whole
+    whole = older if "layer_types" not in given and read_or_none(older) else whole
     assert read(whole) == read(config)
     for missing in sorted(whole.keys() - {"model_type"}):
         rest = json.dumps({key: value for key, value in whole.items() if key != missing})
@@ -203,7 +297,7 @@ def test_ranks_hold_whole_heads_of_a_state_which_is_not_quantised(name, conv, ss
 @pytest.mark.parametrize(
     "keys",
     [
-        {"model_type": "jamba"},
+        {"model_type": "rwkv"},
         {"model_type": ["llama"]},
         {"dtype": None},
         {"num_hidden_layers": 513},
@@ -222,6 +316,15 @@ def test_ranks_hold_whole_heads_of_a_state_which_is_not_quantised(name, conv, ss
         {"attention_chunk_size": 8},
         {"mamba_d_state": 16},
         {"multi_query_attention": True},
+        {"num_key_value_heads": 2, "model_type": "gpt2"},
+        {"head_dim": 24, "model_type": "internlm2"},
+        {"kv_lora_rank": 8, "qk_rope_head_dim": 8, "model_type": "llama"},
+        {"compress_ratios": [4, 128], "model_type": "deepseek_v4"},
+        {"sparse_config": {"kernel_size": 32}, "model_type": "minicpm"},
+        {"use_cla": True, "model_type": "hunyuan_v1_moe"},
+        {"attn_config": {"attn_type": "multiquery_attention"}, "model_type": "mpt"},
+        {"block_configs": [{"attention": {"window_length": 8}}] * 2, "model_type": "nemotron-nas"},
+        {"no_rope_layers": [1, 2], "model_type": "llama4_text"},
         {"attn_layer_indices": [2]},
         {"qk_rope_head_dim": None, "kv_lora_rank": 8},
         {"num_kv_shared_layers": 2},

@@ -6,7 +6,8 @@ from typing import Any
 
 from kvxferd._core import checks, limits
 from kvxferd._core.model_config import ModelConfig
-from kvxferd._core.model_types import ALL_SLIDING
+from kvxferd._core.model_families import in_usual_keys
+from kvxferd._core.model_types import ALL_SLIDING, LATE_SLIDING
 
 
 class Kind(enum.Flag):
@@ -16,6 +17,7 @@ class Kind(enum.Flag):
     CHUNKED = enum.auto()
     INDEXER = enum.auto()
     STATE = enum.auto()
+    CONVOLUTION = enum.auto()
 
 
 _NAMES = {
@@ -27,6 +29,7 @@ _NAMES = {
     "deepseek_sparse_attention": Kind.FULL | Kind.INDEXER,
     "linear_attention": Kind.STATE,
     "mamba": Kind.STATE,
+    "conv": Kind.CONVOLUTION,
     "hybrid": Kind.FULL | Kind.STATE,
     "moe": Kind.NOTHING,
     "mlp": Kind.NOTHING,
@@ -38,8 +41,9 @@ _OWN_INDEXER = {"full": True, "F": True, "shared": False, "S": False}
 
 def layers_of(config: ModelConfig) -> list[tuple[Kind, ModelConfig]]:
     """Each layer's kind, and the config as that layer sees it."""
+    config = in_usual_keys(config)
     kinds = _kinds(config)
-    if config.type == "gemma4_text":
+    if config.type in ("gemma4_text", "gemma4_unified_text"):
         kinds[-1] = Kind.FULL
     if config.get("index_head_dim") is not None:
         owns = _own_indexers(config, len(kinds))
@@ -65,8 +69,10 @@ def _kinds(config: ModelConfig) -> list[Kind]:
         return config.per_layer("layer_types", count, _NAMES)
     if config.type == "nemotron_h" or config.get("hybrid_override_pattern") is not None:
         return config.per_layer("hybrid_override_pattern", count, _HYBRID_LETTERS)
-    if config.type in ("mamba2", "falcon_h1"):
-        return [Kind.STATE if config.type == "mamba2" else Kind.FULL | Kind.STATE] * count
+    if config.type in ("mamba", "falcon_mamba", "mamba2"):
+        return [Kind.STATE] * count
+    if config.type == "falcon_h1":
+        return [Kind.FULL | Kind.STATE] * count
     if config.type == "bamba" or config.get("attn_layer_indices") is not None:
         full = config.get("attn_layer_indices") or []
         if not isinstance(full, list | tuple) or any(layer not in range(count) for layer in full):
@@ -89,7 +95,7 @@ def _windows(config: ModelConfig, count: int) -> list[Kind]:
     if pattern is not None:
         return _every(config.size("sliding_window_pattern"), count, Kind.SLIDING)
     first = config.get("max_window_layers")
-    if config.type in ("qwen2", "qwen3") or (config.type is None and first is not None):
+    if config.type in LATE_SLIDING or (config.type is None and first is not None):
         first = checks.integer("max_window_layers", first, 0, limits.INT32_MAX)
         return [Kind.FULL if layer < first else Kind.SLIDING for layer in range(count)]
     if config.type not in ALL_SLIDING:

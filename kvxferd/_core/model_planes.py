@@ -5,7 +5,7 @@ from typing import Any
 
 from kvxferd._core.model_config import ModelConfig
 from kvxferd._core.model_layers import Kind, layers_of
-from kvxferd._core.model_types import MAMBA_KEYS
+from kvxferd._core.model_types import MAMBA_KEYS, ONLY_EVEN, ONLY_MHA
 from kvxferd._core.planes import DTYPE_BYTES, Plane
 
 _ATTENTION = Kind.FULL | Kind.SLIDING | Kind.CHUNKED
@@ -23,7 +23,7 @@ def planes_from(source: Any, dtype: Any, order: str) -> list[list[Plane]]:
         group = f"window {window}" if window and several else None
         paged = partial(Plane.per_token, dtype=dtype, order=order, window=window, group=group)
         planes = [paged(name, kv_heads=n, head_dim=size) for name, n, size in _paged(kind, layer)]
-        found.append(planes + _states(layer, dtype) if Kind.STATE in kind else planes)
+        found.append(planes + _states(kind, layer, dtype))
     return found
 
 
@@ -47,8 +47,16 @@ def _paged(kind: Kind, config: ModelConfig) -> list[tuple[str, int, int]]:
         return [("latent", 1, latent), ("rope", 1, rope), *indexer]
     heads = _kv_heads(config)
     if config.type == "mimo_v2_flash" and Kind.SLIDING in kind:
-        heads *= 2
+        own = {key: config.get(f"swa_{key}") for key in ("head_dim", "v_head_dim")}
+        config = config.with_keys({key: size for key, size in own.items() if size is not None})
+        doubled = config.get("swa_num_key_value_heads") is None
+        heads = 2 * heads if doubled else config.size("swa_num_key_value_heads")
     k_dim = config.size_or_none("head_dim") or _share(config.size("hidden_size"), config)
+    # A key that the model's usual code does not read may be left over, or be for other code.
+    if config.type in ONLY_MHA and heads != config.size("num_attention_heads"):
+        config.refuse("num_key_value_heads", f"which a {config.type} model does not read")
+    if config.type in ONLY_EVEN and k_dim != _share(config.size("hidden_size"), config):
+        config.refuse("head_dim", f"which a {config.type} model does not read")
     v_dim = k_dim if config.get("v_head_dim") is None else config.size("v_head_dim")
     return [("k", heads, k_dim), ("v", heads, v_dim), *indexer]
 
@@ -68,8 +76,22 @@ def _kv_heads(config: ModelConfig) -> int:
     return config.size_or_none("num_key_value_heads") or config.size("num_attention_heads")
 
 
-def _states(config: ModelConfig, dtype: Any) -> list[Plane]:
+def _states(kind: Kind, config: ModelConfig, dtype: Any) -> list[Plane]:
     """The convolution's last inputs, whose parts are split as heads are, and the recurrence."""
+    if not kind & (Kind.STATE | Kind.CONVOLUTION):
+        return []
+    if DTYPE_BYTES.get(str(dtype).removeprefix("torch.")) == 1:  # only KV is quantised
+        dtype = config.get("dtype") or config.refuse("dtype", "so that of the state is not known")
+    if Kind.CONVOLUTION in kind:
+        inputs = config.size("hidden_size"), config.size("conv_L_cache")
+        return [Plane.state("conv", shape=inputs, dtype=dtype)]
+    ssm_dtype = config.get("mamba_ssm_cache_dtype") or "float32"
+    if config.type in ("mamba", "falcon_mamba", "jamba"):
+        channels, state, kernel = _first_mamba_sizes(config)
+        return [
+            Plane.state("conv", shape=(channels, kernel), dtype=dtype),
+            Plane.state("ssm", shape=(channels, state), dtype=ssm_dtype),
+        ]
     if config.get("linear_num_value_heads") is not None:
         key = config.size("linear_num_key_heads"), config.size("linear_key_head_dim")
         value = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")
@@ -79,14 +101,19 @@ def _states(config: ModelConfig, dtype: Any) -> list[Plane]:
         heads, head_dim, groups, state, kernel = _mamba_sizes(config)
         parts = [(heads, head_dim), (groups, state), (groups, state)]
         shape = heads, head_dim, state
-    if DTYPE_BYTES.get(str(dtype).removeprefix("torch.")) == 1:  # only KV is quantised
-        dtype = config.get("dtype") or config.refuse("dtype", "so that of the state is not known")
-    ssm_dtype = config.get("mamba_ssm_cache_dtype") or "float32"
     channels = sum(heads * width for heads, width in parts)
     return [
         Plane.state("conv", shape=(channels, kernel), dtype=dtype, parts=parts),
         Plane.state("ssm", shape=shape, dtype=ssm_dtype),
     ]
+
+
+def _first_mamba_sizes(config: ModelConfig) -> tuple[int, int, int]:
+    """Channels, the state's size and the convolution's."""
+    if config.type == "jamba":
+        channels = config.size("mamba_expand") * config.size("hidden_size")
+        return channels, config.size("mamba_d_state"), config.size("mamba_d_conv")
+    return config.size("intermediate_size"), config.size("state_size"), config.size("conv_kernel")
 
 
 def _mamba_sizes(config: ModelConfig) -> list[int]:
