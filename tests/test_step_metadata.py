@@ -15,7 +15,7 @@ from support.kv import SOURCE, TARGET, TOKENS, keys
 from support.shapes import Shape, kv, recurrent
 from support.waiting import PATIENCE, SETTLE, fail, succeed
 
-from kvxferd import AttentionMetadataView, ExpandedDecodeMetadataView, Rank
+from kvxferd import AttentionMetadataView, ExpandedDecodeMetadataView, Rank, TransferError
 from kvxferd._client.metadata.batch import checked_batch
 from kvxferd._client.metadata.tables import Reading
 from kvxferd._core import limits
@@ -455,3 +455,20 @@ def test_without_a_table_in_the_metadata_the_send_needs_its_own(prefill, decode)
     compute(prefill, metadata, [5], ("r", SOURCE, 0, TOKENS))
     succeed(out, into)
     decode.assert_holds(WHOLE)
+
+
+def test_a_late_table_that_raises_fails_only_its_own_step(late_device, staged, decode, monkeypatch):
+    def broken(*_):
+        raise KeyError("unforeseen")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("kvxferd._client.metadata.handover._give_late", broken)
+        lost = staged.send("lost", blocks=[], tokens=TOKENS, slot=5)
+        compute(staged, view("paged", (OTHER, 0, TOKENS), put=Inputs(late_device)), [5])
+        with pytest.raises(TransferError, match="unforeseen") as caught:
+            lost.result(PATIENCE)
+    assert caught.value.reason == "step_failed"
+    out, into = open_both(staged, decode)
+    metadata = view("paged", (SOURCE, 0, TOKENS), put=Inputs(late_device))
+    compute(staged, metadata, [5], ("r", SOURCE, 0, TOKENS))
+    succeed(out, into)

@@ -4,8 +4,10 @@ import atexit
 import contextlib
 import ctypes
 import itertools
+import logging
 import math
 import mmap
+import os
 import queue
 import threading
 import time
@@ -17,6 +19,8 @@ from kvxferd._client.metadata.fields import Excerpt
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._devices import Device, open_device
+
+log = logging.getLogger("kvxferd")
 
 _BUFFER_BYTES_MIN = 64 << 10
 _SLICE_SECONDS = 0.05
@@ -57,12 +61,13 @@ class Readback:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._give_up_at = math.inf
+        self._pid = os.getpid()
 
     def copy(self, excerpts: list[Excerpt], callback: Callback) -> None:
         """Queues the copies on the current stream, ahead of whatever overwrites the tensors.
 
-        `callback` runs once, when each excerpt has its data or with the reason why it never will.
-        Both it and this method run under the lock.
+        `callback` runs when each excerpt has its data, or with the reason why it never will. If it
+        raises, it runs again with that as the reason. Both it and this method run under the lock.
         """
         try:
             failure = self._queue(excerpts, callback)
@@ -73,7 +78,7 @@ class Readback:
 
     def close(self) -> None:
         """Without the lock."""
-        if self._thread is not None:
+        if self._thread is not None and self._pid == os.getpid():  # a forked child has no thread
             atexit.unregister(self.close)
             self._give_up_at = time.monotonic() + _CLOSE_SECONDS
             self._jobs.put(None)
@@ -130,6 +135,16 @@ class Readback:
     def _finish(self, job: _Job | None) -> bool:
         if job is None:
             return False
+        try:
+            self._deliver(job)
+        except Exception as error:
+            log.exception("reading block tables from a device failed")
+            why = f"the sender could not read its block tables: {error!r}"
+            with self._lock:
+                job.callback(Failure(Reason.STEP_FAILED, why))
+        return True
+
+    def _deliver(self, job: _Job) -> None:
         failure = self._await(job.event)
         if failure is None:
             for excerpt, offset in zip(job.excerpts, _offsets(job.excerpts), strict=False):
@@ -140,14 +155,13 @@ class Readback:
             if failure is None:
                 self._spare.append(job.buffer)
             job.callback(failure)
-        return True
 
     def _await(self, event: _native.DeviceEvent) -> Failure | None:
         try:
             while not event.wait(min(self._give_up_at - time.monotonic(), _SLICE_SECONDS)):
                 if time.monotonic() >= self._give_up_at:
                     return Failure(Reason.CANCELLED, "an engine closed its connection")
-        except RuntimeError as error:
+        except Exception as error:  # noqa: BLE001 - whatever it is, the copy may still run
             return _device_failure(error)
         return None
 
