@@ -1,4 +1,5 @@
 import argparse
+import os
 import sys
 
 from simulator import build
@@ -12,13 +13,16 @@ def main():
     parser.add_argument("--seeds", type=int, default=1000)
     parser.add_argument("--mutation", choices=build.MUTATIONS, help="break the product this way")
     parser.add_argument("--digests", action="store_true", help="print a hash of each seed's events")
-    parser.add_argument("--failures", type=int, default=1, help="stop after so many")
+    parser.add_argument("--failures", type=int, default=0, help="stop after so many; 0 goes on")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes")
+    parser.add_argument("--hang-seconds", type=float, default=60, help="the most that a seed takes")
     options = parser.parse_args()
-    build.load(build.library(options.mutation))
+    if min(options.seeds, options.jobs, options.hang_seconds) <= 0:
+        parser.error("--seeds, --jobs and --hang-seconds must be above 0")
+    build.load(options.mutation)
     from simulator import runner  # only now may kvxferd be imported
 
-    seeds = range(options.first, options.first + options.seeds)
-    return 0 if runner.run(seeds, len(seeds) == 1, options.digests, options.failures) else 1
+    return 0 if runner.run(options) else 1
 
 
 sys.exit(main())

@@ -1,6 +1,7 @@
-"""Links the production objects with system_calls.cpp, and loads that as kvxferd._native."""
+"""Links the production objects with the C++ here, and loads that as kvxferd._native."""
 
 import hashlib
+import importlib.abc
 import importlib.util
 import os
 import re
@@ -14,9 +15,9 @@ import pybind11
 
 ROOT = Path(__file__).parents[2]
 _WHEEL, _OUT = ROOT / "build/wheel", ROOT / "build/simulator"
-_SYSTEM_CALLS = Path(__file__).with_name("system_calls.cpp")
 _COMPILER = os.environ.get("CXX", "c++")
 _FLAGS = ["-std=gnu++20", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-access-control"]
+_FLAGS.append("-Wno-subobject-linkage")  # of the source files that engine_threads.cpp includes
 
 
 class Mutation(NamedTuple):
@@ -36,12 +37,56 @@ MUTATIONS = {
         "missing_bytes_[piece.layer] -= piece.bytes;",
         "if (std::exchange(missing_bytes_[piece.layer], 0) == 0) continue;",
     ),
+    "mover-wait": Mutation(
+        "native/staging/slots.cpp",
+        "if (posted_ - queue_.done.load() >= pending_.size()) return",
+        "if (pending_.empty()) return",
+    ),
+    "mover-fence": Mutation(
+        "kvxferd/_client/ledger.py", "self.mover.writes(transfer._cell)", "False"
+    ),
+    "whole-entry": Mutation(
+        "kvxferd/_core/prefix_index.py", "entry is None or not entry.whole:", "entry is None:"
+    ),
+    "load-order": Mutation("kvxferd/_daemon/calls.py", "for load in loads:", "for load in ():"),
+    "short-patience": Mutation("kvxferd/_core/liveness.py", "0.025, 0.94", "0.025, 0.75"),
+    "endless-loop": Mutation(
+        "kvxferd/_daemon/calls.py",
+        "        match message:",
+        "        while True:\n            pass\n        match message:",
+    ),
 }
 
 
-def library(mutation: str | None = None) -> Path:
+def load(mutation: str | None = None) -> None:
+    """Call before anything imports kvxferd."""
+    assert "kvxferd" not in sys.modules
+    in_python = mutation is not None and MUTATIONS[mutation].path.endswith(".py")
+    path = _library(None if in_python else mutation)
+    for name in ("kvxferd._native", "simulator._threads"):
+        spec = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    if in_python:
+        sys.meta_path.insert(0, _MutatedModule(MUTATIONS[mutation]))
+
+
+class _MutatedModule(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, mutation: Mutation) -> None:
+        self._name = mutation.path.removesuffix(".py").replace("/", ".")
+        self._code = compile(_mutated(mutation), ROOT / mutation.path, "exec")
+
+    def find_spec(self, name, path, target=None):
+        return importlib.util.spec_from_loader(name, self) if name == self._name else None
+
+    def exec_module(self, module):
+        exec(self._code, vars(module))
+
+
+def _library(mutation: str | None) -> Path:
     """Needs the objects that `make setup` leaves. It builds only what has changed."""
-    source = _SYSTEM_CALLS.read_text()
+    # As one unit, since most of each file's time goes to pybind11's own templates.
+    source = "".join(path.read_text() for path in sorted(Path(__file__).parent.glob("*.cpp")))
     production = [
         *sorted(_WHEEL.glob("CMakeFiles/_native.dir/**/*.o")),
         _WHEEL / "libkvxferd_core.a",
@@ -49,21 +94,12 @@ def library(mutation: str | None = None) -> Path:
     version = str(max(path.stat().st_mtime_ns for path in production))
     includes = [ROOT / "native", pybind11.get_include(), sysconfig.get_path("include")]
     compiling = [*_FLAGS, *(f"-I{path}" for path in includes), "-c", "-xc++", "-"]
-    objects = [_make("system_calls.o", compiling, version, source)]
+    objects = [_make("simulator.o", compiling, version, source)]
     if mutation is not None:  # the linker then has no use for the archive's own copy
         objects.append(_make(f"{mutation}.o", compiling, version, _mutated(MUTATIONS[mutation])))
     wraps = [f"-Wl,--wrap={name}" for name in re.findall(r"__wrap_(\w+)", source)]
     linking = ["-shared", "-pthread", *wraps, *objects, *production]
     return _make(f"{mutation or 'production'}.so", linking, version)
-
-
-def load(path: Path) -> None:
-    """Call before anything imports kvxferd."""
-    assert "kvxferd" not in sys.modules
-    for name in ("kvxferd._native", "simulator._threads"):
-        spec = importlib.util.spec_from_file_location(name, path)
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
 
 
 def _mutated(mutation: Mutation) -> str:

@@ -10,6 +10,7 @@ class Clock:
     def __init__(self):
         self.now = 1000.0
         self.events_run = 0
+        self.pending = 0  # calls and transfers that the seed has to wait for
         self._events = []
         self._order = itertools.count()
         _threads.set_clock(self.now)
@@ -20,9 +21,9 @@ class Clock:
     def after(self, seconds, action, *arguments):
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
 
-    def run(self, seconds, until=lambda: False):
+    def run(self, seconds, until_idle=False):
         events, end = self._events, self.now + seconds
-        while events and events[0][0] <= end and not until():
+        while events and events[0][0] <= end and (self.pending or not until_idle):
             when, _, action, arguments = heapq.heappop(events)
             if when > self.now:
                 self.now = when
@@ -46,5 +47,6 @@ class Pipe:
         self._last = 0.0
 
     def put(self, action, *arguments, not_before=0.0):
-        self._last = max(self._last, not_before, self._clock.now + self._delay())
-        self._clock.at(self._last, action, *arguments)
+        clock = self._clock
+        self._last = when = max(self._last, not_before, clock.now + self._delay())
+        heapq.heappush(clock._events, (when, next(clock._order), action, arguments))

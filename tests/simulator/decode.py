@@ -1,36 +1,41 @@
 """A rank that receives, and checks every byte that it is told has come."""
 
-from kvxferd._core import messages
-from simulator.rank import Rank
+from simulator.rank import Rank, Transfer
+
+
+class Receive(Transfer):
+    @property
+    def target(self):
+        return self.blocks.where[self.request.have :]
+
+    def check(self, layers):
+        request, memory = self.request, self.rank.memory
+        computed = max(request.have, min(request.loaded, request.wanted))
+        problem = memory.problem(self.blocks, computed, request.wanted, layers, request.prompt)
+        if problem is None and request.have < computed:
+            prompts = memory.prompts_in(self.blocks, request.have, computed, layers)
+            problem = None if prompts <= request.family.prompts else "wrong bytes"
+        assert problem is None, f"{self.rank.name} was given {problem} for {request}"
+
+    def witness(self, daemon):
+        self.request.asked_at = min(self.request.asked_at, daemon.process.time())
+
+    def on_end(self):
+        self.rank.free_id(self.request.id)
 
 
 class DecodeRank(Rank):
-    def _tokens(self, transfer):
-        return transfer.request.wanted
-
-    def _begin(self, transfer):
-        request = transfer.request
-        call = (request.id, request.sources, transfer.table, request.wanted, request.have)
-        timeout = request.timeouts.get("receive")
-        self.post(messages.Receive(transfer.handle, transfer.cell, *call, request.tag, timeout))
-
-    def _allow_writes(self):
-        for transfer in self.open.values():
-            self.memory.allow(transfer.where[transfer.request.have :])
-            if self.memory.board.complete(transfer.cell):  # as a waiter is woken by the board
-                self._world.clock.after(self._world.lag(), self._poll, transfer)
-
-    def _finish(self, transfer):
-        layers = range(self.memory.party.layer_count)
-        if transfer.failure is None:
-            self._check(transfer, slice(None))
-            return
-        for layer in layers:
-            if self.memory.board.has_layer(transfer.cell, layer):
-                self._check(transfer, layer)
-
-    def _check(self, transfer, layers):
-        request = transfer.request
-        where = transfer.where[request.have :]
-        problem = self.memory.problem(where, request.have, layers, request.prompt)
-        assert problem is None, f"{self.name} was given {problem} for {request}"
+    def _begin(self, receive):
+        request = receive.request
+        receive.blocks = self.memory.take(request.wanted, self._world.rng)
+        handle = self.engine.receive(
+            request.id,
+            source=request.sources,
+            blocks=receive.blocks.table,
+            tokens=request.wanted,
+            have=request.have,
+            tag=request.tag,
+            timeout=request.timeouts.get("receive"),
+            sender_timeout=request.sender_timeout,
+        )
+        self.opened(receive, handle)

@@ -3,18 +3,24 @@
 Each seed has only some kinds. With all of them at once, hardly a request would get far.
 """
 
+import math
 import socket
 
 from kvxferd._core.errors import Reason
+from simulator.prefill import Send
 
 _LOST = {Reason.PEER_LOST, Reason.UNREACHABLE}
 _SILENT = {Reason.STALLED, Reason.TIMEOUT, *_LOST}
+_SHARE_OF_A_TIMEOUT = 0.9  # a silence of up to this much must cost nothing
 
 
 class Faults:
     def __init__(self, world, seconds):
         self.excused = set()
+        self.excused_on_a_node = set()  # for saves and loads, which cross no network
         self.struck = False
+        self._silences = []  # the seconds of each
+        self._timeout = math.inf  # the shortest that applies to any of them
         self._stopping = self._flipped = False
         self._over_at = world.clock.now + seconds
         self._world = world
@@ -26,7 +32,7 @@ class Faults:
         self._odds = rng.choice((0.02, 0.05, 0.15))
         world.network.meddle = self._meddle
         ending = rng.choice((self._kill, self._shut_down))
-        for fault in (ending, self._freeze, self._part, self._replace_rank):
+        for fault in (ending, self._pause_daemon, self._pause_engine, self._part, self._drop_rank):
             if rng.random() < 0.08:
                 self.struck = True
                 world.clock.after(rng.random() * seconds, fault)
@@ -37,6 +43,9 @@ class Faults:
         clock = self._world.clock
         while self._stopping or clock.now < self._over_at:
             clock.pass_time(max(self._over_at - clock.now, 0.01))
+        if sum(self._silences) > _SHARE_OF_A_TIMEOUT * self._timeout:
+            self.excused |= _SILENT
+        self.excused |= self.excused_on_a_node
         # A death or a long silence may keep the link from resuming.
         if self._flipped and self.excused & {Reason.DAEMON_LOST, Reason.STALLED}:
             self.excused.add(Reason.CHECKSUM)
@@ -58,8 +67,9 @@ class Faults:
     def _preempt(self):
         """While a frame is on its way, which a time drawn beforehand seldom hits."""
         for rank in self._world.prefill:
-            for send in list(rank.open.values()):
-                rank.restart(send)
+            for transfer in list(rank.open.values()):
+                if isinstance(transfer, Send):
+                    rank.process.run(rank.restart, transfer)
 
     def _is_greeting(self):
         """At any other time, a TCP link must outlive a reset or a flipped bit."""
@@ -78,8 +88,7 @@ class Faults:
         return data
 
     def _close(self, end, data):
-        """As a proxy does. The source cannot tell that from its peer's death, and waits little."""
-        self.excused |= _LOST
+        """As a proxy does. One such close does not pass for the peer's death."""
         self._sever(end, "hang_up", 0)
         return data
 
@@ -102,11 +111,13 @@ class Faults:
         return bytes(damaged)
 
     def _kill(self):
-        self.excused |= {Reason.DAEMON_LOST, *_LOST}
+        self.excused |= _LOST
+        self.excused_on_a_node.add(Reason.DAEMON_LOST)
         self._exit(self._rng.choice(self._world.hosts))
 
     def _shut_down(self):
-        self.excused |= {Reason.SHUTDOWN, Reason.DAEMON_LOST, *_LOST}
+        self.excused |= _LOST
+        self.excused_on_a_node |= {Reason.SHUTDOWN, Reason.DAEMON_LOST}
         daemon = self._world.daemons[self._rng.choice(self._world.hosts)]
         self._world.note("stop", host=daemon.host)
         self._stopping = True
@@ -120,29 +131,47 @@ class Faults:
         self._stopping = False
         self._world.kill(host, self._lasts(self._rng.random() * 0.1))
 
-    def _replace_rank(self):
-        self.excused |= {Reason.DAEMON_LOST, Reason.ENGINE_LOST}
+    def _drop_rank(self):
+        self.excused_on_a_node |= {Reason.DAEMON_LOST, Reason.ENGINE_LOST}
         rank = self._rng.choice(self._world.ranks)
-        self._world.note("replace", rank=rank.name)
-        rank.reconnect()
+        self._world.note("drop", rank=rank.name)
+        if attachment := rank.attachment:
+            attachment.daemon.process.run(attachment.drop)
 
-    def _freeze(self):
-        daemon = self._world.daemons[self._rng.choice(self._world.hosts)]
-        daemon.process.frozen_until = self._silence(f"freeze {daemon.host}")
+    def _pause_daemon(self):
+        config, daemon = (
+            self._world.config,
+            self._world.daemons[self._rng.choice(self._world.hosts)],
+        )
+        seconds = self._pause(daemon.process, daemon.host, config.heartbeat_timeout_seconds)
+        if seconds > _SHARE_OF_A_TIMEOUT * config.stall_timeout_seconds:
+            self.excused_on_a_node |= {Reason.DAEMON_LOST, Reason.STALLED, Reason.TIMEOUT}
+
+    def _pause_engine(self):
+        config, rank = self._world.config, self._rng.choice(self._world.ranks)
+        staged = rank.memory.ring is not None
+        timeout = config.stall_timeout_seconds if staged else config.wait_timeout_seconds
+        if self._pause(rank.process, rank.name, timeout) > _SHARE_OF_A_TIMEOUT * timeout:
+            self.excused_on_a_node |= {Reason.TIMEOUT, *[Reason.DEVICE] * staged}
+
+    def _pause(self, process, name, timeout):
+        seconds, now = self._silence(f"pause {name}", timeout), self._world.clock.now
+        process.paused_at, process.paused_until = now, now + seconds
+        return seconds
 
     def _part(self):
-        self._world.network.parted_until = self._silence("partition")
+        seconds = self._silence("partition", self._world.config.heartbeat_timeout_seconds)
+        self._world.network.parted_until = self._world.clock.now + seconds
 
-    def _silence(self, what):
-        """Returns its end. One that is well within the heartbeat must cost nothing."""
-        heartbeat = self._world.config.heartbeat_timeout_seconds
-        seconds = self._lasts(
-            self._rng.choice((0.02, 0.1, 0.2, 1, 2)) * self._rng.random() * heartbeat
-        )
-        if seconds > 0.2 * heartbeat:
-            self.excused |= _SILENT
+    def _silence(self, what, timeout):
+        """Returns its seconds. Several count as one long silence."""
+        draw = self._rng.random
+        share = self._rng.choice((0.02 * draw(), 0.2 * draw(), draw(), 1, 1 + 1.3 * draw()))
+        seconds = self._lasts(share * _SHARE_OF_A_TIMEOUT * timeout)
+        self._silences.append(seconds)
+        self._timeout = min(self._timeout, timeout)
         self._world.note(what, seconds=seconds)
-        return self._world.clock.now + seconds
+        return seconds
 
     def _lasts(self, seconds):
         self._over_at = max(self._over_at, self._world.clock.now + seconds)

@@ -40,6 +40,7 @@ class Kernel:
         self.current = None  # the process that is running
         self.files = {}
         self.sleepers = {}  # what to call, by the address of a futex
+        self.queues = {}  # what takes a message, by the id of a SysV queue
         self._owners = {}
 
     def open(self, file, owner=None):
@@ -88,6 +89,9 @@ class Kernel:
         if wake := self.sleepers.get(address):
             wake()
         return 0
+
+    def msgsnd(self, queue, message):
+        return self.queues[queue](message)
 
     def epoll_create(self):
         fd = self.open(None)
@@ -141,8 +145,9 @@ class Socket:
     def setblocking(self, blocking):
         pass
 
-    def setsockopt(self, *option):
-        pass
+    def setsockopt(self, level, option, value):
+        if (level, option) == (socket.SOL_SOCKET, socket.SO_LINGER):
+            self._end.resets_on_close = any(value)
 
     def getsockopt(self, level, option, size):
         assert option == socket.SO_PEERCRED

@@ -5,15 +5,18 @@ Each 32-bit item of KV says where it belongs and who wrote it. Nothing here uses
 
 import functools
 import os
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kvxferd import _native
 from kvxferd._core.pool_map import arrange, strand_sites
 from kvxferd._memory import sealed_memfd
+from simulator import _threads
 
-BLOCKS, TOKENS_MAX, CELLS = 12, 12, 16  # blocks for two open requests
-_POOL_BYTES = 1 << 18
+TOKENS_MAX, PROMPTS, CELLS = 12, 16, 64
+_TABLE_MAX, _SPARE_TABLES = 6, 3  # two requests have a table each; the spare ones are for the pool
+_POOL_BYTES, _RING_BYTES = 1 << 18, 16 << 20
 _JUNK = 0xFFFFFFFF
 # An item's bits, from the lowest: its place in the prompt's KV, the prompt, the rank, the attempt.
 _PROMPT, _WRITER, _ATTEMPT = 16, 20, 24
@@ -30,29 +33,43 @@ class _Seat:
         self.items = np.frombuffer(_native.Mapping(self.pool_fd), np.uint32)
         self.pulse_bytes = np.frombuffer(_native.Mapping(pulse_fd), np.uint8)
 
+    @functools.cached_property
+    def ring(self):
+        return new_ring(_native.RingUse.OWN)
+
+
+def new_ring(use):
+    """Large enough for any shape that `renew_ring` is asked for."""
+    fd = sealed_memfd("simulated", _native.ring_file_bytes(_RING_BYTES, use))
+    return _native.Ring(fd, _RING_BYTES, use)
+
 
 _seat = functools.cache(lambda number: _Seat())
 
 
 @functools.cache
-def _pool(seat, party):
-    return _native.Pool(
-        seat.pool_fd, seat.board, [BLOCKS], strand_sites(party, arrange(party, [BLOCKS]))
-    )
+def _pool(seat, party, blocks, staged):
+    """The daemon's view of it, and the tensors as the mover takes them."""
+    pool_map = arrange(party, [blocks])
+    sites = [site for layer in pool_map.sites.values() for site in layer.values()]
+    base = seat.items.ctypes.data
+    tensors = [(at, base + at, 4, [(blocks * size // 4, 4)]) for at, size, _ in sites]
+    fd = None if staged else seat.pool_fd
+    return _native.Pool(fd, seat.board, [blocks], strand_sites(party, pool_map)), tensors
 
 
 @functools.cache
-def _geometry(party, shape):
+def _geometry(party, shape, blocks):
     """The pool's size in items; where each token slot's items lie; and what each token's are."""
     shape = dict(shape)
     rank, size, heads, dim = party.rank, shape["block_size"], shape["kv_heads"], shape["head_dim"]
     held, first = max(heads // rank.tp_size, 1), rank.tp * heads // rank.tp_size
-    plane = np.arange(BLOCKS * size * held * dim)
+    plane = np.arange(blocks * size * held * dim)
     if shape["order"] == "HND":
-        plane = plane.reshape(BLOCKS, held, size, dim).swapaxes(1, 2)
-    pool = arrange(party, [BLOCKS])
+        plane = plane.reshape(blocks, held, size, dim).swapaxes(1, 2)
+    pool = arrange(party, [blocks])
     starts = [[pool.sites[layer][name].offset // 4 for name in "kv"] for layer in party.layers]
-    where = np.array(starts)[None, :, :, None] + plane.reshape(BLOCKS * size, 1, 1, held * dim)
+    where = np.array(starts)[None, :, :, None] + plane.reshape(blocks * size, 1, 1, held * dim)
     whole = (TOKENS_MAX, shape["layers"], 2, heads, dim)
     places = np.arange(np.prod(whole), dtype=np.uint32).reshape(whole)
     places = places[:, party.layers, :, first : first + held]
@@ -64,36 +81,58 @@ def _geometry(party, shape):
     )
 
 
+@dataclass(eq=False)
+class Blocks:
+    table: list[int]
+    where: np.ndarray  # each token's items
+    spare: bool
+    holders: set = field(default_factory=set)
+
+
 class Memory:
-    def __init__(self, number, party, shape):
-        seat = _seat(number)
-        self.party, self.pool = party, _pool(seat, party)
-        self.board, self.pulse, self.fds = seat.board, seat.pulse, seat.fds
-        self.block_size = shape["block_size"]
-        size, self._where, self._places = _geometry(party, tuple(shape.items()))
+    def __init__(self, number, party, shape, pooled, ring_shape):
+        """With a ring's slots and their size, the daemon does not map it."""
+        self.seat = seat = _seat(number)
+        self.party, self.block_size = party, shape["block_size"]
+        self.board, self.pulse = seat.board, seat.pulse
+        self._spare_tables = _SPARE_TABLES if pooled else 0
+        self.blocks = blocks = (2 + self._spare_tables) * _TABLE_MAX
+        self.pool, self.tensors = _pool(seat, party, blocks, ring_shape is not None)
+        self.ring, self.fds = (seat.ring, []) if ring_shape else (None, seat.fds)
+        if ring_shape:
+            _threads.renew_ring(seat.ring, *ring_shape)
+        size, self._where, self._places = _geometry(party, tuple(shape.items()), blocks)
         self._items = seat.items[:size]
         self._items.fill(_JUNK)
         seat.pulse_bytes.fill(0)
         # The pool as the engine last saw it. Two buffers compare much faster than two arrays.
         self._seen_bytes, self._bytes = bytearray(self._items), memoryview(self._items)
         self._seen = np.frombuffer(self._seen_bytes, np.uint32)
-        self._free = list(range(BLOCKS))
+        self._free = list(range(blocks))
 
-    def take(self, tokens, rng):
-        """A table of the blocks that were freed last, and where each token's items lie."""
+    def has_spare_blocks(self):
+        return self._spare_tables > 0
+
+    def take(self, tokens, rng, spare=False):
+        """The blocks that were freed last."""
         size = self.block_size
+        self._spare_tables -= spare
         table = [self._free.pop() for _ in range(0, tokens, size)]
         rng.shuffle(table)
-        return table, self._where[[table[at // size] * size + at % size for at in range(tokens)]]
+        where = self._where[[table[at // size] * size + at % size for at in range(tokens)]]
+        return Blocks(table, where, spare)
 
-    def give_back(self, table, where):
+    def give_back(self, blocks):
+        self._free += blocks.table
+        self._spare_tables += blocks.spare
+
+    def spoil(self, where):
         self._items[where] = self._seen[where] = _JUNK
-        self._free += table
 
-    def write(self, where, tokens, layers, prompt, attempt):
+    def write(self, blocks, tokens, layers, prompt, attempt):
         writer = self.party.rank.pp * self.party.rank.tp_size + self.party.rank.tp
         stamp = prompt << _PROMPT | writer << _WRITER | attempt << _ATTEMPT
-        where = where[tokens, layers]
+        where = blocks.where[tokens, layers]
         self._items[where] = self._seen[where] = self._places[tokens, layers] | stamp
 
     def has_changed(self):
@@ -103,10 +142,16 @@ class Memory:
         """Takes note of what a daemon may have written."""
         self._seen[where] = self._items[where]
 
-    def problem(self, where, have, layers, prompt):
-        """`where` starts at token `have`."""
-        found = self._items[where[:, layers]]
-        expected = self._places[have : have + len(where), layers] | prompt << _PROMPT
+    def prompts_in(self, blocks, start, stop, layers):
+        """Whose KV those tokens hold. An item that is out of place counts as no prompt's."""
+        found = self._items[blocks.where[start:stop, layers]]
+        if (found & (1 << _PROMPT) - 1 != self._places[start:stop, layers]).any():
+            return {None}
+        return set((found >> _PROMPT & PROMPTS - 1).ravel().tolist())
+
+    def problem(self, blocks, start, stop, layers, prompt):
+        found = self._items[blocks.where[start:stop, layers]]
+        expected = self._places[start:stop, layers] | prompt << _PROMPT
         if (found & (1 << _WRITER) - 1 != expected).any():
             return "wrong bytes"
         stamps = set((found >> _WRITER).ravel().tolist())

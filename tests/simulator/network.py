@@ -21,6 +21,7 @@ class End:
         self.error = 0  # the next call reports it, once
         self.sent_bytes = 0
         self.severed = False  # nothing that it sends arrives any more
+        self.resets_on_close = False
         self._network = network
         self._pipe = Pipe(network.clock, network.new_path())
         self._inbox = bytearray()
@@ -68,7 +69,7 @@ class End:
         if self.references:
             return
         self.take_fds(())
-        if self._inbox:
+        if self._inbox or self.resets_on_close:
             self._transmit(self.peer.reset)
         else:
             self.finish()

@@ -1,10 +1,8 @@
-"""A daemon's process: an asyncio loop and data threads, whose turns the clock gives out."""
+"""A process: an asyncio loop and native threads, whose turns the clock gives out."""
 
 import asyncio
 import select
 from collections import deque
-
-from simulator import _threads
 
 
 class Handle:
@@ -27,24 +25,25 @@ class Handle:
 
 
 class Process(asyncio.AbstractEventLoop):
-    def __init__(self, kernel, lag):
+    def __init__(self, kernel, lag, has_loop=True):
         self.alive = True
-        self.frozen_until = 0.0
+        self.paused_at = self.paused_until = 0.0
         self._kernel = kernel
         self._clock = kernel.clock
         self._lag = lag
+        self._has_loop = has_loop  # an engine has none, nor any descriptor
         self._ready = deque()
         self._readers = {}
         self._due = False
 
     def run(self, action, *arguments):
-        """As one of its threads: not while it is frozen, and never once it is dead."""
+        """As one of its threads: not while it is paused, and never once it is dead."""
         if not self.alive:
             return
-        if self._clock.now <= self.frozen_until:
-            self._clock.at(self.frozen_until + 1e-9, self.run, action, *arguments)
+        if self._clock.now <= self.paused_until:
+            self._clock.at(self.paused_until + 1e-9, self.run, action, *arguments)
             return
-        if self._kernel.current is not self:
+        if self._has_loop and self._kernel.current is not self:
             self.enter()
         action(*arguments)
 
@@ -173,20 +172,28 @@ class DataThread:
         pass
 
 
-class RankThread:
-    """The turns of one native Scheduler, which opens the gate."""
+class Thread:
+    """A native thread that sleeps on a futex. A turn returns when the next is due, or None."""
 
-    def __init__(self, process, scheduler):
+    def __init__(self, process, futex, turn):
         self._process = process
-        self._scheduler = scheduler
+        self._turn = turn
         self._timer = None
-        self.wake()
+        self._due = False
+        process._kernel.sleepers[futex] = self.wake
 
     def wake(self):
-        self._process.wake(self._run)
+        if not self._due:
+            self._due = True
+            self._process.wake(self._run)
 
     def _run(self):
+        self._due = False
         if self._timer is not None:
             self._timer.cancel()
-        due = _threads.rank_turn(self._scheduler)
-        self._timer = self._process.call_at(due + 1e-6, self._run)
+        if (due := self._turn()) is None:
+            return
+        if due <= self._process.time():
+            self.wake()
+        else:
+            self._timer = self._process.call_at(due + 1e-6, self._run)

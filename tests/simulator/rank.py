@@ -1,161 +1,167 @@
-"""A model of the client: a rank's connection, its cells, and the one place where transfers end."""
+"""A model of an engine's rank: its calls, its blocks, and the one place where it sees an end."""
 
-import itertools
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from functools import partial
 
 from kvxferd._core import messages
 from kvxferd._core.errors import Failure, Reason
-from simulator.clock import Pipe
-from simulator.memory import CELLS
-
-_CANCELLED = Failure(Reason.CANCELLED, "the engine cancelled it")
-_DAEMON_LOST = Failure(Reason.DAEMON_LOST, "the daemon is gone")
+from simulator import _threads, client
+from simulator.device import Device
+from simulator.memory import Blocks
+from simulator.process import Process
 
 
 @dataclass(eq=False)
 class Transfer:
     rank: "Rank"
-    request: object
-    handle: int = 0
-    cell: int | None = None
-    table: list[int] = field(default_factory=list)
-    where: object = None
+    request: object  # or the family of a save or load that belongs to none
+    blocks: Blocks | None = None
+    handle: object = None  # the client's
     open: bool = False
-    ended: bool = False
     failure: Failure | None = None
-    # Of a send.
-    attempt: int = 0
-    slot: int | None = None
-    computed: int = 0
-    blocks_told: int = 0
+    excused: set[Reason] = field(default_factory=set)  # beyond what excuses its whole request
 
+    @property
+    def target(self):
+        """Where the items lie that it may write."""
+        return None
 
-class Connection:
-    """One attachment. Each direction keeps its order, and has a delay of its own."""
+    def check(self, layers):
+        """It is said to have written those layers."""
 
-    def __init__(self, world, daemon):
-        self.daemon = daemon
-        self.steps = daemon.new_steps()  # which hear signals before the rank has a pool
-        self.calls = None
-        self.up, self.down = Pipe(world.clock, world.lag), Pipe(world.clock, world.lag)
+    def witness(self, daemon):
+        """Its call has reached a daemon."""
 
-    def serve(self, message):
-        if self.daemon.serves(self.calls):
-            self.calls.serve(message)
+    def on_end(self):
+        pass
 
 
 class Rank:
-    def __init__(self, world, name, memory):
+    keyed_queue = None
+
+    def __init__(self, world, name, memory, late, external=False):
         self.name, self.memory = name, memory
-        self.connection = None
-        self.open = {}  # by id
+        self.process = Process(world.kernel, world.lag, has_loop=False)
+        self.device = Device(world, self.process, memory, late, self.look)
+        self.engine = client.connect(memory, self.device, external)
+        self.connection = self.engine._session._connection
+        self.attachment = None
+        self.open = {}  # by the client's handle
+        self.host = None
         self._world = world
-        self._tickets = itertools.count(1)
-        self._free_cells = list(range(CELLS))
-        self._posted = {}  # those that the daemon knows, by handle
+        self._by_ticket = {}
+        self._busy_ids = set()
         self._waiting = defaultdict(deque)  # for their id to be free
+        self._lookups = []
 
-    def connect(self, daemon):
-        self.connection = connection = Connection(self._world, daemon)
-
-        def tell(ended):
-            connection.down.put(self._hear, connection, ended)
-
-        def attach():
-            if daemon.admits_ranks:
-                connection.calls = daemon.attach(self.memory, connection.steps, tell)
-
-        connection.up.put(daemon.process.run, attach)
-        if self not in daemon.ranks:
-            daemon.ranks.append(self)
-
-    def lose_daemon(self):
-        self.connection = None
-        for transfer in list(self._posted.values()):
-            self._release(transfer, _DAEMON_LOST)
-
-    def reconnect(self):
-        """The daemon hears no cancel, as if the rank had died and another had taken its place."""
-        if (old := self.connection) is not None:
-            old.up.put(old.daemon.process.run, lambda: old.daemon.detach(old.calls))
-            self.lose_daemon()
-            old.up.put(self._attach_again, old.daemon)
-
-    def _attach_again(self, daemon):
+    def find_daemon(self):
+        if self.connection.up:
+            return
+        self.attachment, daemon = None, self._world.daemons[self.host]
         if daemon.process.alive and daemon.admits_ranks:
-            self.connect(daemon)
-
-    def post(self, message):
-        connection = self.connection
-        connection.up.put(connection.daemon.process.run, connection.serve, message)
+            self.attachment = attachment = client.Attachment(self._world, self, daemon)
+            daemon.attachments.append(attachment)
+            self._listen(attachment)
+            self.connection.attach(attachment)
 
     def call(self, transfer):
         self._waiting[transfer.request.id].append(transfer)
         self._call_next(transfer.request.id)
 
     def cancel(self, transfer):
-        if transfer.open and not self._poll(transfer):
-            self.post(messages.Cancel(transfer.handle, _CANCELLED))
-            self._end(transfer, _CANCELLED)
+        if transfer.open:
+            self._world.note("cancel", rank=self.name, request=transfer.request)
+            transfer.handle.cancel()
+            self.collect()
+
+    def look_up(self, packed_keys, witness):
+        """`Engine.lookup` would block. `witness` gets the daemon and its answer, as it gives it."""
+        self._lookups.append(witness)
+        self.connection.post(messages.Lookup(len(self._lookups), packed_keys))
+
+    def opened(self, transfer, handle):
+        """The client has returned this handle."""
+        transfer.handle, transfer.open = handle, True
+        transfer.blocks.holders.add(transfer)
+        self.open[handle] = self._by_ticket[handle._handle] = transfer
+        self._world.note("call", rank=self.name, what=handle.id, request=transfer.request)
+        if transfer.target is not None and handle._handle:  # as a waiter is woken by the board
+            futex = _threads.watch_cell(self.memory.board, handle._cell)
+            self._world.kernel.sleepers[futex] = partial(self.process.wake, self._poll, transfer)
+
+    def let_go(self, transfer):
+        blocks = transfer.blocks
+        if transfer in blocks.holders:
+            blocks.holders.remove(transfer)
+            if not blocks.holders:
+                self.memory.give_back(blocks)
+                self.device.queue(self.memory.spoil, blocks.where)
+
+    def collect(self):
+        """After anything that the client has done."""
+        self.device.follow()
+        if not (handles := self.engine.finished()):
+            return
+        ended = [self._end(handle) for handle in handles]
+        for transfer in ended:  # only now, since a new call may take the cell of any of them
+            transfer.on_end()
 
     def look(self):
-        """After each turn of a data thread."""
-        if self.memory.has_changed():
-            self._allow_writes()
-            assert not self.memory.has_changed(), f"{self.name}: a write outside any open receive"
+        """After each turn of a thread that could write to its memory."""
+        memory = self.memory
+        if memory.has_changed():
+            for transfer in self.open.values():
+                if (target := transfer.target) is not None:
+                    memory.allow(target)
+            assert not memory.has_changed(), f"{self.name}: a write outside any receive or load"
+
+    def free_id(self, id):
+        self._busy_ids.remove(id)
+        self._call_next(id)
+
+    # For its attachment.
+
+    def hear(self, message):
+        if isinstance(message, messages.Ended):
+            assert message.handle in self.engine._ledger._posted, f"{self.name}: it ended twice"
+
+    def witness(self, daemon, message):
+        if isinstance(message, messages.Send | messages.Receive | messages.Save | messages.Load):
+            self._by_ticket[message.handle].witness(daemon)
+        elif isinstance(message, messages.Withdraw):
+            self._by_ticket[message.handle].witness_withdrawal(daemon)
+
+    def witness_answer(self, daemon, lookup, found):
+        self._lookups[lookup.number - 1](daemon, found.blocks)
 
     def _call_next(self, id):
-        if id in self.open or not self._waiting[id]:
-            return
-        transfer = self.open[id] = self._waiting[id].popleft()
-        transfer.open = True
-        transfer.table, transfer.where = self.memory.take(self._tokens(transfer), self._world.rng)
-        if self.connection is None:
-            self._end(transfer, _DAEMON_LOST)
-            return
-        transfer.handle, transfer.cell = next(self._tickets), self._free_cells.pop()
-        self._posted[transfer.handle] = transfer
-        self.memory.board.open(transfer.cell, transfer.handle)
-        self._world.note("call", rank=self.name, request=transfer.request)
-        self._begin(transfer)
-
-    def _hear(self, connection, ended):
-        if connection is self.connection:
-            assert ended.handle in self._posted, f"{self.name}: a transfer ended twice"
-            self._release(self._posted[ended.handle], ended.failure)
-
-    def _release(self, transfer, failure):
-        del self._posted[transfer.handle]
-        if not self._poll(transfer):
-            self._end(transfer, failure)
-        self._free_cells.append(transfer.cell)
+        if id not in self._busy_ids and self._waiting[id]:
+            self._busy_ids.add(id)
+            self._begin(self._waiting[id].popleft())
+            self.collect()
 
     def _poll(self, transfer):
-        if transfer.open and self.memory.board.complete(transfer.cell):
-            self._end(transfer, None)
-        return transfer.ended
+        if transfer.open and transfer.handle.done():
+            self.collect()
 
-    def _end(self, transfer, failure):
-        self._world.note("end", rank=self.name, request=transfer.request, failure=failure)
-        transfer.open, transfer.ended, transfer.failure = False, True, failure
-        if transfer.cell is not None:
-            if failure is not None:  # a success must be fenced without it
-                assert self.memory.board.revoke(transfer.cell), f"{self.name}: a pin was left"
-            self._finish(transfer)
-        self.memory.give_back(transfer.table, transfer.where)
-        del self.open[transfer.request.id]
-        self._world.open_count -= 1
-        self._call_next(transfer.request.id)
+    def _end(self, handle):
+        transfer, board = self.open.pop(handle), self.memory.board
+        transfer.open, transfer.failure = False, handle._failure
+        self._world.note("end", rank=self.name, what=handle.id, failure=transfer.failure)
+        if transfer.failure is None:  # which must be fenced without a revocation
+            transfer.check(slice(None))
+        elif handle._handle:
+            assert board.revoke(handle._cell), f"{self.name}: a pin was left"
+            for layer in range(self.memory.party.layer_count):
+                if board.has_layer(handle._cell, layer):
+                    transfer.check(layer)
+        self.let_go(transfer)
+        self._world.clock.pending -= 1
+        return transfer
 
-    def _allow_writes(self):
+    def _listen(self, attachment):
         pass
 
-    def _tokens(self, transfer):
-        raise NotImplementedError
-
     def _begin(self, transfer):
-        raise NotImplementedError
-
-    def _finish(self, transfer):
         raise NotImplementedError

@@ -1,10 +1,13 @@
 """The requests of one seed, and which of their outcomes are acceptable."""
 
+import math
 from dataclasses import dataclass, field
 
 from kvxferd._core.errors import Reason
+from simulator.decode import Receive
 from simulator.memory import TOKENS_MAX
-from simulator.rank import Transfer
+from simulator.pool import Family
+from simulator.prefill import Send
 
 
 @dataclass(eq=False)
@@ -18,8 +21,14 @@ class Request:
     sources: list[str]
     timeouts: dict[str, float] = field(default_factory=dict)
     excused: set[Reason] = field(default_factory=set)
-    sends: list[Transfer] = field(default_factory=list)
-    receives: list[Transfer] = field(default_factory=list)
+    sends: list[Send] = field(default_factory=list)
+    receives: list[Receive] = field(default_factory=list)
+    sender_timeout: float | None = None
+    sent_at: float = math.inf  # when a daemon first heard of a send, and of a receive
+    asked_at: float = math.inf
+    family: Family | None = None  # if it uses the prefix pool
+    loaded: int = 0  # tokens
+    saved: range = range(0)  # blocks
 
     def __repr__(self):
         return f"{self.id}#{self.prompt}[{self.have}:{self.wanted} of {self.tokens}]"
@@ -46,13 +55,22 @@ class Requests:
 
     def add_some(self, count):
         """With few ids between them. Returns how long they take if nothing goes wrong."""
-        seconds, each = 0.0, self._world.request_seconds
+        world, rng = self._world, self._rng
+        seconds, each = world.pool.fill() if world.pool else 0.0, world.request_seconds
         for _ in range(count):
-            self._disturb(self.add(self._rng.choice("aab"), seconds), seconds)
-            seconds += self._rng.random() * 2 * each
+            late = rng.random() < 0.03  # by enough for a tick to pass
+            request = self.add(rng.choice("aab"), seconds, late * rng.random() * 0.15)
+            if late or rng.random() < 0.1:
+                request.sender_timeout = rng.random() * each
+            if world.pool and rng.random() < 0.8:
+                world.pool.join(request)
+            self._disturb(request, seconds)
+            seconds += rng.random() * 2 * each
+        if world.pool:
+            world.pool.add_some(seconds)
         return seconds + each
 
-    def add(self, id, after_seconds):
+    def add(self, id, after_seconds, sender_delay=0.0):
         world, rng = self._world, self._rng
         tokens = rng.randint(1, TOKENS_MAX)
         wanted = tokens if rng.random() < 0.8 else rng.randint(1, tokens)
@@ -60,12 +78,12 @@ class Requests:
         written = rng.choice((0, 0, tokens, rng.randint(0, tokens)))
         request = Request(id, len(self._all), tokens, wanted, have, written, world.sources)
         self._all.append(request)
-        request.sends = self._call(world.prefill, request, after_seconds)
-        request.receives = self._call(world.decode, request, after_seconds)
+        request.sends = self._call(Send, world.prefill, request, after_seconds + sender_delay)
+        request.receives = self._call(Receive, world.decode, request, after_seconds)
         return request
 
     def _disturb(self, request, after_seconds):
-        """Preemptions, cancels and hard limits, about when its bytes move."""
+        """Preemptions, cancels, withdrawals and hard limits, about when its bytes move."""
         rng, clock = self._rng, self._world.clock
 
         def moment():
@@ -74,11 +92,16 @@ class Requests:
         for _ in range(rng.choice((0, 0, 1, 2))):
             when = moment()
             for send in request.sends:
-                clock.after(when + self._world.lag(), send.rank.restart, send)
+                clock.after(
+                    when + self._world.lag(), send.rank.process.run, send.rank.restart, send
+                )
         if rng.random() < 0.12:
             request.excused.add(Reason.CANCELLED)
             transfer = rng.choice(request.sends + request.receives)
-            clock.after(moment(), transfer.rank.cancel, transfer)
+            clock.after(moment(), transfer.rank.process.run, transfer.rank.cancel, transfer)
+        if rng.random() < 0.08:
+            send = rng.choice(request.sends)
+            clock.after(moment(), send.rank.process.run, send.rank.withdraw, send)
         if rng.random() < 0.05:
             request.excused.add(Reason.TIMEOUT)
             request.timeouts[rng.choice(("send", "receive"))] = rng.random() * 0.05
@@ -87,6 +110,8 @@ class Requests:
         """Every failure needs a cause. A timeout alone is how a lost message or frame looks."""
         failed_ids = set()
         for request in self._all:
+            if self._sender_was_late(request):
+                request.excused.add(Reason.TIMEOUT)
             reasons, causes = request.reasons, excused | request.excused
             if request.id in failed_ids:  # a retry may collect that failure; see docs/client.md
                 causes |= reasons - {Reason.PROTOCOL}
@@ -106,14 +131,19 @@ class Requests:
             if reasons:
                 failed_ids.add(request.id)
 
-    def _call(self, ranks, request, after_seconds):
-        world, transfers = self._world, [Transfer(rank, request) for rank in ranks]
+    def _sender_was_late(self, request):
+        if request.sender_timeout is None or not self._world.prefill[0].memory.party.announces:
+            return False
+        return request.sent_at >= request.asked_at + request.sender_timeout
+
+    def _call(self, kind, ranks, request, after_seconds):
+        world, transfers = self._world, [kind(rank, request) for rank in ranks]
         start = world.clock.now + after_seconds + self._rng.random() * world.request_seconds / 2
         for transfer in transfers:
             rank = transfer.rank
             self._called_at[rank] = max(self._called_at.get(rank, 0), start + world.lag())
-            world.clock.at(self._called_at[rank], rank.call, transfer)
-        world.open_count += len(transfers)
+            world.clock.at(self._called_at[rank], rank.process.run, rank.call, transfer)
+        world.clock.pending += len(transfers)
         return transfers
 
 

@@ -5,14 +5,19 @@
 #include <sys/timerfd.h>
 
 #include <algorithm>
+#include <cstring>
 #include <set>
 
 #include "bindings/common.h"
 #include "resident/scheduler.h"
-#include "signals/steps.h"
+#include "signals/readers.h"
 #include "transfer/worker.h"
 
 namespace kvxferd {
+
+void bind_engine_threads(py::module_& m);
+uintptr_t watch(const std::atomic<uint32_t>& futex);
+
 namespace {
 
 constexpr int kFirstFd = 1 << 24;  // lower ones are real
@@ -20,7 +25,7 @@ constexpr int kFirstFd = 1 << 24;  // lower ones are real
 py::handle kernel;
 int64_t clock_ns = 0;
 std::vector<epoll_event> ready_events;
-std::set<uintptr_t> doorbells;
+std::set<uintptr_t> watched_futexes;
 
 template <typename Result = int, typename... Arguments>
 Result call(const char* name, Arguments&&... arguments) {
@@ -47,22 +52,34 @@ bool data_turn(Workers& workers, int epoll,
   return !worker.runnable_.empty() || !worker.woken_.empty();
 }
 
-// One round of Scheduler::run(), but for the prefix pool. Returns when the next is due.
-double rank_turn(Scheduler& scheduler) {
-  scheduler.resident_->pulse->doorbell().asleep_ = 1;
-  return scheduler.review() * 1e-9;
+// One round of Scheduler::run(). Returns when the next is due even if nobody rings, if ever.
+std::optional<double> rank_turn(Scheduler& scheduler) {
+  if (scheduler.stopping_) return {};
+  int64_t due = scheduler.review();
+  if (scheduler.copier_->turn(due)) return 0;
+  return due == kNever ? std::nullopt : std::optional(due * 1e-9);
 }
 
 uintptr_t watch_doorbell(Pulse& pulse) {
-  return *doorbells.insert(reinterpret_cast<uintptr_t>(&pulse.doorbell().rings_)).first;
+  pulse.doorbell().asleep_ = 1;
+  return watch(pulse.doorbell().rings_);
 }
 
-void foreign_signal(Steps& steps, uint32_t counter,
-                    const std::vector<std::tuple<int32_t, int32_t, int32_t>>& chunks) {
-  steps.foreign_signal(counter, records<Chunk>(chunks));
+// One round of QueueReader::run().
+void read_signal(std::shared_ptr<Steps> steps, uint64_t attachment, std::string_view sent) {
+  QueueReader reader(std::move(steps), nullptr, -1, attachment);
+  reader.stopping_ = true;
+  LayerMessage message;
+  std::memcpy(&message, sent.data(), sent.size());
+  reader.take(message, sent.size() - sizeof(long));
 }
 
 }  // namespace
+
+// From now on the kernel hears of each wake-up at this address.
+uintptr_t watch(const std::atomic<uint32_t>& futex) {
+  return *watched_futexes.insert(reinterpret_cast<uintptr_t>(&futex)).first;
+}
 
 // The build passes --wrap for each of these.
 extern "C" {
@@ -76,7 +93,7 @@ int __wrap_clock_gettime(clockid_t, timespec* now) {
 
 // Only futexes come here.
 long __wrap_syscall(long, uintptr_t word) {
-  return doorbells.contains(word) ? call("futex_wake", word) : 0;
+  return watched_futexes.contains(word) ? call("futex_wake", word) : 0;
 }
 
 int __wrap_eventfd(unsigned, int) { return call("eventfd"); }
@@ -109,9 +126,13 @@ ssize_t __wrap_recv(int fd, char* room, size_t bytes, int) {
   return got.cast<std::string_view>().copy(room, bytes);
 }
 
+int __wrap_msgsnd(int queue, const char* message, size_t bytes, int) {
+  return with_errno(call("msgsnd", queue, py::bytes(message, sizeof(long) + bytes)));
+}
+
 }  // extern "C"
 
-// And for Fd::copy_of, start_thread and std::thread::join, under their mangled names.
+// And for Fd::copy_of, start_thread, join and detach, under their mangled names.
 Fd copy_fd(int fd) asm("__wrap__ZN7kvxferd2Fd7copy_ofEi");
 Fd copy_fd(int fd) { return Fd(call("dup", fd), "copying a descriptor"); }
 
@@ -121,6 +142,9 @@ std::thread start_nothing(const char*, std::function<void()>) { return {}; }
 
 void join_nothing(std::thread*) asm("__wrap__ZNSt6thread4joinEv");
 void join_nothing(std::thread*) {}
+
+void detach_nothing(std::thread*) asm("__wrap__ZNSt6thread6detachEv");
+void detach_nothing(std::thread*) {}
 
 }  // namespace kvxferd
 
@@ -132,7 +156,8 @@ PYBIND11_MODULE(_threads, m) {
   m.def("data_turn", &data_turn);
   m.def("rank_turn", &rank_turn);
   m.def("watch_doorbell", &watch_doorbell);
-  m.def("own_signal", &Steps::own_signal);
-  m.def("foreign_signal", &foreign_signal);
-  m.def("barrier", &Steps::barrier);
+  m.def("watch_cell",
+        [](Board& board, uint32_t cell) { return watch(board.cell(cell).changes(false)); });
+  m.def("read_signal", &read_signal);
+  bind_engine_threads(m);
 }

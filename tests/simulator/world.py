@@ -9,13 +9,15 @@ from kvxferd import Rank as Position
 from kvxferd._core.errors import Reason
 from kvxferd._core.layout import stage_layers
 from kvxferd._core.party import Party
-from kvxferd._daemon.config import Config, DpConfig, GateConfig
+from kvxferd._core.prefix_plan import entry_bytes
+from kvxferd._daemon.config import Config, DpConfig, GateConfig, PoolConfig, StagingConfig
 from simulator import daemon
 from simulator.clock import Clock
 from simulator.decode import DecodeRank
 from simulator.faults import Faults
 from simulator.memory import Memory
 from simulator.network import Network
+from simulator.pool import Pool
 from simulator.prefill import PrefillRank
 from simulator.requests import Requests
 
@@ -28,7 +30,6 @@ class World:
         self.rng = rng = random.Random(seed)
         self.clock, self.kernel = Clock(), kernel
         self.notes = []
-        self.open_count = 0
         kernel.reset(self.clock)
         lag_max, layer_max = (rng.choice((0.0002, 0.001, 0.004)) for _ in range(2))
         delay_max = rng.choice((0.001, 0.004, 0.008))
@@ -39,11 +40,10 @@ class World:
         window_bytes = rng.choice((1 << 30,) * 5 + (1000,))
         self.network = Network(kernel, rng, delay_max, window_bytes)
         daemon.redirect_to(self)
-        self.config = _config(rng)
         self.daemons, self.ranks = {}, []
-        self._lives, self._homes = [], {}
+        self._lives = []
 
-    def note(self, what, **fields):
+    def note(self, what, /, **fields):
         self.notes.append((self.clock.now, what, fields))
 
     def digest(self):
@@ -58,6 +58,11 @@ class World:
         faults.heal()
         self.clock.pass_time(3 * self.trip_seconds)
         requests.judge(faults.excused)
+        if self.pool:
+            self.pool.judge(faults.excused_on_a_node)
+            if faults.struck or self.rng.random() < 0.2:
+                self.pool.prove(self._drain)
+                self.clock.pass_time(self.trip_seconds)
         if faults.struck:
             last = requests.add("after healing", 0)
             self._drain()
@@ -79,54 +84,70 @@ class World:
         """Its successor starts so much later."""
         self.note("exit", host=host, seconds=seconds)
         self.kernel.kill(self.daemons[host].process)
-        noticed = self.lag()
-        for rank in self._homes[host]:
-            self.clock.after(noticed, rank.lose_daemon)
-        self.clock.after(max(seconds, noticed), self._start, host)
+        for attachment in self.daemons[host].attachments:
+            attachment.hang_up()
+        self.clock.after(seconds, self._start, host)
 
     def held_until(self):
-        """The end of the latest freeze or partition."""
-        return max(self.network.parted_until, *(life.process.frozen_until for life in self._lives))
+        """The end of the latest pause of a daemon, or partition."""
+        return max(self.network.parted_until, *(life.process.paused_until for life in self._lives))
 
     def _drain(self):
         seconds = 2 * max(_REQUEST_COUNTS) * self.config.wait_timeout_seconds
-        self.clock.run(seconds, until=lambda: not self.open_count)
-        stuck = [(rank.name, *rank.open) for rank in self.ranks if rank.open]
-        assert not stuck, f"still open after {seconds} s: {stuck}"
+        self.clock.run(seconds, until_idle=True)
+        stuck = [
+            (rank.name, *(handle.id for handle in rank.open)) for rank in self.ranks if rank.open
+        ]
+        assert not self.clock.pending, f"still open after {seconds} s: {stuck}"
 
     def _populate(self):
         rng = self.rng
         model = {"layers": 3, "kv_heads": 2, "head_dim": rng.choice((1, 2, 2, 2, 32))}
         shape = _blocks(rng, model)
+        small = rng.random() < 0.4
+        self.pool = Pool(self, small) if rng.random() < 0.3 else None
+        self.commons_shape = rng.choice((1, 2)), 32 * model["head_dim"]
         near = rng.choice((["a"], ["a"], ["a"], ["a", "c"]))
         far = rng.choice((["b"], ["b"], ["b"], ["b"], ["b", "d"], ["a", "b"]))
+        splits = rng.choice(_SPLITS), rng.choice(_SPLITS)
+        if crowded := rng.random() < 0.01:  # more links than a ring has slots for
+            near, far, splits = ["a"], ["b", "d", "e", "f"], ((1, 1), (4, 1))
         sender = functools.partial(PrefillRank, external=rng.random() < 0.3)
-        self.prefill = self._engine("prefill", sender, shape, near)
-        self.sources = [f"{host}:1" for host in self._homes]
-        self.decode = self._engine(
-            "decode", DecodeRank, rng.choice((shape, _blocks(rng, model))), far
-        )
-        self.hosts = list(self._homes)
+        staged = crowded or rng.random() < 0.25
+        self.prefill = self._engine("prefill", sender, shape, near, splits[0], staged)
+        self.sources = list(dict.fromkeys(f"{rank.host}:1" for rank in self.prefill))
+        shape, staged = rng.choice((shape, _blocks(rng, model))), rng.random() < 0.25
+        self.decode = self._engine("decode", DecodeRank, shape, far, splits[1], staged)
+        entry = max(entry_bytes(rank.memory.party.layout) for rank in self.ranks)
+        entries = 0 if self.pool is None else rng.randint(1, 6) if small else 64
+        self.config = _config(rng, entries * entry)
+        self.hosts = list(dict.fromkeys(rank.host for rank in self.ranks))
         for host in self.hosts:
             self._start(host)
 
-    def _engine(self, name, make, shape, hosts):
-        ranks = []
-        for index, party in enumerate(_parties(name, *self.rng.choice(_SPLITS), **shape)):
+    def _engine(self, name, make, shape, hosts, split, staged):
+        rng, ranks, ring = self.rng, [], None
+        if staged:
+            ring = rng.choice((4, 4, 4, 24)), rng.choice((48, 128, 256)) * shape["head_dim"]
+        late = staged and rng.random() < 0.7
+        dp_size = 2 if rng.random() < (0.3 if staged else 0.03) else 1
+        traits = rng.choice((None, None, "renamed")), rng.random() < 0.7
+        for index, party in enumerate(_parties(name, *split, dp_size, *traits, **shape)):
             host = hosts[index % len(hosts)]
-            rank = make(
-                self, f"{name} {party.shard} on {host}", Memory(len(self.ranks), party, shape)
-            )
-            self._homes.setdefault(host, []).append(rank)
+            memory = Memory(len(self.ranks), party, shape, self.pool is not None, ring)
+            rank = make(self, f"{name} {party.shard} on {host}", memory, late)
+            rank.host = host
             self.ranks.append(rank)
             ranks.append(rank)
+        self.note("engine", name=name, ring=ring, late=late, dp_size=dp_size, **shape)
         return ranks
 
     def _start(self, host):
         self.daemons[host] = life = daemon.Daemon(self, host, self.config)
         self._lives.append(life)
-        for rank in self._homes[host]:
-            rank.connect(life)
+        for rank in self.ranks:
+            if rank.host == host:
+                rank.process.run(rank.find_daemon)
 
 
 def _delays(rng, seconds_max):
@@ -140,16 +161,29 @@ def _blocks(rng, model):
 
 
 @functools.cache
-def _parties(name, tp_size, pp_size, **shape):
+def _parties(name, tp_size, pp_size, dp_size, renamed, announces, **shape):
     layout = Layout.attention(dtype="float32", **shape)
     positions = [
-        Position(tp, tp_size, pp, pp_size) for pp in range(pp_size) for tp in range(tp_size)
+        Position(tp, tp_size, pp, pp_size, 0, dp_size)
+        for pp in range(pp_size)
+        for tp in range(tp_size)
     ]
     stages = [(position, stage_layers(layout, position)) for position in positions]
-    return [Party("m", name, at, layout, layers.start, len(layers)) for at, layers in stages]
+    return [
+        Party("m", name, at, layout, layers.start, len(layers), renamed, announces=announces)
+        for at, layers in stages
+    ]
 
 
-def _config(rng):
+def _config(rng, pool_bytes):
+    gate = GateConfig(
+        loads=rng.random() < 0.7,
+        saves=rng.random() < 0.7,
+        sends=rng.random() < 0.15,
+        window_bytes=4096,
+        prefetch_layers=rng.choice((0, 2)),
+        deadline_seconds=0.01,
+    )
     return Config(
         transport=rng.choice(("tcp",) * 5 + ("auto",)),
         checksums=rng.random() < 0.85,
@@ -160,6 +194,8 @@ def _config(rng):
         wait_timeout_seconds=1.5,
         heartbeat_timeout_seconds=1.0,
         drain_timeout_seconds=rng.choice((0.0, 0.02)),
-        gate=GateConfig(sends=rng.random() < 0.15, window_bytes=4096, deadline_seconds=0.01),
+        gate=gate,
+        pool=PoolConfig(pool_bytes, rng.choice((0, 0, 0, 1_000_000))),
+        staging=StagingConfig(shared_bytes=1 << 16),
         dp=DpConfig(rng.choice(("auto", "equal"))),
     )

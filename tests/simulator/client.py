@@ -1,0 +1,189 @@
+"""The production client, with simulated sockets, queues and threads."""
+
+import functools
+import itertools
+from collections import deque
+from types import SimpleNamespace
+
+import msgspec
+import sysv_ipc
+
+import kvxferd
+from kvxferd import _native
+from kvxferd._client import connection, pacer, session, signals
+from kvxferd._client.cache import Cache
+from kvxferd._core import messages
+from kvxferd._core.errors import Failure, Reason
+from simulator.clock import Pipe
+from simulator.memory import CELLS
+from simulator.patching import Module, Nothing, replace
+
+_ENGINE_LOST = Failure(Reason.ENGINE_LOST, "a rank is gone")
+_ids = itertools.count(1)
+
+
+def redirect():
+    """For the rest of this process."""
+    _native.CELL_COUNT = CELLS
+    replace(connection, dial=lambda wire: wire, Wire=lambda wire, grammar: wire, log=Nothing())
+    replace(session, Connection=Connection)
+    replace(pacer, atexit=Nothing())
+    replace(signals, sysv_ipc=Module(sysv_ipc, MessageQueue=_open_queue))
+
+
+def _open_queue(key):
+    return SimpleNamespace(id=key, remove=lambda: None)
+
+
+def connect(memory, device, external):
+    """An engine that has its cache, and no daemon yet."""
+    party, seat = memory.party, memory.seat
+    session.sealed_memfd = pacer.sealed_memfd = lambda name, size: -1
+    session._native = SimpleNamespace(Board=lambda fd: seat.board, BOARD_BYTES=0)
+    pacer._native = SimpleNamespace(
+        Pulse=lambda fd: seat.pulse, PULSE_BYTES=0, Timeline=device.start_timeline
+    )
+    engine = kvxferd.connect(
+        model=party.model,
+        former_model=party.former_model,
+        rank=party.rank,
+        name=party.name,
+        signals="external" if external else "client",
+    )
+    engine._session.map(_Cache(memory, device))
+    return engine
+
+
+class _Cache(Cache):
+    def __init__(self, memory, device):
+        self._party, self._block_counts = memory.party, [memory.blocks]
+        self._fd, self._ring_bytes = -1, None
+        self._device, self._start_mover = device, device.start_mover
+
+
+class _Asleep(BaseException):
+    """Leaves the loop of the client's thread."""
+
+
+class Connection(connection.Connection):
+    def start(self, owner, hello, fds, wait_seconds):
+        self._owner, self._hello, self._fds = owner, hello, fds
+        self._timer = None
+
+    def attach(self, wire):
+        self._path = wire
+        self._attach()
+        self.turn()
+
+    def turn(self):
+        """One round of its thread."""
+        if (wire := self._wire) is None:
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        try:
+            detail = self._serve(wire)
+        except _Asleep as asleep:
+            self._timer = wire.rank.process.call_later(asleep.args[0] + 1e-6, self.turn)
+        else:
+            self._wire = None
+            self._owner.on_lost(detail)
+            wire.rank.find_daemon()
+        wire.rank.collect()
+
+    def wake(self):
+        self._wire.rank.process.wake(self.turn)
+
+    def _greet(self, wire):
+        return wire.attached
+
+    def _sleep(self, watched, seconds):
+        raise _Asleep(max(seconds, 0))
+
+
+class Attachment:
+    """A rank's wire to one daemon. Each direction keeps its order, and has a delay of its own."""
+
+    unsent_bytes = 0
+    socket = Nothing()
+
+    def __init__(self, world, rank, daemon):
+        self.rank, self.daemon = rank, daemon
+        self.steps = daemon.new_steps()  # which hear signals before the rank has a pool
+        self.number, self.queue_id = next(_ids), rank.keyed_queue or next(_ids)
+        stall_seconds = world.config.stall_timeout_seconds
+        self.attached = messages.Attached(
+            messages.CLIENT_VERSIONS[-1], self.number, "", self.queue_id, stall_seconds, 0, 0
+        )
+        self.closed = False  # by the daemon
+        self._calls = None
+        self._up, self._down = Pipe(world.clock, world.lag), Pipe(world.clock, world.lag)
+        self._inbox = deque()
+        self._ended = False
+
+    # For the client.
+
+    def queue(self, message, fds=()):
+        if not isinstance(message, messages.Map):  # the client goes on changing its lists
+            message = messages.FROM_CLIENT.decoder.decode(msgspec.json.encode(message))
+        self._up.put(self.daemon.process.run, self._serve, message)
+
+    def flush(self):
+        return True
+
+    def read(self):
+        if self._ended and not self._inbox:
+            raise EOFError("closed")
+
+    def messages(self):
+        while self._inbox:
+            self.rank.hear(message := self._inbox.popleft())
+            yield message
+
+    # For the daemon.
+
+    def drop(self, failure=_ENGINE_LOST):
+        """It hears no cancel, as if the rank had died and another were to take its place."""
+        if not self.closed:
+            self.daemon.detach(self._calls, failure)
+            self.hang_up()
+
+    def hang_up(self):
+        self.closed = True
+        self._down.put(self.rank.process.run, self._arrive, None)
+
+    def _serve(self, message):
+        if self.closed:
+            return
+        daemon, rank = self.daemon, self.rank
+        if isinstance(message, messages.Ping):
+            self._tell(messages.Pong())
+        elif isinstance(message, messages.Lookup):
+            daemon.look_up(rank.memory.party, message, functools.partial(self._found, message))
+        elif isinstance(message, messages.Map):
+            self._calls, commons = daemon.attach(rank.memory, self.steps, self._tell)
+            if commons is not None:
+                self._down.put(rank.process.run, self._borrow, commons)
+        else:
+            rank.witness(daemon, message)
+            self._calls.serve(message)
+
+    def _found(self, lookup, found):
+        self.rank.witness_answer(self.daemon, lookup, found)
+        self._tell(found)
+
+    def _borrow(self, commons):
+        if self.rank.attachment is self:
+            self.queue(messages.Borrow(self.rank.device.mover.borrow(commons)))
+
+    def _tell(self, message):
+        if not self.closed:
+            self._down.put(self.rank.process.run, self._arrive, message)
+
+    def _arrive(self, message):
+        if message is None:
+            self._ended = True
+        else:
+            self._inbox.append(message)
+        if self.rank.attachment is self:
+            self.rank.connection.turn()

@@ -1,0 +1,119 @@
+// A device whose copies run late, and single turns of the native threads in an engine. The mover
+// and the timeline keep their loops in their source files, so those are compiled here.
+#include <cstring>
+
+#include "bindings/common.h"
+#include "engine/mover.cpp"
+#include "engine/timeline.cpp"
+
+namespace kvxferd {
+
+uintptr_t watch(const std::atomic<uint32_t>& futex);  // in system_calls.cpp
+
+namespace {
+
+// Stream 0 is the engine's own, which device.py runs.
+class LateDevice final : public Device {
+ public:
+  bool synchronous() const override { return false; }
+  void pin(std::span<std::byte>) override {}
+  void unpin(std::span<std::byte>) noexcept override {}
+  Stream create_stream() override {
+    lanes_.emplace_back();
+    return lanes_.size() - 1;
+  }
+  void destroy_stream(Stream) noexcept override {}
+
+  std::unique_ptr<DeviceEvent> record(Stream stream) override {
+    return std::make_unique<Event>(lanes_[stream]);
+  }
+  void copy(Stream stream, Direction direction, std::span<const Copy> copies) override {
+    for (const Copy& copy : copies) lanes_[stream].copies.emplace_back(direction, copy);
+  }
+  void catch_up(Stream stream) { Event(lanes_[stream]).wait(); }
+
+ private:
+  struct Queued {
+    std::vector<std::pair<Direction, Copy>> copies;
+    size_t done = 0;
+  };
+
+  struct Event final : DeviceEvent {
+    explicit Event(Queued& queued) : queued(queued), count(queued.copies.size()) {}
+    bool reached() override { return queued.done >= count; }
+    void wait() override {
+      static const auto cpu = open_cpu();
+      for (; !reached(); ++queued.done) {
+        const auto& [direction, copy] = queued.copies[queued.done];
+        cpu->copy(0, direction, {&copy, 1});
+      }
+    }
+
+    Queued& queued;
+    const size_t count;
+  };
+
+  std::deque<Queued> lanes_{1};
+};
+
+// One of a mover's two threads.
+class MoverThread {
+ public:
+  MoverThread(Mover& mover, bool to_device)
+      : pump_(mover.shared_, to_device ? Direction::kToDevice : Direction::kToHost) {}
+
+  uintptr_t watch_doorbell() {
+    pump_.queue_.doorbell.asleep_ = 1;
+    return watch(pump_.queue_.doorbell.rings_);
+  }
+
+  // A late device starts its copies at once if `prompt`, or else when they are waited for. Returns
+  // whether another turn follows without a ring.
+  bool turn(bool prompt) {
+    if (has_work()) pump_.step();
+    if (prompt && !pump_.device_.synchronous()) {
+      static_cast<LateDevice&>(pump_.device_).catch_up(pump_.stream_);
+    }
+    return has_work();
+  }
+
+ private:
+  bool has_work() const { return pump_.taken_ != pump_.queue_.posted || !pump_.batches_.empty(); }
+
+  Mover::Pump pump_;
+};
+
+// One round of the timeline's thread, whose event has been reached.
+void timeline_turn(Timeline& timeline) {
+  auto& entries = timeline.shared_->entries_;
+  const auto entry = std::move(entries.front());
+  entries.pop_front();
+  entry.action();
+}
+
+// Makes a ring as new, with slots small enough for the simulator's few bytes to fill them.
+void renew_ring(Ring& ring, uint32_t slots, uint32_t slot_bytes) {
+  ring.shape_.slots = slots;
+  ring.shape_.slot_bytes = slot_bytes;
+  if (!ring.mapping().contains(ring.shape_.orders_at(), 2 * slots * sizeof(Order))) {
+    throw std::invalid_argument("the ring's file is too small");
+  }
+  std::byte* const start = ring.mapping().data();
+  std::memset(start, 0xEE, ring.shape_.queues_at());
+  std::memset(start + ring.shape_.queues_at(), 0, 2 * sizeof(Ring::Queue));
+}
+
+}  // namespace
+
+void bind_engine_threads(py::module_& m) {
+  m.def("open_late_device", [] { return std::shared_ptr<Device>(new LateDevice); });
+  m.def("timeline_backlog", [](Timeline& timeline) { return timeline.shared_->entries_.size(); });
+  m.def("timeline_turn", &timeline_turn);
+  m.def("renew_ring", &renew_ring);
+  py::class_<MoverThread>(m, "Pump")
+      .def(py::init<Mover&, bool>())
+      .def("watch_doorbell", &MoverThread::watch_doorbell)
+      .def("turn", &MoverThread::turn);
+}
+
+}  // namespace kvxferd
