@@ -131,6 +131,18 @@ def test_failures_weigh_less_once_transfers_succeed_and_are_forgotten_in_time(mo
     assert [(f.count, f.successes) for f in outcomes.failures()] == [(1, 1)]
 
 
+def test_a_mismatch_of_prompts_is_not_blamed_on_a_setting(cluster):
+    prefill = cluster.worker(daemon := cluster.daemon())
+    decode = cluster.worker(daemon, name="decode")
+    for sent, asked in (
+        ({"tag": "a"}, {"tag": "b"}),
+        ({"inputs": {"media": b"a"}}, {"inputs": {"media": b"b"}}),
+        ({"tokens": 99}, {}),
+    ):
+        fail("mismatch", prefill.offer("r", **sent), decode.fetch("r", daemon, **asked))
+        assert ["tokenizer" in advice.fix_for(found) for found in recent(daemon)] == [True, True]
+
+
 def test_every_reason_has_a_fix():
     assert list(advice.FIXES) == [reason.value for reason in Reason]
 

@@ -6,6 +6,7 @@ import socket
 import time
 
 import pytest
+from support.credentials import logged
 from support.kv import SOURCE, TARGET, TOKENS
 from support.private_network import any_transport  # noqa: F401
 from support.waiting import LIMIT, PATIENCE, SETTLE, awaits, fail, succeed
@@ -23,7 +24,7 @@ def start_halfway(prefill, decode, source=None):
 
 
 def own_queue_keys(daemon):
-    keys = (line["queue_key"] for line in daemon.log() if line["message"] == "rank attached")
+    keys = (line["queue_key"] for line in logged(daemon, "rank attached"))
     return [int(key, 16) for key in keys]
 
 

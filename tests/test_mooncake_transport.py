@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.credentials import logged
 from support.freezing import frozen
 from support.kv import SOURCE, TARGET, TOKENS
 from support.private_network import OVER_TCP, network_for, second_host
@@ -43,7 +44,7 @@ def outbox(daemon):
 
 
 def choice(daemon):
-    (line,) = (line for line in daemon.log() if line["message"] == "connected to a source")
+    (line,) = logged(daemon, "connected to a source")
     return line["transport"], line["because"]
 
 

@@ -29,14 +29,20 @@ FIXES = {
     "Check that decode and its daemon are up and have free blocks.",
     "pool_full": "Raise `pool.host_bytes`, if more prefixes should be kept.",
 }
-EVICTED_FROM_THE_POOL = "Raise `pool.host_bytes`, and check the cluster store if there is one."
+_EVICTED_FROM_THE_POOL = "Raise `pool.host_bytes`, and check the cluster store if there is one."
+_OTHER_PROMPT = (
+    "Check that the router sends both engines the same request under an id of its own, "
+    "and that they have the same tokenizer, chat template, media and adapters."
+)
 
 
 def fix_for(failure: RecentFailure) -> str:
     # A send or receive also fails so when a load of the sender's blocks has: see failed_load.
     in_the_pool = failure.direction in ("load", "save") or "of its blocks failed" in failure.detail
     if failure.reason == "evicted" and in_the_pool:
-        return EVICTED_FROM_THE_POOL
+        return _EVICTED_FROM_THE_POOL
+    if "different prompts" in failure.detail or "tokens differs" in failure.detail:
+        return _OTHER_PROMPT
     return FIXES.get(failure.reason, "See the daemon's log.")
 
 

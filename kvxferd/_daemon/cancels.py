@@ -12,7 +12,7 @@ from kvxferd._daemon import listings, logs
 from kvxferd._daemon.calls import Calls
 from kvxferd._daemon.waits import Waits, may_see
 
-_PER_TURN = 128  # of the event loop
+_PER_TURN = 256  # transfers looked at or ended, in one turn of the event loop
 
 
 async def cancel_matching(
@@ -22,8 +22,10 @@ async def cancel_matching(
     failure = Failure(Reason.CANCELLED, f"an operator ran `kvxferd cancel` at {address}")
     requests, opened_by = set(call.requests), time.monotonic() - call.older_than_seconds
     answer, unmatched = overview.Cancelled(0, [], [], 0, []), dict.fromkeys(call.requests)
-    for number, life in enumerate(waits.oldest_first(), 1):
-        if number % _PER_TURN == 0:
+    pause_at = _PER_TURN
+    for seen, life in enumerate(waits.oldest_first()):
+        if seen + answer.count >= pause_at:
+            pause_at = seen + answer.count + _PER_TURN
             await asyncio.sleep(0)
         if life.opened_at > opened_by:
             break
