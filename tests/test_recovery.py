@@ -6,12 +6,22 @@ import time
 
 import pytest
 import sysv_ipc
-from support.credentials import guarded, new_files
+from support.credentials import guarded, logged, new_files
 from support.devices import Cpu
 from support.fixtures import fixed
 from support.kv import SOURCE, TARGET, TOKENS
 from support.staged import HALF, TINY_RING
-from support.waiting import LIMIT, PATIENCE, SETTLE, awaits, eventually, fail, settles, succeed
+from support.waiting import (
+    LIMIT,
+    PATIENCE,
+    SETTLE,
+    await_heard,
+    awaits,
+    eventually,
+    fail,
+    settles,
+    succeed,
+)
 from test_faults import own_queue_keys, start_halfway
 
 from kvxferd import Rank
@@ -148,6 +158,18 @@ def test_a_break_at_the_limit_of_descriptors_costs_only_the_link(cluster, proxy_
     fail("unreachable", decode.fetch("new", proxy), naming="its limit is 0; raise that")
     resource.prlimit(far.process.pid, resource.RLIMIT_NOFILE, limits)
     succeed(prefill.offer("r"), decode.fetch("r", proxy))
+
+
+def test_a_source_at_the_limit_of_descriptors_names_it(cluster):
+    near, _, prefill, decode = cluster.pair(transport="shm")
+    await_heard(prefill, decode)
+    out, limits = prefill.offer("r"), resource.prlimit(near.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(near.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    fail("peer_lost", decode.fetch("r", prefill), out, naming="its limit is 3; raise that")
+    into = decode.fetch("next", prefill)
+    logged(near, "cannot accept a connection", naming="its limit is 3; raise that")
+    resource.prlimit(near.process.pid, resource.RLIMIT_NOFILE, limits)
+    succeed(prefill.offer("next"), into)
 
 
 @pytest.mark.parametrize("seed", range(4))

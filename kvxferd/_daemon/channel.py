@@ -9,7 +9,7 @@ from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.messages import DamagedError, Grammar, Message, ProtocolError
 from kvxferd._core.older import for_version
-from kvxferd._wire import Wire
+from kvxferd._wire import Wire, explain
 
 
 class Channel:
@@ -91,9 +91,11 @@ class Channel:
                 self.on_message(message)
                 if self.closed:
                     return False
-        except (EOFError, OSError) as error:
-            self.hung_up = isinstance(error, EOFError)
+        except EOFError as error:
+            self.hung_up = True
             self._break(Failure(Reason.PEER_LOST, str(error)))
+        except OSError as error:
+            self._break(Failure(Reason.PEER_LOST, explain(error)))
         except DamagedError as error:
             self._break(Failure(Reason.CHECKSUM, str(error)))
         except (ProtocolError, ValueError) as error:

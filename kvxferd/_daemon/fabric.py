@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
 from typing import Any
 
 from kvxferd import _native
@@ -11,6 +12,7 @@ from kvxferd._daemon.config import Config
 from kvxferd._daemon.helper import Helper, HelperError
 from kvxferd._daemon.tasks import Tasks
 from kvxferd._memory import new_shared
+from kvxferd._wire import explain
 
 _CALL_SECONDS = 10.0
 _PROBE_SECONDS = 1.0
@@ -31,6 +33,7 @@ class Fabric:
         self.server = Helper("the Mooncake server", "mooncake_engine:Engine", self._start_server)
         self.reader = Helper("the Mooncake reader", "mooncake_engine:Reader", self._start_reader)
         self._tasks = Tasks()
+        self._ticked_at = time.monotonic()
 
     async def start(self) -> None:
         """Raises HelperError."""
@@ -45,6 +48,9 @@ class Fabric:
 
     def tick(self) -> None:
         """After twice the times in which a transfer fails, and a sound reader gives up a read."""
+        before, self._ticked_at = self._ticked_at, time.monotonic()
+        if self._ticked_at - before > self._seconds:
+            return  # this daemon was stopped, and has yet to read the answers that came meanwhile
         self.outbox.review(2 * self._stall_seconds)
         if self.inbox.review(2 * self._seconds) and self.reader.up.is_set():
             self.reader.end("it is replaced, so that failed reads give their memory back")
@@ -69,11 +75,15 @@ class Fabric:
         self.outbox.served_by(*await self.server.call(_CALL_SECONDS, "place"))
 
     async def _start_reader(self) -> None:
-        ours, its = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with ours, its:
-            fds = {"memory_fd": self._inbox_fd, "orders_fd": its.fileno()}
-            await self.reader.launch(**fds, **self._settings)
-            self.inbox.use_reader(self._workers, ours.fileno())
+        try:
+            ours, its = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            with ours, its:
+                fds = {"memory_fd": self._inbox_fd, "orders_fd": its.fileno()}
+                await self.reader.launch(**fds, **self._settings)
+                self.inbox.use_reader(self._workers, ours.fileno())
+        except OSError as error:
+            self.reader.end(explain(error))
+            raise HelperError(explain(error)) from None
 
 
 def mooncake_settings(config: Config) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The link that a sending daemon accepts, and the port at which it does."""
 
+import asyncio
 import math
 import os
 import secrets
@@ -274,7 +275,11 @@ class ReceiverLink(PeerLink):
 
     def _share(self, resident: Resident) -> None:
         self._shares[resident.id] = weakref.WeakKeyDictionary()
-        self._control.send(messages.Share(resident.id), resident.read_only_fds)
+        try:
+            self._control.send(messages.Share(resident.id), resident.read_only_fds)
+        except OSError as error:  # later, since the table that asked must not be called back
+            failure = Failure(Reason.PEER_LOST, explain(error))
+            asyncio.get_running_loop().call_soon(self.break_off, failure)
 
     def _hear(self, message: messages.Message) -> None:
         self._in_use = True

@@ -9,12 +9,13 @@ import os
 import socket
 import stat
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from kvxferd._core.address import Address
 from kvxferd._daemon import logs
+from kvxferd._daemon.tasks import in_thread
 from kvxferd._wire import explain
 
 LOCAL_PREFIX = "kvxferd-peer-"  # of the abstract socket for daemons on the same host
@@ -154,11 +155,19 @@ async def dial_tcp(address: Address) -> socket.socket:
     try:
         found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     except socket.gaierror:
-        found = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
+        found = await _resolve(address)
     for family, _, _, _, where in found[:-1]:
         with contextlib.suppress(OSError):
             return await dial(family, where)
     return await dial(found[-1][0], found[-1][4])
+
+
+async def _resolve(address: Address) -> Sequence[tuple[int, int, int, str, Any]]:
+    """Not in the loop's executor, which a few names without an answer would fill."""
+    try:
+        return await in_thread(lambda: socket.getaddrinfo(*address, type=socket.SOCK_STREAM))
+    except RuntimeError as error:
+        raise OSError(f"cannot look up {address.host}: {error}") from None
 
 
 def reset_on_close(sock: socket.socket, wanted: bool) -> None:
