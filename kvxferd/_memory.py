@@ -34,8 +34,23 @@ def check_room(what: str, size: int, free: int) -> None:
 
 def new_shared(what: str, size: int, numa_node: int | None = None) -> tuple[int, _native.Mapping]:
     """Takes every page now, so that a shortage is an error here and not a SIGBUS later."""
-    check_room(what, size, free := available_bytes())
-    fd = sealed_memfd(f"kvxferd-{what.replace(' ', '-')}", size)
+    fd = new_unfilled(what, size)
+    try:
+        return fd, fill(what, fd, numa_node)
+    except BaseException:
+        os.close(fd)
+        raise
+
+
+def new_unfilled(what: str, size: int) -> int:
+    """The quick half of `new_shared`."""
+    check_room(what, size, available_bytes())
+    return sealed_memfd(f"kvxferd-{what.replace(' ', '-')}", size)
+
+
+def fill(what: str, fd: int, numa_node: int | None = None) -> _native.Mapping:
+    """The slow half, during which other threads can run."""
+    size, free = os.fstat(fd).st_size, available_bytes()
     try:
         mapping = _native.Mapping(fd)
         if numa_node is not None:
@@ -44,14 +59,13 @@ def new_shared(what: str, size: int, numa_node: int | None = None) -> tuple[int,
         os.posix_fallocate(fd, 0, size)
         mapping.populate(0, size)
     except OSError as error:
-        os.close(fd)
         if error.errno in (errno.ENOMEM, errno.ENOSPC):
             raise MemoryError(
                 f"the {what} needs {size} bytes of memory, and the system refused them "
                 f"with {free} available"
             ) from error
         raise
-    return fd, mapping
+    return mapping
 
 
 def _place(what: str, mapping: _native.Mapping, numa_node: int) -> None:

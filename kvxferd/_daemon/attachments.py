@@ -1,6 +1,5 @@
 """The ranks on this node, one connection to the Unix socket each."""
 
-import asyncio
 import contextlib
 import os
 import secrets
@@ -16,16 +15,19 @@ from kvxferd._daemon import logs, signal_sources, sockets
 from kvxferd._daemon.affinity import ring_node
 from kvxferd._daemon.calls import Calls
 from kvxferd._daemon.channel import Channel
+from kvxferd._daemon.endings import end_in_turns
 from kvxferd._daemon.movers import Movers
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.operators import Operators
 from kvxferd._daemon.prefix_pool import PrefixPool
 from kvxferd._daemon.queue_keys import queue_key, shown
 from kvxferd._daemon.receives import Receives
-from kvxferd._daemon.resident import Resident, populate
+from kvxferd._daemon.resident import CALLS_PER_TURN, Resident, populate
 from kvxferd._daemon.roster import Roster
 from kvxferd._daemon.sends import Sends
+from kvxferd._daemon.tasks import watched
 from kvxferd._memory import reopen_read_only, sealed_memfd
+from kvxferd._wire import explain
 
 
 class Attachments:
@@ -74,16 +76,25 @@ class Attachment:
         self._house = house
         self._node = house.node
         self._held = contextlib.ExitStack()
+        self._leaving: Failure | None = None  # while its transfers are being ended
+        self._closed = False
         self._channel = Channel(sock, messages.FROM_CLIENT, self._greet, self.drop)
 
     def catch_up(self) -> None:
+        """If the rank is gone, all that it held is free on return."""
         self._channel.catch_up()
+        if self._leaving is not None:
+            self.close(self._leaving)
 
     def close(self, failure: Failure) -> None:
         """Fences before it closes the socket: the client takes the close as that promise."""
+        if self._closed:
+            return
+        self._closed = True
         if calls := self.calls:
             self.calls = None
             self._house.roster.dismiss(calls, failure)
+        # `calls` still has the pool mapped, so closing its descriptors frees no page here.
         self._held.close()
         self._channel.close()
         self._house.all.discard(self)
@@ -95,7 +106,15 @@ class Attachment:
         if failure.reason is not Reason.PEER_LOST:
             logs.warning("dropping a client", rank=self.title, detail=failure.detail)
             self._channel.send(messages.Refused(failure.detail))
-        self.close(Failure(Reason.ENGINE_LOST, f"{self.title} is gone"))
+        gone = Failure(Reason.ENGINE_LOST, f"{self.title} is gone")
+        if self.calls is None or len(self.calls.resident.transfers) <= CALLS_PER_TURN:
+            self.close(gone)
+            return
+        with contextlib.suppress(OSError):
+            self._channel.wire.flush()
+        self._held.enter_context(self._channel.set_aside())
+        self._leaving = gone
+        end_in_turns(self.calls, gone, lambda: self.close(gone))
 
     def _greet(self, hello: messages.Message) -> None:
         if isinstance(hello, messages.Attach):
@@ -126,9 +145,9 @@ class Attachment:
                 )
                 self._board = _native.Board(self._board_fd)
                 self.source = self._listen(hello, rank, attachment)
-        except (ValueError, OSError) as error:
-            logs.warning("refused a rank", rank=self.title, detail=error)
-            self._channel.send(messages.Refused(str(error), isinstance(error, ValueError)))
+        except (ValueError, OSError, MemoryError) as error:
+            logs.warning("refused a rank", rank=self.title, detail=_cause(error))
+            self._channel.send(messages.Refused(_cause(error), isinstance(error, ValueError)))
             self.close(Failure(Reason.ENGINE_LOST, "refused"))
             return
         self.hello, key = hello, self.source.key if self.source else None
@@ -174,6 +193,8 @@ class Attachment:
             )
             source = signal_sources.Counters(self.steps, step_fd, layer_fd)
         self._held.callback(source.close)
+        self._house.roster.signal_sources.add(source)
+        self._held.callback(self._house.roster.signal_sources.remove, source)
         if hello.signals == "client":  # or another rank could name this queue, and read it
             self._claim(source.key, "that queue key is the private one of {holder}")
         return source
@@ -202,15 +223,17 @@ class Attachment:
         messages.unpack_party(bytes(messages.pack_party(party)))
         with contextlib.ExitStack() as fds:
             fds.callback(os.close, memory_fd := self._channel.wire.take_fd())
-            if self._version == 1:  # it has no pulse, so it is always idle
-                pulse_fd = sealed_memfd("kvxferd-pulse", _native.PULSE_BYTES)
-            else:
-                pulse_fd = self._channel.wire.take_fd()
-            fds.callback(os.close, pulse_fd)
             try:
+                if self._version == 1:  # it has no pulse, so it is always idle
+                    pulse_fd = sealed_memfd("kvxferd-pulse", _native.PULSE_BYTES)
+                else:
+                    pulse_fd = self._channel.wire.take_fd()
+                fds.callback(os.close, pulse_fd)
                 resident = self._settle(call, memory_fd, _native.Pulse(pulse_fd))
-            except (OSError, RuntimeError) as error:
-                self._channel.send(messages.Refused(f"the daemon cannot map the pool: {error}"))
+            except (OSError, RuntimeError, MemoryError) as error:
+                logs.warning("cannot map a rank's pool", rank=self.title, detail=_cause(error))
+                refusal = f"the daemon cannot map the pool: {_cause(error)}"
+                self._channel.send(messages.Refused(refusal))
                 return
         assert self.source is not None
         self.calls = Calls(
@@ -220,11 +243,20 @@ class Attachment:
         house.sends.table.attach(party)
         house.operators.introduce(resident)
         if commons_fd is None or self._version < 3:
-            self._channel.send(messages.Mapped())
+            self._confirm_map(None)
         else:
-            self._channel.send(
-                messages.Mapped(self._node.config.staging.shared_bytes), [commons_fd]
-            )
+            house.roster.crews.lend(resident, self._confirm_map)
+
+    def _confirm_map(self, commons_fd: int | None) -> None:
+        if commons_fd is not None:
+            try:
+                size = self._node.config.staging.shared_bytes
+                self._channel.send(messages.Mapped(size), [commons_fd])
+            except OSError as error:
+                logs.warning("a rank goes without staging.shared_bytes", detail=explain(error))
+            else:
+                return
+        self._channel.send(messages.Mapped())
 
     def _settle(self, call: messages.Map, memory_fd: int, pulse: _native.Pulse) -> Resident:
         party, blocks = call.party, [call.blocks, *call.more_blocks]
@@ -237,7 +269,7 @@ class Attachment:
                 f"a pool has at most {limits.POOL_BLOCKS_MAX} blocks "
                 f"and {limits.POOL_BYTES_MAX} bytes"
             )
-        ring, lent = None, []
+        ring = None
         if call.ring_bytes is not None:
             use = _native.RingUse.OWN if self._version >= 3 else _native.RingUse.OWN_WITHOUT_REPEATS
             ring = _native.Ring(memory_fd, call.ring_bytes, use)
@@ -246,10 +278,16 @@ class Attachment:
             raise messages.ProtocolError("the pool's memory is smaller than its layout")
         else:
             pool = _native.Pool(memory_fd, self._board, blocks, sites)
-            lent = [self._reopen_read_only(fd) for fd in (memory_fd, self._board_fd)]
-        self._held.callback(asyncio.create_task(populate(ring or pool)).cancel)
         uid = sockets.peer_uid(self._channel.wire.socket)
-        return Resident(self._node, party, uid, pool, pulse, ring, lent, self._channel.send)
+        with contextlib.ExitStack() as fds:
+            lent: list[int] = []
+            for fd in () if ring else (memory_fd, self._board_fd):
+                lent.append(reopen_read_only(fd))
+                fds.callback(os.close, lent[-1])
+            resident = Resident(self._node, party, uid, pool, pulse, ring, lent, self._channel.send)
+            self._held.enter_context(fds.pop_all())
+        self._held.callback(watched(populate(ring or pool)).cancel)
+        return resident
 
     def _claim(self, thing: Hashable, problem: str) -> None:
         self._held.enter_context(self._house.claim(thing, self, problem))
@@ -259,7 +297,8 @@ class Attachment:
         self._held.callback(os.close, fd)
         return fd
 
-    def _reopen_read_only(self, fd: int) -> int:
-        copy = reopen_read_only(fd)
-        self._held.callback(os.close, copy)
-        return copy
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "the daemon is out of memory"
+    return explain(error) if isinstance(error, OSError) else str(error)

@@ -11,6 +11,7 @@ from kvxferd._core import limits, messages
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.lifecycle import Life
 from kvxferd._daemon.calls import Calls
+from kvxferd._daemon.endings import end_in_turns
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.prefix_pool import PrefixPool
 from kvxferd._daemon.receives import Receives
@@ -29,12 +30,13 @@ class Movers:
         self._sends = sends
         self._receives = receives
         self._pool = pool
+        self._failing: set[Calls] = set()
 
     def check(self, calls: Calls) -> None:
         resident, now = calls.resident, time.monotonic()
         copying, stall = resident.scheduler.copying(), self._node.patience.stall_seconds
         if copying.fault is not None:
-            calls.cancel_all(Failure(Reason.DEVICE, copying.fault.decode(errors="replace")))
+            self._fail(calls, Failure(Reason.DEVICE, copying.fault.decode(errors="replace")))
             return
         silence = copying.to_device_silence
         if copying.holds_up_a_lane and silence >= min(_HOLD_UP_SECONDS, stall / 2):
@@ -56,6 +58,11 @@ class Movers:
     def ask_again(self, resident: Resident) -> None:
         for id, stream in self._incoming(resident):
             self._ask(id, stream.take_dropped())
+
+    def _fail(self, calls: Calls, failure: Failure) -> None:
+        if calls not in self._failing:
+            self._failing.add(calls)
+            end_in_turns(calls, failure, lambda: self._failing.remove(calls))
 
     def _ask(self, id: int, repeats: _Repeats) -> None:
         step = limits.GAPS_PER_MESSAGE_MAX

@@ -1,9 +1,11 @@
 """An attached rank that has a cache, and what each of its transfers holds."""
 
 import asyncio
+import contextlib
 import heapq
 import itertools
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +19,8 @@ from kvxferd._daemon.affinity import threads_on
 from kvxferd._daemon.loads import Loads
 from kvxferd._daemon.node import Node
 
+# How many of one rank's transfers are started or ended before the event loop serves others.
+CALLS_PER_TURN = 128
 _POPULATE_BYTES = 32 << 20
 _ROUTINE = (Reason.CANCELLED, Reason.EVICTED, Reason.POOL_FULL)
 
@@ -61,7 +65,9 @@ class Resident:
 
     def catch_up(self) -> None:
         """The device has got further. Does what waited for that."""
-        while self._deferred and self.pulse.has_passed(self._deferred[0][0]):
+        for _ in range(CALLS_PER_TURN):
+            if not self._deferred or not self.pulse.has_passed(self._deferred[0][0]):
+                break
             heapq.heappop(self._deferred)[2]()
         if self._deferred:
             self.scheduler.watch(self._deferred[0][0])
@@ -107,5 +113,12 @@ class Holding:
 async def populate(memory: _native.Pool | _native.Ring | _native.Share) -> None:
     """Fills in the page tables in the background, so that first transfers take no page faults."""
     loop = asyncio.get_running_loop()
-    for offset in range(0, memory.size, _POPULATE_BYTES):
-        await loop.run_in_executor(None, memory.populate, offset, _POPULATE_BYTES)
+    known = weakref.ref(memory)  # the executor keeps a call for which it could start no thread
+
+    def fill_in(offset: int) -> None:
+        if found := known():
+            found.populate(offset, _POPULATE_BYTES)
+
+    with contextlib.suppress(RuntimeError):  # that costs only speed
+        for offset in range(0, memory.size, _POPULATE_BYTES):
+            await loop.run_in_executor(None, fill_in, offset)

@@ -13,15 +13,17 @@ from kvxferd._daemon.crews import Crews
 from kvxferd._daemon.movers import Movers
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.resident import Resident
+from kvxferd._daemon.signal_sources import SignalSource
 
 
 class Roster:
     def __init__(self, node: Node, movers: Movers) -> None:
-        config, self._hub = node.config, node.hub
+        config = node.config
         self.served: dict[int, Calls] = {}  # by resident
         # By model and name, for lookups without a cache. They outlast a restart of the ranks.
         self.layouts: dict[tuple[str, str], Layout] = {}
-        self._crews = Crews(config)
+        self.crews = Crews(config, node.hub)
+        self.signal_sources: set[SignalSource] = set()  # of all ranks, with a cache or not
         self._movers = movers
         # By DP rank, what ranks that have left had moved, so that the metrics never fall.
         self.moved_before: dict[int, list[int]] = {}
@@ -43,20 +45,22 @@ class Roster:
         size, block = self._pool_bytes, entry_bytes(party.layout)
         if 0 < size < block and can_be_pooled(party.layout):
             logs.warning("pool.host_bytes has no room for one block", bytes=size, block_bytes=block)
-        return self._crews.join(calls.resident)
+        return self.crews.join(calls.resident)
 
     def dismiss(self, calls: Calls, failure: Failure) -> None:
         resident = calls.resident
         del self.served[resident.id]
         calls.close(failure)
-        self._crews.leave(resident)
+        self.crews.leave(resident)
         self._seat(resident.party)
         dp, moved = resident.party.rank.dp, resident.scheduler.standing().moved_bytes
         before = self.moved_before.get(dp, [0] * len(moved))
         self.moved_before[dp] = list(map(operator.add, before, moved))
 
     def tick(self) -> None:
-        self._crews.tick(self._hub)
+        self.crews.tick()
+        for source in self.signal_sources:
+            source.tick()
         for calls in self.served.values():
             if calls.resident.staged and calls.resident.transfers:
                 self._movers.check(calls)

@@ -1,14 +1,22 @@
 """Sets up the native reader for one rank's layer signals."""
 
 import contextlib
+import errno
+import os
 from pathlib import Path
 
 import sysv_ipc
 
 from kvxferd import _native
 from kvxferd._core import messages
+from kvxferd._daemon import logs
 from kvxferd._daemon.own_queues import OwnQueues
 from kvxferd._daemon.queue_keys import shown
+
+_REMOVED = (
+    "it was removed, by `ipcrm` or by logind when its user logged out; "
+    "set RemoveIPC=no in logind.conf, or use a system user"
+)
 
 
 class SignalSource:
@@ -20,6 +28,9 @@ class SignalSource:
     def end(self, step: int) -> None:
         pass
 
+    def tick(self) -> None:
+        pass
+
     def depth(self) -> int:
         """How many messages wait to be read."""
         return 0
@@ -29,15 +40,49 @@ class SignalSource:
 
 
 class _Queue(SignalSource):
-    def __init__(self, queue: sysv_ipc.MessageQueue, reader: _native.QueueReader) -> None:
+    key: int
+
+    def __init__(
+        self,
+        steps: _native.Steps,
+        board: _native.Board,
+        attachment: int,
+        queue: sysv_ipc.MessageQueue,
+    ) -> None:
         self.key = queue.key
+        self._new_reader = lambda id: _native.QueueReader(steps, board, id, attachment)
+        self._lost = False
+        self._read(queue)
+
+    def tick(self) -> None:
+        """Replaces a queue that cannot be read. Meanwhile the ends of steps still count."""
+        error, lost_before = self._reader.error(), self._lost
+        self._lost = bool(error)
+        if not error:
+            return
+        if not lost_before:
+            removed = error in (errno.EIDRM, errno.EINVAL)
+            cause = _REMOVED if removed else os.strerror(error)
+            logs.warning("cannot read a signal queue", queue_key=shown(self.key), detail=cause)
+        try:
+            self._read(self._open_again())
+        except (OSError, MemoryError, sysv_ipc.Error) as problem:
+            if not lost_before:
+                logs.warning(
+                    "cannot replace a signal queue yet", queue_key=shown(self.key), detail=problem
+                )
+
+    def _open_again(self) -> sysv_ipc.MessageQueue:
+        raise NotImplementedError
+
+    def _read(self, queue: sysv_ipc.MessageQueue) -> None:
         self._queue = queue
-        self._reader = reader
         # A queue keeps the capacity that it was made with, even if the system now allows more.
         with contextlib.suppress(OSError, sysv_ipc.Error):
             allowed = int(Path("/proc/sys/kernel/msgmnb").read_text())
             if queue.max_size < allowed:
                 queue.max_size = allowed
+        self._reader = self._new_reader(queue.id)
 
     def depth(self) -> int:
         try:
@@ -55,14 +100,27 @@ class OwnQueue(_Queue):
     def __init__(
         self, steps: _native.Steps, board: _native.Board, client_uid: int, queues: OwnQueues
     ) -> None:
-        self._queues = queues
+        self._queues, self._client_uid = queues, client_uid
         queue = queues.create()
         try:
-            queue.uid = client_uid  # as its creator we keep our own rights
-            super().__init__(queue, _native.QueueReader(steps, board, queue.id, 0))
+            super().__init__(steps, board, 0, self._hand_over(queue))
         except BaseException:
             queues.remove(queue)
             raise
+
+    def _open_again(self) -> sysv_ipc.MessageQueue:
+        """Under the same key, by which the client finds it."""
+        with contextlib.suppress(sysv_ipc.Error):
+            self._queue.remove()
+        self._queue = sysv_ipc.MessageQueue(self.key, sysv_ipc.IPC_CREX, 0o600)
+        return self._hand_over(self._queue)
+
+    def _hand_over(self, queue: sysv_ipc.MessageQueue) -> sysv_ipc.MessageQueue:
+        try:
+            queue.uid = self._client_uid  # as its creator we keep our own rights
+        except sysv_ipc.Error as error:
+            raise OSError(f"cannot give a signal queue to its engine: {error}") from None
+        return queue
 
     def close(self) -> None:
         super().close()
@@ -75,11 +133,14 @@ class KeyedQueue(_Queue):
     def __init__(
         self, steps: _native.Steps, board: _native.Board, key: int, attachment: int
     ) -> None:
+        self.key = key
+        super().__init__(steps, board, attachment, self._open_again())
+
+    def _open_again(self) -> sysv_ipc.MessageQueue:
         try:
-            queue = sysv_ipc.MessageQueue(key, sysv_ipc.IPC_CREAT, 0o666)
+            return sysv_ipc.MessageQueue(self.key, sysv_ipc.IPC_CREAT, 0o666)
         except sysv_ipc.Error as error:
-            raise OSError(f"cannot open the queue with key {shown(key)}: {error}") from None
-        super().__init__(queue, _native.QueueReader(steps, board, queue.id, attachment))
+            raise OSError(f"cannot open the queue with key {shown(self.key)}: {error}") from None
 
 
 class Counters(SignalSource):

@@ -7,6 +7,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #include "base/wakeups.h"
 #include "metadata/bulletin.h"
@@ -76,7 +77,7 @@ class Pulse final : public Sleeper {
     wake();
   }
   // The device has failed, for good. The first text stays.
-  void set_fault(const std::string& text) {
+  void set_fault(std::string_view text) noexcept {
     if (uint32_t none = 0; !memory().faulty.compare_exchange_strong(none, 1)) return;
     text.copy(memory().fault, sizeof memory().fault);
     memory().faulty.store(2);

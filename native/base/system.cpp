@@ -19,6 +19,8 @@
 #include <stdexcept>
 #include <system_error>
 
+#include "base/unmapper.h"
+
 namespace kvxferd {
 
 namespace {
@@ -98,11 +100,17 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     }
     ~AllBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
   } blocked;
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    prefer_short_turns();
-    body();
-  });
+  try {
+    return std::thread([name, body = std::move(body)] {
+      pthread_setname_np(pthread_self(), name);
+      prefer_short_turns();
+      body();
+    });
+  } catch (const std::system_error& error) {
+    throw std::system_error(error.code(), std::string("cannot start the thread ") + name +
+                                              ", for lack of memory or under a limit on threads "
+                                              "(TasksMax=, pids.max or `ulimit -u`)");
+  }
 }
 
 void prefer_node(uint32_t node) {
@@ -166,7 +174,7 @@ Mapping::Mapping(int fd, Access access) {
   madvise(data_, size_, MADV_DONTDUMP);  // KV is users' prompts
 }
 
-Mapping::~Mapping() { munmap(data_, size_); }
+Mapping::~Mapping() { unmap(data_, size_); }
 
 void Mapping::prefer_huge_pages() const {
   // Collapsing works even where huge pages for shared memory are off, but needs a page to start
@@ -185,8 +193,12 @@ void Mapping::prefer_node(uint32_t node) const {
 }
 
 void Mapping::populate(size_t offset, size_t bytes) const {
-  if (offset < size_)
-    madvise(data_ + offset, std::min(bytes, size_ - offset), kMadvisePopulateRead);
+  if (offset >= size_) return;
+  // In slices, since any thread that maps memory meanwhile waits for the call.
+  const size_t end = offset + std::min(bytes, size_ - offset);
+  for (size_t at = offset; at < end; at += kHugePageBytes) {
+    if (madvise(data_ + at, std::min(kHugePageBytes, end - at), kMadvisePopulateRead) != 0) return;
+  }
 }
 
 }  // namespace kvxferd

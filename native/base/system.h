@@ -18,6 +18,8 @@ int64_t now_ns();
 [[noreturn]] void throw_errno(const std::string& attempt);
 
 // Starts a named thread that is quick to wake. It takes no signals: they are for Python.
+// An exception that leaves `body` aborts the process, with its text on stderr. That suits the
+// daemon, whose tables could not be trusted afterwards. A thread in an engine must catch its own.
 std::thread start_thread(const char* name, std::function<void()> body);
 
 // Makes this thread, and what it starts from now on, take new memory from that NUMA node if it can.

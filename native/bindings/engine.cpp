@@ -52,6 +52,7 @@ void bind_engine(py::module_& m) {
         for (const auto& [offset, address, item_bytes, axes] : rows) {
           tensors.push_back({offset, address, item_bytes, records<Axis>(axes)});
         }
+        py::gil_scoped_release pinning_is_slow;
         return std::make_unique<Mover>(std::move(device), std::move(board), std::move(pulse),
                                        std::move(ring), Tensors(tensors));
       }))

@@ -2,6 +2,7 @@
 #include <system_error>
 #include <tuple>
 
+#include "base/unmapper.h"
 #include "bindings/common.h"
 #include "bindings/layer_written.h"
 #include "fabric/inbox.h"
@@ -168,6 +169,7 @@ void bind_signals(py::module_& m) {
       .def("in_doubt", &Steps::in_doubt);
   py::class_<QueueReader>(m, "QueueReader")
       .def(py::init<std::shared_ptr<Steps>, std::shared_ptr<Board>, int, uint64_t>())
+      .def("error", &QueueReader::error)
       .def("close", &QueueReader::close, WithoutGil());
   py::class_<CounterReader>(m, "CounterReader")
       .def(py::init<std::shared_ptr<Steps>, int, int>())
@@ -201,6 +203,7 @@ PYBIND11_MODULE(_native, m) {
   m.def("kernels",
         [] { return std::pair(crc_kernels().front().name, store_kernels().front().name); });
   m.def("prefer_node", &prefer_node);
+  m.def("start_unmapper", &start_unmapper);
   bind_mapping(m);
   bind_devices(m);
   bind_shared_memory(m);

@@ -104,6 +104,12 @@ void bind_crews(py::module_& m) {
         return std::make_shared<Crew>(equal_shares,
                                       ring ? std::make_shared<Commons>(ring) : nullptr);
       }))
+      .def("drop_commons",
+           [](Crew& crew, Hub& hub) {
+             std::shared_ptr<Commons> freed_after_the_unlock;
+             std::lock_guard lock(hub.mutex);
+             freed_after_the_unlock.swap(crew.commons);
+           })
       .def("reclaim", [](Crew& crew, Hub& hub) {
         std::lock_guard lock(hub.mutex);
         if (crew.commons) crew.commons->reclaim();

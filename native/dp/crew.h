@@ -42,7 +42,7 @@ class Crew {
   // The bytes of the commons that it may hold.
   Allowance staging(const Resident& member);
 
-  const std::shared_ptr<Commons> commons;
+  std::shared_ptr<Commons> commons;
 
  private:
   const StepCounts& counts_for(const Resident& member);

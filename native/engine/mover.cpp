@@ -206,7 +206,12 @@ Mover::Mover(std::shared_ptr<Device> device, std::shared_ptr<Board> board,
   auto gather = std::make_shared<Pump>(shared_, Direction::kToHost);
   auto scatter = std::make_shared<Pump>(shared_, Direction::kToDevice);
   threads_.start("kvxferd-gather", [pump = std::move(gather)] { pump->run(); });
-  threads_.start("kvxferd-scatter", [pump = std::move(scatter)] { pump->run(); });
+  try {
+    threads_.start("kvxferd-scatter", [pump = std::move(scatter)] { pump->run(); });
+  } catch (...) {
+    close(0);  // or the first thread would keep the ring pinned for good
+    throw;
+  }
 }
 
 uint32_t Mover::borrow(std::shared_ptr<Ring> commons) {

@@ -75,12 +75,18 @@ class Timeline::Shared {
     }
   }
 
+  // It allocates nothing, since it also follows a lack of memory.
   void stop() {
-    std::deque<Entry> freed_after_the_unlock;
-    std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     stopped_ = true;
-    freed_after_the_unlock.swap(entries_);
     changed_.notify_one();
+    while (!entries_.empty()) {
+      Entry entry = std::move(entries_.front());
+      entries_.pop_front();
+      lock.unlock();
+      entry = {};
+      lock.lock();
+    }
   }
 
   const bool synchronous;

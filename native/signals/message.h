@@ -46,7 +46,7 @@ struct BarrierMessage {
   uint64_t runs;
 };
 
-// An empty message with which the daemon ends its own blocking read.
+// An empty message with which an older daemon ended its own read, and which it may have left.
 inline constexpr long kWakeType = 0x4B565802;
 
 // The chunks of a message whose payload had this size, or nothing if it is malformed.

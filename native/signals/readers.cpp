@@ -1,21 +1,43 @@
 #include "signals/readers.h"
 
+#include <pthread.h>
 #include <sys/msg.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
+#include <csignal>
 #include <cstring>
 
 namespace kvxferd {
 
 using namespace std::chrono_literals;
 
+namespace {
+
+// Ends a blocking msgrcv, which has no timeout. A message could not be relied on for that: the
+// queue's owner may have left no room for one, or no right to send it.
+constexpr int kInterrupt = SIGURG;
+
+void allow_interrupts() {
+  struct sigaction action{};
+  action.sa_handler = [](int) {};
+  action.sa_flags = SA_RESTART;  // which msgrcv ignores
+  sigaction(kInterrupt, &action, nullptr);
+  sigset_t only;
+  sigemptyset(&only);
+  sigaddset(&only, kInterrupt);
+  pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
+}
+
+}  // namespace
+
 QueueReader::QueueReader(std::shared_ptr<Steps> steps, std::shared_ptr<Board> board, int queue,
                          uint64_t attachment)
     : steps_(std::move(steps)), board_(std::move(board)), queue_(queue), attachment_(attachment) {
   thread_ = start_thread("kvxferd-queue", [this] {
+    allow_interrupts();
     run();
     stopped_.set_value();
   });
@@ -23,15 +45,12 @@ QueueReader::QueueReader(std::shared_ptr<Steps> steps, std::shared_ptr<Board> bo
 
 void QueueReader::close() {
   if (stopping_.exchange(true)) return;
-  // msgrcv has no timeout. A client that drains the queue may take the wake-up, hence the loop.
+  // The signal may come just before the call, hence the loop.
   const auto stopped = stopped_.get_future();
-  long wake = kWakeType;
   do {
-    msgsnd(queue_, &wake, 0, IPC_NOWAIT);
-  } while (stopped.wait_for(2ms) != std::future_status::ready);
+    pthread_kill(thread_.native_handle(), kInterrupt);
+  } while (stopped.wait_for(1ms) != std::future_status::ready);
   thread_.join();
-  while (msgrcv(queue_, &wake, 0, kWakeType, IPC_NOWAIT | MSG_NOERROR) >= 0) {
-  }
 }
 
 void QueueReader::run() {
@@ -44,7 +63,8 @@ void QueueReader::run() {
     const ssize_t bytes = msgrcv(queue_, &buffer, sizeof buffer - sizeof(long), 0, MSG_NOERROR);
     if (bytes < 0) {
       if (errno == EINTR) continue;
-      return;  // someone removed the queue; the ends of steps still count
+      error_ = errno;
+      return;
     }
     board_->messages_read().fetch_add(1, std::memory_order_relaxed);
     take(buffer.message, bytes);

@@ -24,6 +24,8 @@ class QueueReader {
 
   // Stops reading. The queue itself stays.
   void close();
+  // The errno with which reading has ended by itself, as when someone removed the queue, or 0.
+  int error() const { return error_; }
 
  private:
   void run();
@@ -34,6 +36,7 @@ class QueueReader {
   const int queue_;
   const uint64_t attachment_;
   std::atomic<bool> stopping_ = false;
+  std::atomic<int> error_ = 0;
   std::promise<void> stopped_;
   std::thread thread_;
 };
