@@ -96,8 +96,10 @@ class Holding:
         """Call behind the fence."""
         del self.resident.transfers[self.handle]
         self.resident.tell(messages.Ended(self.handle, failure))
-        node.metrics.count_end(direction, failure)
-        node.outcomes.note(direction, life.party.model, failure)
+        # One of no tokens only releases or probes the other side, as for a rejected request.
+        if life.tokens or (failure is not None and failure.reason is not Reason.CANCELLED):
+            node.metrics.count_end(direction, failure)
+            node.outcomes.note(direction, life.party.model, failure)
         if failure is not None:
             log = logs.debug if failure.reason in _ROUTINE else logs.warning
             log(
