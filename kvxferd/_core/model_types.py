@@ -17,7 +17,7 @@ _DELTA_NET = {"full_attention_interval": 4, "linear_num_value_heads": ...}
 _LISTED = {"layer_types": ...}
 _GEMMA_3 = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
 
-IN_TRANSFORMERS: dict[str, dict[str, Any]] = {
+IN_TRANSFORMERS: dict[str | None, dict[str, Any]] = {
     "afmoe": _LISTED,
     "apertus": _PLAIN,
     "apertus1p5_text": _PLAIN,
@@ -169,7 +169,7 @@ IN_TRANSFORMERS: dict[str, dict[str, Any]] = {
 }
 
 # These come with their own code, or have it in vLLM.
-_ELSEWHERE: dict[str, dict[str, Any]] = {
+_ELSEWHERE: dict[str | None, dict[str, Any]] = {
     "baichuan": _PLAIN,
     "bailing_moe": _EVEN | _FULL,
     "chatglm": _FULL | {"multi_query_attention": ...},
