@@ -6,6 +6,10 @@ FIRST ?= 0
 COUNT ?= 1000000
 SCALE ?= 50
 SEED ?= 0
+DEVICE ?= cuda
+OUT ?= build/device-check
+RELEASE := e29c662
+HOST_PATH := $(PATH)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
@@ -16,8 +20,9 @@ VLLM_BIN := $(CURDIR)/.venv-vllm/bin
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 INSTALL := $(BIN)/pip install --quiet
 
-.PHONY: setup demo test test-vllm test-sanitizers test-arm test-image test-install simulate fuzz \
-  chaos soak lint format bench bench-vllm clean
+.PHONY: setup demo test test-vllm test-sanitizers test-arm test-image test-install test-mixed \
+  test-release simulate fuzz chaos soak lint format bench bench-vllm bench-release device-wheels \
+  device-check clean
 
 setup: .venv/kvxferd
 
@@ -31,6 +36,15 @@ test: .venv/kvxferd build/vendor/fetched
 
 test-vllm: .venv-vllm/kvxferd
 	$(VLLM_BIN)/pytest --confcutdir tests/serving -o testpaths=tests/serving --tb=short $(ARGS)
+
+# 1,000 mixed requests through each mode of vllm-router.
+test-mixed: .venv-vllm/kvxferd
+	KVXFERD_MIXED_REQUESTS=1000 $(VLLM_BIN)/pytest --confcutdir tests/serving -o testpaths=tests/serving \
+	  --tb=short tests/serving/test_mixed.py $(ARGS)
+
+# Today's daemon and client beside those of the release, in every pairing.
+test-release: .venv/kvxferd .venv-release/kvxferd
+	$(BIN)/pytest tests/release $(ARGS)
 
 # Without address randomisation, since older ThreadSanitizers cannot run under a newer kernel's.
 test-sanitizers: .venv/tools
@@ -88,14 +102,27 @@ bench-vllm: .venv-vllm/kvxferd
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net --ipc sh -c \
 	  'ip link set lo up && cd build && exec $(VLLM_BIN)/python -m benchmarks.serving --rounds $(ROUNDS) $(ARGS)'
 
+bench-release: .venv/kvxferd .venv-paired/kvxferd
+	$(BIN)/python -m benchmarks.paired .venv-paired/bin/python $(ARGS)
+
 chaos: .venv/kvxferd
 	PYTHONPATH=tests unshare --map-root-user $(BIN)/python -m chaos $(ARGS)
 
 soak: .venv/kvxferd
 	$(BIN)/python -m benchmarks.soak --count $(COUNT)
 
+# These two use the host's own Python, and set nothing up. See docs/device-check.md.
+device-wheels device-check: export PATH := $(HOST_PATH)
+device-wheels device-check: export PYTHONPATH := $(CURDIR)/tests$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+device-wheels:
+	$(PYTHON) -m device_check.wheels $(ARGS)
+
+device-check:
+	$(PYTHON) -m device_check --device $(DEVICE) --out "$(OUT)" $(ARGS)
+
 clean:
-	rm -rf .venv .venv-vllm build
+	rm -rf .venv .venv-vllm .venv-release .venv-paired build
 
 ASAN := -DKVXFERD_SANITIZE=address,undefined
 FOR_ARM := -DCMAKE_BUILD_TYPE=Release --toolchain native/tests/aarch64.cmake
@@ -126,6 +153,19 @@ endef
 	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/wheel \
 	  --wheel-dir build/dist .
 	$(VLLM_BIN)/uv pip install --quiet --python .venv-vllm --reinstall-package kvxferd build/dist/*.whl
+	touch $@
+
+# It is about protocols, so the compiler does not optimise.
+.venv-release/kvxferd:
+	$(PYTHON) -m venv .venv-release
+	.venv-release/bin/pip install --quiet --config-settings=cmake.build-type=None numpy \
+	  "git+file://$(CURDIR)@$(RELEASE)"
+	touch $@
+
+# The release again, optimised as .venv is.
+.venv-paired/kvxferd:
+	$(PYTHON) -m venv .venv-paired
+	.venv-paired/bin/pip install --quiet torch==2.13.0 numpy "git+file://$(CURDIR)@$(RELEASE)"
 	touch $@
 
 # The vendors' headers, which the test device is compiled against, and torch_npu's sources.

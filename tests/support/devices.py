@@ -3,16 +3,19 @@
 import contextlib
 import ctypes
 import importlib.util
+import threading
 import weakref
 
 import pytest
 import torch
 
+from support.cuda_stall import CudaStall
 from support.late_device import frameworks, library, vendor
 
 # Starts the reason of a skip that depends on the machine's devices, which CI accepts.
 HARDWARE = "hardware: "
 one_device = pytest.mark.parametrize("late_device", ["cuda"], indirect=True)
+_PINNED_BYTES = 64 << 20
 
 
 def _view(bytes_, byte_offset, shape, strides, dtype_name):
@@ -62,41 +65,70 @@ class Cpu:
 
 
 class RealAccelerator(Cpu):
+    """While the current stream is stalled, only `synchronize` and `capturing` wait for it."""
+
     late = True
 
     def __init__(self, kind):
         self.kind = kind
         self._api = getattr(torch, kind)
-        self._reader = self._api.Stream()
+        self._side = self._api.Stream()
+        self._allocations = []  # torch would give a freed one away with writes to it still queued
+        # Pinned once, since pinning may wait for the device.
+        self._pinned = torch.empty(_PINNED_BYTES, dtype=torch.uint8, pin_memory=True)
+        self._pinned_used = 0
+        self._lock = threading.Lock()
+        self._stall = CudaStall() if kind == "cuda" else None
+        self.allocate(1)  # loading a kernel for its first use waits for every stream
 
     def allocate(self, nbytes):
-        memory = super().allocate(nbytes)
-        self.synchronize()
+        with self._api.stream(self._side):
+            self._allocations.append(memory := super().allocate(nbytes))
+        self._side.synchronize()
         return memory
 
     def write(self, memory, byte_offset, data):
-        source = torch.frombuffer(bytearray(data), dtype=torch.uint8).pin_memory()
-        memory[byte_offset : byte_offset + len(data)].copy_(source, non_blocking=True)
+        data = bytes(data)
+        with self._lock:
+            if self._pinned_used + len(data) > _PINNED_BYTES:
+                self._api.synchronize()
+                self._pinned_used = 0
+            source = self._pinned[self._pinned_used :][: len(data)]
+            self._pinned_used += len(data)
+            source.numpy().data[:] = data
+            memory[byte_offset : byte_offset + len(data)].copy_(source, non_blocking=True)
 
     def read(self, memory):
-        with self._api.stream(self._reader):
+        with self._api.stream(self._side):
             return memory.cpu().numpy().tobytes()
 
     def synchronize(self):
         self._api.current_stream().synchronize()
 
     def stalled(self):
-        pytest.skip(f"{HARDWARE}a real {self.kind} cannot be stalled")
+        if self._stall is None:
+            pytest.skip(f"{HARDWARE}a real {self.kind} cannot be stalled")
+        return self._stall.holding(self._api.current_stream().cuda_stream)
 
-    copies_stalled = stalled
+    def copies_stalled(self):
+        pytest.skip(f"{HARDWARE}only the test device can stall kvxferd's own streams")
 
     @contextlib.contextmanager
     def capturing(self):
         graph = self._api.CUDAGraph() if self.kind == "cuda" else self._api.NPUGraph()
-        counter = self.allocate(1)
+        counter = self.allocate(1).add_(1)  # which loads the kernel outside the capture
         with self._api.graph(graph):
-            counter += 1  # an empty graph draws a warning
+            counter.add_(1)  # an empty graph draws a warning
             yield
+
+    def __getattr__(self, name):
+        if name in ("calls", "controls", "framework", "refusing"):
+            pytest.skip(f"{HARDWARE}only the test device has `{name}`")
+        raise AttributeError(name)
+
+    def close(self):
+        """Also raises a fault that the test has caused."""
+        self._api.synchronize()
 
 
 class LateMemory:
@@ -190,25 +222,37 @@ def late_accelerator(wheel, old=False):
     assert not misuse, misuse
 
 
-def _present(kind):
+def present(kind):
     if kind == "npu" and importlib.util.find_spec("torch_npu"):
         importlib.import_module("torch_npu")
     return hasattr(torch, kind) and getattr(torch, kind).is_available()
+
+
+def _accelerator(request, real):
+    """`make device-check` chooses for all tests, and so never takes the test device unasked."""
+    kind = request.param
+    if checked := request.config.getoption("--checked-device", None):
+        real = checked != "test"
+    if not real:
+        return late_accelerator(vendor.NEWEST[kind])
+    assert present(kind), f"torch sees no {kind} device"
+    return contextlib.closing(RealAccelerator(kind))
 
 
 @pytest.fixture(params=["cpu", "cuda", "npu"])
 def device(request):
     if request.param == "cpu":
         yield Cpu()
-    elif _present(request.param):
-        yield RealAccelerator(request.param)
     else:
-        with late_accelerator(vendor.NEWEST[request.param]) as device:
+        with _accelerator(request, real=present(request.param)) as device:
             yield device
 
 
 @pytest.fixture(params=["cuda", "npu"])
 def late_device(request):
-    """Always the test device, for tests that can prove nothing without its levers."""
-    with late_accelerator(vendor.NEWEST[request.param]) as device:
+    """The test device, for tests that can prove nothing without its levers.
+
+    Under `make device-check` it is the real one, and a lever that it lacks skips the test.
+    """
+    with _accelerator(request, real=False) as device:
         yield device

@@ -1,0 +1,20 @@
+"""Which tests are device tests: those that take a device's fixture."""
+
+import ast
+from pathlib import Path
+
+FIXTURES = ("device", "late_device", "torch_device")
+
+
+def files(folder: Path) -> list[Path]:
+    """By their text, since other files import packages that the host lacks."""
+    return [path for path in sorted(folder.glob("test_*.py")) if takes_a_device(path)]
+
+
+def takes_a_device(path: Path) -> bool:
+    return any(
+        argument.arg in FIXTURES
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.FunctionDef)
+        for argument in node.args.args
+    )
