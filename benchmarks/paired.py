@@ -16,6 +16,7 @@ _KIB, _MIB = 1 << 10, 1 << 20
 # the two runs of a pair are seconds apart.
 _LAUNCH = """
 import json, sys
+sys.path.append(sys.argv[2])
 from kvxferd._cli.bench_rig import rig
 setup, method, arguments = json.loads(sys.argv[1])
 with rig(*setup) as it:
@@ -25,13 +26,19 @@ with rig(*setup) as it:
 
 class Case(NamedTuple):
     title: str
-    setup: tuple[str, int, int]  # transport, and the bytes of a block and of a pool
+    setup: tuple[str | int, ...]  # transport, the bytes of a block and of a pool, perhaps the ranks
     method: str
     arguments: tuple[int, ...]
 
 
 def _throughput(title: str, transport: str, block: int, total: int, requests: int = 1) -> Case:
     return Case(title, (transport, block, total), "throughput", (total, 7, requests))
+
+
+def _staged(case: Case) -> Case:
+    """Both installations need torch for it."""
+    setup = (*case.setup, "benchmarks.staged_ranks")
+    return case._replace(title=f"{case.title}, staged", setup=setup)
 
 
 _CASES = {
@@ -42,6 +49,7 @@ _CASES = {
     "tcp_small": _throughput("TCP, 500 small requests", "tcp", 4 * _KIB, 125 * _MIB, 500),
     "shm_small": _throughput("Same host, 500 small requests", "shm", 4 * _KIB, 125 * _MIB, 500),
 }
+_CASES |= {f"staged_{name}": _staged(_CASES[name]) for name in ("tcp_32k", "layer", "tcp_small")}
 
 
 def main() -> None:
@@ -70,10 +78,9 @@ def _unit(case: Case) -> str:
 
 
 def _measure(python: str, case: Case) -> float:
-    """With -I, neither interpreter finds the package in the current folder."""
-    figures = json.loads(
-        subprocess.check_output([python, "-I", "-c", _LAUNCH, json.dumps(case[1:])])
-    )
+    """With -I, neither interpreter takes the package from this checkout before its own."""
+    command = [python, "-I", "-c", _LAUNCH, json.dumps(case[1:]), str(Path(__file__).parents[1])]
+    figures = json.loads(subprocess.check_output(command))
     return float(figures["gb_per_second" if case.method == "throughput" else "median_us"])
 
 
