@@ -12,6 +12,7 @@ from kvxferd._router.app import RouterOptions, route
 
 
 def run_route(options: RouterOptions) -> None:
+    logs.never_block()
     logs.configure(LogConfig())
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a request takes three sockets
