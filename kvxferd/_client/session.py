@@ -133,6 +133,7 @@ class Session:
         self._answer_map(DaemonError("the connection is closed") if self.closed else None)
 
     def on_tick(self, now: float) -> float:
+        self.signals.tick(now)
         return self.ledger.expire(now)
 
     def on_closed(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import struct
+from collections import deque
 from dataclasses import dataclass
 
 import sysv_ipc
@@ -18,6 +19,8 @@ from kvxferd._core.messages import Chunk
 _COUNTER = struct.Struct("=i")
 _COUNTER_PATH = "/dev/shm/splitwise_complete_prefilled_{kind}_{suffix}"
 _STEP_COUNTER_MODULUS = 100003
+_QUEUE_CHECK_SECONDS = 0.25
+_UNREAD_STEPS_MAX = 1024  # more than a default queue has room for
 
 
 @dataclass
@@ -37,6 +40,8 @@ class Signals:
         self._last_step = 0
         self._open_steps = 0
         self._last_mark = 0  # of the end of a step
+        self._only_signalled: deque[int] = deque(maxlen=_UNREAD_STEPS_MAX)  # with no StepEnd
+        self._last_unsure_step = 0  # its queue was removed, perhaps with its signals
 
     def attached(self, attached: messages.Attached) -> None:
         self._attachment = attached.attachment
@@ -51,6 +56,9 @@ class Signals:
     def close(self) -> None:
         while self.fds:
             os.close(self.fds.pop())
+
+    def tick(self, now: float) -> None:
+        pass
 
     def check_room(self) -> None:
         if self._open_steps >= limits.OPEN_STEPS_MAX:
@@ -74,7 +82,11 @@ class Signals:
         # On a device, that is not known yet.
         signaller = step.signaller
         all_signalled = signaller is not None and self._pacer.synchronous and signaller.finish()
-        if step.attachment and step.attachment == self._attachment and not all_signalled:
+        if not step.attachment or step.attachment != self._attachment:
+            return
+        if all_signalled and step.number > self._last_unsure_step:
+            self._only_signalled.append(step.number)
+        else:
             self._connection.post(messages.StepEnd(step.number, mark))
 
     def _declare(
@@ -83,12 +95,43 @@ class Signals:
         raise NotImplementedError
 
 
-class OwnQueue(Signals):
+class _Queued(Signals):
+    """If someone removes the queue, the daemon makes another under the same key."""
+
+    _queue: sysv_ipc.MessageQueue
+    _check_at = 0.0
+
+    def tick(self, now: float) -> None:
+        if not self._attachment or now < self._check_at:
+            return
+        self._check_at = now + _QUEUE_CHECK_SECONDS
+        with contextlib.suppress(sysv_ipc.Error):
+            _ = self._queue.current_messages
+            return
+        self._last_unsure_step = self._last_step
+        while self._only_signalled:
+            self._connection.post(messages.StepEnd(self._only_signalled.popleft(), 0))
+        with contextlib.suppress(sysv_ipc.Error, OSError):
+            self._replace(sysv_ipc.MessageQueue(self._queue.key))
+
+    def _replace(self, queue: sysv_ipc.MessageQueue) -> None:
+        raise NotImplementedError
+
+
+class OwnQueue(_Queued):
     """`layer_written` sends to a queue that the daemon made for this attachment."""
 
     def attached(self, attached: messages.Attached) -> None:
         self._queue = _open_queue(attached)
+        try:
+            self._daemon_uid = self._queue.cuid
+        except sysv_ipc.Error as error:
+            raise DaemonError(f"the daemon's signal queue is gone: {error}") from None
         super().attached(attached)
+
+    def _replace(self, queue: sysv_ipc.MessageQueue) -> None:
+        if queue.cuid == self._daemon_uid:
+            self._queue = queue
 
     def lost(self) -> None:
         super().lost()
@@ -104,7 +147,7 @@ class OwnQueue(Signals):
         return messages.StepBegin(step.number, reaches)
 
 
-class KeyedQueue(Signals):
+class KeyedQueue(_Queued):
     """The engine's own code sends to the rank's keyed queue, and blocks when that is full."""
 
     def __init__(self, connection: Connection, board: _native.Board) -> None:
@@ -114,11 +157,13 @@ class KeyedQueue(Signals):
         self._guard: _native.QueueGuard | None = None
 
     def attached(self, attached: messages.Attached) -> None:
-        self._queue_id = _open_queue(attached).id
-        guard = _native.QueueGuard(self._board, self._queue_id)  # if this fails, the old one stays
-        self.close()
-        self._guard = guard
+        self._replace(_open_queue(attached))
         super().attached(attached)
+
+    def _replace(self, queue: sysv_ipc.MessageQueue) -> None:
+        guard = _native.QueueGuard(self._board, queue.id)  # if this fails, the old one stays
+        self.close()
+        self._queue, self._guard = queue, guard
 
     def mapped(self, pacer: Pacer) -> None:
         super().mapped(pacer)
@@ -134,7 +179,7 @@ class KeyedQueue(Signals):
 
     def _mark_if_idle(self) -> None:
         if self._attachment and not self._open_steps:
-            self._pacer.timeline.barrier(self._queue_id, self._attachment, self._runs)
+            self._pacer.timeline.barrier(self._queue.id, self._attachment, self._runs)
 
     def _declare(
         self, step: OpenStep, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int
