@@ -48,6 +48,8 @@ def killed(transport: str, repeats: int) -> dict[str, float]:
             runs = [_kill(prefill, decode, victim, part) for _ in range(repeats)]
             figures[f"{side}_{part}_noticed_ms"] = max(run[0] for run in runs) * 1e3
             figures[f"{side}_{part}_back_ms"] = max(run[1] for run in runs) * 1e3
+        runs = [_kill(prefill, decode, decode, "daemon", unread=True) for _ in range(repeats)]
+        figures["decode_unread_noticed_ms"] = max(run[0] for run in runs) * 1e3
     return figures
 
 
@@ -72,10 +74,15 @@ def silent() -> dict[str, float]:
     }
 
 
-def _kill(prefill: _Node, decode: _Node, victim: _Node, part: str) -> tuple[float, float]:
+def _kill(
+    prefill: _Node, decode: _Node, victim: _Node, part: str, unread: bool = False
+) -> tuple[float, float]:
     """Seconds from the kill to the other side's failure, and from the return to a success."""
     _leave_open(prefill, decode)
     process = victim.daemon.process if part == "daemon" else victim.rank.process
+    if unread:  # a ping, so that its kernel resets the connection
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(_QUIET_SECONDS)
     killed_at = time.monotonic()
     process.kill()
     noticed_at = (decode if victim is prefill else prefill).rank.call("failed_at")

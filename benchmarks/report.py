@@ -191,6 +191,8 @@ def recovery_table(results: Results) -> str:
         what = f"Killed {side} {part}, noticed"
         rows.append(limited(what, killed, f"{key}_noticed_ms", "ms", 100))
         rows.append(limited("Its return to the next success", killed, f"{key}_back_ms", "ms", 1000))
+    what = "Killed decode daemon with a message unread, noticed"
+    rows.append(limited(what, killed, "decode_unread_noticed_ms", "ms", 100))
     rows.append(limited("Silent peer, noticed", ["silent/kvxferd/"], "noticed_seconds", "s", 3))
     beside = _series(results, "silent/kvxferd/", "beside_us", "µs")
     quiet = _series(results, "silent/kvxferd/", "quiet_us", "µs", "without it")
