@@ -81,6 +81,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="how long a server may be silent in a request (default: 3600)",
     )
+    route.add_argument(
+        "--drain-seconds",
+        type=_within(0, 10**6),
+        default=25,
+        metavar="N",
+        help="how long open requests may go on after SIGTERM (default: 25)",
+    )
     route.set_defaults(run=_route)
 
     demo = commands.add_parser(
@@ -230,8 +237,8 @@ def _route(options: argparse.Namespace) -> None:
     from kvxferd._cli.route import run_route
     from kvxferd._router.app import RouterOptions
 
-    most, seconds = options.max_body_mib << 20, options.timeout_seconds
-    run_route(RouterOptions(options.prefill, options.decode, options.listen, most, seconds))
+    limits = options.max_body_mib << 20, options.timeout_seconds, options.drain_seconds
+    run_route(RouterOptions(options.prefill, options.decode, options.listen, *limits))
 
 
 def _demo(options: argparse.Namespace) -> None:

@@ -28,7 +28,7 @@ class RouterOptions:
     listen: Address
     body_bytes_max: int
     timeout_seconds: float
-    drain_seconds: float = 25
+    drain_seconds: float
 
 
 class _Router:
