@@ -157,6 +157,7 @@ def test_a_clients_calls(target, steps):
 OPERATOR = [
     said("ask", "status", versions=[2]),
     said("ask", "flush", versions=[1, 2], model="nobody's"),
+    said("ask", "cancelmatching", versions=[3], requests=["r"], model="m", older_than_seconds=99),
     said("ask", "record", versions=[2], seconds=1),
     said("ask", "status", versions=[2]),
 ]
@@ -325,7 +326,7 @@ def test_a_sending_daemons_messages_and_frames(target, steps):
 def test_the_conversations_are_valid_before_they_are_mutated(target):
     with target.example():
         assert any(play_client(target, CLIENT) >= {5, 2} for _ in range(20))
-        assert set(play_operator(target, OPERATOR)) >= {"standings", "flushed"}
+        assert set(play_operator(target, OPERATOR)) >= {"standings", "flushed", "cancelled"}
     with target.example():
         out, talk = play_receiver(target, RECEIVER)
         assert out.wait(PATIENCE)
