@@ -86,6 +86,7 @@ def serve(source: ConfigSource) -> None:
         peers = stack.enter_context(sockets.listen_tcp(config.listen, "listen"))
         pages = stack.enter_context(sockets.listen_tcp(config.metrics.listen, "metrics.listen"))
         affinity.place_memory(config)
+        _native.start_unmapper()
         node = Node(config)
         stack.callback(node.own_queues.close)
         stack.callback(node.workers.stop)
