@@ -49,7 +49,8 @@ class ModelConfig:
         """None for a key that is neither given nor implied."""
         given = {name: _at(self._keys, name) for name in _spellings(self.type, key)}
         values = [value for value in given.values() if value is not None]
-        if any(value != values[0] for value in values):
+        if any(value != values[0] for value in values[1:]):
+            given = {name: value for name, value in given.items() if value is not None}
             raise ValueError(f"the config contradicts itself: {checks.brief(given)}")
         if values or key in self._keys:
             return values[0] if values else None
