@@ -376,8 +376,8 @@ class Config:
     stall_timeout_seconds: float = _key(
         "30",
         seconds(0.05),
-        "Fails a transfer whose bytes are ready while its link does not move, whose daemon does "
-        "not answer, or whose device finishes no copy",
+        "Fails a transfer whose bytes are ready while its link does not move, whose daemon or "
+        "peer does not answer, or whose device finishes no copy",
     )
     wait_timeout_seconds: float = _key(
         "300",
@@ -388,8 +388,9 @@ class Config:
     heartbeat_timeout_seconds: float = _key(
         "3",
         seconds(0.05),
-        "Ends a link whose peer does not answer, or whose broken connection is not back, within "
-        "this time, or within the stall timeout if that is less",
+        "Fails a transfer that is under way when its peer does not answer, and ends a link whose "
+        "broken connection is not back, within this time, or within the stall timeout if that is "
+        "less",
     )
     drain_timeout_seconds: float = _key(
         "20", seconds(0), "How long open transfers may go on after SIGTERM", live=True
