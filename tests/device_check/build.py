@@ -40,8 +40,11 @@ def build(site: Path) -> None:
 
 
 def _unpack(wheel: Path, site: Path) -> None:
+    """With the wheel's own time, so that a second run finds no new header to compile."""
+    modified = wheel.stat().st_mtime
     with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(site)
+        for name in archive.namelist():
+            os.utime(archive.extract(name, site), (modified, modified))
 
 
 if __name__ == "__main__":
