@@ -123,8 +123,9 @@ async def route(options: RouterOptions, stop: asyncio.Event) -> None:
             # By itself, aiohttp would wait for its shutdown_timeout twice.
             limit = asyncio.get_running_loop().call_later(options.drain_seconds, _cut_off, runner)
             await runner.cleanup()
-            for pending in (limit, *watchers):
-                pending.cancel()
+            limit.cancel()
+            for watcher in watchers:
+                watcher.cancel()
 
 
 def _cut_off(runner: web.AppRunner) -> None:
