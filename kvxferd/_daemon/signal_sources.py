@@ -50,7 +50,7 @@ class _Queue(SignalSource):
         queue: sysv_ipc.MessageQueue,
     ) -> None:
         self.key = queue.key
-        self._new_reader = lambda id: _native.QueueReader(steps, board, id, attachment)
+        self._steps, self._board, self._attachment = steps, board, attachment
         self._lost = False
         self._read(queue)
 
@@ -82,7 +82,7 @@ class _Queue(SignalSource):
             allowed = int(Path("/proc/sys/kernel/msgmnb").read_text())
             if queue.max_size < allowed:
                 queue.max_size = allowed
-        self._reader = self._new_reader(queue.id)
+        self._reader = _native.QueueReader(self._steps, self._board, queue.id, self._attachment)
 
     def depth(self) -> int:
         try:
