@@ -32,7 +32,7 @@ def redirect():
 
 
 def _open_queue(key):
-    return SimpleNamespace(id=key, remove=lambda: None)
+    return SimpleNamespace(id=key, key=key, cuid=0, current_messages=0, remove=lambda: None)
 
 
 def connect(memory, device, external):
