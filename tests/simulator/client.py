@@ -177,6 +177,7 @@ class Attachment:
             self.queue(messages.Borrow(self.rank.device.mover.borrow(commons)))
 
     def _tell(self, message):
+        self.rank.witness(self.daemon, message)
         if not self.closed:
             self._down.put(self.rank.process.run, self._arrive, message)
 

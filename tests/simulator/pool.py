@@ -57,7 +57,8 @@ class Save(Transfer):
 class Load(Transfer):
     numbers = names = None
     allowed = ()  # for each block, the prompts whose KV it may get
-    passed_on = frozenset()
+    passed_on = frozenset()  # the reasons with which it may fail the send and save of its blocks
+    reasons = frozenset()  # those of them for which the daemon or the client has ended it
 
     @property
     def target(self):
@@ -76,13 +77,17 @@ class Load(Transfer):
             self.excuse(Reason.EVICTED)
 
     def excuse(self, reason):
-        """Also in the send and the save of its blocks, if it comes to that."""
         self.excused.add(reason)
         self.passed_on = {*self.passed_on, reason}
 
+    def witness_end(self, failure):
+        if failure is not None and failure.reason in self.passed_on:
+            self.reasons = {*self.reasons, failure.reason}
+            if not isinstance(self.request, Family):
+                self.request.excused.add(failure.reason)
+
     def on_end(self):
-        if self.failure is not None and not isinstance(self.request, Family):
-            self.request.excused |= self.passed_on & {self.failure.reason}
+        self.witness_end(self.failure)
 
 
 class Pool:
@@ -156,9 +161,9 @@ class Pool:
         for transfer in self._transfers:
             if (failure := transfer.failure) is not None:
                 causes = excused | transfer.excused
-                if isinstance(transfer, Save) and not isinstance(transfer.request, Family):
-                    loads = (t for t in self._transfers if t.blocks is transfer.blocks)
-                    causes |= {t.failure.reason for t in loads if isinstance(t, Load) and t.failure}
+                for load in self._transfers:
+                    if isinstance(load, Load) and load.blocks is transfer.blocks:
+                        causes |= load.reasons
                 assert failure.reason in causes, (
                     f"{transfer.handle.id} of {transfer.request} on {transfer.rank.name} "
                     f"failed without a cause: {failure.reason.value}, {failure.detail}"

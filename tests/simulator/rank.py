@@ -33,6 +33,9 @@ class Transfer:
     def witness(self, daemon):
         """Its call has reached a daemon."""
 
+    def witness_end(self, failure):
+        """The daemon has ended it. The client may have done so first, for another reason."""
+
     def on_end(self):
         pass
 
@@ -127,10 +130,13 @@ class Rank:
             assert message.handle in self.engine._ledger._posted, f"{self.name}: it ended twice"
 
     def witness(self, daemon, message):
+        """The daemon reads or writes this message now."""
         if isinstance(message, messages.Send | messages.Receive | messages.Save | messages.Load):
             self._by_ticket[message.handle].witness(daemon)
         elif isinstance(message, messages.Withdraw):
             self._by_ticket[message.handle].witness_withdrawal(daemon)
+        elif isinstance(message, messages.Ended):
+            self._by_ticket[message.handle].witness_end(message.failure)
 
     def witness_answer(self, daemon, lookup, found):
         self._lookups[lookup.number - 1](daemon, found.blocks)
