@@ -1,5 +1,6 @@
 """Shared memory that can be handed to another process, and how much of it can be had."""
 
+import ctypes
 import errno
 import fcntl
 import logging
@@ -9,14 +10,19 @@ from pathlib import Path
 
 from kvxferd import _native
 
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+# A Python that was built for an old glibc, as conda's is, has neither this call nor these numbers.
+_memfd_create = ctypes.CDLL(None, use_errno=True).memfd_create
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
 
 
 def sealed_memfd(name: str, size: int) -> int:
-    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd: int = _memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SEAL | _F_SEAL_SHRINK | _F_SEAL_GROW)
     except OSError:
         os.close(fd)
         raise

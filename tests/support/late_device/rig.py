@@ -7,6 +7,7 @@ import os
 import random
 
 from kvxferd._devices import describe, open_device
+from kvxferd._memory import sealed_memfd
 
 SIZE = 4 << 20
 
@@ -23,8 +24,7 @@ class Rig:
         self.address = describe(self.tensor).address
         self.opened = open_device(self.tensor)
         self.native = self.opened.native
-        fd = os.memfd_create("ring")
-        os.ftruncate(fd, SIZE)
+        fd = sealed_memfd("ring", SIZE)
         self.host = mmap.mmap(fd, SIZE)
         os.close(fd)
         self.host_address = ctypes.addressof(ctypes.c_char.from_buffer(self.host))
