@@ -103,7 +103,7 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     request_finished_all_groups = request_finished
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._scheduler.book)
+        return self._scheduler.needs_steps()
 
     def reset_cache(self) -> bool:
         self._scheduler.prefixes.reset()

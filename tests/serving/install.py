@@ -22,6 +22,7 @@ PROXIES = {
     "in turn": "tests/v1/kv_connector/nixl_integration/toy_proxy_server.py",
 }
 _TOOLS = ["openai==3.76.1", "pytest==9.2.0", "pytest-timeout==2.4.0", "sysv_ipc", "unearth==0.19.0"]
+_ROUTER = "vllm-router==0.1.17"
 _FOR_GPUS = (
     *("torch", "nvidia", "flashinfer", "tilelang", "apache-tvm", "quack", "humming"),
     *("tokenspeed", "fastsafetensors", "instanttensor", "pynvvideo", "nvtx"),
@@ -66,7 +67,7 @@ if __name__ == "__main__":
     # A marker that is never true keeps a package out, whoever asks for it.
     overrides = "triton; sys_platform == 'none'\ntorch==2.13.0\n"
     needed = [r for r in wanted if "extra ==" not in r]
-    install("--overrides", "/dev/stdin", *needed, *_TOOLS, stdin=overrides)
+    install("--overrides", "/dev/stdin", *needed, *_TOOLS, _ROUTER, stdin=overrides)
     install("--no-deps", "--editable", str(Path(__file__).with_name("plugin")))
     # After site-packages, so that `kvxferd` stays the installed one.
     tests = Path(__file__).resolve().parents[1]

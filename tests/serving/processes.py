@@ -142,6 +142,20 @@ class Router(Process):
         return self
 
 
+class VllmRouter(Process):
+    """vllm-router calls prefill and then decode. As for "nixl", decode gets the params of prefill's
+    reply. As for "mooncake", the router makes them up, with what the bootstrap port tells it."""
+
+    def __init__(self, folder, kind, prefill, decode, bootstrap_port):
+        port = free_port()
+        command = [sys.executable, "-m", "vllm_router.launch_router", "--kv-connector", kind]
+        command += ["--vllm-pd-disaggregation"]
+        command += ["--host", "127.0.0.1", "--port", port, "--log-level", "warning"]
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+        command += ["--prefill", prefill.url, bootstrap_port, "--decode", decode.url]
+        super().__init__(folder, port, [*command, "--worker-startup-check-interval", 1])
+
+
 class ExampleProxy(Process):
     """One of vLLM's own, unchanged. It calls both servers "together" or "in turn"."""
 

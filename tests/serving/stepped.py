@@ -3,6 +3,7 @@
 vLLM keeps its connector in a global, so each has a process. A fork server imports vLLM for all.
 """
 
+import collections
 import multiprocessing
 import os
 import random
@@ -15,6 +16,8 @@ from support.waiting import PATIENCE
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.model_executor.models import transformers as backend  # noqa: F401
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.request import Request
 from vllm.v1.worker import cpu_worker  # noqa: F401
 
 from kvxferd._cli.launch import die_with_parent
@@ -84,6 +87,8 @@ class _Driver:
         self.engine = LLMEngine.from_engine_args(EngineArgs(model, **defaults | options))
         self.scheduler = self.engine.engine_core.engine_core.scheduler
         self.outputs = {}
+        self._outcomes = collections.Counter()
+        self._count_outcomes()
 
     def add(self, id, prompt, new=NEW, params=None, **options):
         extra = None if params is None else {"kv_transfer_params": params}
@@ -102,6 +107,33 @@ class _Driver:
         out = self.outputs[id]
         tokens = None if out.outputs[0].finish_reason == "error" else list(out.outputs[0].token_ids)
         return tokens, out.num_cached_tokens, out.kv_transfer_params
+
+    def run(self, seconds):
+        """Steps for that long. Returns the ids of all requests that have finished."""
+        end = time.monotonic() + seconds
+        self._step_until(lambda: time.monotonic() > end)
+        return set(self.outputs)
+
+    def reject(self, params):
+        """As vLLM's HTTP server does for a request to decode that gets no answer."""
+        core = self.engine.engine_core.engine_core
+        sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
+        core.add_request(Request("rejected", [0], sampling, None, abort_immediately=True))
+
+    def pause(self, paused):
+        """Returns whether the engine still has work, which vLLM's /pause would wait for."""
+        self.scheduler.set_pause_state(PauseState.PAUSED_ALL if paused else PauseState.UNPAUSED)
+        self.step(3)
+        return self.scheduler.has_requests()
+
+    def set_can_prefill(self, can):
+        """As on an Ascend device, for the scheduler."""
+        self.scheduler.connector._settings.can_prefill = can
+
+    def outcomes(self):
+        """What the connector has counted since the last call."""
+        taken, self._outcomes = self._outcomes, collections.Counter()
+        return dict(taken)
 
     def abort(self, id):
         self.engine.abort_request([id])
@@ -135,6 +167,16 @@ class _Driver:
     def drain(self):
         self._step_until(lambda: not self.scheduler.has_requests())
         return self.used_blocks()
+
+    def _count_outcomes(self):
+        update = self.scheduler.update_from_output
+
+        def counting(scheduled, output):
+            if stats := getattr(output.kv_connector_output, "kv_connector_stats", None):
+                self._outcomes.update({key: len(times) for key, times in stats.data.items()})
+            return update(scheduled, output)
+
+        self.scheduler.update_from_output = counting
 
     def _step_until(self, condition):
         deadline = time.monotonic() + PATIENCE

@@ -211,6 +211,7 @@ def test_a_killed_daemon_gives_a_clean_error_and_serves_again(stack, side):
     [
         ({"do_remote_prefill": "yes"}, "do_remote_prefill must be true or false"),
         ({"do_remote_prefill": True, "transfer_id": "a"}, "remote_engine_id must be"),
+        ({"do_remote_prefill": True, "metaserver": "http://127.0.0.1:1"}, "layerwise proxy"),
         ({"do_remote_decode": True}, "kv_role is kv_producer"),
     ],
 )

@@ -49,8 +49,8 @@ class Pair:
         self.decode.add(id, prompt, params=params, **options)
         self.decode.step()
 
-    def ask_both(self, prompt, **options):
-        self.ask_decode(id := self.ask_prefill(prompt, **options), prompt, **options)
+    def ask_both(self, prompt, id=None, **options):
+        self.ask_decode(id := self.ask_prefill(prompt, id, **options), prompt, **options)
         return id
 
     def check(self, id, prompt):

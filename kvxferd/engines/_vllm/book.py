@@ -5,7 +5,7 @@ finished, preempted or past a window, vLLM cannot reuse the block until every ra
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from kvxferd.engines._vllm import orders
 @dataclass
 class _Entry:
     ranks_left: int
+    ended: Callable[[bool], None] | None
     blocks: list[Any] = field(default_factory=list)
     failed: bool = False
 
@@ -27,23 +28,34 @@ class Book:
         self._numbers = itertools.count()
         self._open: dict[int, _Entry] = {}
         self._calls: list[orders.Order] = []
+        self._early: set[int] = set()  # sends whose requests have yet to run
 
     def __bool__(self) -> bool:
-        return bool(self._open)
+        """Whether the engine must keep stepping. A queued request's send does not make it, or vLLM
+        could not pause with requests in its queue."""
+        return bool(self._calls) or len(self._open) > len(self._early)
+
+    def __contains__(self, number: int) -> bool:
+        return number in self._open
 
     def new_slot(self) -> int:
         return next(self._numbers) & limits.INT32_MAX
 
-    def open(self) -> int:
-        """The number for the order that opens a transfer."""
-        self._open[number := next(self._numbers)] = _Entry(self._ranks)
+    def open(self, ended: Callable[[bool], None] | None = None, early: bool = False) -> int:
+        """The number for the order that opens a transfer. `ended` hears whether it succeeded."""
+        self._open[number := next(self._numbers)] = _Entry(self._ranks, ended)
+        if early:
+            self._early.add(number)
         return number
 
     def order(self, order: orders.Order) -> None:
         if order.number in self._open:
             self._calls.append(order)
+            if not isinstance(order, orders.Send):
+                self._early.discard(order.number)
 
     def hold(self, number: int, block_ids: Iterable[int]) -> None:
+        self._early.discard(number)
         if entry := self._open.get(number):
             entry.blocks = [self._block_pool.blocks[id] for id in block_ids]
             self._block_pool.touch(entry.blocks)
@@ -61,6 +73,9 @@ class Book:
             entry.failed |= number in report.failed
             if not entry.ranks_left:
                 del self._open[number]
+                self._early.discard(number)
                 self._block_pool.free_blocks(reversed(entry.blocks))  # a tail is evicted first
                 outcomes[number] = not entry.failed
+                if entry.ended is not None:
+                    entry.ended(not entry.failed)
         return outcomes

@@ -1,123 +1,129 @@
 """The scheduler's side of one request's way from prefill to decode."""
 
-import array
-import hashlib
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 
-import msgspec
-import torch
 from vllm.v1.request import Request
 
 from kvxferd.engines._vllm import orders
 from kvxferd.engines._vllm.book import Book
-from kvxferd.engines._vllm.params import Handoff
+from kvxferd.engines._vllm.params import Handoff, claim_id
 from kvxferd.engines._vllm.settings import Group, Settings
 
 BlockIds = Sequence[list[int]]  # for each of vLLM's groups; 0 is its null block
+Name = tuple[bytes | None, dict[str, bytes]]  # a prompt's tag and inputs
 
 
 class _Side:
-    def __init__(self, request: Request, handoff: Handoff, settings: Settings, book: Book) -> None:
+    def __init__(
+        self, request: Request, handoff: Handoff, name: Name, settings: Settings, book: Book
+    ) -> None:
         self.request, self.handoff = request, handoff
-        self._groups, self._book = settings.groups, book
-        self._number: int | None = None
-        self._tokens: int = max(0, request.num_prompt_tokens - settings.tokens_left_to_decode)
+        self._name, self._settings, self._groups, self._book = name, settings, settings.groups, book
+        self.tokens: int = max(0, request.num_prompt_tokens - settings.tokens_left_to_decode)
         if request.skip_reading_external_kv:  # as for the prompt's logprobs: decode computes it all
-            self._tokens = 0
-        if settings.has_state and self._tokens == 1:  # see _shorten
-            self._tokens = 0
-        self._tag = _tag(request)
+            self.tokens = 0
+        if settings.has_state and self.tokens == 1:  # see _shorten
+            self.tokens = 0
 
 
 class Outgoing(_Side):
-    def __init__(self, request: Request, handoff: Handoff, settings: Settings, book: Book) -> None:
-        super().__init__(request, handoff, settings, book)
-        self._slot = book.new_slot()
+    """Opens its send before the request is scheduled, so that decode knows that it is here."""
+
+    computed = False  # every token that it sends is in a step by now
+    held = 0  # blocks
+    _cancelled = False
+
+    def start(self, ended: Callable[["Outgoing", bool], None]) -> None:
+        if self._settings.stops_short and self.tokens:
+            _shorten(self.request, self.tokens, self._settings)
+        self._slot = self._book.new_slot()
         self._given = [0] * len(self._groups)  # entries of each table
-        self.computed = False  # every token that it sends is in a step by now
-        if settings.stops_short and self._tokens:
-            _shorten(request, self._tokens, settings)
+        self._number = self._book.open(partial(ended, self), early=True)
+        call = self.handoff.id, self.tokens, self._slot, *self._name
+        self._book.order(orders.Send(self._number, *call))
+
+    @property
+    def is_open(self) -> bool:
+        return self._number in self._book
+
+    @property
+    def serves(self) -> bool:
+        """Whether its id is taken, so that the workers refuse a router's retry under it."""
+        return self.is_open and not self._cancelled
 
     def step(self, block_ids: BlockIds, new: int) -> tuple[int, int, int]:
         """Returns its chunk. A local prefix hit is not declared as written: its blocks may be those
         of a request that this very step computes."""
-        number, cached = self._open(), self.request.num_computed_tokens
-        self.computed = cached + new >= self._tokens
+        number, cached = self._number, self.request.num_computed_tokens
+        self.computed = cached + new >= self.tokens
         added: orders.Tables = {}
-        for index, group in enumerate(self._groups if self._tokens else ()):
+        groups = self._groups if self.tokens else []
+        for index, group in enumerate(groups):
             if self.computed or not group.state:
-                table = _table(group, block_ids, self._tokens)
+                table = _table(group, block_ids, self.tokens)
                 added[group.name], self._given[index] = table[self._given[index] :], len(table)
         if any(added.values()):
             self._book.order(orders.Extend(number, added))
-        if self.computed and self._tokens:
+        if self.computed:
             # Until now the send could not succeed, whatever it read, so it needed no hold.
-            tables = (_table(group, block_ids, self._tokens) for group in self._groups)
-            self._book.hold(number, (block for table in tables for block in table if block))
+            tables = (_table(group, block_ids, self.tokens) for group in groups)
+            blocks = [block for table in tables for block in table if block]
+            self._book.hold(number, blocks)
+            self.held = len(blocks)
         return self._slot, cached, new
 
     def preempted(self) -> None:
-        if self._number is not None and not self.computed:
+        if any(self._given) and not self.computed:
             self._book.order(orders.Restart(self._number))
             self._given = [0] * len(self._groups)
 
-    def abort(self) -> None:
-        """Also before its first step, since decode may be waiting."""
-        self._book.order(orders.Cancel(self._open()))
+    def cancel(self, outcome: str | None = None) -> None:
+        self._cancelled = True
+        self._book.order(orders.Cancel(self._number, outcome))
 
-    def _open(self) -> int:
-        if self._number is None:
-            self._number = self._book.open()
-            call = self.handoff.id, self._tokens, self._slot, self._tag
-            self._book.order(orders.Send(self._number, *call))
-        return self._number
+    def withdraw(self) -> None:
+        self._book.order(orders.Withdraw(self._number))
 
 
 class Incoming(_Side):
     _have = 0
+    _number: int | None = None  # of the receive that the request waits for
+    asked = False  # it asks once. After a failure or a preemption, the request is computed here
 
-    @property
-    def asked(self) -> bool:
-        """It asks once. After a failure or a preemption, the request is computed here."""
-        return self._number is not None
+    def start(self, ended: Callable[["Incoming", bool], None]) -> None:
+        self._ended, self.arrived_at = partial(ended, self), time.monotonic()
 
     def missing(self, have: int) -> int:
         self._have = have
-        return max(0, self._tokens - have)
+        return max(0, self.tokens - have)
+
+    def claim(self) -> None:
+        """Tells prefill that the request waits for its turn here; see unclaimed.py."""
+        number, id = self._book.open(), claim_id(self.handoff.id)
+        self._book.order(orders.Release(number, id, self.handoff.sources, None))
 
     def fetch(self, block_ids: BlockIds, missing: int) -> None:
         if not missing:
-            self._release()
+            self.release("ok")
             return
         tokens = self._have + missing
         tables = {group.name: _table(group, block_ids, tokens) for group in self._groups}
-        self._receive(self.request.request_id, tables, self._have, tokens, self._tag)
+        self.asked, self._number = True, self._book.open(self._ended)
+        call = self.request.request_id, *self.handoff, tables, self._have, tokens, *self._name
+        self._book.order(orders.Receive(self._number, *call))
 
-    def finished(self) -> None:
-        if self._number is None:
-            self._release()
-        elif self._awaited:
-            self._book.order(orders.Cancel(self._number))
+    def release(self, outcome: str) -> None:
+        """Takes nothing, so that prefill lets go."""
+        self.asked = True
+        self._book.order(orders.Release(self._book.open(), *self.handoff, outcome))
 
-    def _release(self) -> None:
-        """Without a tag: for a request that it has rejected, vLLM makes up a prompt."""
-        self._receive(None, {group.name: [] for group in self._groups}, 0, 0, None)
-
-    def _receive(
-        self, waiter: str | None, tables: orders.Tables, have: int, tokens: int, tag: bytes | None
-    ) -> None:
-        self._number, self._awaited = self._book.open(), waiter is not None
-        self._book.order(
-            orders.Receive(self._number, waiter, *self.handoff, tables, have, tokens, tag)
-        )
-
-
-def _tag(request: Request) -> bytes:
-    lora, ids = request.lora_request, array.array("i", request.prompt_token_ids or ()).tobytes()
-    tag = hashlib.sha256(msgspec.msgpack.encode((ids, lora and lora.lora_name, request.cache_salt)))
-    if request.prompt_embeds is not None:
-        tag.update(request.prompt_embeds.contiguous().view(torch.uint8).numpy())
-    return tag.digest()
+    def cancel(self, outcome: str | None = None) -> None:
+        if not self.asked:
+            self.release(outcome or "cancelled")
+        elif self._number is not None:
+            self._book.order(orders.Cancel(self._number, outcome))
 
 
 def _table(group: Group, block_ids: BlockIds, tokens: int) -> list[int | None]:

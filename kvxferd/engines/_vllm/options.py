@@ -20,6 +20,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     bootstrap: str | None = None
     bootstrap_ranks: Annotated[int, msgspec.Meta(ge=1, le=limits.RANKS_MAX)] | None = None
     daemon_wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 60
+    sender_timeout_seconds: Annotated[float, msgspec.Meta(gt=0, le=3600)] | None = None
+    receiver_timeout_seconds: Annotated[float, msgspec.Meta(ge=2, le=3600)] | None = None
 
 
 def parse_options(given: dict[str, Any]) -> Options:

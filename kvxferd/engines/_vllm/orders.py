@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 Tables = dict[str, list[int | None]]  # by group
+LOCAL = "local"  # the outcome where one engine is both prefill and decode
 
 # Each order names its transfer by a number from the scheduler.
 
@@ -17,6 +18,14 @@ class Send(NamedTuple):
     tokens: int
     slot: int
     tag: bytes | None
+    inputs: dict[str, bytes] | None = None
+
+
+class Probe(NamedTuple):
+    """A send of no tokens, which succeeds when a `Release` of its id has come."""
+
+    number: int
+    id: str
 
 
 class Extend(NamedTuple):
@@ -30,17 +39,32 @@ class Restart(NamedTuple):
 
 class Cancel(NamedTuple):
     number: int
+    outcome: str | None = None  # what the metrics count it as. With one, its request goes on
+
+
+class Withdraw(NamedTuple):
+    number: int
 
 
 class Receive(NamedTuple):
     number: int
-    request: str | None  # the one that waits for it
+    request: str  # the one that waits for it
     id: str
     sources: tuple[str, ...]
     blocks: Tables
     have: int
     tokens: int
     tag: bytes | None
+    inputs: dict[str, bytes] | None = None
+
+
+class Release(NamedTuple):
+    """A receive of no tokens, for which nobody waits."""
+
+    number: int
+    id: str
+    sources: tuple[str, ...]
+    outcome: str | None  # what the metrics count it as, if at all
 
 
 class Load(NamedTuple):
@@ -59,8 +83,9 @@ class Save(NamedTuple):
     first_block: int
 
 
-Opening = Send | Receive | Load | Save
-Order = Opening | Extend | Restart | Cancel
+Opening = Send | Probe | Receive | Release | Load | Save
+Change = Extend | Restart | Cancel | Withdraw
+Order = Opening | Change
 
 
 @dataclass

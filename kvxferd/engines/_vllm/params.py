@@ -1,11 +1,12 @@
 """`kv_transfer_params`, which come in a request's body and so are not to be trusted."""
 
-import secrets
+import hashlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kvxferd._core import checks, limits
 from kvxferd._core.address import Address
+from kvxferd.engines._vllm.siblings import new_transfer_id
 
 # Routers pass an engine's id on unread. Ours lists its daemons, so decode need not ask anyone, and
 # an id that a router keeps outlives the engine's restart.
@@ -31,7 +32,12 @@ def for_decode(transfer_id: str, engine: str) -> dict[str, Any]:
     }
 
 
-def parse(params: Any, may_send: bool, may_receive: bool) -> Handoff | None:
+def claim_id(transfer_id: str) -> str:
+    """Both sides must make the same, so the 1 is the format's version."""
+    return "claim1:" + hashlib.sha256(transfer_id.encode()).hexdigest()[:32]
+
+
+def parse(params: Any, request_id: str, may_send: bool, may_receive: bool) -> Handoff | None:
     """None if they ask for no transfer. Raises ValueError with the cause."""
     if not isinstance(params, dict):
         raise ValueError(f"it must be an object, not {checks.brief(params)}")
@@ -43,9 +49,14 @@ def parse(params: Any, may_send: bool, may_receive: bool) -> Handoff | None:
     if sends and receives:
         raise ValueError("do_remote_decode and do_remote_prefill are both true")
     if sends and params.get("transfer_id") is None:
-        return Handoff(secrets.token_hex(16), ())
+        return Handoff(new_transfer_id(request_id), ())
     if not (sends or receives):
         return None
+    if receives and "metaserver" in params and params.get("remote_engine_id") is None:
+        raise ValueError(
+            "metaserver comes from vllm-ascend's layerwise proxy, which this connector does not "
+            "call back; use `kvxferd route`"
+        )
     sources = _sources(params.get("remote_engine_id")) if receives else ()
     return Handoff(checks.text("transfer_id", params.get("transfer_id")), sources)
 

@@ -1,6 +1,7 @@
 """The half of the connector that lives in vLLM's scheduler: it decides, and the workers call."""
 
-import re
+import time
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,20 +11,25 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from kvxferd.engines._vllm import orders, params
+from kvxferd.engines._vllm import orders, params, siblings
 from kvxferd.engines._vllm.book import Book
 from kvxferd.engines._vllm.bootstrap import Bootstrap
 from kvxferd.engines._vllm.callers import calling
-from kvxferd.engines._vllm.handoffs import Incoming, Outgoing
+from kvxferd.engines._vllm.handoffs import Incoming, Name, Outgoing
 from kvxferd.engines._vllm.prefixes import Prefixes
+from kvxferd.engines._vllm.prompts import prompt_name
 from kvxferd.engines._vllm.settings import Settings
+from kvxferd.engines._vllm.shortage import Shortage
+from kvxferd.engines._vllm.unclaimed import CLAIM_AFTER_SECONDS, Unclaimed
 
 log = init_logger("vllm.kvxferd")
 
-# The samples and prompts of one HTTP request share its params, and a transfer serves one of them.
-# vLLM calls the n-th sample "n_ID", and the n-th prompt "cmpl-ID-n", with a random ending or none.
-_SAMPLE = re.compile(r"(\d+)_")
-_PROMPT = re.compile(r"(?:\d+_)?cmpl-.*?-(\d{1,7})(?:-[0-9a-f]{8})?", re.DOTALL)
+_NORMAL_ENDS = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED
+_UNSERVED_MAX = 4096
+_CANNOT_PREFILL = (
+    "this decode server cannot compute a prompt, as several prompts or samples and prompt logprobs "
+    "need; start it with mlapo_keep_prefill_weights"
+)
 
 
 class SchedulerHalf:
@@ -34,9 +40,19 @@ class SchedulerHalf:
             raise ValueError("kvxferd: --scheduler-cls must be a subclass of vLLM's own scheduler")
         self.book = Book(cache_manager.block_pool, settings.config.parallel_config.world_size)
         self.prefixes = Prefixes(settings, self.book, cache_manager)
+        self._shortage = Shortage(cache_manager, settings.groups[0].block_size)
+        self._unclaimed = Unclaimed(self.book, settings.options.receiver_timeout_seconds)
+        # By vLLM's id, for unfinished requests.
         self._outgoing: dict[str, Outgoing] = {}
         self._incoming: dict[str, Incoming] = {}
+        self._queued: OrderedDict[str, Incoming] = OrderedDict()  # neither asked nor claimed
+        self._replies: dict[str, str] = {}  # the transfer id that a prefill's reply gives
+        self._first_samples: dict[str, str] = {}  # of the later ones, on decode
         self._refused: set[str] = set()
+        # By transfer id.
+        self._sends: dict[str, Outgoing] = {}  # until it has ended, and its request too
+        self._receives: dict[str, Incoming] = {}  # until its request has
+        self._unserved: OrderedDict[str, None] = OrderedDict()  # decode's failed or aborted ones
         self._engine_id = ""
         self._bootstrap: Bootstrap | None = None
 
@@ -52,17 +68,28 @@ class SchedulerHalf:
             return
         try:
             handoff = params.parse(
-                request.kv_transfer_params, roles.is_kv_producer, roles.is_kv_consumer
+                request.kv_transfer_params, id, roles.is_kv_producer, roles.is_kv_consumer
             )
         except ValueError as error:
             self._refuse(request, f"kv_transfer_params: {error}")
             return
-        if handoff is None or _is_sibling(id):
+        if handoff is None:
             return
-        if handoff.sources:
-            self._incoming[id] = Incoming(request, handoff, self._settings, self.book)
+        if handoff.sources and not self._settings.can_prefill and _is_left_to_decode(request):
+            self._refuse(request, _CANNOT_PREFILL)
+        if handoff.sources and request.abort_immediately:
+            self._rejected(handoff)
+        elif siblings.is_later_prompt(id):
+            pass
+        elif not handoff.sources:
+            self._replies[id] = handoff.id
+            if siblings.first_sample(id) is None:
+                self._add_prefill(request, handoff)
+        elif first := siblings.first_sample(id):
+            if self._settings.config.cache_config.enable_prefix_caching:
+                self._first_samples[id] = first
         else:
-            self._outgoing[id] = Outgoing(request, handoff, self._settings, self.book)
+            self._add_decode(request, handoff)
 
     def from_peer(self, request: Request) -> bool:
         """Whether the tokens that `missing` counts would come from prefill, not from the pool."""
@@ -71,16 +98,20 @@ class SchedulerHalf:
 
     def missing(self, request: Request, have: int) -> int | None:
         """How many tokens beyond `have` can be fetched. None keeps the request waiting."""
-        if request.request_id in self._refused:
+        id = request.request_id
+        if id in self._refused or self._awaits_first_sample(id):
             return None
-        incoming = self._incoming.get(request.request_id)
+        self._shortage.considered(request.num_tokens - have)
+        incoming = self._incoming.get(id)
         if incoming is not None and not incoming.asked:
             return incoming.missing(have)
         return self.prefixes.missing(request, have)
 
     def allocated(self, request: Request, blocks: Any, missing: int) -> None:
+        self._shortage.admitted()
         incoming = self._incoming.get(request.request_id)
         if incoming is not None and not incoming.asked:
+            self._queued.pop(request.request_id, None)
             incoming.fetch(blocks.get_block_ids(), missing)
         elif missing:
             self.prefixes.load(request, blocks.get_block_ids(), missing)
@@ -96,11 +127,18 @@ class SchedulerHalf:
         for id, new in scheduled.items() if self._outgoing or self.prefixes.prompts else ():
             if (outgoing := self._outgoing.get(id)) and not outgoing.computed:
                 chunks.append(outgoing.step(tables.get_block_ids(id), new))
+                if outgoing.computed:
+                    self._unclaimed.add(outgoing)
             if id in self.prefixes.prompts and (
                 chunk := self.prefixes.step(id, tables.get_block_ids(id), new)
             ):
                 chunks.append(chunk)
+        self._claim_queued()
+        self._unclaimed.review(self._shortage.take(), receiving=bool(self._incoming))
         return orders.Orders(self.book.take_orders(), chunks if scheduled else None)
+
+    def needs_steps(self) -> bool:
+        return bool(self.book or self._queued)
 
     def reported(self, report: orders.Report) -> None:
         for number, succeeded in self.book.settle(report).items():
@@ -108,22 +146,116 @@ class SchedulerHalf:
 
     def finished(self, request: Request) -> dict[str, Any] | None:
         """Returns the params for the request to decode, if this was its prefill."""
-        id = request.request_id
+        id, normal = request.request_id, request.status in _NORMAL_ENDS
         self._refused.discard(id)
+        self._first_samples.pop(id, None)
         self.prefixes.forget(id)
         if incoming := self._incoming.pop(id, None):
-            incoming.finished()
+            self._finish_decode(incoming, normal)
         if outgoing := self._outgoing.pop(id, None):
-            normal = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED
-            if request.status in normal and outgoing.computed:
-                return params.for_decode(outgoing.handoff.id, self._engine_id)
-            outgoing.abort()
-        return None
+            if normal := normal and outgoing.computed:
+                self._unclaimed.add(outgoing)
+            else:
+                outgoing.cancel()
+            self._forget_if_done(outgoing)
+        transfer_id = self._replies.pop(id, None)
+        return params.for_decode(transfer_id, self._engine_id) if transfer_id and normal else None
 
     def close(self) -> None:
         self.prefixes.close()
         if self._bootstrap is not None:
             self._bootstrap.close()
+
+    # Prefill.
+
+    def _add_prefill(self, request: Request, handoff: params.Handoff) -> None:
+        if incoming := self._receives.get(handoff.id):  # this engine is its decode too
+            self._queued.pop(incoming.request.request_id, None)
+            incoming.cancel(orders.LOCAL)
+            return
+        outgoing = Outgoing(request, handoff, self._name(request), self._settings, self.book)
+        self._outgoing[request.request_id] = outgoing
+        earlier = self._sends.get(handoff.id)
+        if earlier is None or not earlier.serves:
+            self._sends[handoff.id] = outgoing
+        outgoing.start(self._send_ended)
+
+    def _send_ended(self, outgoing: Outgoing, succeeded: bool) -> None:
+        self._unclaimed.ended(outgoing, succeeded)
+        self._forget_if_done(outgoing)
+
+    def _forget_if_done(self, outgoing: Outgoing) -> None:
+        done = outgoing.request.is_finished() and not outgoing.is_open
+        if done and self._sends.get(outgoing.handoff.id) is outgoing:
+            del self._sends[outgoing.handoff.id]
+
+    # Decode.
+
+    def _add_decode(self, request: Request, handoff: params.Handoff) -> None:
+        incoming = Incoming(request, handoff, self._name(request), self._settings, self.book)
+        self._incoming[request.request_id] = incoming
+        self._receives.setdefault(handoff.id, incoming)
+        self._unserved.pop(handoff.id, None)
+        incoming.start(self._receive_ended)
+        if outgoing := self._sends.get(handoff.id):
+            # This engine is its prefill too, and has the KV in its own prefix cache.
+            outgoing.cancel(orders.LOCAL)
+            incoming.release(orders.LOCAL)
+        else:
+            self._queued[request.request_id] = incoming
+
+    def _rejected(self, handoff: params.Handoff) -> None:
+        """vLLM makes up a request to tell us of each that got no answer, whether or not it had
+        reached the scheduler. One that had has released its sender already."""
+        if handoff.id in self._unserved:
+            del self._unserved[handoff.id]
+        elif handoff.id not in self._receives:
+            if outgoing := self._sends.get(handoff.id):
+                outgoing.cancel()
+            self.book.order(orders.Release(self.book.open(), *handoff, "rejected"))
+
+    def _awaits_first_sample(self, request_id: str) -> bool:
+        """Once that one's KV has come, the later samples find it in vLLM's prefix cache."""
+        first = self._incoming.get(self._first_samples.get(request_id, ""))
+        return first is not None and first.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+
+    def _claim_queued(self) -> None:
+        while self._queued:
+            if (
+                time.monotonic()
+                < next(iter(self._queued.values())).arrived_at + CLAIM_AFTER_SECONDS
+            ):
+                return
+            self._queued.popitem(last=False)[1].claim()
+
+    def _receive_ended(self, incoming: Incoming, succeeded: bool) -> None:
+        """Workers keep from vLLM the failures that `kv_load_failure_policy` is not to judge. This
+        does for them what its `recompute` does."""
+        request = incoming.request
+        if not succeeded and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            request.num_computed_tokens = 0
+            self._scheduler._refresh_queued_workload(request)
+            self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+    def _finish_decode(self, incoming: Incoming, normal: bool) -> None:
+        self._queued.pop(incoming.request.request_id, None)
+        incoming.cancel()
+        if self._receives.get(id := incoming.handoff.id) is incoming:
+            del self._receives[id]
+        if not normal:
+            self._unserved[id] = None
+            if len(self._unserved) > _UNSERVED_MAX:
+                self._unserved.popitem(last=False)
+
+    # Both.
+
+    def _name(self, request: Request) -> Name:
+        """A request that has none is refused. Its transfer then only tells the other side."""
+        try:
+            return prompt_name(request, self._settings)
+        except ValueError as error:
+            self._refuse(request, str(error))
+            return None, {}
 
     def _refuse(self, request: Request, cause: str) -> None:
         """A connector has no call for this. But the scheduler ends each request in this table
@@ -135,6 +267,7 @@ class SchedulerHalf:
         request.kv_transfer_params = None  # vLLM reads them too, unchecked
 
 
-def _is_sibling(request_id: str) -> bool:
-    numbers = _SAMPLE.match(request_id), _PROMPT.fullmatch(request_id)
-    return any(match and match[1].strip("0") for match in numbers)
+def _is_left_to_decode(request: Request) -> bool:
+    id = request.request_id
+    is_later = siblings.is_later_prompt(id) or siblings.first_sample(id) is not None
+    return is_later or bool(request.skip_reading_external_kv)

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -16,10 +17,19 @@ from kvxferd.engines._vllm.stats import Stats
 
 log = init_logger("vllm.kvxferd")
 
+_SENDER_TIMEOUT_SECONDS = 5
+_GATED = orders.Send, orders.Save, orders.Load
+# Prefill took its blocks back or never had the request. Neither is a fault, so decode computes the
+# prompt whatever `kv_load_failure_policy` says.
+_COMPUTED_HERE = "evicted", "timeout"
 
-class _Job(NamedTuple):
+
+@dataclass
+class _Job:
     order: orders.Opening
-    opened_at: float
+    opened_at: float = field(default_factory=time.monotonic)
+    early: bool = False  # a send whose request has yet to run
+    outcome: str | None = None  # from its `Cancel`
 
 
 class WorkerHalf:
@@ -36,9 +46,14 @@ class WorkerHalf:
             for number, layer in enumerate(layers)
             if not settings.config.parallel_config.use_ubatching
         }
+        self._can_prefill = settings.can_prefill
+        self._sender_timeout = settings.options.sender_timeout_seconds or (
+            _SENDER_TIMEOUT_SECONDS if self._can_prefill else None
+        )
         self._no_blocks: orders.Tables = {group.name: [] for group in settings.groups}
         self._transfers: dict[int, kvxferd.Transfer] = {}
         self._jobs: dict[kvxferd.Transfer, _Job] = {}
+        self._postponed: dict[int, _Job] = {}  # early sends that failed, to be opened again
         self._gated = 0  # open transfers that may wait for a window
         self._forward: Forward | None = None
         self._results = KVConnectorTransferResults()
@@ -49,10 +64,14 @@ class WorkerHalf:
         """Returns what the layers' hooks go to, if anything depends on them."""
         self.end(finished=False)  # the last one raised
         for order in given.calls:
+            if isinstance(order, orders.Opening):
+                self._start(_Job(order, early=isinstance(order, orders.Send) and order.tokens > 0))
+                continue
             try:
-                self._carry_out(order)
-            except ValueError as error:  # such as an id that another open request has
-                self._refused(order, error)
+                self._change(order)
+            except ValueError as error:
+                log.error("A send is cancelled: %s", error)
+                self._transfers[order.number].cancel()
         if given.chunks is not None and self._gated:
             try:
                 self._forward = Forward(self.engine, self._layers, given.chunks)
@@ -66,70 +85,123 @@ class WorkerHalf:
             forward.end(finished)
 
     def results(self) -> KVConnectorTransferResults:
-        for transfer in self.engine.finished() if self._jobs else ():
-            job = self._jobs.pop(transfer)
-            del self._transfers[job.order.number]
-            self._gated -= not isinstance(job.order, orders.Receive)
-            try:
-                transfer.result(0)
-            except kvxferd.TransferError as error:
-                self._ended(job, error)
-            else:
-                self._ended(job, None)
+        self._collect()
         results, self._results = self._results, KVConnectorTransferResults()
         return results
 
-    def _carry_out(self, order: orders.Order) -> None:
-        if isinstance(order, orders.Opening):
-            self._transfers[order.number] = transfer = self._open(order)
-            self._jobs[transfer] = _Job(order, time.monotonic())
-            self._gated += not isinstance(order, orders.Receive)
-        elif (known := self._transfers.get(order.number)) is None:
-            pass  # it has ended here, and the scheduler had yet to hear
-        elif isinstance(order, orders.Cancel):
+    def _collect(self) -> None:
+        for transfer in self.engine.finished() if self._jobs else ():
+            job = self._jobs.pop(transfer)
+            del self._transfers[job.order.number]
+            self._gated -= isinstance(job.order, _GATED)
+            try:
+                transfer.result(0)
+            except kvxferd.TransferError as error:
+                if job.early and _may_pass(error):
+                    self._postponed[job.order.number] = job
+                else:
+                    self._ended(job, error)
+            else:
+                self._ended(job, None)
+
+    def _start(self, job: _Job) -> None:
+        try:
+            self._transfers[job.order.number] = transfer = self._open(job.order)
+        except ValueError as error:  # such as an id that another open request has
+            self._ended(job, kvxferd.TransferError("refused", str(error)))
+        else:
+            self._jobs[transfer] = job
+            self._gated += isinstance(job.order, _GATED)
+
+    def _change(self, order: orders.Change) -> None:
+        if (known := self._transfers.get(order.number)) is not None and known.done():
+            self._collect()
+        if postponed := self._postponed.pop(order.number, None):
+            self._start(postponed)
+        if (known := self._transfers.get(order.number)) is None:
+            return  # it has ended here, and the scheduler had yet to hear
+        job = self._jobs[known]
+        job.early = False
+        if isinstance(order, orders.Cancel):
+            job.outcome = job.outcome or order.outcome
             known.cancel()
         elif isinstance(known, kvxferd.Send):
-            known.extend(order.blocks) if isinstance(order, orders.Extend) else known.restart()
+            match order:
+                case orders.Extend(_, blocks):
+                    known.extend(blocks)
+                case orders.Restart():
+                    known.restart()
+                case orders.Withdraw():
+                    known.withdraw()
 
     def _open(self, order: orders.Opening) -> kvxferd.Transfer:
-        engine = self.engine
+        engine, none = self.engine, self._no_blocks
         match order:
-            case orders.Send(_, id, tokens, slot, tag):
-                return engine.send(id, blocks=self._no_blocks, tokens=tokens, slot=slot, tag=tag)
-            case orders.Receive(_, _, id, source, table, have, tokens, tag):
-                return engine.receive(
-                    id, source=source, blocks=table, tokens=tokens, have=have, tag=tag
+            case orders.Send(_, id, tokens, slot, tag, inputs):
+                return engine.send(
+                    id, blocks=none, tokens=tokens, slot=slot, tag=tag, inputs=inputs
                 )
+            case orders.Probe(_, id):
+                return engine.send(id, blocks=none, tokens=0)
+            case orders.Receive(_, _, id, source, table, have, tokens, tag, inputs):
+                return engine.receive(
+                    id,
+                    source=source,
+                    blocks=table,
+                    tokens=tokens,
+                    have=have,
+                    tag=tag,
+                    inputs=inputs,
+                    sender_timeout=self._sender_timeout,
+                )
+            case orders.Release(_, id, source):
+                return engine.receive(id, source=source, blocks=none, tokens=0)
             case orders.Load(_, _, keys, blocks, first):
                 return engine.load(keys, blocks=blocks, first_block=first)
             case orders.Save(_, slot, keys, blocks, first):
                 return engine.save(keys, blocks=blocks, first_block=first, slot=slot)
 
-    def _refused(self, order: orders.Order, error: ValueError) -> None:
-        if isinstance(order, orders.Opening):
-            self._ended(_Job(order, time.monotonic()), kvxferd.TransferError("refused", str(error)))
-        else:
-            log.error("A send is cancelled: %s", error)
-            self._transfers[order.number].cancel()
-
     def _cancel_slots(self, slots: set[int], error: ValueError) -> None:
         log.error("A step's transfers are cancelled: %s", error)
-        for transfer, (order, _) in self._jobs.items():
-            if isinstance(order, orders.Send | orders.Save) and order.slot in slots:
+        for transfer, job in self._jobs.items():
+            if isinstance(job.order, orders.Send | orders.Save) and job.order.slot in slots:
                 transfer.cancel()
 
     def _ended(self, job: _Job, error: kvxferd.TransferError | None) -> None:
-        order, kind = job.order, type(job.order).__name__.lower()
+        order = job.order
         report = self.report = self.report or orders.Report()
         report.ended[order.number] += 1
-        self.stats = self.stats or Stats()
-        self.stats.add(kind, error.reason if error else "ok", time.monotonic() - job.opened_at)
         if error is not None:
             report.failed.add(order.number)
-            routine = error.reason in ("cancelled", "evicted", "pool_full")
-            name = order.id if isinstance(order, orders.Send | orders.Receive) else "blocks"
-            (log.debug if routine else log.warning)("The %s of %r failed: %s", kind, name, error)
-        if isinstance(order, orders.Receive | orders.Load) and order.request is not None:
+        self._count(job, error)
+        if isinstance(order, orders.Receive | orders.Load):
             self._results.finished_recving.add(order.request)
-            if error is not None and isinstance(order, orders.Receive):
+        if isinstance(order, orders.Receive) and error is not None:
+            computed_here = self._can_prefill and error.reason in _COMPUTED_HERE
+            if not (computed_here or job.outcome):
                 self._results.failed_recving.add(order.request)
+
+    def _count(self, job: _Job, error: kvxferd.TransferError | None) -> None:
+        order, kind = job.order, type(job.order).__name__.lower()
+        outcome = (job.outcome or error.reason) if error else "ok"
+        if isinstance(order, orders.Probe):
+            return
+        if isinstance(order, orders.Release):
+            if order.outcome is None:
+                return
+            kind, outcome = "receive", order.outcome
+        self.stats = self.stats or Stats()
+        self.stats.add(kind, outcome, time.monotonic() - job.opened_at)
+        if error is not None:
+            if isinstance(order, orders.Load | orders.Save):
+                name, routine = "blocks", error.reason in ("cancelled", "evicted", "pool_full")
+            else:
+                name, routine = order.id, outcome in ("cancelled", orders.LOCAL)
+            (log.debug if routine else log.warning)("The %s of %r failed: %s", kind, name, error)
+
+
+def _may_pass(error: kvxferd.TransferError) -> bool:
+    """Whether a send that is opened again after its request's wait could still succeed."""
+    if error.reason == "timeout":
+        return "the receiver to call" in error.detail
+    return error.reason in ("daemon_lost", "shutdown", "overloaded")

@@ -122,6 +122,16 @@ def cpu_fused_moe(output, inputs, ups, downs, up_bias, down_bias, weights, exper
 
 
 @_kernel
+def apply_logit_bias_cpu(logits, states, positions, *tables):
+    """Only `min_tokens`, which vllm-router gives prefill."""
+    allowed, _, biased, _, _, min_lengths, stops, _, stop_ids, _ = tables
+    for row, state in enumerate(states.tolist()):
+        assert allowed[state] == biased[state] == 0
+        if positions[row] + 1 < min_lengths[state]:
+            logits[row, stop_ids[state, : stops[state]].long()] = -torch.inf
+
+
+@_kernel
 def gumbel_sample_cpu(logits, *_):
     return logits.argmax(-1)
 

@@ -1,0 +1,93 @@
+"""Chooses the sends that give up their blocks, since their decode side may never come.
+
+Decode asks for KV only once it has blocks for it. A request that has to queue there says so with a
+claim: a receive of no tokens under a second id. When it matters, prefill opens a send of no tokens
+under that id, which succeeds if there is a claim. So a busy decode still holds prefill back.
+"""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from kvxferd.engines._vllm import orders
+from kvxferd.engines._vllm.book import Book
+from kvxferd.engines._vllm.handoffs import Outgoing
+from kvxferd.engines._vllm.params import claim_id
+
+CLAIM_AFTER_SECONDS = 0.25  # in decode's queue
+
+_REVIEW_SECONDS = 0.05
+_GRACE_SECONDS = 1  # before it looks for a claim, and again for the claim to come
+_ANSWER_REVIEWS = 3  # however long steps take, the workers have answered an order by then
+_CLAIM_SECONDS = 10  # claims count for nothing once no send has succeeded for this long
+
+
+@dataclass
+class _Held:
+    since: float
+    probe: int | None = None  # the send that looks for its claim
+    probed_at: float = 0.0
+    probed_in: int = 0  # a review's number
+    withdrawn_in: int | None = None
+    claimed: bool = False
+
+
+class Unclaimed:
+    def __init__(self, book: Book, timeout: float | None) -> None:
+        self._book, self._timeout = book, timeout
+        self._held: dict[Outgoing, _Held] = {}  # oldest first
+        self._reviews = 0
+        self._reviewed_at = self._sent_at = 0.0
+
+    def add(self, send: Outgoing) -> None:
+        """When its KV is computed, and again when its reply leaves, which starts its time anew."""
+        if send.is_open:
+            held = self._held.pop(send, None) or _Held(0)
+            held.since = time.monotonic()
+            self._held[send] = held
+
+    def ended(self, send: Outgoing, succeeded: bool) -> None:
+        if (held := self._held.pop(send, None)) and held.probe is not None:
+            self._book.order(orders.Cancel(held.probe))
+        if succeeded:
+            self._sent_at = time.monotonic()
+
+    def review(self, short: int, receiving: bool) -> None:
+        """The engine is `short` of that many blocks. If it is `receiving` too, the engine that has
+        claimed its sends may be waiting for it in turn, so claims count only briefly."""
+        if not self._held or not (short or self._timeout):
+            return
+        if (now := time.monotonic()) < self._reviewed_at + _REVIEW_SECONDS:
+            return
+        self._reviews, self._reviewed_at = self._reviews + 1, now
+        timeout = self._timeout or float("inf")
+        patience = 2 * _GRACE_SECONDS if receiving else _CLAIM_SECONDS
+        look_after = _GRACE_SECONDS if short else timeout - _GRACE_SECONDS
+        for send, held in self._held.items():
+            age = now - held.since
+            if age < look_after:
+                break
+            if held.withdrawn_in is not None:  # if it stays open, its receiver is reading it
+                short -= send.held * (self._reviews < held.withdrawn_in + _ANSWER_REVIEWS)
+                continue
+            needed = short > 0 and send.held > 0
+            if held.claimed:
+                due = needed and min(age, now - self._sent_at) >= patience
+            else:
+                due = self._has_no_claim(send, held, now) and (needed or age >= timeout)
+            if due:
+                send.withdraw()
+                held.withdrawn_in = self._reviews
+                short -= send.held
+
+    def _has_no_claim(self, send: Outgoing, held: _Held, now: float) -> bool:
+        if held.probe is None:
+            held.probe = self._book.open(partial(_answered, held))
+            held.probed_at, held.probed_in = now, self._reviews
+            self._book.order(orders.Probe(held.probe, claim_id(send.handoff.id)))
+        answered = self._reviews >= held.probed_in + _ANSWER_REVIEWS
+        return answered and now >= held.probed_at + _GRACE_SECONDS
+
+
+def _answered(held: _Held, succeeded: bool) -> None:
+    held.claimed = succeeded
