@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import kvxferd
-from kvxferd.engines.transformers import PagedModel
+from kvxferd.engines.transformers import PagedModel, load_model
 
 _BLOCK_TOKENS = 16
 _PROMPT_TOKENS_MAX = 32768
@@ -21,7 +21,8 @@ class _Rank:
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
         # CPUs without bfloat16 instructions are several times faster in float32.
-        self._model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model, model_name = load_model(name, dtype=torch.float32)
+        self._model: Any = model
         self._prompts = [self._encode(prompt) for prompt in prompts]
         longest = max(map(len, self._prompts))
         self._options = {"max_new_tokens": new_tokens, "do_sample": False}
@@ -29,7 +30,7 @@ class _Rank:
         if longest > (room := min(context - new_tokens, _PROMPT_TOKENS_MAX)):
             raise ValueError(f"the prompt has {longest} tokens, and {room} fit")
         blocks = (longest + new_tokens) // _BLOCK_TOKENS + 1
-        engine = kvxferd.connect(socket, model=name)
+        engine = kvxferd.connect(socket, model=model_name)
         self._paged = PagedModel(self._model, engine, blocks, _BLOCK_TOKENS, staged=self._staged)
 
     def _encode(self, prompt: str) -> list[int]:

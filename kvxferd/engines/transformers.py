@@ -18,8 +18,9 @@ import kvxferd
 from kvxferd._core import checks, limits
 from kvxferd.engines._transformers_attention import PagedAttention
 from kvxferd.engines._transformers_cache import PagedCache, layout_of, own_tensors, portable_part
+from kvxferd.engines._transformers_naming import Edits, load_model
 
-__all__ = ["PagedModel", "Request"]
+__all__ = ["PagedModel", "Request", "load_model"]
 
 _CHUNK_TOKENS = 2048
 
@@ -44,6 +45,7 @@ class PagedModel:
     ) -> None:
         self._model = model
         self._engine = engine
+        self._edits = Edits(model)
         self._reuse_prefixes = reuse_prefixes
         layout = layout_of(model, block_size)
         if staged or (staged is None and model.device.type in ("cuda", "npu")):
@@ -96,6 +98,8 @@ class Request:
         self._prompt = _checked_prompt(prompt, owner._model)
         self._tokens, self._in_chunks = portable_part(owner._model, len(self._prompt))
         self._tag = hashlib.sha256(array.array("q", self._prompt)).digest()
+        self._weights = owner._edits.digest()
+        self._inputs = {"the weights' version": self._weights}
         self._kv = PagedCache(owner.cache, owner._take, PagedAttention(owner._model))
         self._using_kv: dict[str, Any] = {owner._cache_keyword: self._kv, "use_cache": True}
         self._slot = next(owner._slots)
@@ -152,6 +156,7 @@ class Request:
             slot=self._slot,
             written=self.reused_tokens,
             tag=self._tag,
+            inputs=self._inputs,
             timeout=timeout,
         )
         self._compute(chunk_tokens, on_layer)
@@ -171,6 +176,7 @@ class Request:
             tokens=self._tokens,
             have=self.reused_tokens,
             tag=self._tag,
+            inputs=self._inputs,
             timeout=timeout,
         )
         return self._transfer
@@ -225,7 +231,7 @@ class Request:
         owner, size = self._owner, self._owner.cache.layout.block_size
         if not (owner._reuse_prefixes and owner._engine._has_prefix_pool and self._in_chunks):
             return []
-        keys, key = [], b""
+        keys, key = [], self._weights
         for end in range(size, self._tokens + 1, size):
             block = array.array("q", self._prompt[end - size : end])
             key = hashlib.sha256(key + block.tobytes()).digest()
@@ -301,6 +307,8 @@ class Request:
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("the request is closed")
+        if self._owner._edits.digest() != self._weights:
+            raise RuntimeError("the model's weights have changed since the request was made")
 
 
 def _options_that_change_kv(options: dict[str, Any]) -> list[str]:
