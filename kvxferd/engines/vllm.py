@@ -16,7 +16,7 @@ from vllm.v1.request import Request
 
 from kvxferd.engines._vllm.forward import Forward
 from kvxferd.engines._vllm.scheduler import SchedulerHalf
-from kvxferd.engines._vllm.settings import Settings
+from kvxferd.engines._vllm.settings import Settings, prepare
 from kvxferd.engines._vllm.worker import WorkerHalf
 
 __all__ = ["KvxferdConnector"]
@@ -31,6 +31,12 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._settings = Settings(vllm_config, kv_cache_config)
         self._drafts = vllm_config.speculative_config is not None
         self._forward: Forward | None = None
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """The one call that vLLM always makes before the weights load."""
+        prepare()
+        return super().kv_cache_access(kv_transfer_config)
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
@@ -63,6 +69,8 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._scheduler = SchedulerHalf(self._settings, kv_cache_manager)
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, orders.Greeting]) -> None:
+        self._settings.agree(greeting.name for greeting in metadata.values())
+        self._scheduler.prefixes.connect()
         self._scheduler.greeted(greeting.address for greeting in metadata.values())
 
     def on_new_request(self, request: Request) -> None:
@@ -119,7 +127,7 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._worker = WorkerHalf(self._settings, kv_caches)
 
     def get_handshake_metadata(self) -> orders.Greeting:
-        return orders.Greeting(self._worker.engine.address)
+        return orders.Greeting(self._worker.engine.address, self._settings.name)
 
     def bind_connector_metadata(self, connector_metadata: orders.Orders) -> None:
         self._connector_metadata = connector_metadata

@@ -160,6 +160,9 @@ class _Driver:
     def forget_prefixes(self, pool_too=False):
         assert self.engine.reset_prefix_cache(reset_connector=pool_too)
 
+    def call_engine(self, method, *arguments, **options):
+        getattr(self.engine, method)(*arguments, **options)
+
     def used_blocks(self):
         pool = self.scheduler.kv_cache_manager.block_pool
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()

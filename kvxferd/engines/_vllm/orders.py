@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
@@ -106,3 +106,4 @@ class Report(base.KVConnectorWorkerMetadata):
 @dataclass
 class Greeting(base.KVConnectorHandshakeMetadata):
     address: str  # of the worker's daemon
+    name: Any  # its name for the model

@@ -1,14 +1,15 @@
-"""The scheduler's use of the daemon's prefix pool, under vLLM's own hashes of the blocks."""
+"""The scheduler's use of the daemon's prefix pool."""
 
-import secrets
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.v1.request import Request
 
+import kvxferd
 from kvxferd.engines._vllm import orders
 from kvxferd.engines._vllm.book import Book
 from kvxferd.engines._vllm.handoffs import BlockIds
+from kvxferd.engines._vllm.prompts import pool_keys
 from kvxferd.engines._vllm.settings import Settings
 
 
@@ -26,21 +27,25 @@ class Prefixes:
         self._book = book
         self._cache_manager = cache_manager
         self._group = settings.groups[0]
-        self._hashes_per_block: int = self._group.block_size // settings.caches.hash_block_size
-        self._engine = settings.connect(None) if settings.uses_pool else None
-        self._salt = b""
+        self._settings = settings
+        self._engine: kvxferd.Engine | None = None
         self.prompts: dict[str, _Prompt] = {}  # of the requests that may still load or save
         self._loads: dict[int, _Prompt] = {}
+        settings.updates.on_change = self.prompts.clear
+
+    def connect(self) -> None:
+        """Once the workers have told the model's name."""
+        if self._engine is None and self._settings.uses_pool:
+            self._engine = self._settings.connect(None)
 
     def missing(self, request: Request, have: int) -> int:
         """How many tokens beyond `have` the pool holds."""
         if self._engine is None or not self._engine._has_prefix_pool:
             return 0
-        size, every = self._group.block_size, self._hashes_per_block
+        size = self._group.block_size
         prompt = self.prompts.get(request.request_id)
         if prompt is None:
-            hashes = request.block_hashes[every - 1 :: every][: request.num_prompt_tokens // size]
-            keys = [self._salt + hash for hash in hashes]
+            keys = pool_keys(request, self._settings, local_hit=have > 0)
             prompt = _Prompt(request, keys, self._engine.lookup(keys), self._book.new_slot())
             self.prompts[request.request_id] = prompt
         prompt.have = have
@@ -85,8 +90,7 @@ class Prefixes:
 
     def reset(self) -> None:
         """After a weight update, nothing that was saved so far may be a hit."""
-        self._salt = secrets.token_bytes(16)
-        self.prompts.clear()
+        self._settings.updates.hide_pool()
 
     def close(self) -> None:
         if self._engine is not None:

@@ -1,18 +1,34 @@
 """What the connector makes of vLLM's own configuration."""
 
-import hashlib
-import json
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import kvxferd
-from kvxferd.engines._vllm import ascend
+from kvxferd._core import limits
+from kvxferd.engines._names import as_text, fingerprint
+from kvxferd.engines._vllm import ascend, refusals
 from kvxferd.engines._vllm.callers import calling
+from kvxferd.engines._vllm.media import Media
+from kvxferd.engines._vllm.naming import ModelName, Naming
 from kvxferd.engines._vllm.options import parse_options
+from kvxferd.engines._vllm.updates import Updates
+
+log = init_logger("vllm.kvxferd")
+
+
+def prepare() -> None:
+    """Refuses what it can, and begins to name the model, if vLLM is making an engine's config."""
+    config = calling(VllmConfig)
+    if config is not None and config.model_config is not None:
+        refusals.refuse_unsupported(config)
+        options = parse_options(config.kv_transfer_config.kv_connector_extra_config)
+        refusals.refuse_foreseen(config, options)
+        Naming.begin(config, options.model)
 
 
 class Group(NamedTuple):
@@ -33,9 +49,8 @@ class Settings:
 
     def __init__(self, config: VllmConfig, caches: KVCacheConfig) -> None:
         self.config, self.caches = config, caches
+        refusals.refuse_unsupported(config)
         self.options = parse_options(config.kv_transfer_config.kv_connector_extra_config)
-        _refuse_unsupported(config)
-        ascend.check(config)
         self.groups = [_group(n, caches.kv_cache_groups[n]) for n in caches.transfer_group_ids]
         if not self.groups:
             raise ValueError("kvxferd: this model has no KV cache; drop --kv-transfer-config")
@@ -51,6 +66,31 @@ class Settings:
         self.can_prefill = not ascend.drops_prefill_weights(config)
         self.uses_pool = self._uses_pool()
         self.bootstrap_ranks = self._bootstrap_ranks()
+        self.name: ModelName | None = None  # a worker finds it, and tells the scheduler
+        self.updates, self.media = Updates(config), Media()
+
+    def agree(self, names: Iterable[ModelName]) -> None:
+        """In the scheduler, with each worker's name for the model."""
+        from vllm.v1.engine.core import EngineCore
+
+        name, *others = set(names)
+        if others:
+            raise ValueError(
+                f"kvxferd: the workers have loaded different weights, {name.model} and "
+                f"{others[0].model}; give every node the same files"
+            )
+        if self.name is not None:  # vLLM greets again after restoring a checkpoint
+            return
+        self.name = name
+        self.updates.follow(calling(EngineCore), name.weights)
+        log.info("kvxferd calls this model %s", name.model)
+        if not name.is_certain:
+            self.uses_pool = False
+            log.warning(
+                "kvxferd cannot read these weights, so it names them by their address and leaves "
+                'the prefix pool alone. Set "model" in kv_connector_extra_config to a name that '
+                "changes with them"
+            )
 
     def connect(self, tp: int | None) -> kvxferd.Engine:
         """As that TP rank, or else as the scheduler."""
@@ -59,22 +99,40 @@ class Settings:
         if tp is not None:
             tp_size, dp = parallel.tensor_parallel_size, parallel.data_parallel_rank
             rank = kvxferd.Rank(tp=tp, tp_size=tp_size, dp=dp, dp_size=dp_size)
+        if self.name is None:
+            self.name = Naming.of(self.config, self.options.model).finish(self.config, _model())
         name = self.config.kv_transfer_config.engine_id
         return kvxferd.connect(
             self.options.socket,
-            model=self.options.model or _model_name(self.config.model_config),
+            model=self.name.model,
+            former_model=self.name.former,
+            settings=None if tp is None else self._described(),
+            announces=tp is not None,
+            wait_seconds=self.options.daemon_wait_seconds,
             rank=rank,
             name=_without_dp_rank(name) if dp_size > 1 else name,
         )
+
+    def _described(self) -> dict[str, str]:
+        """What the model's name and the layout come from, in vLLM's words."""
+        config = self.config
+        found = dict(Naming.of(config, self.options.model).parts)
+        found["--block-size"] = config.cache_config.block_size
+        layers = config.compilation_config.static_forward_context.values()
+        backends = {s.get_attn_backend() for s in layers if hasattr(s, "get_attn_backend")}
+        found["--attention-backend"] = ", ".join(sorted(b.get_name() for b in backends))
+        found["the number of cache groups (--disable-hybrid-kv-cache-manager)"] = len(self.groups)
+        if self.has_state:
+            found["--tensor-parallel-size"] = config.parallel_config.tensor_parallel_size
+        if by_role := ascend.kv_by_role(config):
+            found[f"the KV's dtype, which with {by_role[0]} follows kv_role,"] = by_role[1]
+        return {label: _brief(value) for label, value in found.items()}
 
     def _uses_pool(self) -> bool:
         (first, *others), wanted = self.groups, self.options.prefix_pool
         possible = not (others or first.window or self.stops_short)
         if wanted and not possible:
-            raise ValueError(
-                "kvxferd: the prefix pool takes one cache group, without a window, a state or "
-                'several draft modules; drop "prefix_pool" from kv_connector_extra_config'
-            )
+            raise ValueError(refusals.NO_POOL)
         if wanted is None:
             return possible and bool(self.config.cache_config.enable_prefix_caching)
         return wanted
@@ -90,46 +148,27 @@ class Settings:
         # vLLM tells the DP ranks of a dense model nothing of each other.
         unknown = parallel.data_parallel_size == 1 and name != _without_dp_rank(name)
         if unknown and not parallel.data_parallel_external_lb and not options.bootstrap_ranks:
-            raise ValueError(
-                'kvxferd: add "bootstrap_ranks" to kv_connector_extra_config, with the number of '
-                "DP ranks behind this server"
-            )
+            raise ValueError(refusals.NO_BOOTSTRAP_RANKS)
         if count > parallel.data_parallel_size_local and not options.sources:
-            raise ValueError(
-                'kvxferd: the DP ranks span nodes; list their daemons under "sources" in '
-                "kv_connector_extra_config"
-            )
+            raise ValueError(refusals.NO_SOURCES)
         return range(first, first + (options.bootstrap_ranks or count))
 
 
-def _model_name(model: Any) -> str:
-    """With the overrides, since one such as another RoPE gives the same weights other KV."""
-    revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
-    text = json.dumps(model.hf_overrides, sort_keys=True, default=lambda _: "a function")
-    overrides = model.hf_overrides and hashlib.sha256(text.encode()).hexdigest()[:16]
-    return "@".join(filter(None, (model.model, revision, model.quantization, overrides)))
+def _model() -> Any:
+    from vllm.v1.worker.worker_base import WorkerBase  # which a server's front end does without
+
+    worker = calling(WorkerBase)
+    return worker and worker.get_model()
+
+
+def _brief(value: Any) -> str:
+    text = "not set" if value is None else as_text(value).strip('"')
+    fits = len(text) <= limits.SETTING_VALUE_CHARS_MAX and not re.fullmatch("[0-9a-f]{64}", text)
+    return text if fits else f"#{fingerprint(value)[:12]}"
 
 
 def _without_dp_rank(engine_id: str) -> str:
     return re.sub(r"(_dp\d+)+$", "", engine_id)
-
-
-def _refuse_unsupported(config: VllmConfig) -> None:
-    parallel = config.parallel_config
-    additional = config.additional_config if isinstance(config.additional_config, dict) else {}
-    flags = {
-        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
-        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
-        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
-        # Another's load may land, or turn out to have failed, after we have sent those blocks.
-        "MultiConnector": calling(MultiConnector) is not None,
-        "--enable-elastic-ep": parallel.enable_elastic_ep,
-        "--enable-sleep-mode": config.model_config.enable_sleep_mode,
-        "enable_kv_nz in --additional-config": additional.get("enable_kv_nz"),
-    }
-    for flag, is_set in flags.items():
-        if is_set:
-            raise ValueError(f"kvxferd: the connector does not support {flag}; drop it")
 
 
 def _group(number: int, group: Any) -> Group:

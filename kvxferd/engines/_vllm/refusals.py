@@ -1,0 +1,74 @@
+"""What the connector cannot serve, as far as the engine's config tells before anything loads."""
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+from vllm.platforms import current_platform
+
+from kvxferd.engines._vllm import ascend
+from kvxferd.engines._vllm.callers import calling
+from kvxferd.engines._vllm.options import Options
+
+NO_POOL = (
+    "kvxferd: the prefix pool takes one cache group, without a window, a state or "
+    'several draft modules; drop "prefix_pool" from kv_connector_extra_config'
+)
+NO_BOOTSTRAP_RANKS = (
+    'kvxferd: add "bootstrap_ranks" to kv_connector_extra_config, with the number of '
+    "DP ranks behind this server"
+)
+NO_SOURCES = (
+    'kvxferd: the DP ranks span nodes; list their daemons under "sources" in '
+    "kv_connector_extra_config"
+)
+
+
+def refuse_unsupported(config: VllmConfig) -> None:
+    parallel, roles = config.parallel_config, config.kv_transfer_config
+    flags = {
+        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        # Another's load may land, or turn out to have failed, after we have sent those blocks.
+        "MultiConnector": roles.kv_connector == "MultiConnector" or calling(MultiConnector),
+        "--enable-elastic-ep": parallel.enable_elastic_ep,
+        "--enable-sleep-mode": config.model_config.enable_sleep_mode,
+        "enable_kv_nz in --additional-config": ascend.additional(config).get("enable_kv_nz"),
+    }
+    for flag, is_set in flags.items():
+        if is_set:
+            raise ValueError(f"kvxferd: the connector does not support {flag}; drop it")
+    ascend.check(config)
+
+
+def refuse_foreseen(config: VllmConfig, options: Options) -> None:
+    """For the whole server's config. Each engine checks these again, against its own cache."""
+    model, parallel, scheduler = (
+        config.model_config,
+        config.parallel_config,
+        config.scheduler_config,
+    )
+    if scheduler.scheduler_cls is not None:
+        from vllm.v1.core.sched.scheduler import Scheduler  # slow, and seldom needed here
+
+        if not issubclass(scheduler.get_scheduler_cls(), Scheduler):
+            raise ValueError("kvxferd: --scheduler-cls must be a subclass of vLLM's own scheduler")
+    has_window = (
+        "sliding_attention" in (getattr(model.hf_text_config, "layer_types", None) or ())
+        and model.get_sliding_window()
+        and model.attention_chunk_size is None
+        and current_platform.support_hybrid_kv_cache()
+    )
+    if options.prefix_pool and (
+        model.is_hybrid
+        or model.is_attention_free
+        or config.num_reprefillable_tokens
+        or (has_window and not scheduler.disable_hybrid_kv_cache_manager)
+    ):
+        raise ValueError(NO_POOL)
+    if options.bootstrap and parallel.data_parallel_size > 1 and not parallel.data_parallel_rank:
+        if model.is_moe:
+            spans = parallel.data_parallel_size > parallel.data_parallel_size_local
+            if spans and not (parallel.local_engines_only or options.sources):
+                raise ValueError(NO_SOURCES)
+        elif not (parallel.data_parallel_external_lb or options.bootstrap_ranks):
+            raise ValueError(NO_BOOTSTRAP_RANKS)
