@@ -1,6 +1,6 @@
 """Names a vLLM engine's model by its weights and by every setting that changes its KV.
 
-tests/serving/judged.py says of each of vLLM's settings why it is here or not.
+tests/serving/judged.yaml says of each of vLLM's settings why it is here or not.
 """
 
 import hashlib
