@@ -150,7 +150,8 @@ _TESTED_BELOW = "max_model_len", "seed", "disable_sliding_window"
 
 
 @pytest.mark.parametrize(
-    ("kind", "field"), sorted(pair for pair in with_verdict("model") if pair[1] not in _TESTED_BELOW)
+    ("kind", "field"),
+    sorted(pair for pair in with_verdict("model") if pair[1] not in _TESTED_BELOW),
 )
 def test_a_setting_that_changes_kv_changes_the_name(folder, plain, kind, field):
     if field in _OTHER_FLAGS:
@@ -298,7 +299,9 @@ def test_what_is_unsupported_is_refused_before_anything_loads(folder, options, a
 
 def test_so_are_multiconnector_and_a_pool_for_windows(folder, tmp_path):
     children = {"connectors": [connector("kv_both", _NO_DAEMON)]}
-    transfer = KVTransferConfig("MultiConnector", kv_role="kv_both", kv_connector_extra_config=children)
+    transfer = KVTransferConfig(
+        "MultiConnector", kv_role="kv_both", kv_connector_extra_config=children
+    )
     with pytest.raises(ValueError, match="does not support MultiConnector"):
         config_of(folder, kv_transfer_config=transfer)
     with pytest.raises(ValueError, match="the prefix pool takes one cache group"):

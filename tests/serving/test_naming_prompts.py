@@ -71,9 +71,11 @@ def shared_blocks(one, other):
 
 
 def test_the_tag_and_a_plain_prompts_keys_are_those_of_the_first_release():
-    assert prompt_name(request(), engine())[0].hex()[:32] == "TAG1"
+    assert prompt_name(request(), engine())[0].hex()[:32] == "b365529cefe258b8aed943e188d8f679"
     fields = {"cache_salt": "s", "prompt_embeds": torch.ones(len(TOKENS), 2), **adapter("/")}
-    assert prompt_name(request(**fields), engine())[0].hex()[:32] == "TAG2"
+    assert (
+        prompt_name(request(**fields), engine())[0].hex()[:32] == "84dfd810fd7fa61bf7c481f43ad6fde3"
+    )
     assert keys({"cache_salt": "s"}) == request(cache_salt="s").block_hashes
 
 
@@ -117,7 +119,9 @@ def test_salt_embeddings_and_their_mask_count():
 
 
 def test_an_adapter_counts_by_its_contents_whatever_its_path(tmp_path):
-    one, copy, other = (save_adapter(tmp_path / n, seed) for n, seed in zip("abc", (1, 1, 2), strict=True))
+    one, copy, other = (
+        save_adapter(tmp_path / n, seed) for n, seed in zip("abc", (1, 1, 2), strict=True)
+    )
     assert problem(adapter(one), adapter(copy, id=5)) is None
     assert shared_blocks(adapter(one), adapter(copy, id=5)) == 4
     for fields in (adapter(other), adapter(one, is_3d_lora_weight=True)):
