@@ -165,7 +165,7 @@ def test_weights_that_change_in_memory_meet_no_earlier_kv(daemon, attach):
             computed.prefill()
             return request.generate(**GREEDY)
 
-    with pytest.raises(kvxferd.TransferError, match="the weights' version differs"):
+    with pytest.raises(kvxferd.TransferError, match="version of the weights differs"):
         transferred("a")
     fine_tune(other)
     assert transferred("b") == alone(one, PROMPT)

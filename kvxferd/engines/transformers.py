@@ -99,7 +99,7 @@ class Request:
         self._tokens, self._in_chunks = portable_part(owner._model, len(self._prompt))
         self._tag = hashlib.sha256(array.array("q", self._prompt)).digest()
         self._weights = owner._edits.digest()
-        self._inputs = {"the weights' version": self._weights}
+        self._inputs = {"version of the weights": self._weights}
         self._kv = PagedCache(owner.cache, owner._take, PagedAttention(owner._model))
         self._using_kv: dict[str, Any] = {owner._cache_keyword: self._kv, "use_cache": True}
         self._slot = next(owner._slots)

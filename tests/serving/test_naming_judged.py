@@ -60,6 +60,15 @@ def config_of(model, role="kv_both", extra=(), **options):
     return EngineArgs(str(model), **options).create_engine_config()
 
 
+def add_drafter(config, **options):
+    """Afterwards, since vLLM would refuse it on this CPU."""
+    config.speculative_config = vllm.config.SpeculativeConfig(
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+        **options,
+    )
+
+
 def name_of(config):
     return naming.Naming(config, None).finish(config)
 
@@ -67,11 +76,6 @@ def name_of(config):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return Path(save_model(tmp_path_factory.mktemp("models"), "plain"))
-
-
-@pytest.fixture(autouse=True)
-def _own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="module")
@@ -186,8 +190,8 @@ def test_what_may_differ_between_prefill_and_decode_does_not(folder, plain, tmp_
         seed=5,
         dtype="bfloat16",
         load_format="safetensors",
-        speculative_config={"method": "ngram", "num_speculative_tokens": 2},
     )
+    add_drafter(other, method="ngram", num_speculative_tokens=2)
     assert name_of(other).model == name_of(plain).model
 
 
@@ -228,8 +232,9 @@ def test_settings_that_count_only_for_some_models(folder, tmp_path):
 
 def test_a_draft_model_counts_by_its_contents(folder, plain, tmp_path):
     def drafted(draft, tokens):
-        drafting = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": tokens}
-        return name_of(config_of(folder, speculative_config=drafting)).model
+        config = copy.deepcopy(plain)
+        add_drafter(config, method="draft_model", model=str(draft), num_speculative_tokens=tokens)
+        return name_of(config).model
 
     one, other = (edited(folder, tmp_path / name) for name in "ab")
     assert drafted(one, 1) == drafted(other, 3) != name_of(plain).model
@@ -304,8 +309,9 @@ def test_so_are_multiconnector_and_a_pool_for_windows(folder, tmp_path):
     )
     with pytest.raises(ValueError, match="does not support MultiConnector"):
         config_of(folder, kv_transfer_config=transfer)
+    windows = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"] * 2}
     with pytest.raises(ValueError, match="the prefix pool takes one cache group"):
-        config_of(save_model(tmp_path, "windows"), extra={"prefix_pool": True})
+        config_of(edited(folder, tmp_path / "model", **windows), extra={"prefix_pool": True})
 
 
 @pytest.fixture

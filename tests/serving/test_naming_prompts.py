@@ -12,6 +12,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
+from kvxferd._core import checks
 from kvxferd._core.party import inputs_problem
 from kvxferd.engines._vllm.media import Media
 from kvxferd.engines._vllm.prompts import pool_keys, prompt_name
@@ -59,6 +60,7 @@ def problem(sent, wanted, prefill=None, decode=None, params=()):
     tag, inputs = prompt_name(request({"do_remote_decode": True}, **sent), prefill or engine())
     asked = request({"do_remote_prefill": True, **dict(params)}, **wanted)
     theirs = prompt_name(asked, decode or engine())
+    assert checks.inputs(inputs) == inputs
     return "tag" if tag != theirs[0] else inputs_problem(inputs, theirs[1])
 
 

@@ -13,16 +13,16 @@ from kvxferd.engines._names import add_tensor
 from kvxferd.engines._vllm.media import placed
 from kvxferd.engines._vllm.settings import Settings
 
-_IDS = "the media's ids ({} is not given their contents)"
+_IDS = "the media id that {} goes by"
 
 
 def prompt_name(request: Request, settings: Settings) -> tuple[bytes, dict[str, bytes]]:
     """A transfer's `tag` and `inputs`. Call it before the prompt is shortened."""
-    inputs = {"the weights' version": settings.updates.weights}
+    inputs = {"version of the weights": settings.updates.weights}
     if request.lora_request is not None:  # the tag tells whether there is one
         inputs["LoRA adapter"] = settings.updates.adapters.digest(request.lora_request)
     if request.prompt_embeds is not None:
-        inputs["which tokens are embeddings"] = _hash([bytes(request.prompt_is_token_ids or ())])
+        inputs["mask of the embeddings"] = _hash([bytes(request.prompt_is_token_ids or ())])
     if settings.config.model_config.multimodal_config is not None:
         inputs |= _media(request, settings)
     return _tag(request), inputs
