@@ -160,6 +160,9 @@ class _Driver:
     def forget_prefixes(self, pool_too=False):
         assert self.engine.reset_prefix_cache(reset_connector=pool_too)
 
+    def model_name(self):
+        return self.scheduler.connector._settings.name.model
+
     def call_engine(self, method, *arguments, **options):
         getattr(self.engine, method)(*arguments, **options)
 

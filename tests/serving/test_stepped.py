@@ -264,7 +264,7 @@ def test_a_prefix_that_is_evicted_after_its_lookup_is_computed_even_under_fail(c
     id = pair.ask_prefill(prompt)
     pair.prefill.step()  # it is looked up, and finds no room
     flush = [sys.executable, "-m", "kvxferd", "flush", "--socket", pair.near.socket]
-    subprocess.run([*flush, "--model", pair.model], cwd=cluster.folder, check=True)
+    subprocess.run([*flush, "--model", pair.prefill.model_name()], cwd=cluster.folder, check=True)
     pair.prefill.spoil_free_blocks()
     pair.ask_decode(holder, other)
     pair.check(holder, other)
@@ -297,7 +297,7 @@ def test_tensor_parallel_ranks(cluster, started, kind, prefill, decode):
     ("options", "advice"),
     [
         ({"sokcet": "a"}, "unknown field `sokcet`. Its keys are socket,"),
-        ({"socket": "/nowhere"}, "/nowhere"),
+        ({"socket": "/nowhere", "daemon_wait_seconds": 0.1}, "/nowhere"),
         ({"sources": ["0.0.0.0:1"]}, "cannot be dialled"),
     ],
 )
