@@ -18,12 +18,16 @@ BLOCKS = 17
 THIRD = 5 * BLOCK  # three such prompts fit
 
 
+class DefaultPair(Pair):
+    decode_options = ()
+
+
 @pytest.fixture(scope="module")
 def engines(shared_cluster, shared):
     for _ in range(2):
         shared_cluster.daemon(transport="tcp")
     few = {"num_gpu_blocks_override": BLOCKS + 1}
-    return Pair(shared_cluster, shared, "plain", "fail", few, few)
+    return DefaultPair(shared_cluster, shared, "plain", "fail", few, few)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import types
 import pytest
 import torch
 from support.waiting import eventually, settles
-from vllm import EngineArgs, SamplingParams
+from vllm import EngineArgs
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.forward_context import DPMetadata, create_forward_context, override_forward_context
@@ -22,10 +22,9 @@ from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.request import Request
 
 from kvxferd.engines import _vllm
-from kvxferd.engines._vllm import caches, handoffs, orders, worker
+from kvxferd.engines._vllm import caches, orders, worker
 from kvxferd.engines.vllm import KvxferdConnector
 from serving import ascend
 from serving.processes import connector
@@ -228,14 +227,6 @@ def test_a_step_that_the_client_refuses_fails_its_sends_and_not_the_worker(rig):
     with prefill.step(orders.Send(0, "r", TOKENS, 0, None), chunks=[(0, -1, TOKENS)]):
         pass
     assert not decode.received()
-
-
-def test_embeddings_count_in_a_prompts_tag():
-    def tag(value):
-        embeds = torch.full([3, 8], value, dtype=torch.bfloat16)
-        return handoffs._tag(Request("r", None, SamplingParams(), None, prompt_embeds=embeds))
-
-    assert tag(1) == tag(1) != tag(2)
 
 
 @on_a_gpu

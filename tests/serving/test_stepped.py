@@ -17,6 +17,8 @@ _ids = itertools.count()
 
 
 class Pair:
+    decode_options = (("sender_timeout_seconds", 300),)  # prefill steps only when a test says so
+
     def __init__(self, cluster, keep, kind, policy="recompute", prefill=(), decode=()):
         if not cluster.daemons:
             cluster.daemon(transport="tcp", pool={"host_bytes": "16MiB"})
@@ -24,9 +26,8 @@ class Pair:
         self.near, self.far = cluster.daemons
         self.model = save_model(cluster.folder, kind)
         self.prefill = keep(Stepped(self.model, connector("kv_both", self.near), **dict(prefill)))
-        self.decode = keep(
-            Stepped(self.model, connector("kv_both", self.far, policy), **dict(decode))
-        )
+        consumer = connector("kv_both", self.far, policy, **dict(self.decode_options))
+        self.decode = keep(Stepped(self.model, consumer, **dict(decode)))
         self.plain = keep(Stepped(self.model, None, enable_prefix_caching=False))
 
     def expected(self, prompt, new=NEW):
