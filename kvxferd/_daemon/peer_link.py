@@ -3,6 +3,8 @@ or silent connection, and end it once."""
 
 import asyncio
 import time
+from collections import deque
+from collections.abc import Iterator
 from functools import partial
 
 from kvxferd import _native
@@ -14,6 +16,7 @@ from kvxferd._daemon import logs
 from kvxferd._daemon.channel import Channel
 from kvxferd._daemon.deadline import Deadline
 from kvxferd._daemon.node import Node
+from kvxferd._daemon.resident import CALLS_PER_TURN
 
 
 class PeerLink:
@@ -31,6 +34,7 @@ class PeerLink:
         self._closed = False
         self._liveness = Liveness(node.heartbeat_seconds)
         self._told_of_silence = False
+        self._to_fail: deque[tuple[int, Failure]] = deque()
 
     def tell(self, message: messages.Message) -> None:
         assert self._channel is not None
@@ -100,13 +104,24 @@ class PeerLink:
             if not self._told_of_silence and self._is_needed():
                 self._told_of_silence = True
                 logs.warning("a peer is silent", peer=self.peer)
-            self._fail_overdue(now)
+            if not self._to_fail:
+                self._to_fail = deque(self._find_overdue(now))
+                self._fail_some()
         elif left < node.tick_seconds:  # the next tick could come after the heartbeat time
             asyncio.get_running_loop().call_later(left + 1e-3, lambda: self.tick(time.monotonic()))
         if silent >= node.patience.stall_seconds and not self._is_needed():
             self.break_off(no_answer(node.patience.stall_seconds))
         else:
             self._on_silent()
+
+    def _fail_some(self) -> None:
+        """Thousands at once would hold up the event loop."""
+        if self._closed or not self._is_silent:
+            self._to_fail.clear()
+        for _ in range(min(len(self._to_fail), CALLS_PER_TURN)):
+            self._fail(*self._to_fail.popleft())
+        if self._to_fail:
+            asyncio.get_running_loop().call_soon(self._fail_some)
 
     def _overdue(self, waited_seconds: float, under_way: bool) -> Failure | None:
         """For a transfer on a silent link. One whose KV is not under way loses nothing yet."""
@@ -196,8 +211,11 @@ class PeerLink:
     def _on_silent(self) -> None:
         """At each tick, once a ping has had no answer for half the heartbeat time."""
 
-    def _fail_overdue(self, now: float) -> None:
-        """Ends the transfers for which `_overdue` has a failure."""
+    def _find_overdue(self, now: float) -> Iterator[tuple[int, Failure]]:
+        """The transfers for which `_overdue` has a failure."""
+        raise NotImplementedError
+
+    def _fail(self, transfer: int, failure: Failure) -> None:
         raise NotImplementedError
 
     def _resume(self, transcript: Transcript, unheard: list[messages.Message]) -> None:

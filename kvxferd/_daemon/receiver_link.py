@@ -7,7 +7,7 @@ import secrets
 import socket
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kvxferd import _native
 from kvxferd._core import limits, messages, pattern
@@ -355,14 +355,17 @@ class ReceiverLink(PeerLink):
             self._presence.close()
             self._presence = None
 
-    def _fail_overdue(self, now: float) -> None:
+    def _find_overdue(self, now: float) -> Iterator[tuple[int, Failure]]:
         for transfer, ready_at in self._table.waiting_on(self.id).items():
             failure = self._overdue(math.inf, under_way=False)
             if ready_at is not None:
                 failure = self._overdue(now - ready_at, under_way=True) or failure
             if failure is not None:
-                self._table.give_up(self.id, transfer, failure, now)
-                self.tell(messages.Fail(transfer, failure))
+                yield transfer, failure
+
+    def _fail(self, transfer: int, failure: Failure) -> None:
+        self._table.give_up(self.id, transfer, failure, time.monotonic())
+        self.tell(messages.Fail(transfer, failure))
 
     def _resume(self, transcript: Transcript, unheard: list[messages.Message]) -> None:
         for message in (transcript.report(), *unheard):

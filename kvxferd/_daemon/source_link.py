@@ -6,7 +6,7 @@ import os
 import socket
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kvxferd import _native
 from kvxferd._core import limits, messages
@@ -46,6 +46,7 @@ class SourceLink(PeerLink):
         self._token = ""
         self._connected_at = 0.0
         self._fruitless = 0
+        self._lane_failure: Failure | None = None  # the latest, among the fruitless connections
         self._answered = False  # a ping, on the present connection
         self._presence: socket.socket | None = None
         # These stay open while it resumes: the source would take their end for this daemon's.
@@ -68,6 +69,12 @@ class SourceLink(PeerLink):
             self._early_messages.append(message)
         else:
             super().tell(message)
+
+    def lane_failed(self, failure: Failure) -> None:
+        """The source answers a failed lane by closing the control connection, which says less and
+        may be noticed first."""
+        self._lane_failure = failure
+        super().lane_failed(failure)
 
     async def _connect(self) -> None:
         try:
@@ -146,10 +153,13 @@ class SourceLink(PeerLink):
         asyncio.get_running_loop().remove_reader(self._old_control.fileno())
         self._liveness.heard()
 
-    def _fail_overdue(self, now: float) -> None:
+    def _find_overdue(self, now: float) -> Iterator[tuple[int, Failure]]:
         for receive, progress in self._table.waiting_on(self.id):
             if failure := self._overdue(now - progress.at, progress.at > receive.opened_at):
-                self._table.settle(receive.id, failure)
+                yield receive.id, failure
+
+    def _fail(self, transfer: int, failure: Failure) -> None:
+        self._table.settle(transfer, failure)
 
     def _dial_again(self, failure: Failure, worked: bool) -> None:
         assert self._native is not None
@@ -159,8 +169,10 @@ class SourceLink(PeerLink):
         )
         fruitless = early and not worked and self._native.moved_at() < self._connected_at
         self._fruitless = self._fruitless + 1 if fruitless else 0
-        if self._fruitless == _FRUITLESS_MAX:
-            self.break_off(failure)
+        if not fruitless:
+            self._lane_failure = None
+        elif self._fruitless == _FRUITLESS_MAX:
+            self.break_off((self._channel.hung_up and self._lane_failure) or failure)
             return
         logs.debug("resuming a link", peer=self.peer, detail=failure.detail)
         self._close_old_connections()
