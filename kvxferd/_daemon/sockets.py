@@ -19,6 +19,7 @@ from kvxferd._daemon.tasks import in_thread
 from kvxferd._wire import explain
 
 LOCAL_PREFIX = "kvxferd-peer-"  # of the abstract socket for daemons on the same host
+_TCP_NOTSENT_LOWAT = 25  # conda's Python lacks the name
 _BACKLOG = 1024
 
 
@@ -152,6 +153,7 @@ async def dial(family: int, where: Any) -> socket.socket:
 
 async def dial_tcp(address: Address) -> socket.socket:
     """Tries each of the host's addresses in turn."""
+    found: Sequence[tuple[int, int, int, str, Any]]
     try:
         found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     except socket.gaierror:
@@ -180,7 +182,7 @@ def tune_send_lane(sock: socket.socket, patience_seconds: float) -> None:
     if sock.family == socket.AF_UNIX:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 << 10)
     else:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 256 << 10)
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 256 << 10)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience_seconds * 1000))
 
 

@@ -2,12 +2,12 @@
 
 import functools
 import importlib.util
-import os
 import socket
 from collections.abc import Callable
 
 from kvxferd import _native
 from kvxferd._daemon.auth.files import CredentialError, File
+from kvxferd._memory import sealed_memfd
 
 _TRIAL_ROUNDS_MAX = 64
 
@@ -50,7 +50,7 @@ def new_context(certificate: File, key: File, authorities: File) -> _native.TlsC
 def _load(load: Callable[[str], None], file: File, expected: str) -> None:
     """OpenSSL gets the bytes that were checked, even if the file has changed since."""
     try:
-        with open(os.memfd_create("kvxferd-pem"), "wb") as copy:
+        with open(sealed_memfd("kvxferd-pem", len(file.content)), "wb") as copy:
             copy.write(file.content)
             copy.flush()
             load(f"/proc/self/fd/{copy.fileno()}")
