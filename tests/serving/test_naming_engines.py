@@ -7,8 +7,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
+import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
+from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
 
 from serving.processes import BLOCK, connector
 from serving.stepped import Stepped, prompt_of, save_model
@@ -18,6 +23,7 @@ pytestmark = pytest.mark.timeout(600)
 _ids = itertools.count()
 PROMPT = prompt_of(3 * BLOCK + 1)
 POOLED = 3 * BLOCK
+_TEXT = "model.language_model"  # of a vision model
 
 
 @pytest.fixture
@@ -33,10 +39,10 @@ def fine_tune(folder):
     save_file(weights, path, {"format": "pt"})
 
 
-def save_adapter(folder, seed):
+def save_adapter(folder, seed, prefix="model"):
     folder.mkdir(exist_ok=True)
     torch.manual_seed(seed)
-    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
+    name = f"base_model.model.{prefix}.layers.0.self_attn.v_proj.lora_{{}}.weight"
     weights = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(64, 8)}
     save_file(weights, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
@@ -53,12 +59,22 @@ def from_pool(engine):
     return cached
 
 
-def transfer(prefill, decode, source):
+def add(engine, id, prompt, params, lora=None, **media):
+    sampling = SamplingParams(
+        temperature=0, max_tokens=1, extra_args={"kv_transfer_params": params}
+    )
+    prompt = {"prompt_token_ids": prompt, **media}
+    engine.call_engine("add_request", id, prompt, sampling, lora_request=lora)
+
+
+def transfer(prefill, decode, source, prompt=None, sent=(), wanted=()):
     """Whether it succeeds."""
-    id, prompt = f"n{next(_ids)}", prompt_of(40)
-    prefill.add(id, prompt, new=1, params={"do_remote_decode": True, "transfer_id": id})
+    id, prompt = f"n{next(_ids)}", prompt or prompt_of(40)
+    params = {"do_remote_decode": True, "transfer_id": id}
+    add(prefill, id, prompt, params, **dict(sent))
     params = {"do_remote_prefill": True, "transfer_id": id}
-    decode.add(id, prompt, params=params | {"remote_engine_id": f"kvxferd1@{source.address}"})
+    params["remote_engine_id"] = f"kvxferd1@{source.address}"
+    add(decode, id, prompt, params, **dict(wanted))
     prefill.finish(id)
     tokens = decode.finish(id)[0]
     prefill.drain()
@@ -107,3 +123,54 @@ def test_a_refusal_names_the_settings_that_differ(cluster, daemons, started):
     said = str(near.log() + far.log())
     assert re.search("--max-model-len is at most LongRoPE's .* 256 on the sender and above", said)
     assert "--block-size is 32 on the sender and 128 on the receiver" in said
+
+
+def save_vision_model(folder):
+    words = {"<unk>": 0, "<s>": 1, "<image>": 2} | {f"w{n}": n for n in range(3, 256)}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>")),
+        extra_special_tokens={"image_token": "<image>"},
+    )
+    size = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(**size), tokenizer, 8, "default", None, "<image>", 1
+    ).save_pretrained(path := folder / "llava")
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    vision |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**vision),
+        text_config=transformers.AutoConfig.from_pretrained(save_model(folder, "plain")),
+        image_token_index=2,
+        image_seq_length=16,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(path)
+    return str(path)
+
+
+def test_pictures_and_adapters_are_known_by_their_contents(cluster, daemons, started):
+    near, far = daemons
+    folder = save_vision_model(cluster.folder)
+    copy = str(shutil.copytree(folder, cluster.folder / "copy"))
+    options = {"skip_tokenizer_init": False, "skip_mm_profiling": True, "enable_lora": True}
+    prefill = started(Stepped(folder, connector("kv_both", near), **options))
+    decode = started(Stepped(copy, connector("kv_both", far), **options))
+
+    def picture(colour, uuid=None):
+        image = Image.new("RGB", (40, 40), colour)
+        return {"multi_modal_data": {"image": image}, "multi_modal_uuids": {"image": [uuid]}}
+
+    def moves(sent, wanted, tokens=()):
+        return transfer(prefill, decode, near, [*tokens, *prompt_of(40)], sent, wanted)
+
+    assert moves(picture("red"), picture("red"), [2])
+    assert not moves(picture("red"), picture("blue"), [2])
+    assert not moves(picture("red", "mine"), picture("blue", "mine"), [2])
+
+    one, other = (
+        LoRARequest("mine", 1, save_adapter(cluster.folder / name, 1, _TEXT)) for name in "ab"
+    )
+    prefill.call_engine("add_lora", one)
+    assert moves({"lora": one}, {"lora": other})
+    save_adapter(cluster.folder / "a", 2, _TEXT)
+    prefill.call_engine("add_lora", LoRARequest("mine", 1, one.lora_path, load_inplace=True))
+    assert not moves({"lora": one}, {"lora": other})
