@@ -29,8 +29,9 @@ ROOMS = {
     "_memory": "_native",
     "_router": "_core aiohttp msgspec yarl",
     "_wire": "_core",
-    "engines/transformers": "kvxferd _core ops torch transformers",
-    "engines/vllm": "kvxferd _core aiohttp msgspec torch vllm",
+    "engines/naming": "huggingface_hub torch",
+    "engines/transformers": "kvxferd _core engines/naming ops torch transformers",
+    "engines/vllm": "kvxferd _core engines/naming aiohttp blake3 msgspec torch vllm",
     "gate": "_client _core _devices _native",
     "ops": "_core _native torch torch_npu?",
 }
@@ -48,7 +49,8 @@ def room_of(module):
     """An adapter's private modules, such as engines._vllm.worker, are in that adapter's room."""
     first, _, rest = module.partition(".")
     if first == "engines":
-        return f"engines/{re.match(r'_?([a-z]+)', rest)[1]}"
+        adapter = re.match(r"_?(transformers|vllm)", rest)
+        return f"engines/{adapter[1] if adapter else 'naming'}"
     return "kvxferd" if first == "" or (first in kvxferd.__all__ and first not in ROOMS) else first
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from multiprocessing.pool import ThreadPool
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
@@ -114,8 +114,18 @@ def _weights(folder: Path, kind: str) -> list[Path]:
 
 
 def _each(function: Callable[[Path], _T], paths: Iterable[Path]) -> list[_T]:
-    """Unlike an executor's, this pool's threads do not hold up a process that wants to exit."""
-    if len(paths := list(paths)) <= 2:
-        return list(map(function, paths))
-    with ThreadPool(min(len(paths), _THREADS_MAX)) as pool:
-        return pool.map(function, paths, chunksize=1)
+    """Unlike an executor's, these threads do not hold up a process that wants to exit."""
+    results: dict[Path, Future[_T]] = {path: Future() for path in paths}
+    waiting = iter(list(results))
+
+    def work() -> None:
+        for path in waiting:
+            try:
+                results[path].set_result(function(path))
+            except Exception as error:  # noqa: BLE001 - the caller raises it
+                results[path].set_exception(error)
+
+    for _ in range(min(len(results), _THREADS_MAX) - 1):
+        threading.Thread(target=work, name="kvxferd-digests", daemon=True).start()
+    work()
+    return [result.result() for result in results.values()]

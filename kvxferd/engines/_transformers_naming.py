@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from kvxferd.engines._checkpoints import KINDS, Checkpoint
 from kvxferd.engines._names import add_tensor, config_contents, model_name, own_code

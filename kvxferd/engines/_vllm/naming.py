@@ -103,7 +103,7 @@ class Naming:
         if self._by_hand:
             return ModelName(self._by_hand, None)
         former = former_name(config.model_config)
-        digests = {label: c and c.digest() for label, c in self._checkpoints.items()}
+        digests = {label: _digest(files) for label, files in self._checkpoints.items()}
         if model is not None and digests:
             digests |= self._further_weights(config, model)
         self.parts |= {label: digest or f"those at {former}" for label, digest in digests.items()}
@@ -123,7 +123,7 @@ class Naming:
             for path in checkpoint.files() if Path(checkpoint.source).exists() else ():
                 if path.stat().st_ctime_ns > self._began_ns:
                     raise ChangedError(path)
-        return {f"further weights {n}": c and c.digest() for n, c in enumerate(found, 1)}
+        return {f"further weights {n}": _digest(files) for n, files in enumerate(found, 1)}
 
 
 def former_name(model: Any) -> str:
@@ -153,6 +153,10 @@ def checkpoint_of(
 def files_beside(model: Any) -> list[str]:
     """Some quantised checkpoints describe themselves outside config.json."""
     return [] if getattr(model.hf_config, "quantization_config", None) else ["*quant*.json"]
+
+
+def _digest(files: Checkpoint | None) -> str | None:
+    return None if files is None else files.digest()
 
 
 def _checkpoints(config: VllmConfig) -> dict[str, Checkpoint | None]:

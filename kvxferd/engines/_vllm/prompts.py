@@ -57,7 +57,8 @@ def _by_contents(
     embeds, mask = request.prompt_embeds, request.prompt_is_token_ids
     waiting = sorted(request.mm_features, key=lambda feature: -feature.mm_position.offset)
     plain = lora is None and mask is None
-    keys, key = [], _hash([b"kvxferd1", adapter, (request.cache_salt or "").encode()])
+    keys: list[bytes] = []
+    key = _hash([b"kvxferd1", adapter, (request.cache_salt or "").encode()])
     for block, own in enumerate(hashes):
         part, media = slice(block * size, block * size + reach), []
         while waiting and waiting[-1].mm_position.offset < part.stop:

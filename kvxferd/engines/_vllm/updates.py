@@ -31,7 +31,7 @@ class Updates:
         self.pool_salt = b""
         self.on_change: Callable[[], None] = lambda: None  # after it, pool keys are out of date
         self._config, model = config, config.model_config
-        self._source = model.model_weights or model.model, model.revision
+        self._source: tuple[str, str | None] = model.model_weights or model.model, model.revision
         self._at_start: str | None = None
         self._version: str | None = None  # the last that is known; None for the start's
         self._count = 0  # of the updates since then
