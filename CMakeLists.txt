@@ -12,14 +12,14 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 add_compile_options(-Wall -Wextra $<$<BOOL:${KVXFERD_WERROR}>:-Werror>)
 if(KVXFERD_SANITIZE)
-  # ThreadSanitizer cannot model the fence in Cell::holds, which orders two processes anyway.
+  # ThreadSanitizer cannot model the fence in ControlEntry::holds, which orders two processes anyway.
   add_compile_options(-fsanitize=${KVXFERD_SANITIZE} -fno-sanitize-recover=all -O1 -g1
                       -fno-omit-frame-pointer $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${KVXFERD_SANITIZE})
 endif()
 
 find_package(Threads REQUIRED)
-file(GLOB core_sources CONFIGURE_DEPENDS native/*/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS native/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/native/(bindings|tests)/[^/]*$")
 add_library(kvxferd_core STATIC ${core_sources})
 target_include_directories(kvxferd_core PUBLIC native)

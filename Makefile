@@ -64,7 +64,7 @@ fuzz: export KVXFERD_FUZZ_SCALE = $(SCALE)
 fuzz: export KVXFERD_FUZZ_SEED = $(SEED)
 fuzz: .venv/kvxferd
 	$(call native_tests,asan,$(ASAN),,fuzz)
-	$(BIN)/pytest --timeout 0 tests/test_fuzz_*.py $(ARGS)
+	$(BIN)/pytest --timeout 0 tests/*/test_fuzz_*.py $(ARGS)
 
 # Installs the last commit from its git URL, as a wheel, and runs it outside and in the checkout.
 # It is about packaging, so the compiler does not optimise.

@@ -25,7 +25,8 @@ def presence() -> dict[str, float]:
 
 
 def measure(device: str) -> dict[str, float]:
-    """Rates are in GB/s. A staged rate counts the time in which the mover has copies under way."""
+    """Rates are in GB/s. A staged rate counts the time in which the device copier has copies under
+    way."""
     with local_rank(_BLOCKS, device) as rank:
         rank.save().result()
         figures = _prefill_times(rank, device)

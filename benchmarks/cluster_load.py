@@ -17,7 +17,7 @@ from kvxferd._cli.bench_rig import cpu_seconds
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import LocalDaemon
 
-_PATIENCE_SECONDS = 60.0
+_TIMEOUT_SECONDS = 60.0
 _POOLED = {"MC_FORCE_TCP": "1", "MC_LOG_LEVEL": "ERROR", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
 _WHOLE_OBJECTS = _POOLED | {"MC_TCP_SLICE_SIZE": str(BLOCK_BYTES)}
 # The store's environment, and how many objects it reads in a call.
@@ -41,7 +41,7 @@ def running_store(size: int) -> Iterator[tuple[StoreServers, dict[str, Any]]]:
 
 
 def await_uploads(daemon: LocalDaemon) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while b"kvxferd_store_waiting_blocks 0" not in metrics_page(daemon):
         if time.monotonic() > deadline:
             raise RuntimeError("the saved blocks never reached the store")

@@ -4,9 +4,9 @@ import torch
 
 import kvxferd
 from kvxferd._cli import bench_rank
-from kvxferd._core.layout import planes_of
-from kvxferd._core.rank import Rank
-from kvxferd._core.strands import block_shape
+from kvxferd._core.layout.layout import planes_of
+from kvxferd._core.layout.rank import Rank
+from kvxferd._core.layout.segments import block_shape
 
 
 def register(

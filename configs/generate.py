@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from kvxferd._daemon.config import KEYS, Config
+from kvxferd._daemon.config.keys import KEYS, Config
 
 ROOT = Path(__file__).parent.parent
 

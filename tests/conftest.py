@@ -14,7 +14,7 @@ from support.devices import HARDWARE, device, late_device  # noqa: F401
 from support.engines import Engines
 from support.foreign import ForeignSender
 from support.proxy import Proxy
-from support.waiting import PATIENCE
+from support.waiting import WAIT_SECONDS
 
 from kvxferd import _native
 from kvxferd._cli.child import Child
@@ -42,7 +42,7 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture(autouse=True)
 def patient_lookups(monkeypatch):
     """Under the client's own deadline, a pause of the machine turns a hit into a miss."""
-    monkeypatch.setattr(prefix, "_LOOKUP_SECONDS", PATIENCE)
+    monkeypatch.setattr(prefix, "_LOOKUP_SECONDS", WAIT_SECONDS)
 
 
 @pytest.fixture

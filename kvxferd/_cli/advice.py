@@ -1,6 +1,6 @@
 """What an operator does about each reason for a failure."""
 
-from kvxferd._core.overview import RecentFailure
+from kvxferd._core.protocol.overview import RecentFailure
 
 FIXES = {
     "cancelled": "If no client left and no operator ran `kvxferd cancel`, see the engines' logs.",

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.operator import ask
 from kvxferd._cli.status import say, transfer_table
-from kvxferd._core import checks, limits, messages, overview
+from kvxferd._core import checks, limits
+from kvxferd._core.protocol import messages, overview
 
 _VERSIONS = tuple(version for version in messages.OPERATOR_VERSIONS if version >= 3)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from kvxferd._daemon.config_source import without_config
+from kvxferd._daemon.config.source import without_config
 
 _START_SECONDS = 30.0
 _PR_SET_PDEATHSIG = 1

@@ -16,7 +16,7 @@ from kvxferd._core import limits
 from kvxferd._core.address import DEFAULT_SOCKET, Address
 
 if TYPE_CHECKING:
-    from kvxferd._daemon.config_source import ConfigSource
+    from kvxferd._daemon.config.source import ConfigSource
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -223,9 +223,9 @@ def _within(low: int, high: int) -> Callable[[str], int]:
 
 
 def _serve(options: argparse.Namespace) -> None:
-    from kvxferd._daemon.config_file import ConfigError
+    from kvxferd._daemon.config.file import ConfigError
+    from kvxferd._daemon.runtime.sockets import StartError
     from kvxferd._daemon.server import serve
-    from kvxferd._daemon.sockets import StartError
 
     try:
         serve(_config_source(options))
@@ -287,7 +287,7 @@ def _flush(options: argparse.Namespace) -> None:
 
 
 def _socket(options: argparse.Namespace) -> str:
-    from kvxferd._daemon.config_file import ConfigError
+    from kvxferd._daemon.config.file import ConfigError
 
     try:
         given: str | None = options.socket
@@ -297,6 +297,6 @@ def _socket(options: argparse.Namespace) -> str:
 
 
 def _config_source(options: argparse.Namespace) -> "ConfigSource":
-    from kvxferd._daemon.config_source import ConfigSource
+    from kvxferd._daemon.config.source import ConfigSource
 
     return ConfigSource(options.config, os.environ, getattr(options, "set", ()))

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from kvxferd._cli.main import CommandError
 from kvxferd._client.connection import dial, refusal
-from kvxferd._core import checks, messages
+from kvxferd._core import checks
+from kvxferd._core.protocol import messages
 
-_PATIENCE_SECONDS = 30.0
+_TIMEOUT_SECONDS = 30.0
 
 
 def ask(
@@ -17,7 +18,7 @@ def ask(
     parser = messages.Parser(answers)
     try:
         with contextlib.closing(dial(socket)) as sock:
-            sock.settimeout(_PATIENCE_SECONDS)
+            sock.settimeout(_TIMEOUT_SECONDS)
             sock.sendall(messages.encode(call))
             while data := sock.recv(1 << 20):
                 parser.feed(data)
@@ -26,7 +27,7 @@ def ask(
                         raise CommandError(f"the daemon refused: {refusal(answer)}")
                     yield answer
     except TimeoutError:
-        raise CommandError(f"the daemon has not answered for {_PATIENCE_SECONDS:g} s") from None
+        raise CommandError(f"the daemon has not answered for {_TIMEOUT_SECONDS:g} s") from None
     except (OSError, ValueError, messages.ProtocolError) as error:
         raise CommandError(error) from None
     raise CommandError("the daemon closed the connection")

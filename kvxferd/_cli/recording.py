@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.operator import ask
-from kvxferd._core import messages
-from kvxferd._core.party import Party
+from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.protocol import messages
 
-# In the order of SpanKind in native/transfer/trace.h.
+# In the order of SpanKind in native/dataplane/trace.h.
 KINDS = ("step", "attention", "load", "save", "send", "receive", "to host", "to device")
 SPANS_MAX = 1_000_000
 _JOIN_SECONDS = 20e-6  # copies of one layer that follow each other this closely are one span
@@ -31,13 +31,15 @@ class Span:
 
 @dataclass
 class TracedRank:
-    party: Party
+    rank_desc: RankDescriptor
     spans: list[Span] = field(default_factory=list)  # by their beginnings, once recorded
 
     @property
     def title(self) -> str:
-        rank = self.party.rank
-        title = f"{self.party.model} ({self.party.name}) tp={rank.tp} pp={rank.pp} dp={rank.dp}"
+        rank = self.rank_desc.rank
+        title = (
+            f"{self.rank_desc.model} ({self.rank_desc.name}) tp={rank.tp} pp={rank.pp} dp={rank.dp}"
+        )
         return "".join(c if c.isprintable() else "?" for c in title)
 
 
@@ -68,12 +70,12 @@ class Recording:
                 case messages.Recording(began):
                     self.began = began
                     on_start()
-                case messages.Traced(resident, party):
-                    self.ranks[resident] = TracedRank(party)
+                case messages.Traced(attached, rank_desc):
+                    self.ranks[attached] = TracedRank(rank_desc)
                 case messages.Spans(rows, dropped, elapsed):
                     self.dropped += dropped
-                    for kind, resident, layer, size, began_ns, ended_ns in rows:
-                        self._add(kind, resident, layer, size, began_ns / 1e9, ended_ns / 1e9)
+                    for kind, attached, layer, size, began_ns, ended_ns in rows:
+                        self._add(kind, attached, layer, size, began_ns / 1e9, ended_ns / 1e9)
                     if asked_at + elapsed >= self._interrupted_at:
                         return
                 case _:
@@ -112,7 +114,9 @@ class Recording:
             last.began, last.ended = min(last.began, began), max(last.ended, ended)
             last.size += size
         elif self._count < SPANS_MAX:
-            span = Span(KINDS[kind], rank.party.first_layer + layer, size, began, max(began, ended))
+            span = Span(
+                KINDS[kind], rank.rank_desc.first_layer + layer, size, began, max(began, ended)
+            )
             self._latest[kind, id, layer] = span
             self._count += 1
             rank.spans.append(span)

@@ -5,9 +5,9 @@ import resource
 import signal
 
 from kvxferd._cli.main import CommandError
-from kvxferd._daemon import logs
-from kvxferd._daemon.config import LogConfig
-from kvxferd._daemon.process_signals import handle_for_good
+from kvxferd._daemon.config.keys import LogConfig
+from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.runtime.process_signals import handle_for_good
 from kvxferd._router.app import RouterOptions, route
 
 

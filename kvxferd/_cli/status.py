@@ -11,10 +11,10 @@ import msgspec
 from kvxferd._cli.advice import fix_for, summary
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.operator import ask
-from kvxferd._core import messages, overview
-from kvxferd._core.overview import Details, Overview
-from kvxferd._core.rank import Rank
-from kvxferd._daemon.queue_keys import shown
+from kvxferd._core.layout.rank import Rank
+from kvxferd._core.protocol import messages, overview
+from kvxferd._core.protocol.overview import Details, Overview
+from kvxferd._daemon.ranks.queue_keys import shown
 
 _FORMAT_VERSION = 1
 _WATCH_SECONDS = 1.0
@@ -123,7 +123,7 @@ def _failures(failures: list[overview.RecentFailure]) -> Iterator[str]:
         yield f"{summary(failure)}\n  detail: {failure.detail}\n  fix:    {fix_for(failure)}"
 
 
-def _rank(rank: overview.AttachedRank) -> tuple[str, ...]:
+def _rank(rank: overview.RankStatus) -> tuple[str, ...]:
     signals = rank.signals or "-"
     if rank.queue_key is not None:
         signals += f", queue {shown(rank.queue_key)}"

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from kvxferd import _native
 from kvxferd._core import checks, limits
-from kvxferd._core.layout import Layout, group_of, planes_of
-from kvxferd._core.party import Party
-from kvxferd._core.planes import Plane
-from kvxferd._core.pool_map import arrange
-from kvxferd._core.strands import block_shape
+from kvxferd._core.layout.layout import Layout, group_of, planes_of
+from kvxferd._core.layout.planes import Plane
+from kvxferd._core.layout.pool_map import arrange
+from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.layout.segments import block_shape
 from kvxferd._devices import CPU
 from kvxferd._memory import new_shared
 
@@ -23,18 +23,18 @@ class Cache:
     Iterating gives the rank's layers in order. The memory lives for as long as any view of it does.
     """
 
-    def __init__(self, party: Party, blocks: Any) -> None:
-        self._party = party
-        groups = party.layout.groups
+    def __init__(self, rank_desc: RankDescriptor, blocks: Any) -> None:
+        self._rank_desc = rank_desc
+        groups = rank_desc.layout.groups
         counts = (
-            by_group(blocks, party.layout)
+            by_group(blocks, rank_desc.layout)
             if isinstance(blocks, Mapping)
             else [blocks] * len(groups)
         )
         self._block_counts = [
             checks.integer("blocks", n, 1, limits.POOL_BLOCKS_MAX) for n in counts
         ]
-        self._sites, size = arrange(party, self._block_counts)
+        self._sites, size = arrange(rank_desc, self._block_counts)
         self._device = CPU
         self._ring_bytes: int | None = None
         self._fd, mapping = new_shared("pool", size)  # what the daemon is given
@@ -43,7 +43,7 @@ class Cache:
 
     @property
     def layout(self) -> Layout:
-        return self._party.layout
+        return self._rank_desc.layout
 
     @property
     def blocks(self) -> int:
@@ -53,7 +53,7 @@ class Cache:
     @property
     def layers(self) -> range:
         """The global numbers of the layers that this rank holds."""
-        return self._party.layers
+        return self._rank_desc.layers
 
     def memory(self, layer: int, plane: str) -> memoryview:
         """The bytes behind `cache[layer][plane]`, for callers without torch."""
@@ -76,7 +76,9 @@ class Cache:
     def __len__(self) -> int:
         return len(self.layers)
 
-    def _start_mover(self, board: _native.Board, pulse: _native.Pulse) -> _native.Mover | None:
+    def _start_device_copier(
+        self, control_table: _native.ControlTable, device_progress: _native.DeviceProgress
+    ) -> _native.DeviceCopier | None:
         return None
 
     def _view(self, layer: int) -> "dict[str, torch.Tensor]":
@@ -95,7 +97,7 @@ class Cache:
             }
 
     def _block_shape(self, plane: Plane) -> tuple[int, ...]:
-        return block_shape(plane, self._party.rank, group_of(self.layout, plane).block_size)
+        return block_shape(plane, self._rank_desc.rank, group_of(self.layout, plane).block_size)
 
 
 def by_group(blocks: Any, layout: Layout, default: Any = None) -> list[Any]:

@@ -11,10 +11,11 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from kvxferd._core import limits, messages
+from kvxferd._core import limits
 from kvxferd._core.errors import DaemonError
-from kvxferd._core.liveness import Liveness, Verdict
-from kvxferd._core.messages import Message, ProtocolError
+from kvxferd._core.protocol import messages
+from kvxferd._core.protocol.liveness import Liveness, Verdict
+from kvxferd._core.protocol.messages import Message, ProtocolError
 from kvxferd._wire import Wire, explain
 
 log = logging.getLogger("kvxferd")

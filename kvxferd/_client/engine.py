@@ -6,19 +6,20 @@ from typing import Any, get_args
 
 from kvxferd._client import tables
 from kvxferd._client.cache import Cache
+from kvxferd._client.device_threads import DeviceThreads
 from kvxferd._client.metadata.batch import checked_batch
-from kvxferd._client.pacer import Pacer
 from kvxferd._client.prefix import Load, Save, checked_blocks, key_salt, packed_keys
 from kvxferd._client.readers import Send
 from kvxferd._client.registered import Registered
 from kvxferd._client.session import Session
 from kvxferd._client.step import Step
 from kvxferd._client.transfer import Transfer
-from kvxferd._core import checks, limits, messages
+from kvxferd._core import checks, limits
 from kvxferd._core.address import DEFAULT_SOCKET, Address
-from kvxferd._core.layout import Layout, main_group, stage_layers
-from kvxferd._core.party import Party
-from kvxferd._core.rank import Rank
+from kvxferd._core.layout.layout import Layout, main_group, stage_layers
+from kvxferd._core.layout.rank import Rank
+from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.protocol import messages
 
 _SINGLE_RANK = Rank()
 _VERSIONS = tuple(version for version in messages.CLIENT_VERSIONS if version >= 3)
@@ -100,7 +101,7 @@ class Engine:
         announces: bool = False,
     ) -> None:
         self._session = session
-        self._ledger = session.ledger
+        self._open_transfers = session.open_transfers
         self._hello = hello
         self._settings = settings
         self._announces = announces
@@ -120,7 +121,7 @@ class Engine:
         pipeline stage, by default an even share. Raises MemoryError if the host or the cgroup has
         too little left.
         """
-        cache = Cache(self._party(layout, layers), blocks)
+        cache = Cache(self._rank_desc(layout, layers), blocks)
         self._session.map(cache)
         return cache
 
@@ -133,7 +134,7 @@ class Engine:
         through a ring of pinned memory. Raises MemoryError if the host or the cgroup lacks room.
         """
         ring = self._session.ring_bytes, self._session.ring_node
-        cache = Registered(self._party(layout, layers), tensors, *ring)
+        cache = Registered(self._rank_desc(layout, layers), tensors, *ring)
         self._session.map(cache)
         return cache
 
@@ -155,7 +156,7 @@ class Engine:
         in every layer already. Without a slot, all of them are. `inputs` are hashes of what else
         made the KV, such as pictures, by name. Like `tag`, each must equal the receiver's.
         """
-        cache, pacer = self._held()
+        cache, device_threads = self._held()
         id, clean_tag, hashes = checks.text("id", id), checks.tag(tag), checks.inputs(inputs)
         timeout = checks.seconds("timeout", timeout)
         tokens = checks.integer("tokens", tokens, 0, limits.INT32_MAX)
@@ -166,15 +167,15 @@ class Engine:
             written = tokens
         else:
             raise ValueError(f"only {written} of {tokens} tokens are written, so it needs a slot")
-        ledger = self._ledger
-        send = Send(ledger, id, cache, timeout, blocks, slot, tokens)
+        open_transfers = self._open_transfers
+        send = Send(open_transfers, id, cache, timeout, blocks, slot, tokens)
         send._check_covers(written)
-        after = pacer.mark()
-        with ledger.lock:
-            ledger.check_id(id)
+        after = device_threads.mark()
+        with open_transfers.lock:
+            open_transfers.check_id(id)
             if slot is not None:
-                ledger.check_slot(slot)
-            if ledger.open_request(send):
+                open_transfers.check_slot(slot)
+            if open_transfers.open_request(send):
                 if slot is not None and written < tokens:
                     send._take_slot(slot)
                 table, *others = send._tables
@@ -190,7 +191,9 @@ class Engine:
                     others,
                     hashes,
                 )
-                ledger.connection.post(messages.Send(send._handle, send._cell, *call))
+                open_transfers.connection.post(
+                    messages.Send(send._handle, send._control_entry, *call)
+                )
                 send._fail_with_loads()
         return send
 
@@ -212,7 +215,7 @@ class Engine:
         `blocks` is the request's whole table. Its first `have` tokens are left alone. With
         `sender_timeout`, it fails if by then an engine that announces has not called `send`.
         """
-        cache, pacer = self._held()
+        cache, device_threads = self._held()
         id, clean_tag, hashes = checks.text("id", id), checks.tag(tag), checks.inputs(inputs)
         sender_timeout = checks.seconds("sender_timeout", sender_timeout)
         timeout = checks.seconds("timeout", timeout)
@@ -220,15 +223,17 @@ class Engine:
         tokens = checks.integer("tokens", tokens, 0, limits.INT32_MAX)
         have = checks.integer("have", have, 0, tokens)
         table, *others = tables.for_receive(blocks, cache, have, tokens)
-        ledger = self._ledger
-        into = Transfer(ledger, id, cache.layers, timeout)
-        after = pacer.mark()
-        with ledger.lock:
-            ledger.check_id(id)
-            if ledger.open_request(into):
+        open_transfers = self._open_transfers
+        into = Transfer(open_transfers, id, cache.layers, timeout)
+        after = device_threads.mark()
+        with open_transfers.lock:
+            open_transfers.check_id(id)
+            if open_transfers.open_request(into):
                 call = (id, sources, table, tokens, have, clean_tag, timeout, after, others)
-                message = messages.Receive(into._handle, into._cell, *call, hashes, sender_timeout)
-                ledger.connection.post(message)
+                message = messages.Receive(
+                    into._handle, into._control_entry, *call, hashes, sender_timeout
+                )
+                open_transfers.connection.post(message)
         return into
 
     def save(
@@ -245,21 +250,23 @@ class Engine:
         `blocks[0]` is block number `first_block` of its request. With a `slot`, each layer goes as
         the steps of that slot write it. Without one, the blocks are final already.
         """
-        cache, pacer = self._held()
+        cache, device_threads = self._held()
         packed, timeout = packed_keys(keys, self._salt), checks.seconds("timeout", timeout)
         table, first_block = checked_blocks(packed, blocks, first_block, cache)
         if slot is not None:
             slot = checks.integer("slot", slot, 0, limits.INT32_MAX)
-        ledger, after = self._ledger, pacer.mark()
-        with ledger.lock:
-            save = Save(ledger, cache, timeout, table, first_block, slot)
-            if ledger.open(save, empty=not table):
+        open_transfers, after = self._open_transfers, device_threads.mark()
+        with open_transfers.lock:
+            save = Save(open_transfers, cache, timeout, table, first_block, slot)
+            if open_transfers.open(save, empty=not table):
                 if slot is not None:
-                    ledger.saves.setdefault(slot, []).append(save)
-                    if slot in ledger.slots:
-                        ledger.slots[slot]._saves.append(save)
+                    open_transfers.saves.setdefault(slot, []).append(save)
+                    if slot in open_transfers.slots:
+                        open_transfers.slots[slot]._saves.append(save)
                 call = (packed, table, first_block, slot, timeout, after, save._begin())
-                ledger.connection.post(messages.Save(save._handle, save._cell, *call))
+                open_transfers.connection.post(
+                    messages.Save(save._handle, save._control_entry, *call)
+                )
                 save._fail_with_loads()
         return save
 
@@ -289,22 +296,24 @@ class Engine:
         Call `wait_layer` before attention reads a layer. If the pool lacks a key, the load fails as
         `evicted` before it writes anything.
         """
-        cache, pacer = self._held()
+        cache, device_threads = self._held()
         packed, timeout = packed_keys(keys, self._salt), checks.seconds("timeout", timeout)
         table, first_block = checked_blocks(packed, blocks, first_block, cache)
-        ledger, after = self._ledger, pacer.mark()
-        with ledger.lock:
-            for other in ledger.fillings.loads_of(table):
-                if not ledger.poll(other):
+        open_transfers, after = self._open_transfers, device_threads.mark()
+        with open_transfers.lock:
+            for other in open_transfers.pending_loads.loads_of(table):
+                if not open_transfers.poll(other):
                     raise ValueError(f"some of these blocks are still being filled, by {other.id}")
-            load = Load(ledger, cache, timeout, table)
-            ledger.fillings.add(load, table)
-            readers = ledger.fillings.readers_of(table)
-            if ledger.open(load, empty=not table):
+            load = Load(open_transfers, cache, timeout, table)
+            open_transfers.pending_loads.add(load, table)
+            readers = open_transfers.pending_loads.readers_of(table)
+            if open_transfers.open(load, empty=not table):
                 for reader in readers:
-                    ledger.board.expect_load(reader._cell)
+                    open_transfers.control_table.expect_load(reader._control_entry)
                 call = (packed, table, timeout, after, [reader._handle for reader in readers])
-                ledger.connection.post(messages.Load(load._handle, load._cell, *call, first_block))
+                open_transfers.connection.post(
+                    messages.Load(load._handle, load._control_entry, *call, first_block)
+                )
             for reader in readers:
                 reader._follow([load])
                 reader._fail_with_loads()
@@ -323,16 +332,23 @@ class Engine:
         fields count. With `slots` instead, one for each sequence or None, it also gives the chunks
         and the sends' block tables. No call waits for a device.
         """
-        cache, pacer = self._held()
-        dp_size, block_size = cache._party.rank.dp_size, main_group(cache.layout).block_size
+        cache, device_threads = self._held()
+        dp_size, block_size = cache._rank_desc.rank.dp_size, main_group(cache.layout).block_size
         batch = checked_batch(chunks, metadata, slots, dp_size, block_size)
         session = self._session
-        return Step(self._ledger, session.signals, pacer, session.handover, cache.layers, batch)
+        return Step(
+            self._open_transfers,
+            session.signals,
+            device_threads,
+            session.handover,
+            cache.layers,
+            batch,
+        )
 
     def finished(self) -> list[Transfer]:
         """The transfers that ended since the last call, each exactly once."""
-        with self._ledger.lock:
-            return self._ledger.take_finished()
+        with self._open_transfers.lock:
+            return self._open_transfers.take_finished()
 
     def close(self) -> None:
         """Cancels what is open and frees the rank. The cache's tensors stay usable."""
@@ -352,7 +368,7 @@ class Engine:
         if self._session.closed:
             raise RuntimeError("the connection is closed")
 
-    def _party(self, layout: Layout, layers: range | None) -> Party:
+    def _rank_desc(self, layout: Layout, layers: range | None) -> RankDescriptor:
         hello = self._hello
         if not isinstance(layout, Layout):
             raise ValueError(f"layout must be a kvxferd.Layout, not {checks.brief(layout)}")
@@ -361,16 +377,18 @@ class Engine:
         held = stage_layers(layout, hello.rank, layers)
         self._session.check_can_map()
         more = hello.renamed_model, self._settings, self._announces
-        return Party(hello.wire_model, hello.name, hello.rank, layout, held[0], len(held), *more)
+        return RankDescriptor(
+            hello.wire_model, hello.name, hello.rank, layout, held[0], len(held), *more
+        )
 
-    def _held(self) -> tuple[Cache, Pacer]:
-        cache, pacer = self._session.cache, self._session.pacer
+    def _held(self) -> tuple[Cache, DeviceThreads]:
+        cache, device_threads = self._session.cache, self._session.device_threads
         self._check_open()
         if self._hello.rank is None:
             raise RuntimeError("a connection without a rank can only call lookup()")
-        if cache is None or pacer is None:
+        if cache is None or device_threads is None:
             raise RuntimeError("this rank has no cache yet: call allocate() or register() first")
-        return cache, pacer
+        return cache, device_threads
 
 
 def _checked_sources(source: Any) -> list[str]:

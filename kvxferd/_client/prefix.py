@@ -8,12 +8,13 @@ from typing import Any
 
 from kvxferd._client.cache import Cache, by_group
 from kvxferd._client.connection import Connection
-from kvxferd._client.ledger import Ledger
+from kvxferd._client.open_transfers import OpenTransfers
 from kvxferd._client.readers import Reader
 from kvxferd._client.transfer import Transfer
-from kvxferd._core import checks, limits, messages
+from kvxferd._core import checks, limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.prefix_plan import can_be_pooled
+from kvxferd._core.prefix.entry_plan import can_be_pooled
+from kvxferd._core.protocol import messages
 
 _LOOKUP_SECONDS = 0.25
 
@@ -69,14 +70,16 @@ class Save(Reader):
 
     def __init__(
         self,
-        ledger: Ledger,
+        open_transfers: OpenTransfers,
         cache: Cache,
         timeout: float | None,
         table: list[int],
         first_block: int,
         slot: int | None,
     ) -> None:
-        super().__init__(ledger, f"save-{next(ledger.labels)}", cache, timeout, table, slot)
+        super().__init__(
+            open_transfers, f"save-{next(open_transfers.labels)}", cache, timeout, table, slot
+        )
         self._first_block = first_block
         self._first_token = first_block * cache.layout.block_size
         self._tokens = len(table) * cache.layout.block_size
@@ -86,7 +89,9 @@ class Save(Reader):
         """How many of its tokens are final when the step has written a layer."""
         if cached < self._reached:
             # The blocks may be another request's by now, and a miss is better than a wrong hit.
-            self._ledger.abort(self, Failure(Reason.CANCELLED, "its slot's request started over"))
+            self._open_transfers.abort(
+                self, Failure(Reason.CANCELLED, "its slot's request started over")
+            )
             return None
         self._reached = cached + new
         tokens = min(self._reached - self._first_token, self._tokens)
@@ -95,10 +100,12 @@ class Save(Reader):
         return max(tokens, 0)
 
     def _release_slot(self) -> None:
-        if self._slot is not None and self in (saves := self._ledger.saves.get(self._slot, [])):
+        if self._slot is not None and self in (
+            saves := self._open_transfers.saves.get(self._slot, [])
+        ):
             saves.remove(self)
             if not saves:
-                del self._ledger.saves[self._slot]
+                del self._open_transfers.saves[self._slot]
 
 
 class Load(Transfer):
@@ -106,9 +113,11 @@ class Load(Transfer):
     _gated = True
 
     def __init__(
-        self, ledger: Ledger, cache: Cache, timeout: float | None, table: list[int]
+        self, open_transfers: OpenTransfers, cache: Cache, timeout: float | None, table: list[int]
     ) -> None:
-        super().__init__(ledger, f"load-{next(ledger.labels)}", cache.layers, timeout)
+        super().__init__(
+            open_transfers, f"load-{next(open_transfers.labels)}", cache.layers, timeout
+        )
         self._table = table
 
     def _on_end(self) -> None:
@@ -116,7 +125,7 @@ class Load(Transfer):
             self._on_told()
 
     def _on_told(self) -> None:
-        self._ledger.fillings.forget(self, self._table)
+        self._open_transfers.pending_loads.forget(self, self._table)
         self._table = []
 
 

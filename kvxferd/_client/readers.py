@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from kvxferd._client import tables
 from kvxferd._client.cache import Cache
-from kvxferd._client.ledger import Ledger
+from kvxferd._client.open_transfers import OpenTransfers
 from kvxferd._client.transfer import Transfer
-from kvxferd._core import checks, limits, messages
+from kvxferd._core import checks, limits
 from kvxferd._core.errors import Failure, Reason, failed_load
-from kvxferd._core.layout import groups_of
+from kvxferd._core.layout.layout import groups_of
+from kvxferd._core.protocol import messages
 
 _BLOCKS_KEPT = 64  # of an ended send's table, by which a restart still knows its request's saves
 
@@ -23,22 +24,22 @@ class Reader(Transfer):
 
     def __init__(
         self,
-        ledger: Ledger,
+        open_transfers: OpenTransfers,
         id: str,
         cache: Cache,
         timeout: float | None,
         table: list[int],
         slot: int | None,
     ) -> None:
-        super().__init__(ledger, id, cache.layers, timeout)
+        super().__init__(open_transfers, id, cache.layers, timeout)
         self._table = table  # of the first group; a layout that can be loaded has no other
         self._slot = slot
         self._loads: list[Transfer] = []  # that were filling its blocks
 
     def _begin(self) -> list[int]:
         """Counts it among the rank's readers, and follows the loads of its blocks."""
-        self._ledger.fillings.readers[self] = None
-        return self._follow(self._ledger.fillings.loads_of(self._table))
+        self._open_transfers.pending_loads.readers[self] = None
+        return self._follow(self._open_transfers.pending_loads.loads_of(self._table))
 
     def _follow(self, loads: Sequence[Transfer]) -> list[int]:
         """Returns their handles. If one has failed, nothing may be read from now on; the caller
@@ -46,7 +47,7 @@ class Reader(Transfer):
         for load in loads:
             self._loads.append(load)
             if load._failure is not None:
-                self._ledger.revoke(self)
+                self._open_transfers.revoke(self)
             elif self._waits:
                 load._urge(len(self._layers))
         return [load._handle for load in loads if not load._ended]
@@ -54,7 +55,7 @@ class Reader(Transfer):
     def _fail_with_loads(self) -> None:
         for load in self._loads:
             if (failure := load._failure) is not None:
-                self._ledger.abort(self, failed_load(failure, load.id))
+                self._open_transfers.abort(self, failed_load(failure, load.id))
 
     def _urge(self, layers: int) -> None:
         if not self._waits:
@@ -71,7 +72,7 @@ class Reader(Transfer):
 
     def _on_end(self) -> None:
         self._release_slot()
-        self._ledger.fillings.readers.pop(self, None)
+        self._open_transfers.pending_loads.readers.pop(self, None)
         self._table, self._loads = [], []  # `finished()` may keep it for long
 
     def _release_slot(self) -> None:
@@ -86,7 +87,7 @@ class Send(Reader):
 
     def __init__(
         self,
-        ledger: Ledger,
+        open_transfers: OpenTransfers,
         id: str,
         cache: Cache,
         timeout: float | None,
@@ -95,7 +96,7 @@ class Send(Reader):
         tokens: int,
     ) -> None:
         self._tables = tables.added_to_send(blocks, cache, _no_blocks(cache), tokens)
-        super().__init__(ledger, id, cache, timeout, self._tables[0], slot)
+        super().__init__(open_transfers, id, cache, timeout, self._tables[0], slot)
         self._cache = cache
         self._tokens = tokens
         self._saves: list[Reader] = []  # that held its slot together with it
@@ -103,7 +104,7 @@ class Send(Reader):
 
     def extend(self, blocks: tables.Blocks) -> None:
         """Appends to the table, or to those of some groups. Does nothing once it has ended."""
-        with self._ledger.lock:
+        with self._open_transfers.lock:
             if not self._ended:
                 self._append(tables.added_to_send(blocks, self._cache, self._tables, self._tokens))
 
@@ -114,39 +115,39 @@ class Send(Reader):
         by `slot`, by default the one that it had. The request's saves in that slot are cancelled.
         """
         slot = self._slot if slot is None else checks.integer("slot", slot, 0, limits.INT32_MAX)
-        ledger = self._ledger
-        with ledger.lock:
+        open_transfers = self._open_transfers
+        with open_transfers.lock:
             self._cancel_saves()
-            if self._ended or self._failure is not None or ledger.connection.inherited:
+            if self._ended or self._failure is not None or open_transfers.connection.inherited:
                 return
             if slot is None:
                 raise ValueError("this send has no slot for later steps: call restart(slot=...)")
-            ledger.check_slot(slot, self)
-            ticket = next(ledger.tickets)
-            ledger.board.reissue(self._cell, ticket)
+            open_transfers.check_slot(slot, self)
+            generation = next(open_transfers.generations)
+            open_transfers.control_table.reissue(self._control_entry, generation)
             self._release_slot()
             self._slot, self._tables, self._loads = slot, _no_blocks(self._cache), []
             self._table = self._tables[0]
             self._take_slot(slot)
-            ledger.connection.post(messages.Restart(self._handle, ticket))
+            open_transfers.connection.post(messages.Restart(self._handle, generation))
 
     def withdraw(self) -> None:
         """Cancels it as `evicted`, on all its ranks, unless a receiver has asked for it.
 
         For an engine that is short of blocks. They stay held until `done()`.
         """
-        connection = self._ledger.connection
-        with self._ledger.lock:
+        connection = self._open_transfers.connection
+        with self._open_transfers.lock:
             if not self._ended and connection.version >= 4:
                 connection.post(messages.Withdraw(self._handle))
 
     def _cancel_saves(self) -> None:
         """They would store whatever the blocks hold next."""
-        ledger = self._ledger
-        in_slot = (r for r in ledger.fillings.readers if r._slot == self._slot)
+        open_transfers = self._open_transfers
+        in_slot = (r for r in open_transfers.pending_loads.readers if r._slot == self._slot)
         for reader in (*self._saves, *filter(self._may_share_blocks, in_slot)):
             if not isinstance(reader, Send):
-                ledger.abort(reader, Failure(Reason.CANCELLED, "its slot's send restarted"))
+                open_transfers.abort(reader, Failure(Reason.CANCELLED, "its slot's send restarted"))
         self._saves = []
 
     def _may_share_blocks(self, reader: Reader) -> bool:
@@ -169,8 +170,10 @@ class Send(Reader):
         for table, more in zip(self._tables, added, strict=True):
             table += more
         if any(added) and not self._ended:
-            loads = self._follow(self._ledger.fillings.loads_of(added[0]))
-            self._ledger.connection.post(messages.Extend(self._handle, added[0], loads, added[1:]))
+            loads = self._follow(self._open_transfers.pending_loads.loads_of(added[0]))
+            self._open_transfers.connection.post(
+                messages.Extend(self._handle, added[0], loads, added[1:])
+            )
             self._fail_with_loads()
 
     def _check_covers(self, tokens: int) -> None:
@@ -185,12 +188,12 @@ class Send(Reader):
             )
 
     def _take_slot(self, slot: int) -> None:
-        self._ledger.slots[slot] = self
-        self._saves += self._ledger.saves.get(slot, ())
+        self._open_transfers.slots[slot] = self
+        self._saves += self._open_transfers.saves.get(slot, ())
 
     def _release_slot(self) -> None:
-        if self._slot is not None and self._ledger.slots.get(self._slot) is self:
-            del self._ledger.slots[self._slot]
+        if self._slot is not None and self._open_transfers.slots.get(self._slot) is self:
+            del self._open_transfers.slots[self._slot]
 
 
 def _no_blocks(cache: Cache) -> tables.Tables:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from kvxferd import _native
 from kvxferd._client.cache import Cache
 from kvxferd._core import checks, limits
-from kvxferd._core.layout import planes_of
-from kvxferd._core.party import Party
-from kvxferd._core.planes import Plane
-from kvxferd._core.pool_map import arrange
+from kvxferd._core.layout.layout import planes_of
+from kvxferd._core.layout.planes import Plane
+from kvxferd._core.layout.pool_map import arrange
+from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._devices import Array, describe, open_device
 from kvxferd._memory import new_shared
 
@@ -18,14 +18,16 @@ if TYPE_CHECKING:
 
 
 class Registered(Cache):
-    def __init__(self, party: Party, tensors: Any, ring_bytes: int, numa_node: int | None) -> None:
-        self._party = party
-        self._tensors = _by_layer(party, tensors)
+    def __init__(
+        self, rank_desc: RankDescriptor, tensors: Any, ring_bytes: int, numa_node: int | None
+    ) -> None:
+        self._rank_desc = rank_desc
+        self._tensors = _by_layer(rank_desc, tensors)
         self._arrays: list[Array] = []  # layer after layer, plane after plane
         counts = self._describe()
         # A stage that has no plane of a group takes any table for it.
         self._block_counts = [
-            counts.get(group, limits.POOL_BLOCKS_MAX) for group in party.layout.groups
+            counts.get(group, limits.POOL_BLOCKS_MAX) for group in rank_desc.layout.groups
         ]
         self._device = open_device(next(t for layer in self for t in layer.values()))
         self._ring_bytes = ring_bytes
@@ -36,8 +38,10 @@ class Registered(Cache):
     def memory(self, layer: int, plane: str) -> memoryview:
         raise ValueError("a registered cache has no memory of ours: use cache[layer][plane]")
 
-    def _start_mover(self, board: _native.Board, pulse: _native.Pulse) -> _native.Mover:
-        sites, _ = arrange(self._party, self._block_counts)
+    def _start_device_copier(
+        self, control_table: _native.ControlTable, device_progress: _native.DeviceProgress
+    ) -> _native.DeviceCopier:
+        sites, _ = arrange(self._rank_desc, self._block_counts)
         offsets = [site.offset for layer in sites.values() for site in layer.values()]
         rows = [
             (
@@ -50,7 +54,7 @@ class Registered(Cache):
         ]
         assert self._ring_bytes is not None
         ring = _native.Ring(self._fd, self._ring_bytes, _native.RingUse.OWN)
-        return _native.Mover(self._device.native, board, pulse, ring, rows)
+        return _native.DeviceCopier(self._device.native, control_table, device_progress, ring, rows)
 
     def _describe(self) -> dict[str, int]:
         """Returns the number of blocks in each group that the rank has a plane of."""
@@ -71,7 +75,7 @@ class Registered(Cache):
         return counts
 
 
-def _by_layer(party: Party, tensors: Any) -> "dict[int, dict[str, torch.Tensor]]":
+def _by_layer(rank_desc: RankDescriptor, tensors: Any) -> "dict[int, dict[str, torch.Tensor]]":
     if isinstance(tensors, Cache):
         tensors = list(tensors)
     if not isinstance(tensors, Sequence) or isinstance(tensors, str | bytes):
@@ -79,19 +83,19 @@ def _by_layer(party: Party, tensors: Any) -> "dict[int, dict[str, torch.Tensor]]
             f"tensors must be a list with a dict of planes for each layer, "
             f"not a {type(tensors).__name__}"
         )
-    if len(tensors) != party.layer_count:
+    if len(tensors) != rank_desc.layer_count:
         raise ValueError(
-            f"tensors has {len(tensors)} layers, and this rank holds {party.layer_count}: "
-            f"{party.layers}"
+            f"tensors has {len(tensors)} layers, and this rank holds {rank_desc.layer_count}: "
+            f"{rank_desc.layers}"
         )
-    for layer, planes in zip(party.layers, tensors, strict=True):
-        names = [plane.name for plane in planes_of(party.layout, layer)]
+    for layer, planes in zip(rank_desc.layers, tensors, strict=True):
+        names = [plane.name for plane in planes_of(rank_desc.layout, layer)]
         if not isinstance(planes, Mapping) or set(planes) != set(names):
             found = (
                 checks.brief(list(planes)) if isinstance(planes, Mapping) else type(planes).__name__
             )
             raise ValueError(f"layer {layer} must be a dict of the planes {names}, not {found}")
-    return {layer: dict(planes) for layer, planes in zip(party.layers, tensors, strict=True)}
+    return {layer: dict(planes) for layer, planes in zip(rank_desc.layers, tensors, strict=True)}
 
 
 def _check(array: Array, plane: Plane, shape: tuple[int, ...], first: Array) -> None:

@@ -8,13 +8,13 @@ from concurrent import futures
 from kvxferd import _native
 from kvxferd._client.cache import Cache
 from kvxferd._client.connection import Connection, log, refusal
-from kvxferd._client.ledger import Ledger
+from kvxferd._client.device_threads import DeviceThreads
 from kvxferd._client.metadata.handover import Handover
-from kvxferd._client.pacer import Pacer
+from kvxferd._client.open_transfers import OpenTransfers
 from kvxferd._client.prefix import Lookups
 from kvxferd._client.signals import Counters, KeyedQueue, OwnQueue, Signals
-from kvxferd._core import messages
 from kvxferd._core.errors import DaemonError, Failure, Reason
+from kvxferd._core.protocol import messages
 from kvxferd._memory import sealed_memfd
 
 _MAP_SECONDS = 30.0
@@ -27,7 +27,7 @@ class Session:
     ) -> None:
         self.lock = threading.Lock()
         self.cache: Cache | None = None
-        self.pacer: Pacer | None = None  # comes and goes with the cache
+        self.device_threads: DeviceThreads | None = None  # comes and goes with the cache
         self.address = ""
         self.ring_bytes = 0
         self.ring_node: int | None = None
@@ -39,20 +39,22 @@ class Session:
         self._connection = Connection(path, self.lock)
         self.signals = Signals(self._connection)
         self.lookups = Lookups(self.lock, self._connection)
-        self._board_fd = sealed_memfd("kvxferd-board", _native.BOARD_BYTES)
+        self._control_table_fd = sealed_memfd("kvxferd-board", _native.CONTROL_TABLE_BYTES)
         try:
-            board = _native.Board(self._board_fd)
-            self.ledger = Ledger(self.lock, self._connection, board)
-            self.handover = Handover(self.ledger)
+            control_table = _native.ControlTable(self._control_table_fd)
+            self.open_transfers = OpenTransfers(self.lock, self._connection, control_table)
+            self.handover = Handover(self.open_transfers)
             if hello.rank is None:
                 pass  # it only looks up
             elif hello.signals == "client":
                 self.signals = OwnQueue(self._connection)
             elif hello.signals == "external":
-                self.signals = KeyedQueue(self._connection, board)
+                self.signals = KeyedQueue(self._connection, control_table)
             else:
                 self.signals = Counters(self._connection, counter_suffix)
-            self._connection.start(self, hello, [self._board_fd, *self.signals.fds], wait_seconds)
+            self._connection.start(
+                self, hello, [self._control_table_fd, *self.signals.fds], wait_seconds
+            )
         except BaseException:
             self.on_closed()
             raise
@@ -68,14 +70,17 @@ class Session:
         mapping: futures.Future[None] = futures.Future()
         with contextlib.ExitStack() as undo:
             undo.callback(os.close, cache._fd)
-            pacer = Pacer(cache, self.ledger.board)
-            undo.callback(pacer.close)
+            device_threads = DeviceThreads(cache, self.open_transfers.control_table)
+            undo.callback(device_threads.close)
             with self.lock:
                 self.check_can_map()
-                self._post_map(cache, pacer)
+                self._post_map(cache, device_threads)
                 undo.pop_all()
-                self.cache, self.pacer = cache, pacer
-                self.ledger.pulse, self.ledger.mover = pacer.pulse, pacer.mover
+                self.cache, self.device_threads = cache, device_threads
+                self.open_transfers.device_progress, self.open_transfers.device_copier = (
+                    device_threads.device_progress,
+                    device_threads.device_copier,
+                )
                 if not self._connection.up:
                     return  # it goes to the daemon when that is back
                 self._mapping = mapping
@@ -89,7 +94,9 @@ class Session:
             return
         with self.lock:
             self.closed = True
-            self.ledger.abort_all(Failure(Reason.CANCELLED, "an engine closed its connection"))
+            self.open_transfers.abort_all(
+                Failure(Reason.CANCELLED, "an engine closed its connection")
+            )
         self.handover.close()
         self._connection.close()
 
@@ -100,61 +107,63 @@ class Session:
         self.address, self.ring_bytes = attached.address, attached.ring_bytes
         self.ring_node = attached.ring_node
         self.has_prefix_pool = attached.pool_bytes > 0
-        if self.cache is not None and self.pacer is not None:
+        if self.cache is not None and self.device_threads is not None:
             try:
-                self._post_map(self.cache, self.pacer)
+                self._post_map(self.cache, self.device_threads)
             except BaseException:
                 self.signals.lost()
                 raise
 
     def on_message(self, message: messages.Message) -> None:
         if isinstance(message, messages.Ended):
-            self.ledger.release(message.handle, message.failure)
+            self.open_transfers.release(message.handle, message.failure)
         elif isinstance(message, messages.Found):
             self.lookups.answer(message.number, message.blocks, message.remote_blocks)
         elif isinstance(message, messages.Mapped):
-            if message.commons_bytes is None:
+            if message.shared_staging_bytes is None:
                 self._answer_map(None)
             else:
-                self._start_borrowing(message.commons_bytes)
+                self._start_borrowing(message.shared_staging_bytes)
         elif isinstance(message, messages.Refused):
             self._answer_map(refusal(message))
         else:
             raise messages.unexpected(message)
 
     def on_silent(self, detail: str) -> None:
-        self.ledger.abort_all(Failure(Reason.DAEMON_LOST, detail))
+        self.open_transfers.abort_all(Failure(Reason.DAEMON_LOST, detail))
 
     def on_lost(self, detail: str) -> None:
         self._daemon += 1
-        self.ledger.release_all(Failure(Reason.DAEMON_LOST, f"the daemon is gone: {detail}"))
+        self.open_transfers.release_all(
+            Failure(Reason.DAEMON_LOST, f"the daemon is gone: {detail}")
+        )
         self.lookups.lost()
         self.signals.lost()
         self._answer_map(DaemonError("the connection is closed") if self.closed else None)
 
     def on_tick(self, now: float) -> float:
         self.signals.tick(now)
-        return self.ledger.expire(now)
+        return self.open_transfers.expire(now)
 
     def on_closed(self) -> None:
         self.signals.close()
-        os.close(self._board_fd)
+        os.close(self._control_table_fd)
         self._drop_cache()
 
     def is_waiting(self) -> bool:
-        return bool(self.ledger)
+        return bool(self.open_transfers)
 
-    def _post_map(self, cache: Cache, pacer: Pacer) -> None:
+    def _post_map(self, cache: Cache, device_threads: DeviceThreads) -> None:
         first, *others = cache._block_counts
-        call = messages.Map(cache._party, first, cache._ring_bytes, others)
-        self._connection.post(call, [cache._fd, pacer.pulse_fd])
-        self.signals.mapped(pacer)
+        call = messages.Map(cache._rank_desc, first, cache._ring_bytes, others)
+        self._connection.post(call, [cache._fd, device_threads.device_progress_fd])
+        self.signals.mapped(device_threads)
 
     def _start_borrowing(self, size: int) -> None:
         """Pinning is slow and may wait for the device, so a thread does it, without the lock."""
-        assert self.pacer is not None
+        assert self.device_threads is not None
         fd = self._connection.take_fd()
-        loan = (self._borrowing, self._daemon, self.pacer, fd, size)
+        loan = (self._borrowing, self._daemon, self.device_threads, fd, size)
         thread = threading.Thread(target=self._borrow, args=loan, daemon=True)
         try:
             thread.start()
@@ -166,13 +175,18 @@ class Session:
             self._borrowing = thread
 
     def _borrow(
-        self, earlier: threading.Thread | None, daemon: int, pacer: Pacer, fd: int, size: int
+        self,
+        earlier: threading.Thread | None,
+        daemon: int,
+        device_threads: DeviceThreads,
+        fd: int,
+        size: int,
     ) -> None:
         if earlier is not None:
-            earlier.join()  # the mover keeps the last commons that it is given
+            earlier.join()  # the device copier keeps the last shared staging that it is given
         loan = None
         try:
-            loan = pacer.borrow(fd, size)
+            loan = device_threads.borrow(fd, size)
         except Exception as error:  # noqa: BLE001
             log.warning(_NO_LOAN, error)
         os.close(fd)
@@ -194,8 +208,10 @@ class Session:
             mapping.set_exception(error)
 
     def _drop_cache(self) -> None:
-        if self.cache is not None and self.pacer is not None:
-            self.pacer.close()
-            self.ledger.mover = self.pacer.mover  # still there if the device hangs in a copy
+        if self.cache is not None and self.device_threads is not None:
+            self.device_threads.close()
+            self.open_transfers.device_copier = (
+                self.device_threads.device_copier
+            )  # still there if the device hangs in a copy
             os.close(self.cache._fd)
-            self.cache = self.pacer = None
+            self.cache = self.device_threads = None

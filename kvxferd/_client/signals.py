@@ -11,10 +11,11 @@ import sysv_ipc
 
 from kvxferd import _native
 from kvxferd._client.connection import Connection
-from kvxferd._client.pacer import Pacer
-from kvxferd._core import checks, limits, messages
+from kvxferd._client.device_threads import DeviceThreads
+from kvxferd._core import checks, limits
 from kvxferd._core.errors import DaemonError
-from kvxferd._core.messages import Chunk
+from kvxferd._core.protocol import messages
+from kvxferd._core.protocol.messages import Chunk
 
 _COUNTER = struct.Struct("=i")
 _COUNTER_PATH = "/dev/shm/splitwise_complete_prefilled_{kind}_{suffix}"
@@ -46,9 +47,9 @@ class Signals:
     def attached(self, attached: messages.Attached) -> None:
         self._attachment = attached.attachment
 
-    def mapped(self, pacer: Pacer) -> None:
+    def mapped(self, device_threads: DeviceThreads) -> None:
         """The daemon has been given the pool, so steps may follow."""
-        self._pacer = pacer
+        self._device_threads = device_threads
 
     def lost(self) -> None:
         self._attachment = 0
@@ -81,7 +82,9 @@ class Signals:
         # When every layer's signal went, the daemon needs no message, and its Python stays asleep.
         # On a device, that is not known yet.
         signaller = step.signaller
-        all_signalled = signaller is not None and self._pacer.synchronous and signaller.finish()
+        all_signalled = (
+            signaller is not None and self._device_threads.synchronous and signaller.finish()
+        )
         if not step.attachment or step.attachment != self._attachment:
             return
         if all_signalled and step.number > self._last_unsure_step:
@@ -150,9 +153,9 @@ class OwnQueue(_Queued):
 class KeyedQueue(_Queued):
     """The engine's own code sends to the rank's keyed queue, and blocks when that is full."""
 
-    def __init__(self, connection: Connection, board: _native.Board) -> None:
+    def __init__(self, connection: Connection, control_table: _native.ControlTable) -> None:
         super().__init__(connection)
-        self._board = board
+        self._control_table = control_table
         self._runs = 0  # declared steps with new tokens
         self._guard: _native.QueueGuard | None = None
 
@@ -161,12 +164,14 @@ class KeyedQueue(_Queued):
         super().attached(attached)
 
     def _replace(self, queue: sysv_ipc.MessageQueue) -> None:
-        guard = _native.QueueGuard(self._board, queue.id)  # if this fails, the old one stays
+        guard = _native.QueueGuard(
+            self._control_table, queue.id
+        )  # if this fails, the old one stays
         self.close()
         self._queue, self._guard = queue, guard
 
-    def mapped(self, pacer: Pacer) -> None:
-        super().mapped(pacer)
+    def mapped(self, device_threads: DeviceThreads) -> None:
+        super().mapped(device_threads)
         self._mark_if_idle()
 
     def close(self) -> None:
@@ -179,7 +184,7 @@ class KeyedQueue(_Queued):
 
     def _mark_if_idle(self) -> None:
         if self._attachment and not self._open_steps:
-            self._pacer.timeline.barrier(self._queue.id, self._attachment, self._runs)
+            self._device_threads.timeline.barrier(self._queue.id, self._attachment, self._runs)
 
     def _declare(
         self, step: OpenStep, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int
@@ -214,7 +219,9 @@ class Counters(Signals):
         if not reaches:
             return None
         # The next forward pass is this step's, unless an earlier step may still be running.
-        idle = not self._open_steps and self._pacer.pulse.has_passed(self._last_mark)
+        idle = not self._open_steps and self._device_threads.device_progress.has_passed(
+            self._last_mark
+        )
         raw = os.pread(self.fds[0], _COUNTER.size, 0)
         known = chunks and idle and len(raw) == _COUNTER.size
         counter = (_COUNTER.unpack(raw)[0] + 1) % _STEP_COUNTER_MODULUS if known else None

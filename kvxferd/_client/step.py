@@ -5,10 +5,10 @@ from types import TracebackType
 from typing import Any
 
 from kvxferd._client import open_steps
-from kvxferd._client.ledger import Ledger
+from kvxferd._client.device_threads import DeviceThreads
 from kvxferd._client.metadata.batch import Batch
 from kvxferd._client.metadata.handover import Handover
-from kvxferd._client.pacer import Pacer
+from kvxferd._client.open_transfers import OpenTransfers
 from kvxferd._client.readers import Reader
 from kvxferd._client.signals import OpenStep, Signals
 from kvxferd._core import checks
@@ -24,16 +24,16 @@ class Step:
 
     def __init__(
         self,
-        ledger: Ledger,
+        open_transfers: OpenTransfers,
         signals: Signals,
-        pacer: Pacer,
+        device_threads: DeviceThreads,
         handover: Handover,
         layers: range,
         batch: Batch,
     ) -> None:
-        self._ledger = ledger
+        self._open_transfers = open_transfers
         self._signals = signals
-        self._pacer = pacer
+        self._device_threads = device_threads
         self._layers = layers
         self._handover = handover
         self._chunks = batch.chunks
@@ -47,7 +47,7 @@ class Step:
         self._named_by_engine = False
 
     def __enter__(self) -> "Step":
-        with self._ledger.lock:
+        with self._open_transfers.lock:
             if self._used:
                 raise RuntimeError("a step can be entered only once")
             self._signals.check_room()
@@ -58,9 +58,9 @@ class Step:
             computed = [chunk for chunk in self._chunks if chunk[2] > 0]
             self._open = step = self._signals.begin(computed, reaches, len(self._layers))
             tokens = sum(new for _, _, new in computed)
-            self._pacer.timeline.begin_step(step.number, tokens, *self._dp_counts)
+            self._device_threads.timeline.begin_step(step.number, tokens, *self._dp_counts)
         open_steps.add(self._attention_recorded)
-        if step.signaller is not None and self._pacer.synchronous:
+        if step.signaller is not None and self._device_threads.synchronous:
             fast = step.signaller.fast_layer_written(self._layers.start, self.layer_written)
             vars(self)["layer_written"] = fast
         return self
@@ -74,18 +74,18 @@ class Step:
         vars(self).pop("layer_written", None)
         open_steps.discard(self._attention_recorded)
         step, self._open = self._open, None
-        if step is None or self._ledger.connection.inherited:
+        if step is None or self._open_transfers.connection.inherited:
             return
         # An exception's text may quote a prompt, so only its type travels.
         problem = None if kind is None else f"raised {kind.__name__}"
         stream = 0
         try:
-            stream = self._pacer.current_stream()
+            stream = self._device_threads.current_stream()
         except BaseException as raised:
             problem = f"raised {type(raised).__name__}"
             raise
         finally:
-            mark = self._pacer.timeline.end_step(stream, step.number)
+            mark = self._device_threads.timeline.end_step(stream, step.number)
             self._end(step, mark or 0, "was only captured" if mark is None else problem)
 
     def layer_written(self, layer: int) -> None:
@@ -97,24 +97,32 @@ class Step:
         """
         index, step = self._checked(layer)
         if step.signaller is not None:
-            self._pacer.timeline.layer_written(self._pacer.current_stream(), step.signaller, index)
+            self._device_threads.timeline.layer_written(
+                self._device_threads.current_stream(), step.signaller, index
+            )
 
     def attention_start(self, layer: int) -> None:
         """Opens this layer's window for gated copies when the current stream gets here."""
         index, step = self._checked(layer)
         self._named_by_engine = True
-        self._pacer.timeline.attention(self._pacer.current_stream(), step.number, index, True)
+        self._device_threads.timeline.attention(
+            self._device_threads.current_stream(), step.number, index, True
+        )
 
     def attention_end(self, layer: int) -> None:
         """Closes that window, ahead of a collective. Without it, it lasts until the next one."""
         index, step = self._checked(layer)
-        self._pacer.timeline.attention(self._pacer.current_stream(), step.number, index, False)
+        self._device_threads.timeline.attention(
+            self._device_threads.current_stream(), step.number, index, False
+        )
 
     def _hints(self) -> Callable[[int], None]:
         """The three calls above in one, unchecked: give it `index * HINTS_PER_LAYER` plus hints."""
         _, step = self._checked(self._layers[0])
-        self._named_by_engine, pacer = True, self._pacer
-        return pacer.timeline.fast_hints(step.signaller, step.number, pacer.current_stream)
+        self._named_by_engine, device_threads = True, self._device_threads
+        return device_threads.timeline.fast_hints(
+            step.signaller, step.number, device_threads.current_stream
+        )
 
     def _attention_recorded(self, gate: object | None) -> None:
         """Each record stands for the next layer. But an engine that resets its gate for each layer
@@ -124,20 +132,20 @@ class Step:
         if step is None or self._named_by_engine or repeated or len(gates) == len(self._layers):
             return
         gates.append(gate)
-        stream = self._pacer.current_stream()
-        self._pacer.timeline.attention(stream, step.number, len(gates) - 1, True)
+        stream = self._device_threads.current_stream()
+        self._device_threads.timeline.attention(stream, step.number, len(gates) - 1, True)
 
     def _reach(self) -> list[tuple[Reader, int]]:
         """The sends and saves in this step, and how many tokens of each it makes final."""
-        ledger = self._ledger
+        open_transfers = self._open_transfers
         sends = [
             (slot, send, min(cached + new, send._tokens))
             for slot, cached, new in self._chunks
-            if (send := ledger.slots.get(slot)) is not None
+            if (send := open_transfers.slots.get(slot)) is not None
         ]
         for slot, cached, new in self._chunks if sends else ():
-            if slot in ledger.slots:
-                ledger.slots[slot]._check_step(cached + new)
+            if slot in open_transfers.slots:
+                open_transfers.slots[slot]._check_step(cached + new)
         if sends:
             self._handover.cover(sends, self._tables)
         self._tables = None  # which holds the engine's tensors
@@ -145,19 +153,19 @@ class Step:
             if tokens == send._tokens:
                 send._release_slot()
         reached: list[tuple[Reader, int]] = [(send, tokens) for _, send, tokens in sends]
-        if ledger.saves:
+        if open_transfers.saves:
             for slot, cached, new in self._chunks:
-                for save in list(ledger.saves.get(slot, ())):
+                for save in list(open_transfers.saves.get(slot, ())):
                     if (final := save._enter_step(cached, new)) is not None:
                         reached.append((save, final))
         return reached
 
     def _end(self, step: OpenStep, mark: int, problem: str | None) -> None:
-        with self._ledger.lock:
+        with self._open_transfers.lock:
             if problem is not None:
                 failure = Failure(Reason.STEP_FAILED, f"the sender's step {problem}")
                 for reader in self._readers:
-                    self._ledger.abort(reader, failure)
+                    self._open_transfers.abort(reader, failure)
             self._signals.end(step, mark)
 
     def _checked(self, layer: Any) -> tuple[int, OpenStep]:

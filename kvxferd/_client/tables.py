@@ -5,7 +5,7 @@ from typing import Any
 
 from kvxferd._client.cache import Cache, by_group
 from kvxferd._core import checks, limits
-from kvxferd._core.layout import Group, groups_of
+from kvxferd._core.layout.layout import Group, groups_of
 
 Blocks = Sequence[int | None] | Mapping[str, Sequence[int | None]]
 Tables = list[list[int]]

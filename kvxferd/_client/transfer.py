@@ -3,7 +3,7 @@
 import math
 import time
 
-from kvxferd._client.ledger import Ledger
+from kvxferd._client.open_transfers import OpenTransfers
 from kvxferd._core import checks
 from kvxferd._core.errors import Failure, Reason, TransferError
 
@@ -19,14 +19,16 @@ class Transfer:
     _writes = True  # to its blocks
     _gated = False  # whether the daemon should hear of waits for it
 
-    def __init__(self, ledger: Ledger, id: str, layers: range, timeout: float | None) -> None:
-        self._ledger = ledger
+    def __init__(
+        self, open_transfers: OpenTransfers, id: str, layers: range, timeout: float | None
+    ) -> None:
+        self._open_transfers = open_transfers
         self._id = id
         self._layers = layers
         self._timeout = timeout
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._handle = 0
-        self._cell = 0
+        self._control_entry = 0
         self._ended = False
         self._failure: Failure | None = None  # set before the end while the fence is awaited
         self._waits: list[int] = []  # how many leading layers each waiting thread needs
@@ -38,8 +40,8 @@ class Transfer:
 
     def done(self) -> bool:
         """True once it has ended, in success or failure, and the blocks are the caller's again."""
-        with self._ledger.lock:
-            if ended := self._ledger.poll(self):
+        with self._open_transfers.lock:
+            if ended := self._open_transfers.poll(self):
                 self._on_told()
             return ended
 
@@ -63,14 +65,20 @@ class Transfer:
 
     def cancel(self) -> None:
         """Asks for the end. Safe at any time, and twice. The blocks stay held until `done()`."""
-        with self._ledger.lock:
-            self._ledger.abort(self, Failure(Reason.CANCELLED, f"the {self._side} cancelled it"))
+        with self._open_transfers.lock:
+            self._open_transfers.abort(
+                self, Failure(Reason.CANCELLED, f"the {self._side} cancelled it")
+            )
             if self._ended:
                 self._on_told()
 
     def __repr__(self) -> str:
         if not self._ended:
-            state = "succeeded" if self._ledger.board.complete(self._cell) else "open"
+            state = (
+                "succeeded"
+                if self._open_transfers.control_table.complete(self._control_entry)
+                else "open"
+            )
         else:
             state = "succeeded" if self._failure is None else self._failure.reason.value
         return f"<kvxferd.{self._public_name} {self._id!r} {state}>"
@@ -79,19 +87,25 @@ class Transfer:
         deadline = math.inf
         if timeout is not None:
             deadline = time.monotonic() + (checks.seconds("timeout", timeout) or 0.0)
-        ledger, board, per_layer = self._ledger, self._ledger.board, layer_index is not None
+        open_transfers, control_table, per_layer = (
+            self._open_transfers,
+            self._open_transfers.control_table,
+            layer_index is not None,
+        )
         # What has arrived stays awaited, so only a wait that gives up has anything to take back.
         needed = len(self._layers) if layer_index is None else layer_index + 1
         urged = not self._gated
         while True:
-            with ledger.lock:
-                seen = board.changes(self._cell, per_layer)
-                if ledger.poll(self):
+            with open_transfers.lock:
+                seen = control_table.changes(self._control_entry, per_layer)
+                if open_transfers.poll(self):
                     self._on_told()
                     break
-                if layer_index is not None and board.has_layer(self._cell, layer_index):
+                if layer_index is not None and control_table.has_layer(
+                    self._control_entry, layer_index
+                ):
                     return True
-                if ledger.connection.inherited:
+                if open_transfers.connection.inherited:
                     raise RuntimeError("a forked child cannot wait for its parent's transfer")
                 left = deadline - time.monotonic()
                 if left <= 0:
@@ -101,11 +115,14 @@ class Transfer:
                 if not urged:
                     self._urge(needed)
                     urged = True
-                ledger.awaited.add(self)
+                open_transfers.awaited.add(self)
             # What follows a wake-up is exposed time, and runs on cold caches. So the ledger's work
-            # is left for later. Until the transfer has ended there, the cell is still its own.
-            complete = board.wait(self._cell, per_layer, seen, min(left, _WAIT_SLICE_SECONDS))
-            # And a failure is noted before the ledger looks at the cell for the last time.
+            # is left for later. Until the transfer has ended there, the control entry is still its
+            # own.
+            complete = control_table.wait(
+                self._control_entry, per_layer, seen, min(left, _WAIT_SLICE_SECONDS)
+            )
+            # And a failure is noted before the ledger looks at the control entry for the last time.
             if complete and not self._ended and self._failure is None:
                 return True
         if raising and self._failure is not None:
@@ -123,7 +140,7 @@ class Transfer:
 
     def _show_waits(self) -> None:
         if not self._ended:
-            self._ledger.show_awaited(self, max(self._waits, default=0))
+            self._open_transfers.show_awaited(self, max(self._waits, default=0))
 
     def _on_end(self) -> None:
         pass

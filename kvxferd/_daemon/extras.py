@@ -2,13 +2,13 @@
 
 import contextlib
 
-from kvxferd._daemon import logs
-from kvxferd._daemon.config import Config
+from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.fabric import Fabric
-from kvxferd._daemon.helper import HelperError
 from kvxferd._daemon.node import Node
-from kvxferd._daemon.prefix_pool import PrefixPool
-from kvxferd._daemon.sockets import StartError, memory_for
+from kvxferd._daemon.prefix.pool import PrefixPool
+from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.runtime.helper import HelperError
+from kvxferd._daemon.runtime.sockets import StartError, memory_for
 
 
 async def start(node: Node, pool: PrefixPool, stack: contextlib.AsyncExitStack) -> None:

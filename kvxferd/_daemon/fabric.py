@@ -8,9 +8,9 @@ import time
 from typing import Any
 
 from kvxferd import _native
-from kvxferd._daemon.config import Config
-from kvxferd._daemon.helper import Helper, HelperError
-from kvxferd._daemon.tasks import Tasks
+from kvxferd._daemon.config.keys import Config
+from kvxferd._daemon.runtime.helper import Helper, HelperError
+from kvxferd._daemon.runtime.tasks import Tasks
 from kvxferd._memory import new_shared
 from kvxferd._wire import explain
 
@@ -19,12 +19,12 @@ _PROBE_SECONDS = 1.0
 
 
 class Fabric:
-    def __init__(self, config: Config, workers: _native.Workers, patience_seconds: float) -> None:
+    def __init__(self, config: Config, workers: _native.Workers, timeout_seconds: float) -> None:
         """Raises MemoryError."""
         self.protocol = config.mooncake.protocol
         self._workers = workers
-        self._seconds, self._stall_seconds = patience_seconds, config.stall_timeout_seconds
-        self._settings = mooncake_settings(config) | {"seconds": patience_seconds}
+        self._seconds, self._stall_seconds = timeout_seconds, config.stall_timeout_seconds
+        self._settings = mooncake_settings(config) | {"seconds": timeout_seconds}
         size = config.mooncake.staging_bytes // 2
         self._outbox_fd, memory = new_shared("Mooncake outbox", size)
         self.outbox = _native.Outbox(memory)

@@ -4,22 +4,22 @@ import asyncio
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 
-from kvxferd._daemon import logs
-from kvxferd._daemon.config import KEYS, Config
-from kvxferd._daemon.config_file import ConfigError
-from kvxferd._daemon.config_source import ConfigSource
+from kvxferd._daemon.config.file import ConfigError
+from kvxferd._daemon.config.keys import KEYS, Config
+from kvxferd._daemon.config.source import ConfigSource
 from kvxferd._daemon.node import Node
-from kvxferd._daemon.resident import Resident
-from kvxferd._daemon.tasks import in_thread
+from kvxferd._daemon.ranks.attached_rank import AttachedRank
+from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.runtime.tasks import in_thread
 
 _READ_SECONDS = 10.0
 
 
 class Reloader:
-    def __init__(self, node: Node, residents: Callable[[], Iterable[Resident]]) -> None:
+    def __init__(self, node: Node, attached_ranks: Callable[[], Iterable[AttachedRank]]) -> None:
         self.problem: str | None = None  # with the latest reload
         self._node = node
-        self._residents = residents
+        self._attached_ranks = attached_ranks
         self._reading: asyncio.Task[Config] | None = None
 
     async def reload(self, source: ConfigSource) -> None:
@@ -32,8 +32,8 @@ class Reloader:
             return
         self.problem = None
         self._node.reconfigure(config)
-        for resident in self._residents():
-            resident.scheduler.set_rules(self._node.gate_rules)
+        for attached in self._attached_ranks():
+            attached.scheduler.set_rules(self._node.gate_rules)
         logs.configure(config.log)
         logs.info("reloaded the config", changed=",".join(changed) or "nothing")
 

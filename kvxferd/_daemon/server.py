@@ -18,31 +18,33 @@ from typing import Any
 import prometheus_client
 
 from kvxferd import _native
-from kvxferd._core import messages
 from kvxferd._core.address import Address
-from kvxferd._core.authentication import NONE
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.lifecycle import Life
-from kvxferd._core.overview import Cancelled, Description, Details
-from kvxferd._daemon import affinity, extras, listings, logs, probes, sockets
-from kvxferd._daemon.attachments import Attachments
-from kvxferd._daemon.cancels import cancel_matching
-from kvxferd._daemon.config_source import ConfigSource
-from kvxferd._daemon.metrics import Held, Reading
+from kvxferd._core.protocol import messages
+from kvxferd._core.protocol.authentication import NONE
+from kvxferd._core.protocol.overview import Cancelled, Description, Details
+from kvxferd._core.transfer.lifecycle import Life
+from kvxferd._daemon import extras
+from kvxferd._daemon.config.source import ConfigSource
 from kvxferd._daemon.node import Node
-from kvxferd._daemon.peer_link import PeerLink
-from kvxferd._daemon.prefix_pool import PrefixPool
-from kvxferd._daemon.process_signals import handle_for_good
-from kvxferd._daemon.receiver_link import PeerPort
-from kvxferd._daemon.receives import Receives
+from kvxferd._daemon.observe import listings, probes
+from kvxferd._daemon.observe.dp_statistics import dp_ranks
+from kvxferd._daemon.observe.metrics import Held, Reading
+from kvxferd._daemon.observe.waits import Waits
+from kvxferd._daemon.observe.watchdog import Watchdog
+from kvxferd._daemon.peers.link import PeerLink
+from kvxferd._daemon.peers.sending_link import PeerPort
+from kvxferd._daemon.prefix.pool import PrefixPool
+from kvxferd._daemon.ranks.attached_rank import Holding
+from kvxferd._daemon.ranks.attachments import Attachments
 from kvxferd._daemon.reload import Reloader
-from kvxferd._daemon.resident import Holding
-from kvxferd._daemon.sends import Sends
-from kvxferd._daemon.standings import dp_ranks
-from kvxferd._daemon.supervisor import Supervisor
-from kvxferd._daemon.tasks import watched
-from kvxferd._daemon.vitals import Vitals
-from kvxferd._daemon.waits import Waits
+from kvxferd._daemon.runtime import affinity, logs, sockets
+from kvxferd._daemon.runtime.process_signals import handle_for_good
+from kvxferd._daemon.runtime.supervisor import Supervisor
+from kvxferd._daemon.runtime.tasks import watched
+from kvxferd._daemon.transfers.cancels import cancel_matching
+from kvxferd._daemon.transfers.receives import Receives
+from kvxferd._daemon.transfers.sends import Sends
 from kvxferd._memory import available_bytes, check_room, host_available_bytes
 
 _VERSION = version("kvxferd")  # now: the package may be upgraded under a running daemon
@@ -112,8 +114,8 @@ class _Daemon:
         self._attachments = Attachments(node, self._sends, self._receives, pool, str(self._address))
         self._stops_asked = 0
         self._crash: BaseException | None = None
-        self._vitals = Vitals(node.workers, self._attachments.roster.residents)
-        self._reloader = Reloader(node, self._attachments.roster.residents)
+        self._watchdog = Watchdog(node.workers, self._attachments.rank_table.attached_ranks)
+        self._reloader = Reloader(node, self._attachments.rank_table.attached_ranks)
         self._attachments.operators.details = self._details
         self._attachments.operators.cancel = self._cancel
         self._port.describe = self._describe
@@ -133,7 +135,7 @@ class _Daemon:
         threading.excepthook = partial(_raise_on, loop)
         handlers = dict.fromkeys((signal.SIGTERM, signal.SIGINT), self._ask_to_stop)
         handle_for_good(handlers | {signal.SIGHUP: reload.set})
-        for fd in node.hub.descriptors():
+        for fd in node.data_plane.descriptors():
             loop.add_reader(fd, self._take_events)
         self._tick()
         async with contextlib.AsyncExitStack() as stack:
@@ -153,7 +155,7 @@ class _Daemon:
             )
             stack.callback(http.close)
             supervisor.ready()
-            stack.callback(watched(self._vitals.watch(supervisor)).cancel)
+            stack.callback(watched(self._watchdog.watch(supervisor)).cancel)
             stack.callback(watched(self._reload_on(reload, source, supervisor)).cancel)
             logs.info(
                 "ready",
@@ -197,7 +199,7 @@ class _Daemon:
             self._node.credentials.tick(time.monotonic())
 
     def _state(self) -> str:
-        return "wedged" if self._vitals.wedged else "draining" if self._stops_asked else "ready"
+        return "wedged" if self._watchdog.wedged else "draining" if self._stops_asked else "ready"
 
     def _on_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """After a fault of our own the tables cannot be trusted. Exiting fails every transfer
@@ -240,7 +242,7 @@ class _Daemon:
         return [*self._port.links.values(), *self._receives.links.values()]
 
     def _take_events(self) -> None:
-        for kind, subject, detail in self._node.hub.take_events():
+        for kind, subject, detail in self._node.data_plane.take_events():
             if kind in _RECEIVE_EVENTS:
                 failure = Failure(_RECEIVE_EVENTS[kind], detail)
                 self._receives.table.settle(subject, failure)
@@ -248,15 +250,15 @@ class _Daemon:
             elif kind == _native.EventKind.SAVED:
                 self._pool.saved(subject)
             elif kind == _native.EventKind.PASSED:
-                if calls := self._attachments.roster.served.get(subject):
-                    calls.resident.catch_up()
+                if calls := self._attachments.rank_table.served.get(subject):
+                    calls.attached.catch_up()
             elif link := self._port.links.get(subject) or self._receives.links.get(subject):
-                link.lane_failed(Failure(_LINK_EVENTS[kind], detail))
+                link.data_connection_failed(Failure(_LINK_EVENTS[kind], detail))
 
     def _tick(self) -> None:
         asyncio.get_running_loop().call_later(self._node.tick_seconds, self._tick)
         now = time.monotonic()
-        self._attachments.roster.tick()
+        self._attachments.rank_table.tick()
         self._pool.tick(now)
         if self._node.fabric is not None:
             self._node.fabric.tick()
@@ -270,14 +272,14 @@ class _Daemon:
         return Waits(self._sends, self._receives, self._pool, links, gated)
 
     async def _cancel(self, call: messages.CancelMatching, uid: int) -> Cancelled:
-        served = self._attachments.roster.served
+        served = self._attachments.rank_table.served
         return await cancel_matching(call, uid, self._waits(), served, str(self._address))
 
     def _describe(self, method: str) -> Description | messages.Refused:
         if method == NONE and self._node.credentials.methods:
             return messages.Refused("it describes its engines only to peers that authenticate")
-        parties = listings.parties(self._attachments.roster.residents())
-        return Description(str(self._address), parties, self._node.outcomes.failures())
+        rank_descs = listings.rank_descs(self._attachments.rank_table.attached_ranks())
+        return Description(str(self._address), rank_descs, self._node.outcomes.failures())
 
     def _details(self, uid: int) -> Details:
         waits = self._waits()
@@ -297,13 +299,13 @@ class _Daemon:
         )
 
     def _reading(self) -> Reading:
-        sends, receives, roster = self._sends, self._receives, self._attachments.roster
+        sends, receives, rank_table = self._sends, self._receives, self._attachments.rank_table
         attached = [(a.hello, a.source, a.steps) for a in self._attachments.all]
         ranks = [(hello, source, steps) for hello, source, steps in attached if hello and source]
         peers = Counter(("send", link.transport or "") for link in self._port.links.values())
         peers.update(("receive", link.transport or "") for link in receives.links.values())
         return Reading(
-            stats=self._node.hub.stats(),
+            stats=self._node.data_plane.stats(),
             held={
                 "send": _held(sends.table.sends, sends.holdings),
                 "receive": _held(receives.table.receives, receives.holdings),
@@ -315,15 +317,15 @@ class _Daemon:
             peers=peers,
             ranks=len(ranks),
             ranks_in_doubt=sum(h.signals == "external" and s.in_doubt() for h, _, s in ranks),
-            wedged_threads=self._vitals.wedged,
+            wedged_threads=self._watchdog.wedged,
             reload_failed=self._reloader.problem is not None,
             queue_depth=max((source.depth() for _, source, _ in ranks), default=0),
-            rings=[r.scheduler.ring_bytes() for r in roster.residents()],
+            rings=[r.scheduler.ring_bytes() for r in rank_table.attached_ranks()],
             index=self._pool.index,
             tier=self._pool.tier,
             fabric=self._node.fabric,
-            dp_ranks=dp_ranks(roster.residents()),
-            dp_moved_before=roster.moved_before,
+            dp_ranks=dp_ranks(rank_table.attached_ranks()),
+            dp_moved_before=rank_table.moved_before,
         )
 
 

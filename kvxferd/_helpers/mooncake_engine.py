@@ -19,7 +19,7 @@ from kvxferd._core import limits
 from kvxferd._helpers import mooncake_setup
 from kvxferd._helpers.process import Staging, VendorError
 
-# As ReadOrder and ReadAnswer in native/fabric/inbox.h.
+# As ReadOrder and ReadAnswer in native/transports/mooncake/inbox.h.
 _ORDER, _ANSWER = struct.Struct("<IIQ64s"), struct.Struct("<II")
 _ENGINE_NAME = re.compile(r"([\d.]+|\[[\da-f:.]+\]):\d{1,5}")
 # Mooncake's calls that wait for a transfer spin, and it has no way to wake a thread.

@@ -16,9 +16,9 @@ from transformers import PreTrainedModel
 
 import kvxferd
 from kvxferd._core import checks, limits
-from kvxferd.engines._transformers_attention import PagedAttention
-from kvxferd.engines._transformers_cache import PagedCache, layout_of, own_tensors, portable_part
-from kvxferd.engines._transformers_naming import Edits, load_model
+from kvxferd.engines._transformers.attention import PagedAttention
+from kvxferd.engines._transformers.cache import PagedCache, layout_of, own_tensors, portable_part
+from kvxferd.engines._transformers.naming import Edits, load_model
 
 __all__ = ["PagedModel", "Request", "load_model"]
 

@@ -1,8 +1,8 @@
 // The native ends of the Mooncake transport and of the cluster store.
 #include "bindings/common.h"
-#include "fabric/inbox.h"
-#include "fabric/outbox.h"
-#include "prefix/parcels.h"
+#include "prefix/store_objects.h"
+#include "transports/mooncake/inbox.h"
+#include "transports/mooncake/outbox.h"
 
 namespace kvxferd {
 
@@ -11,15 +11,15 @@ void bind_cluster(py::module_& m) {
   Shared<Outbox>(m, "Outbox")
       .def(py::init<std::shared_ptr<Mapping>>())
       .def("served_by", &Outbox::served_by)
-      .def("review", [](Outbox& outbox, double patience) { outbox.review(to_ns(patience)); });
+      .def("review", [](Outbox& outbox, double timeouts) { outbox.review(to_ns(timeouts)); });
   Shared<Inbox>(m, "Inbox")
       .def(py::init<std::shared_ptr<Mapping>>())
       .def("use_reader", &Inbox::use_reader)
-      .def("review", [](Inbox& inbox, double patience) { return inbox.review(to_ns(patience)); });
-  py::class_<Parcels>(m, "Parcels")
-      .def(py::init<Shelf, const std::string&, std::shared_ptr<Mapping>>())
-      .def("pack", &Parcels::pack, WithoutGil())
-      .def("unpack", &Parcels::unpack, WithoutGil());
+      .def("review", [](Inbox& inbox, double timeouts) { return inbox.review(to_ns(timeouts)); });
+  py::class_<StoreObjects>(m, "StoreObjects")
+      .def(py::init<PoolEntries, const std::string&, std::shared_ptr<Mapping>>())
+      .def("pack", &StoreObjects::pack, WithoutGil())
+      .def("unpack", &StoreObjects::unpack, WithoutGil());
 }
 
 }  // namespace kvxferd

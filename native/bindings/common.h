@@ -41,7 +41,7 @@ void bind_devices(py::module_& m);
 void bind_engine(py::module_& m);
 void bind_gather(py::module_& m);
 void bind_metadata(py::module_& m);
-void bind_residents(py::module_& m);
+void bind_ranks(py::module_& m);
 void bind_stats(py::module_& m);
 void bind_tls(py::module_& m);
 

@@ -1,7 +1,7 @@
 // The native threads in an engine's process.
 #include "bindings/common.h"
 #include "bindings/hints.h"
-#include "engine/mover.h"
+#include "engine/device_copier.h"
 #include "engine/timeline.h"
 
 namespace kvxferd {
@@ -30,7 +30,7 @@ bool close_within(Threads& threads, double seconds) {
 
 void bind_engine(py::module_& m) {
   py::class_<Timeline>(m, "Timeline")
-      .def(py::init<std::shared_ptr<Device>, std::shared_ptr<Pulse>>())
+      .def(py::init<std::shared_ptr<Device>, std::shared_ptr<DeviceProgress>>())
       .def_property_readonly("synchronous", &Timeline::synchronous)
       .def("mark", recording(&Timeline::mark))
       .def("begin_step",
@@ -44,21 +44,22 @@ void bind_engine(py::module_& m) {
       .def("fast_hints", &fast_hints)
       .def("barrier", &Timeline::barrier)
       .def("close", &close_within<Timeline>, WithoutGil());
-  py::class_<Mover>(m, "Mover")
-      .def(py::init([](std::shared_ptr<Device> device, std::shared_ptr<Board> board,
-                       std::shared_ptr<Pulse> pulse, std::shared_ptr<Ring> ring,
+  py::class_<DeviceCopier>(m, "DeviceCopier")
+      .def(py::init([](std::shared_ptr<Device> device, std::shared_ptr<ControlTable> control_table,
+                       std::shared_ptr<DeviceProgress> device_progress, std::shared_ptr<Ring> ring,
                        const TensorRows& rows) {
         std::vector<Tensor> tensors;
         for (const auto& [offset, address, item_bytes, axes] : rows) {
           tensors.push_back({offset, address, item_bytes, records<Axis>(axes)});
         }
         py::gil_scoped_release pinning_is_slow;
-        return std::make_unique<Mover>(std::move(device), std::move(board), std::move(pulse),
-                                       std::move(ring), Tensors(tensors));
+        return std::make_unique<DeviceCopier>(std::move(device), std::move(control_table),
+                                              std::move(device_progress), std::move(ring),
+                                              Tensors(tensors));
       }))
-      .def("borrow", &Mover::borrow, WithoutGil())
-      .def("writes", &Mover::writes)
-      .def("close", &close_within<Mover>, WithoutGil());
+      .def("borrow", &DeviceCopier::borrow, WithoutGil())
+      .def("writes", &DeviceCopier::writes)
+      .def("close", &close_within<DeviceCopier>, WithoutGil());
 }
 
 }  // namespace kvxferd

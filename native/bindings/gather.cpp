@@ -1,4 +1,5 @@
-// ops.gather_kv in host memory, by the staging mover's own means: Tensors::locate and Device::copy.
+// ops.gather_kv in host memory, by the staging device copier's own means: Tensors::locate and
+// Device::copy.
 #include <algorithm>
 #include <future>
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "bindings/common.h"
-#include "metadata/host_fields.h"
+#include "shm/host_fields.h"
 
 namespace kvxferd {
 namespace {

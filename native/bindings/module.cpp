@@ -5,12 +5,12 @@
 #include "base/unmapper.h"
 #include "bindings/common.h"
 #include "bindings/layer_written.h"
-#include "fabric/inbox.h"
-#include "fabric/outbox.h"
+#include "dataplane/link.h"
+#include "dataplane/outbound.h"
 #include "signals/client.h"
 #include "signals/readers.h"
-#include "transfer/link.h"
-#include "transfer/outbound.h"
+#include "transports/mooncake/inbox.h"
+#include "transports/mooncake/outbox.h"
 
 namespace kvxferd {
 namespace {
@@ -18,13 +18,13 @@ namespace {
 using ChunkRows = std::vector<std::tuple<int32_t, int32_t, int32_t>>;
 using BindingRows = std::vector<std::tuple<std::shared_ptr<Outbound>, uint32_t>>;
 
-py::tuple take_spans(Hub& hub) {
-  std::unique_lock lock(hub.mutex);
-  const auto [spans, dropped] = hub.trace.take();
+py::tuple take_spans(DataPlane& data_plane) {
+  std::unique_lock lock(data_plane.mutex);
+  const auto [spans, dropped] = data_plane.trace.take();
   lock.unlock();
   py::list rows;
   for (const TraceSpan& span : spans) {
-    rows.append(py::make_tuple(static_cast<int>(span.kind), span.resident, span.layer, span.bytes,
+    rows.append(py::make_tuple(static_cast<int>(span.kind), span.attached, span.layer, span.bytes,
                                span.began_ns, span.ended_ns));
   }
   return py::make_tuple(rows, dropped);
@@ -34,7 +34,8 @@ py::list find_gaps(Link& link) {
   py::list parts;
   for (const Unfinished& part : link.find_gaps()) {
     py::list gaps;
-    for (const Gap& gap : part.gaps) gaps.append(py::make_tuple(gap.layer, gap.strand, gap.offset));
+    for (const Gap& gap : part.gaps)
+      gaps.append(py::make_tuple(gap.layer, gap.segment, gap.offset));
     parts.append(py::make_tuple(part.transfer, part.stream, part.attempt, gaps));
   }
   return parts;
@@ -52,43 +53,63 @@ void bind_mapping(py::module_& m) {
 }
 
 void bind_shared_memory(py::module_& m) {
-  m.attr("BOARD_BYTES") = Board::kBytes;
-  m.attr("CELL_COUNT") = kCellCount;
+  m.attr("CONTROL_TABLE_BYTES") = ControlTable::kBytes;
+  m.attr("CONTROL_ENTRY_COUNT") = kControlEntryCount;
   m.attr("LAYERS_MAX") = kLayersMax;
-  Shared<Board>(m, "Board")
-      .def(py::init([](int fd) { return std::make_shared<Board>(fd, Access::kWrite); }))
-      .def("open", [](Board& b, uint32_t cell, uint64_t ticket) { b.cell(cell).open(ticket); })
+  Shared<ControlTable>(m, "ControlTable")
+      .def(py::init([](int fd) { return std::make_shared<ControlTable>(fd, Access::kWrite); }))
+      .def("open", [](ControlTable& b, uint32_t control_entry,
+                      uint64_t generation) { b.control_entry(control_entry).open(generation); })
       .def("reissue",
-           [](Board& b, uint32_t cell, uint64_t ticket) { b.cell(cell).reissue(ticket); })
-      .def("revoke", [](Board& b, uint32_t cell) { return b.cell(cell).revoke(); })
-      .def("complete", [](Board& b, uint32_t cell) { return b.cell(cell).complete(); })
+           [](ControlTable& b, uint32_t control_entry, uint64_t generation) {
+             b.control_entry(control_entry).reissue(generation);
+           })
+      .def("revoke", [](ControlTable& b,
+                        uint32_t control_entry) { return b.control_entry(control_entry).revoke(); })
+      .def("complete",
+           [](ControlTable& b, uint32_t control_entry) {
+             return b.control_entry(control_entry).complete();
+           })
       .def("has_layer",
-           [](Board& b, uint32_t cell, uint32_t layer) {
-             return layer < kLayersMax && b.cell(cell).has_layer(layer);
+           [](ControlTable& b, uint32_t control_entry, uint32_t layer) {
+             return layer < kLayersMax && b.control_entry(control_entry).has_layer(layer);
            })
       .def("await_layers",
-           [](Board& b, uint32_t cell, uint32_t layers) { b.cell(cell).await_layers(layers); })
-      .def("expect_load", [](Board& b, uint32_t cell) { b.cell(cell).expect_load(); })
-      .def("announce_end", [](Board& b, uint32_t cell) { b.cell(cell).announce_end(); })
-      .def("changes", [](Board& b, uint32_t cell,
-                         bool per_layer) { return b.cell(cell).changes(per_layer).load(); })
+           [](ControlTable& b, uint32_t control_entry, uint32_t layers) {
+             b.control_entry(control_entry).await_layers(layers);
+           })
+      .def("expect_load",
+           [](ControlTable& b, uint32_t control_entry) {
+             b.control_entry(control_entry).expect_load();
+           })
+      .def("announce_end",
+           [](ControlTable& b, uint32_t control_entry) {
+             b.control_entry(control_entry).announce_end();
+           })
+      .def("changes",
+           [](ControlTable& b, uint32_t control_entry, bool per_layer) {
+             return b.control_entry(control_entry).changes(per_layer).load();
+           })
       .def(
           "wait",
-          [](Board& b, uint32_t cell, bool per_layer, uint32_t seen, double seconds) {
-            futex_wait(b.cell(cell).changes(per_layer), seen, to_ns(seconds));
-            return b.cell(cell).complete();
+          [](ControlTable& b, uint32_t control_entry, bool per_layer, uint32_t seen,
+             double seconds) {
+            futex_wait(b.control_entry(control_entry).changes(per_layer), seen, to_ns(seconds));
+            return b.control_entry(control_entry).complete();
           },
           WithoutGil());
-  m.attr("PULSE_BYTES") = Pulse::kBytes;
-  Shared<Pulse>(m, "Pulse")
+  m.attr("DEVICE_PROGRESS_BYTES") = DeviceProgress::kBytes;
+  Shared<DeviceProgress>(m, "DeviceProgress")
       .def(py::init<int>())
-      .def("wake", &Pulse::wake)
-      .def("nudge", &Pulse::nudge)
-      .def("has_passed", [](Pulse& pulse, uint64_t mark) { return pulse.marks_passed() >= mark; });
+      .def("wake", &DeviceProgress::wake)
+      .def("nudge", &DeviceProgress::nudge)
+      .def("has_passed", [](DeviceProgress& device_progress, uint64_t mark) {
+        return device_progress.marks_passed() >= mark;
+      });
   py::enum_<Ring::Use>(m, "RingUse")
       .value("OWN", Ring::Use::kOwn)
       .value("OWN_WITHOUT_REPEATS", Ring::Use::kOwnWithoutRepeats)
-      .value("COMMONS", Ring::Use::kCommons);
+      .value("SHARED_STAGING", Ring::Use::kSharedStaging);
   m.def("ring_file_bytes", &Ring::file_bytes);
   Shared<Ring>(m, "Ring")
       .def(py::init<int, uint64_t, Ring::Use>())
@@ -99,7 +120,7 @@ void bind_shared_memory(py::module_& m) {
           WithoutGil());
 }
 
-void bind_hub(py::module_& m) {
+void bind_data_plane(py::module_& m) {
   py::enum_<EventKind>(m, "EventKind")
       .value("COMPLETE", EventKind::kComplete)
       .value("DAMAGED", EventKind::kDamaged)
@@ -108,19 +129,20 @@ void bind_hub(py::module_& m) {
       .value("LINK_DAMAGED", EventKind::kLinkDamaged)
       .value("SAVED", EventKind::kSaved)
       .value("PASSED", EventKind::kPassed);
-  Shared<Hub>(m, "Hub")
+  Shared<DataPlane>(m, "DataPlane")
       .def(py::init<uint64_t, uint64_t, bool>())
       .def("descriptors",
-           [](Hub& hub) {
-             return py::make_tuple(hub.python->bell.fd(), hub.python_soon->alarm.fd());
+           [](DataPlane& data_plane) {
+             return py::make_tuple(data_plane.python->bell.fd(),
+                                   data_plane.python_soon->alarm.fd());
            })
-      .def("set_rates", &Hub::set_rates)
-      .def("stats", &Hub::read_stats)
-      .def("trace", [](Hub& hub, bool on) { hub.trace.turn(on); })
+      .def("set_rates", &DataPlane::set_rates)
+      .def("stats", &DataPlane::read_stats)
+      .def("trace", [](DataPlane& data_plane, bool on) { data_plane.trace.turn(on); })
       .def("take_spans", &take_spans)
-      .def("take_events", [](Hub& hub) {
+      .def("take_events", [](DataPlane& data_plane) {
         py::list out;
-        for (const Event& event : hub.take_events()) {
+        for (const Event& event : data_plane.take_events()) {
           out.append(py::make_tuple(event.kind, event.subject, event.detail));
         }
         return out;
@@ -143,15 +165,15 @@ void bind_links(py::module_& m) {
           "populate", [](Share& share, size_t at, size_t bytes) { share.pool.populate(at, bytes); },
           WithoutGil());
   Shared<Link>(m, "Link")
-      .def(py::init<std::shared_ptr<Hub>, uint64_t, Carriage, int>())
+      .def(py::init<std::shared_ptr<DataPlane>, uint64_t, Carriage, int>())
       .def_property_readonly("resumable", &Link::resumable)
       .def("moved_at", [](const Link& link) { return link.moved_ns * 1e-9; })
-      .def("lane_has_failed", &Link::lane_has_failed)
-      .def("drop_lanes", &Link::drop_lanes)
+      .def("data_connection_has_failed", &Link::data_connection_has_failed)
+      .def("drop_data_connections", &Link::drop_data_connections)
       .def("find_gaps", &find_gaps)
       .def("use_fabric", &Link::use_fabric)
-      .def("add_send_lane", &Link::add_send_lane)
-      .def("add_receive_lane", &Link::add_receive_lane)
+      .def("add_send_connection", &Link::add_send_connection)
+      .def("add_receive_connection", &Link::add_receive_connection)
       .def("add_share", &Link::add_share)
       .def("drop_share", &Link::drop_share, WithoutGil())
       .def("close", &Link::close, WithoutGil());
@@ -159,7 +181,7 @@ void bind_links(py::module_& m) {
 
 void bind_signals(py::module_& m) {
   Shared<Steps>(m, "Steps")
-      .def(py::init<std::shared_ptr<Hub>>())
+      .def(py::init<std::shared_ptr<DataPlane>>())
       .def("declare",
            [](Steps& steps, uint64_t step, uint32_t layers, const BindingRows& bindings,
               uint64_t run, const ChunkRows& chunks) {
@@ -168,7 +190,7 @@ void bind_signals(py::module_& m) {
       .def("end", &Steps::end)
       .def("in_doubt", &Steps::in_doubt);
   py::class_<QueueReader>(m, "QueueReader")
-      .def(py::init<std::shared_ptr<Steps>, std::shared_ptr<Board>, int, uint64_t>())
+      .def(py::init<std::shared_ptr<Steps>, std::shared_ptr<ControlTable>, int, uint64_t>())
       .def("error", &QueueReader::error)
       .def("close", &QueueReader::close, WithoutGil());
   py::class_<CounterReader>(m, "CounterReader")
@@ -184,7 +206,7 @@ void bind_signals(py::module_& m) {
       .def("fast_layer_written", &fast_layer_written)
       .def("finish", &Signaller::finish);
   py::class_<QueueGuard>(m, "QueueGuard")
-      .def(py::init<std::shared_ptr<Board>, int>())
+      .def(py::init<std::shared_ptr<ControlTable>, int>())
       .def("close", &QueueGuard::close, WithoutGil());
 }
 
@@ -208,10 +230,10 @@ PYBIND11_MODULE(_native, m) {
   bind_devices(m);
   bind_shared_memory(m);
   bind_stats(m);
-  bind_hub(m);
+  bind_data_plane(m);
   bind_tls(m);
   bind_links(m);
-  bind_residents(m);
+  bind_ranks(m);
   bind_cluster(m);
   bind_signals(m);
   bind_engine(m);

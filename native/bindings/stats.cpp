@@ -1,5 +1,5 @@
 #include "bindings/common.h"
-#include "transfer/hub.h"
+#include "dataplane/data_plane.h"
 
 namespace kvxferd {
 

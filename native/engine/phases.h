@@ -7,8 +7,8 @@
 #include <map>
 #include <optional>
 
-#include "base/board.h"
-#include "base/pulse.h"
+#include "shm/control_table.h"
+#include "shm/device_progress.h"
 
 namespace kvxferd {
 

@@ -18,8 +18,10 @@ class Timeline::Shared {
  public:
   using Action = std::function<void()>;
 
-  Shared(std::shared_ptr<Device> device, std::shared_ptr<Pulse> pulse)
-      : synchronous(device->synchronous()), device_(std::move(device)), pulse_(std::move(pulse)) {}
+  Shared(std::shared_ptr<Device> device, std::shared_ptr<DeviceProgress> device_progress)
+      : synchronous(device->synchronous()),
+        device_(std::move(device)),
+        device_progress_(std::move(device_progress)) {}
 
   // Acts after all earlier calls.
   template <typename Act>
@@ -41,19 +43,19 @@ class Timeline::Shared {
     auto event = record(stream);
     std::lock_guard lock(mutex_);
     if (!event && !stopped_) return std::nullopt;
-    push(std::move(event), [this, mark = ++marks_] { pulse_->pass(mark); });
+    push(std::move(event), [this, mark = ++marks_] { device_progress_->pass(mark); });
     return marks_;
   }
 
   void publish(std::optional<Phase> phase) {
     if (!phase) return;
     phase->at_ns = now_ns();
-    pulse_->publish(*phase);
+    device_progress_->publish(*phase);
   }
 
   void announce(StepCounts& counts) {
     counts.at_ns = now_ns();
-    if (Bulletin* bulletin = pulse_->bulletin()) bulletin->write(counts);
+    if (DpMetadata* dp_metadata = device_progress_->dp_metadata()) dp_metadata->write(counts);
   }
 
   void run() {
@@ -115,12 +117,12 @@ class Timeline::Shared {
   }
 
   void fail(const std::exception& error) {
-    pulse_->set_fault(error.what());
+    device_progress_->set_fault(error.what());
     stop();
   }
 
   const std::shared_ptr<Device> device_;
-  const std::shared_ptr<Pulse> pulse_;
+  const std::shared_ptr<DeviceProgress> device_progress_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Entry> entries_;
@@ -128,8 +130,8 @@ class Timeline::Shared {
   bool stopped_ = false;
 };
 
-Timeline::Timeline(std::shared_ptr<Device> device, std::shared_ptr<Pulse> pulse)
-    : shared_(std::make_shared<Shared>(std::move(device), std::move(pulse))) {
+Timeline::Timeline(std::shared_ptr<Device> device, std::shared_ptr<DeviceProgress> device_progress)
+    : shared_(std::make_shared<Shared>(std::move(device), std::move(device_progress))) {
   if (!synchronous()) thread_.start("kvxferd-events", [shared = shared_] { shared->run(); });
 }
 

@@ -2,29 +2,29 @@
 //
 // Python reaches a layer long before the device does. So each call records an event, and a thread
 // acts on the calls in order, each once its event is reached. No call waits for the device, and
-// none fails with it: a fault goes to the pulse, and from then on nothing is reached. In a forked
-// child no call does anything, since the pulse is the parent's.
+// none fails with it: a fault goes to the device progress, and from then on nothing is reached. In
+// a forked child no call does anything, since the device progress is the parent's.
 #pragma once
 
 #include <memory>
 #include <optional>
 
-#include "base/pulse.h"
 #include "devices/device.h"
 #include "engine/background.h"
+#include "shm/device_progress.h"
 #include "signals/client.h"
 
 namespace kvxferd {
 
 class Timeline {
  public:
-  Timeline(std::shared_ptr<Device> device, std::shared_ptr<Pulse> pulse);
+  Timeline(std::shared_ptr<Device> device, std::shared_ptr<DeviceProgress> device_progress);
   ~Timeline() { close(0); }
 
   bool synchronous() const;
 
-  // A number that the pulse passes when all that is queued on the stream now is done: 0 if that is
-  // so already, and none if the stream is being captured.
+  // A number that the device progress passes when all that is queued on the stream now is done: 0
+  // if that is so already, and none if the stream is being captured.
   std::optional<uint64_t> mark(Stream stream);
 
   void begin_step(uint64_t step, StepCounts counts = {});

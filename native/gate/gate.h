@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "base/pulse.h"
+#include "shm/device_progress.h"
 
 namespace kvxferd {
 

@@ -1,15 +1,15 @@
 // Applies one rank's gate to its copies, and keeps the streams that wait at it.
 //
 // The gate is a matter of timing only: whatever the engine is blocked on passes, and so does
-// whatever has waited for the deadline. Everything here needs the hub's lock.
+// whatever has waited for the deadline. Everything here needs the data plane's lock.
 #pragma once
 
 #include <functional>
 #include <memory>
 #include <vector>
 
+#include "dataplane/data_plane.h"
 #include "gate/gate.h"
-#include "transfer/hub.h"
 
 namespace kvxferd {
 
@@ -24,8 +24,12 @@ struct Wait {
 
 class Gatekeeper {
  public:
-  Gatekeeper(Hub& hub, uint64_t resident, std::shared_ptr<Pulse> pulse, const GateRules& rules)
-      : gate(rules), hub_(hub), resident_(resident), pulse_(std::move(pulse)) {}
+  Gatekeeper(DataPlane& data_plane, uint64_t attached,
+             std::shared_ptr<DeviceProgress> device_progress, const GateRules& rules)
+      : gate(rules),
+        data_plane_(data_plane),
+        attached_(attached),
+        device_progress_(std::move(device_progress)) {}
 
   bool gates(Traffic traffic) const { return gate.rules().gated[static_cast<size_t>(traffic)]; }
   int64_t deadline_ns(int64_t since_ns) const { return since_ns + gate.rules().deadline_ns; }
@@ -60,9 +64,9 @@ class Gatekeeper {
   }
   void trace(const Phase& next);
 
-  Hub& hub_;
-  const uint64_t resident_;
-  const std::shared_ptr<Pulse> pulse_;
+  DataPlane& data_plane_;
+  const uint64_t attached_;
+  const std::shared_ptr<DeviceProgress> device_progress_;
   uint64_t next_phase_ = 0;
   uint64_t edition_ = 0;
   StepCounts counts_;

@@ -2,98 +2,102 @@
 
 namespace kvxferd {
 
-void Copier::save(uint64_t id, const std::shared_ptr<Outbound>& stream, Plan plan, Shelf shelf) {
-  const Pool& pool = *resident_->pool;
+void PoolCopier::save(uint64_t id, const std::shared_ptr<Outbound>& stream, Plan plan,
+                      PoolEntries pool_entries) {
+  const Pool& pool = *attached_->pool;
   plan.check(pool);
-  bool fits = shelf.layers() == pool.layers() && plan.layers() == pool.layers();
+  bool fits = pool_entries.layers() == pool.layers() && plan.layers() == pool.layers();
   for (uint32_t layer = 0; fits && layer < pool.layers(); ++layer) {
-    const auto& courses = plan.courses(layer);
-    fits = shelf.strands(layer) == courses.size();
-    for (uint32_t i = 0; fits && i < courses.size(); ++i) {
-      fits = courses[i].bytes() == shelf.bytes(layer, i);
+    const auto& segment_plans = plan.segment_plans(layer);
+    fits = pool_entries.segments(layer) == segment_plans.size();
+    for (uint32_t i = 0; fits && i < segment_plans.size(); ++i) {
+      fits = segment_plans[i].bytes() == pool_entries.bytes(layer, i);
     }
   }
   if (!fits) throw std::invalid_argument("a save does not fit its place in the prefix pool");
-  auto save = std::make_shared<Save>(Save{std::move(shelf), plan.bytes()});
+  auto save = std::make_shared<Save>(Save{std::move(pool_entries), plan.bytes()});
   {
-    std::lock_guard lock(resident_->hub->mutex);
+    std::lock_guard lock(attached_->data_plane->mutex);
     saves_[id] = std::move(save);
   }
   stream->start(shared_from_this(), id, 0, std::move(plan));
 }
 
-void Copier::forget_save(uint64_t id) {
+void PoolCopier::forget_save(uint64_t id) {
   decltype(saves_)::node_type freed_after_the_unlock;
-  std::lock_guard lock(resident_->hub->mutex);
+  std::lock_guard lock(attached_->data_plane->mutex);
   freed_after_the_unlock = saves_.extract(id);
 }
 
-void Copier::load(std::shared_ptr<Inbound> stream, Shelf shelf, uint32_t layers_present) {
-  auto load = std::make_shared<Load>(std::move(stream), std::move(shelf), layers_present, now_ns());
+void PoolCopier::load(std::shared_ptr<Inbound> stream, PoolEntries pool_entries,
+                      uint32_t layers_present) {
+  auto load =
+      std::make_shared<Load>(std::move(stream), std::move(pool_entries), layers_present, now_ns());
   Wakeups wakeups;
-  std::lock_guard lock(resident_->hub->mutex);
+  std::lock_guard lock(attached_->data_plane->mutex);
   loads_.push_back(std::move(load));
-  wakeups.add(resident_->pulse);
+  wakeups.add(attached_->device_progress);
 }
 
-void Copier::supply(const Inbound& stream, uint32_t layers_present) {
+void PoolCopier::supply(const Inbound& stream, uint32_t layers_present) {
   Wakeups wakeups;
-  std::lock_guard lock(resident_->hub->mutex);
+  std::lock_guard lock(attached_->data_plane->mutex);
   for (const auto& load : loads_) {
     if (&load->stream() == &stream) load->supply(layers_present);
   }
-  wakeups.add(resident_->pulse);
+  wakeups.add(attached_->device_progress);
 }
 
-void Copier::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
+void PoolCopier::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
   ready_saves_.push_back(std::move(stream));
-  wakeups.add(resident_->pulse);
+  wakeups.add(attached_->device_progress);
 }
 
-void Copier::clear() {
+void PoolCopier::clear() {
   saves_.clear();
   ready_saves_.clear();
   loads_.clear();
   pending_.load.reset();
 }
 
-bool Copier::turn(int64_t& due_ns) {
+bool PoolCopier::turn(int64_t& due_ns) {
   const bool loaded = load_turn(due_ns);
   const bool saved = !(loaded && pending_.awaited) && save_turn();
   if (loaded || saved) moved_ns.store(now_ns(), std::memory_order_relaxed);
   return loaded || saved;
 }
 
-bool Copier::load_turn(int64_t& due_ns) {
+bool PoolCopier::load_turn(int64_t& due_ns) {
   if (!pending_.load && !choose_load(due_ns)) return false;
   if (now_ns() < pending_.due_ns) {
     due_ns = std::min(due_ns, pending_.due_ns);
     return false;
   }
-  if (!pending_.load->stream().deliver(pending_.delivery, scratch_, resident_->pulse)) return false;
+  if (!pending_.load->stream().deliver(pending_.delivery, scratch_, attached_->device_progress))
+    return false;
   pending_.load.reset();
   return true;
 }
 
 // A load that the engine is blocked on comes first. The others take turns.
-bool Copier::choose_load(int64_t& due_ns) {
-  Hub& hub = *resident_->hub;
-  std::unique_lock lock(hub.mutex);
+bool PoolCopier::choose_load(int64_t& due_ns) {
+  DataPlane& data_plane = *attached_->data_plane;
+  std::unique_lock lock(data_plane.mutex);
   std::erase_if(loads_, [](auto& load) { return load->all_chosen() || load->stream().closed(); });
   uint64_t wanted = 0;
-  for (const auto& load : loads_) wanted += load->next_bytes(resident_->keeper.gate.rules());
-  resident_->demand(Traffic::kLoad) = {wanted, wanted};
+  for (const auto& load : loads_) wanted += load->next_bytes(attached_->keeper.gate.rules());
+  attached_->demand(Traffic::kLoad) = {wanted, wanted};
   if (loads_.empty()) return false;
   const int64_t now = now_ns();
-  const uint64_t bytes_max = hub.load_rate.frame_bytes(kCopyBytesMax);
+  const uint64_t bytes_max = data_plane.load_rate.frame_bytes(kCopyBytesMax);
   const auto awaited = std::ranges::find_if(loads_, &Load::awaited);
   for (auto it = awaited == loads_.end() ? loads_.begin() : awaited; it != loads_.end(); ++it) {
     const uint64_t bytes =
-        (*it)->choose(resident_->keeper, bytes_max, pending_.pieces, now, due_ns);
+        (*it)->choose(attached_->keeper, bytes_max, pending_.pieces, now, due_ns);
     if (bytes == 0) continue;
     pending_.load = *it;
     pending_.awaited = it == awaited;
-    pending_.due_ns = hub.load_rate.reserve(bytes, now);
+    pending_.due_ns = data_plane.load_rate.reserve(bytes, now);
     if (!pending_.awaited) {
       loads_.erase(it);
       loads_.push_back(pending_.load);
@@ -102,27 +106,27 @@ bool Copier::choose_load(int64_t& due_ns) {
   }
   lock.unlock();
   if (!pending_.load) return false;
-  const Shelf& shelf = pending_.load->shelf();
+  const PoolEntries& pool_entries = pending_.load->pool_entries();
   pending_.runs.clear();
-  for (const Piece& piece : pending_.pieces) shelf.locate(piece, pending_.runs);
+  for (const Piece& piece : pending_.pieces) pool_entries.locate(piece, pending_.runs);
   pending_.delivery = {.origin = Origin::kPrefixPool,
                        .link = 1,
                        .transfer = 0,
                        .attempt = 1,
                        .pieces = pending_.pieces,
-                       .source = {shelf.data(), pending_.runs},
-                       .sender_cell = nullptr};
+                       .source = {pool_entries.data(), pending_.runs},
+                       .sender_control_entry = nullptr};
   return true;
 }
 
-bool Copier::save_turn() {
-  Hub& hub = *resident_->hub;
+bool PoolCopier::save_turn() {
+  DataPlane& data_plane = *attached_->data_plane;
   std::shared_ptr<Outbound> stream;
   std::shared_ptr<Save> save;
   const int64_t began_ns = now_ns();
   {
     Wakeups wakeups;
-    std::lock_guard lock(hub.mutex);
+    std::lock_guard lock(data_plane.mutex);
     do {
       if (ready_saves_.empty()) return false;
       stream = std::move(ready_saves_.front());
@@ -131,20 +135,20 @@ bool Copier::save_turn() {
     save = saves_.at(draft_.header.transfer);  // forgotten only once its stream is closed
   }
   runs_.clear();
-  for (const Piece& piece : draft_.kv.pieces) save->shelf.locate(piece, runs_);
+  for (const Piece& piece : draft_.kv.pieces) save->pool_entries.locate(piece, runs_);
   Source source(draft_.source, draft_.kv.runs);
-  const bool owned = draft_.read([&] { scatter(save->shelf.data(), runs_, source); });
+  const bool owned = draft_.read([&] { scatter(save->pool_entries.data(), runs_, source); });
 
   const int64_t now = now_ns();
   Wakeups wakeups;
-  std::lock_guard lock(hub.mutex);
+  std::lock_guard lock(data_plane.mutex);
   stream->finish_read(draft_, now, wakeups);
   if (!owned) return true;
-  hub.stats.saved_bytes += draft_.kv.bytes;
-  hub.trace.add(SpanKind::kSave, resident_->id, draft_.kv.pieces, began_ns, now);
+  data_plane.stats.saved_bytes += draft_.kv.bytes;
+  data_plane.trace.add(SpanKind::kSave, attached_->id, draft_.kv.pieces, began_ns, now);
   save->missing_bytes -= draft_.kv.bytes;
   if (save->missing_bytes == 0)
-    hub.report({EventKind::kSaved, draft_.header.transfer, {}}, wakeups);
+    data_plane.report({EventKind::kSaved, draft_.header.transfer, {}}, wakeups);
   return true;
 }
 

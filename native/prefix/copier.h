@@ -8,26 +8,29 @@
 #include <memory>
 #include <unordered_map>
 
+#include "dataplane/outbound.h"
 #include "prefix/load.h"
-#include "transfer/outbound.h"
 
 namespace kvxferd {
 
-class Copier final : public Outlet, public std::enable_shared_from_this<Copier> {
+class PoolCopier final : public Outlet, public std::enable_shared_from_this<PoolCopier> {
  public:
-  explicit Copier(std::shared_ptr<Resident> resident) : resident_(std::move(resident)) {}
+  explicit PoolCopier(std::shared_ptr<AttachedRank> attached) : attached_(std::move(attached)) {}
 
-  // From Python. Closing the stream fences the shelf too. A save reports kSaved under its `id`.
-  void save(uint64_t id, const std::shared_ptr<Outbound>& stream, Plan plan, Shelf shelf);
+  // From Python. Closing the stream fences the pool entries too. A save reports kSaved under its
+  // `id`.
+  void save(uint64_t id, const std::shared_ptr<Outbound>& stream, Plan plan,
+            PoolEntries pool_entries);
   void forget_save(uint64_t id);
-  void load(std::shared_ptr<Inbound> stream, Shelf shelf, uint32_t layers_present = UINT32_MAX);
+  void load(std::shared_ptr<Inbound> stream, PoolEntries pool_entries,
+            uint32_t layers_present = UINT32_MAX);
   void supply(const Inbound& stream, uint32_t layers_present);
 
   // For the rank's thread. Makes a copy or two and returns true, or lowers `due_ns` to when it may
   // have one to make.
   bool turn(int64_t& due_ns);
 
-  // The rest needs the hub's lock.
+  // The rest needs the data plane's lock.
 
   void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) override;
   uint64_t frame_bytes_max() const override { return kCopyBytesMax; }
@@ -39,7 +42,7 @@ class Copier final : public Outlet, public std::enable_shared_from_this<Copier> 
   static constexpr uint64_t kCopyBytesMax = 1 << 20;
 
   struct Save {
-    Shelf shelf;
+    PoolEntries pool_entries;
     uint64_t missing_bytes;
   };
   // Chosen bytes of a load, until the rate limit and the ring have let them go.
@@ -56,7 +59,7 @@ class Copier final : public Outlet, public std::enable_shared_from_this<Copier> 
   bool load_turn(int64_t& due_ns);
   bool save_turn();
 
-  const std::shared_ptr<Resident> resident_;
+  const std::shared_ptr<AttachedRank> attached_;
   std::unordered_map<uint64_t, std::shared_ptr<Save>> saves_;
   std::deque<std::shared_ptr<Outbound>> ready_saves_;
   std::deque<std::shared_ptr<Load>> loads_;

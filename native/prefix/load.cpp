@@ -2,10 +2,11 @@
 
 namespace kvxferd {
 
-Load::Load(std::shared_ptr<Inbound> stream, Shelf shelf, uint32_t layers_present, int64_t now)
-    : stream_(std::move(stream)), shelf_(std::move(shelf)), opened_ns_(now) {
-  for (uint32_t layer = 0; layer < shelf_.layers(); ++layer)
-    layers_.push_back({shelf_.bytes(layer)});
+Load::Load(std::shared_ptr<Inbound> stream, PoolEntries pool_entries, uint32_t layers_present,
+           int64_t now)
+    : stream_(std::move(stream)), pool_entries_(std::move(pool_entries)), opened_ns_(now) {
+  for (uint32_t layer = 0; layer < pool_entries_.layers(); ++layer)
+    layers_.push_back({pool_entries_.bytes(layer)});
   supply(layers_present);
   skip_chosen();
 }
@@ -72,10 +73,10 @@ void Load::cut(uint32_t layer, uint64_t bytes, std::vector<Piece>& pieces) {
   pieces.clear();
   uint64_t from = layers_[layer].chosen;
   layers_[layer].chosen += bytes;
-  for (uint16_t strand = 0; bytes > 0; ++strand) {
-    const uint64_t skipped = std::min(from, shelf_.bytes(layer, strand));
-    const uint32_t length = std::min(shelf_.bytes(layer, strand) - skipped, bytes);
-    if (length > 0) pieces.push_back({static_cast<uint16_t>(layer), strand, length, skipped});
+  for (uint16_t segment = 0; bytes > 0; ++segment) {
+    const uint64_t skipped = std::min(from, pool_entries_.bytes(layer, segment));
+    const uint32_t length = std::min(pool_entries_.bytes(layer, segment) - skipped, bytes);
+    if (length > 0) pieces.push_back({static_cast<uint16_t>(layer), segment, length, skipped});
     from -= skipped;
     bytes -= length;
   }

@@ -1,25 +1,27 @@
-// Which bytes of a load go next. Everything here needs the hub's lock.
+// Which bytes of a load go next. Everything here needs the data plane's lock.
 #pragma once
 
 #include <memory>
 #include <vector>
 
+#include "dataplane/inbound.h"
 #include "gate/gatekeeper.h"
-#include "prefix/shelf.h"
-#include "transfer/inbound.h"
+#include "prefix/pool_entries.h"
 
 namespace kvxferd {
 
 class Load {
  public:
-  Load(std::shared_ptr<Inbound> stream, Shelf shelf, uint32_t layers_present, int64_t now);
+  Load(std::shared_ptr<Inbound> stream, PoolEntries pool_entries, uint32_t layers_present,
+       int64_t now);
 
   Inbound& stream() const { return *stream_; }
-  const Shelf& shelf() const { return shelf_; }
+  const PoolEntries& pool_entries() const { return pool_entries_; }
   bool all_chosen() const { return first_ == layers_.size(); }
   // Whether the engine is blocked on bytes that could be chosen.
   bool awaited() const { return first_ < std::min(layers_present_, stream_->awaited_layers()); }
-  // The shelf holds so many leading layers. The others are still to come from the cluster store.
+  // The pool entries holds so many leading layers. The others are still to come from the cluster
+  // store.
   void supply(uint32_t layers) { layers_present_ = std::min<size_t>(layers, layers_.size()); }
 
   // About how much it would take in a window without a limit.
@@ -33,7 +35,7 @@ class Load {
  private:
   struct Layer {
     uint64_t bytes;
-    uint64_t chosen = 0;  // counted through its strands
+    uint64_t chosen = 0;  // counted through its segments
     Wait wait = {};
   };
 
@@ -42,7 +44,7 @@ class Load {
   void cut(uint32_t layer, uint64_t bytes, std::vector<Piece>& pieces);
 
   const std::shared_ptr<Inbound> stream_;
-  const Shelf shelf_;
+  const PoolEntries pool_entries_;
   const int64_t opened_ns_;
   std::vector<Layer> layers_;
   uint32_t layers_present_ = 0;

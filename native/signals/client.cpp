@@ -10,7 +10,7 @@ namespace kvxferd {
 
 namespace {
 // The sender waits for at most twice this, once, when the daemon falls silent.
-constexpr int64_t kPatienceNs = 50'000'000;
+constexpr int64_t kTimeoutNs = 50'000'000;
 constexpr int64_t kDrainIntervalNs = 1'000'000;
 }  // namespace
 
@@ -42,8 +42,8 @@ bool send_barrier(int queue, uint64_t attachment, uint64_t runs) {
   return msgsnd(queue, &barrier, BarrierMessage::kPayloadBytes, IPC_NOWAIT) == 0;
 }
 
-QueueGuard::QueueGuard(std::shared_ptr<Board> board, int queue)
-    : board_(std::move(board)), queue_(queue), owner_(getpid()) {
+QueueGuard::QueueGuard(std::shared_ptr<ControlTable> control_table, int queue)
+    : control_table_(std::move(control_table)), queue_(queue), owner_(getpid()) {
   thread_ = start_thread("kvxferd-guard", [this] { run(); });
 }
 
@@ -58,9 +58,9 @@ void QueueGuard::run() {
   uint64_t read_before = 0;
   bool backed_up = false, draining = false;
   for (;;) {
-    futex_wait(stopping_, 0, draining ? kDrainIntervalNs : kPatienceNs);
+    futex_wait(stopping_, 0, draining ? kDrainIntervalNs : kTimeoutNs);
     if (stopping_) return;
-    const uint64_t read = board_->messages_read().load();
+    const uint64_t read = control_table_->messages_read().load();
     // Draining ends by itself: a reader that is back in msgrcv gets the next message first.
     draining = (draining || backed_up) && read == read_before;
     if (draining) drain();

@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/board.h"
+#include "shm/control_table.h"
 #include "signals/message.h"
 
 namespace kvxferd {
@@ -45,7 +45,7 @@ bool send_barrier(int queue, uint64_t attachment, uint64_t runs);
 // a native thread because the blocked sender may be holding the GIL.
 class QueueGuard {
  public:
-  QueueGuard(std::shared_ptr<Board> board, int queue);
+  QueueGuard(std::shared_ptr<ControlTable> control_table, int queue);
   ~QueueGuard() { close(); }
 
   void close();
@@ -55,7 +55,7 @@ class QueueGuard {
   bool queue_has_messages() const;
   void drain() const;
 
-  const std::shared_ptr<Board> board_;
+  const std::shared_ptr<ControlTable> control_table_;
   const int queue_;
   const pid_t owner_;
   std::atomic<uint32_t> stopping_ = 0;

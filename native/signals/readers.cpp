@@ -33,9 +33,12 @@ void allow_interrupts() {
 
 }  // namespace
 
-QueueReader::QueueReader(std::shared_ptr<Steps> steps, std::shared_ptr<Board> board, int queue,
-                         uint64_t attachment)
-    : steps_(std::move(steps)), board_(std::move(board)), queue_(queue), attachment_(attachment) {
+QueueReader::QueueReader(std::shared_ptr<Steps> steps, std::shared_ptr<ControlTable> control_table,
+                         int queue, uint64_t attachment)
+    : steps_(std::move(steps)),
+      control_table_(std::move(control_table)),
+      queue_(queue),
+      attachment_(attachment) {
   thread_ = start_thread("kvxferd-queue", [this] {
     allow_interrupts();
     run();
@@ -66,7 +69,7 @@ void QueueReader::run() {
       error_ = errno;
       return;
     }
-    board_->messages_read().fetch_add(1, std::memory_order_relaxed);
+    control_table_->messages_read().fetch_add(1, std::memory_order_relaxed);
     take(buffer.message, bytes);
   }
 }

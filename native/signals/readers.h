@@ -9,7 +9,7 @@
 #include <optional>
 #include <thread>
 
-#include "base/board.h"
+#include "shm/control_table.h"
 #include "signals/steps.h"
 
 namespace kvxferd {
@@ -18,7 +18,7 @@ class QueueReader {
  public:
   // `attachment` is 0 for the queue of our own client. For a foreign sender's queue it is the
   // number in this attachment's barriers, which tells them from those of an earlier one.
-  QueueReader(std::shared_ptr<Steps> steps, std::shared_ptr<Board> board, int queue,
+  QueueReader(std::shared_ptr<Steps> steps, std::shared_ptr<ControlTable> control_table, int queue,
               uint64_t attachment);
   ~QueueReader() { close(); }
 
@@ -32,7 +32,7 @@ class QueueReader {
   void take(const LayerMessage& message, size_t bytes);
 
   const std::shared_ptr<Steps> steps_;
-  const std::shared_ptr<Board> board_;
+  const std::shared_ptr<ControlTable> control_table_;
   const int queue_;
   const uint64_t attachment_;
   std::atomic<bool> stopping_ = false;

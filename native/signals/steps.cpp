@@ -8,7 +8,7 @@ namespace kvxferd {
 void Steps::declare(uint64_t step, uint32_t layers, std::vector<Binding> bindings, uint64_t run,
                     Chunks chunks) {
   Wakeups wakeups;
-  std::lock_guard lock(hub_->mutex);
+  std::lock_guard lock(data_plane_->mutex);
   if (step <= last_declared_) throw std::invalid_argument("steps are declared out of order");
   if (layers > kLayersMax) throw std::invalid_argument("a step has too many layers");
   if (open_.size() >= kOpenMax) {
@@ -25,53 +25,53 @@ void Steps::declare(uint64_t step, uint32_t layers, std::vector<Binding> binding
 
 void Steps::end(uint64_t step) {
   Wakeups wakeups;
-  std::lock_guard lock(hub_->mutex);
+  std::lock_guard lock(data_plane_->mutex);
   write(step, ~Layers{}, wakeups);
 }
 
 bool Steps::in_doubt() const {
-  std::lock_guard lock(hub_->mutex);
+  std::lock_guard lock(data_plane_->mutex);
   return pairing_.in_doubt();
 }
 
 void Steps::own_signal(uint64_t step, uint32_t layer) {
   if (layer >= kLayersMax) return count_malformed();
   Wakeups wakeups;
-  std::lock_guard lock(hub_->mutex);
-  ++hub_->stats.signals_read;
+  std::lock_guard lock(data_plane_->mutex);
+  ++data_plane_->stats.signals_read;
   if (step <= last_declared_) {
     write(step, Layers{}.set(layer), wakeups);
   } else if (early_.size() < kEarlyMax || early_.contains(step)) {
     early_[step].set(layer);
   } else {
-    ++hub_->stats.signals_ignored;
+    ++data_plane_->stats.signals_ignored;
   }
 }
 
 void Steps::foreign_signal(uint32_t counter, Chunks chunks) {
   Wakeups wakeups;
-  std::lock_guard lock(hub_->mutex);
-  ++hub_->stats.signals_read;
+  std::lock_guard lock(data_plane_->mutex);
+  ++data_plane_->stats.signals_read;
   if (chunks.empty()) return;
   advance_run(pairing_.signal(counter, std::move(chunks)), wakeups);
-  if (pairing_.in_doubt()) ++hub_->stats.signals_ignored;
+  if (pairing_.in_doubt()) ++data_plane_->stats.signals_ignored;
 }
 
 void Steps::barrier(uint64_t run) {
-  std::lock_guard lock(hub_->mutex);
+  std::lock_guard lock(data_plane_->mutex);
   pairing_.barrier(run);
 }
 
 void Steps::counter_reached(Reached reached) {
   Wakeups wakeups;
-  std::lock_guard lock(hub_->mutex);
-  ++hub_->stats.signals_read;
+  std::lock_guard lock(data_plane_->mutex);
+  ++data_plane_->stats.signals_read;
   advance(reached, wakeups);
 }
 
 void Steps::count_malformed() {
-  std::lock_guard lock(hub_->mutex);
-  ++hub_->stats.signals_malformed;
+  std::lock_guard lock(data_plane_->mutex);
+  ++data_plane_->stats.signals_malformed;
 }
 
 void Steps::advance_run(std::optional<Reached> reached, Wakeups& wakeups) {

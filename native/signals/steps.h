@@ -6,8 +6,8 @@
 #include <memory>
 #include <vector>
 
+#include "dataplane/outbound.h"
 #include "signals/pairing.h"
-#include "transfer/outbound.h"
 
 namespace kvxferd {
 
@@ -24,7 +24,7 @@ class Steps {
   static constexpr size_t kOpenMax = 1 << 16;
   static constexpr size_t kEarlyMax = 1 << 20;
 
-  explicit Steps(std::shared_ptr<Hub> hub) : hub_(std::move(hub)) {}
+  explicit Steps(std::shared_ptr<DataPlane> data_plane) : data_plane_(std::move(data_plane)) {}
 
   // From Python. Steps are declared in rising order, and forgotten once all their `layers` are
   // written. If a foreign sender will signal `chunks` for this step, that is its `run`-th run.
@@ -54,7 +54,7 @@ class Steps {
   void advance(Reached reached, Wakeups& wakeups);
   void write(uint64_t step, Layers layers, Wakeups& wakeups);
 
-  const std::shared_ptr<Hub> hub_;
+  const std::shared_ptr<DataPlane> data_plane_;
   std::map<uint64_t, Step> open_;
   std::map<uint64_t, Layers> early_;
   uint64_t last_declared_ = 0;

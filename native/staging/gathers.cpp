@@ -1,6 +1,6 @@
 #include "staging/gathers.h"
 
-#include "transfer/outbound.h"
+#include "dataplane/outbound.h"
 
 namespace kvxferd {
 namespace {
@@ -9,11 +9,11 @@ constexpr int64_t kLyingNsMax = 20'000'000;
 
 }  // namespace
 
-Gathers::Gathers(Hub& hub, uint64_t resident, std::shared_ptr<Ring> ring,
+Gathers::Gathers(DataPlane& data_plane, uint64_t attached, std::shared_ptr<Ring> ring,
                  std::shared_ptr<Sleeper> thread)
     : slots(std::move(ring), Direction::kToHost),
-      hub_(hub),
-      resident_(resident),
+      data_plane_(data_plane),
+      attached_(attached),
       thread_(std::move(thread)) {}
 
 void Gathers::request(std::shared_ptr<Outbound> stream, const std::shared_ptr<Outlet>& outlet,
@@ -39,8 +39,8 @@ int64_t Gathers::collect(int64_t now, Wakeups& wakeups) {
   while (const auto slot = slots.next_done(now)) {
     const std::shared_ptr<Fetch> fetch = by_slot_.at(*slot);
     const Order& order = slots.order(*slot);
-    hub_.trace.add(SpanKind::kToHost, resident_, fetch->kv.pieces, order.started_ns,
-                   order.finished_ns);
+    data_plane_.trace.add(SpanKind::kToHost, attached_, fetch->kv.pieces, order.started_ns,
+                          order.finished_ns);
     fetch->lying_since_ns = now;
     const auto stream = fetch->stream.lock();
     if (!stream || !stream->take_fetched(fetch, now, wakeups)) release(*fetch, now, wakeups);
@@ -69,7 +69,7 @@ void Gathers::serve(int64_t now, Wakeups& wakeups) {
   }
   if (const bool short_now = next != customers_.end();
       !std::exchange(short_of_slots_, short_now) && short_now) {
-    ++hub_.stats.ring_waits[0];
+    ++data_plane_.stats.ring_waits[0];
     wakeups.add(thread_);
   }
   while (slots.can_borrow() && (next = next_customer(true)) != customers_.end() && may_borrow()) {
@@ -97,7 +97,7 @@ void Gathers::fetch(Customers::iterator found, uint32_t slot, int64_t now, Wakeu
   fetch->borrowed = Slots::is_borrowed(slot);
   by_slot_[slot] = fetch;
   customer.owed += !fetch->borrowed;
-  slots.post(slot, stream->cell(), stream->ticket(), fetch->kv.runs, now, wakeups);
+  slots.post(slot, stream->control_entry(), stream->generation(), fetch->kv.runs, now, wakeups);
 }
 
 // The frames stay owed, so their outlet gets no other slot until it has come for them.

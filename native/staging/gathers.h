@@ -3,8 +3,8 @@
 // A slot holds one frame of final bytes, and waits only for its outlet, never for another frame or
 // layer. So interleaved requests cannot deadlock. An outlet may be owed only a few frames, and when
 // slots run out, those that a slow outlet has left lying are taken back and fetched again later.
-// So it delays only itself. Beyond those few, frames go into slots borrowed from the commons, as
-// far as the rank's budget allows. Everything here needs the hub's lock.
+// So it delays only itself. Beyond those few, frames go into slots borrowed from the shared
+// staging, as far as the rank's budget allows. Everything here needs the data plane's lock.
 #pragma once
 
 #include <functional>
@@ -12,11 +12,11 @@
 #include <memory>
 #include <optional>
 
+#include "dataplane/data_plane.h"
+#include "dataplane/outlet.h"
+#include "dataplane/plan.h"
+#include "dataplane/turns.h"
 #include "staging/slots.h"
-#include "transfer/hub.h"
-#include "transfer/outlet.h"
-#include "transfer/plan.h"
-#include "transfer/turns.h"
 
 namespace kvxferd {
 
@@ -27,19 +27,20 @@ struct Fetch {
   std::weak_ptr<Outbound> stream;
   std::optional<uint32_t> slot;  // none once it has been taken back
   bool borrowed = false;
-  int64_t lying_since_ns = 0;  // 0 while the mover or the outlet works on it
+  int64_t lying_since_ns = 0;  // 0 while the device copier or the outlet works on it
 };
 
 class Gathers {
  public:
-  Gathers(Hub& hub, uint64_t resident, std::shared_ptr<Ring> ring, std::shared_ptr<Sleeper> thread);
+  Gathers(DataPlane& data_plane, uint64_t attached, std::shared_ptr<Ring> ring,
+          std::shared_ptr<Sleeper> thread);
 
   // The stream has bytes to fetch.
   void request(std::shared_ptr<Outbound> stream, const std::shared_ptr<Outlet>& outlet, int64_t now,
                Wakeups& wakeups);
   // The outlet has had this frame, or never will.
   void release(Fetch& fetch, int64_t now, Wakeups& wakeups);
-  // Hands over what the mover has finished. Returns when to call again.
+  // Hands over what the device copier has finished. Returns when to call again.
   int64_t collect(int64_t now, Wakeups& wakeups);
   void clear() {
     customers_.clear();
@@ -47,7 +48,7 @@ class Gathers {
   }
 
   Slots slots;
-  std::function<uint64_t()> budget;  // of the commons
+  std::function<uint64_t()> budget;  // of the shared staging
 
  private:
   struct Customer {
@@ -65,8 +66,8 @@ class Gathers {
   void serve(int64_t now, Wakeups& wakeups);
   int64_t take_back(int64_t now);
 
-  Hub& hub_;
-  const uint64_t resident_;
+  DataPlane& data_plane_;
+  const uint64_t attached_;
   const std::shared_ptr<Sleeper> thread_;  // which calls collect()
   Customers customers_;
   std::map<uint32_t, std::shared_ptr<Fetch>> by_slot_;

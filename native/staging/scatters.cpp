@@ -1,21 +1,21 @@
 #include "staging/scatters.h"
 
-#include "transfer/inbound.h"
+#include "dataplane/inbound.h"
 
 namespace kvxferd {
 namespace {
 
-// Longer than a busy machine keeps a mover from its core, since dropped frames cross the link
-// twice.
+// Longer than a busy machine keeps a device copier from its core, since dropped frames cross the
+// link twice.
 constexpr int64_t kPauseNs = 100'000'000;
 
 }  // namespace
 
-Scatters::Scatters(Hub& hub, uint64_t resident, std::shared_ptr<Ring> ring,
+Scatters::Scatters(DataPlane& data_plane, uint64_t attached, std::shared_ptr<Ring> ring,
                    std::shared_ptr<Sleeper> thread)
     : slots(std::move(ring), Direction::kToDevice),
-      hub_(hub),
-      resident_(resident),
+      data_plane_(data_plane),
+      attached_(attached),
       thread_(std::move(thread)),
       landings_(slots.count()) {}
 
@@ -45,41 +45,41 @@ void Scatters::await_slot(Origin origin, const std::shared_ptr<Sleeper>& waiter,
   if (std::ranges::find(waiters_, waiter) != waiters_.end()) return;
   waiters_.push_back(waiter);
   if (origin == Origin::kPrefixPool) return;
-  lane_waits_ = true;
-  ++hub_.stats.ring_waits[1];
+  data_connection_waits_ = true;
+  ++data_plane_.stats.ring_waits[1];
   if (!std::exchange(watching_, true)) wakeups.add(thread_);
 }
 
 void Scatters::wake_waiters(Wakeups& wakeups) {
   for (auto& waiter : waiters_) wakeups.add(std::move(waiter));
   waiters_.clear();
-  lane_waits_ = false;
+  data_connection_waits_ = false;
 }
 
 int64_t Scatters::collect(int64_t now, Wakeups& wakeups) {
   while (const auto slot = slots.next_done(now)) {
     const Landing& landing = landings_[*slot];
     const Order& order = slots.order(*slot);
-    hub_.trace.add(SpanKind::kToDevice, resident_, landing.pieces, order.started_ns,
-                   order.finished_ns);
+    data_plane_.trace.add(SpanKind::kToDevice, attached_, landing.pieces, order.started_ns,
+                          order.finished_ns);
     landing.stream->landed(landing, now, wakeups);
     give_back(*slot, wakeups);
   }
   if (slots.used() == 0 && slots.any_free()) wake_waiters(wakeups);  // a ring just adopted
-  return watching_ ? watch_mover(now, wakeups) : kNever;
+  return watching_ ? watch_device_copier(now, wakeups) : kNever;
 }
 
-int64_t Scatters::watch_mover(int64_t now, Wakeups& wakeups) {
+int64_t Scatters::watch_device_copier(int64_t now, Wakeups& wakeups) {
   if (slots.any_free() && slots.used() == loading_) {
     watching_ = false;
     if (std::exchange(paused_, false) && !std::exchange(resumed_, true)) {
-      hub_.report({EventKind::kPassed, resident_, {}}, wakeups);
+      data_plane_.report({EventKind::kPassed, attached_, {}}, wakeups);
     }
     return kNever;
   }
   const int64_t silence = slots.silence_ns(now);
   if (silence < kPauseNs) return now + kPauseNs - silence;
-  if (lane_waits_ && !std::exchange(paused_, true)) wake_waiters(wakeups);
+  if (data_connection_waits_ && !std::exchange(paused_, true)) wake_waiters(wakeups);
   return now + kPauseNs;
 }
 

@@ -1,17 +1,17 @@
 // Takes the frames of a staged rank's receives and loads through the ring to its device.
 //
 // A transfer starts only when the device is done with its blocks, so a filled slot waits for
-// nothing but the mover. Loads and receives each have slots of their own. A lane that waits for a
-// slot holds up the other ranks on its link, so it waits only for a mover that is getting on.
-// Everything here needs the hub's lock.
+// nothing but the device copier. Loads and receives each have slots of their own. A data connection
+// that waits for a slot holds up the other ranks on its link, so it waits only for a device copier
+// that is getting on. Everything here needs the data plane's lock.
 #pragma once
 
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "dataplane/data_plane.h"
 #include "staging/slots.h"
-#include "transfer/hub.h"
 
 namespace kvxferd {
 
@@ -30,7 +30,7 @@ struct Landing {
 
 class Scatters {
  public:
-  Scatters(Hub& hub, uint64_t resident, std::shared_ptr<Ring> ring,
+  Scatters(DataPlane& data_plane, uint64_t attached, std::shared_ptr<Ring> ring,
            std::shared_ptr<Sleeper> thread);
 
   // If there is no slot, `waiter` is woken when there may be one.
@@ -41,30 +41,31 @@ class Scatters {
 
   void await_slot(Origin origin, const std::shared_ptr<Sleeper>& waiter, Wakeups& wakeups);
   void wake_waiters(Wakeups& wakeups);
-  bool holds_up_a_lane() const { return lane_waits_; }
-  // Whether frames are to be dropped, and asked for again later. That lasts until the mover has
-  // emptied the receives' slots, which is reported as kPassed.
+  bool holds_up_a_data_connection() const { return data_connection_waits_; }
+  // Whether frames are to be dropped, and asked for again later. That lasts until the device copier
+  // has emptied the receives' slots, which is reported as kPassed.
   bool paused() const { return paused_; }
   // Whether a pause has ended since the last call.
   bool take_resumed() { return std::exchange(resumed_, false); }
 
-  // Counts what the mover has finished. Returns when to call again.
+  // Counts what the device copier has finished. Returns when to call again.
   int64_t collect(int64_t now, Wakeups& wakeups);
   void clear(Wakeups& wakeups);
 
   Slots slots;
 
  private:
-  int64_t watch_mover(int64_t now, Wakeups& wakeups);
+  int64_t watch_device_copier(int64_t now, Wakeups& wakeups);
 
-  Hub& hub_;
-  const uint64_t resident_;
+  DataPlane& data_plane_;
+  const uint64_t attached_;
   const std::shared_ptr<Sleeper> thread_;  // which calls collect()
   std::vector<Landing> landings_;          // by slot
   uint32_t loading_ = 0;                   // slots that loads have
   std::vector<std::shared_ptr<Sleeper>> waiters_;
-  bool lane_waits_ = false;
-  bool watching_ = false;  // from a lane's first wait until the receives' slots are empty
+  bool data_connection_waits_ = false;
+  bool watching_ =
+      false;  // from a data connection's first wait until the receives' slots are empty
   bool paused_ = false;
   bool resumed_ = false;
 };

@@ -5,8 +5,8 @@
 namespace kvxferd {
 namespace {
 
-struct MoverThread final : Sleeper {
-  MoverThread(std::shared_ptr<Ring> ring, Direction direction)
+struct DeviceCopierThread final : Sleeper {
+  DeviceCopierThread(std::shared_ptr<Ring> ring, Direction direction)
       : ring(std::move(ring)), direction(direction) {}
   void wake() override { ring->queue(direction).doorbell.ring(); }
 
@@ -20,10 +20,10 @@ Slots::Slots(std::shared_ptr<Ring> ring, Direction direction)
     : ring_(std::move(ring)),
       direction_(direction),
       queue_(ring_->queue(direction)),
-      mover_(std::make_shared<MoverThread>(ring_, direction)),
+      device_copier_(std::make_shared<DeviceCopierThread>(ring_, direction)),
       posted_(queue_.posted.load()),
       moved_ns_(now_ns()) {
-  mover_->wake();  // the last daemon may have died between posting and ringing
+  device_copier_->wake();  // the last daemon may have died between posting and ringing
 }
 
 bool Slots::any_free() {
@@ -42,50 +42,50 @@ uint32_t Slots::take() {
 
 void Slots::give_back(uint32_t slot) {
   if (!is_borrowed(slot)) return free_.push_back(slot);
-  commons_->give_back(index(slot));
-  borrowed_bytes_ -= commons_->ring->slot_bytes();
+  shared_staging_->give_back(index(slot));
+  borrowed_bytes_ -= shared_staging_->ring->slot_bytes();
 }
 
-void Slots::use_commons(std::shared_ptr<Commons> commons, uint32_t loan) {
-  if (!commons || commons_ || loan == 0 || loan > UINT16_MAX) {
+void Slots::use_shared_staging(std::shared_ptr<SharedStaging> shared_staging, uint32_t loan) {
+  if (!shared_staging || shared_staging_ || loan == 0 || loan > UINT16_MAX) {
     throw std::invalid_argument("there is no such loan");
   }
-  commons_ = std::move(commons);
+  shared_staging_ = std::move(shared_staging);
   loan_ = loan;
 }
 
 // The queue keeps room for an order in each of the ring's own slots.
 bool Slots::can_borrow() const {
-  return adopted_ && commons_ && commons_->any_free() &&
-         borrowed_bytes_ / commons_->ring->slot_bytes() + count() < Ring::kSlotsMax;
+  return adopted_ && shared_staging_ && shared_staging_->any_free() &&
+         borrowed_bytes_ / shared_staging_->ring->slot_bytes() + count() < Ring::kSlotsMax;
 }
 
 uint32_t Slots::borrow() {
-  borrowed_bytes_ += commons_->ring->slot_bytes();
-  return loan_ << Ring::kLoanShift | commons_->take();
+  borrowed_bytes_ += shared_staging_->ring->slot_bytes();
+  return loan_ << Ring::kLoanShift | shared_staging_->take();
 }
 
 void Slots::abandon() {
-  if (!commons_) return;
+  if (!shared_staging_) return;
   std::vector<uint32_t> slots;
   for (const uint32_t slot : std::exchange(pending_, {})) {
     if (is_borrowed(slot)) slots.push_back(index(slot));
   }
-  commons_->abandon(std::move(slots), ring_, posted_);
+  shared_staging_->abandon(std::move(slots), ring_, posted_);
 }
 
-void Slots::post(uint32_t slot, uint32_t cell, uint64_t ticket, std::span<const Run> runs,
-                 int64_t now, Wakeups& wakeups) {
+void Slots::post(uint32_t slot, uint32_t control_entry, uint64_t generation,
+                 std::span<const Run> runs, int64_t now, Wakeups& wakeups) {
   Order& order = this->order(slot);
-  order.ticket = ticket;
-  order.cell = cell;
+  order.generation = generation;
+  order.control_entry = control_entry;
   order.run_count = runs.size();
   std::ranges::copy(runs, order.runs);
   if (pending_.empty()) moved_ns_ = now;
   pending_.push_back(slot);
   queue_.slots[posted_ % Ring::kSlotsMax].store(slot);
   queue_.posted.store(++posted_);
-  wakeups.add(mover_);
+  wakeups.add(device_copier_);
 }
 
 std::optional<uint32_t> Slots::next_done(int64_t now) {

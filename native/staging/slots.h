@@ -1,4 +1,4 @@
-// The daemon's end of one direction of a ring. Everything but data() needs the hub's lock.
+// The daemon's end of one direction of a ring. Everything but data() needs the data plane's lock.
 #pragma once
 
 #include <deque>
@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "staging/commons.h"
-#include "transfer/plan.h"
+#include "dataplane/plan.h"
+#include "shm/shared_staging.h"
 
 namespace kvxferd {
 
@@ -32,8 +32,8 @@ class Slots {
   uint32_t take();
   void give_back(uint32_t slot);
 
-  // The mover has pinned the commons, and knows them by this number.
-  void use_commons(std::shared_ptr<Commons> commons, uint32_t loan);
+  // The device copier has pinned the shared staging, and knows them by this number.
+  void use_shared_staging(std::shared_ptr<SharedStaging> shared_staging, uint32_t loan);
   bool can_borrow() const;
   uint32_t borrow();
   // The rank leaves, perhaps with orders still open in borrowed slots.
@@ -41,28 +41,31 @@ class Slots {
   static bool is_borrowed(uint32_t slot) { return slot >> Ring::kLoanShift != 0; }
   uint64_t borrowed_bytes() const { return borrowed_bytes_; }
 
-  void post(uint32_t slot, uint32_t cell, uint64_t ticket, std::span<const Run> runs, int64_t now,
-            Wakeups& wakeups);
+  void post(uint32_t slot, uint32_t control_entry, uint64_t generation, std::span<const Run> runs,
+            int64_t now, Wakeups& wakeups);
   // The next slot whose order is done. It stays taken.
   std::optional<uint32_t> next_done(int64_t now);
-  // For how long the mover has had orders and has finished none.
+  // For how long the device copier has had orders and has finished none.
   int64_t silence_ns(int64_t now) const;
 
  private:
   static uint32_t index(uint32_t slot) { return slot & ((1 << Ring::kLoanShift) - 1); }
-  const Ring& ring_of(uint32_t slot) const { return is_borrowed(slot) ? *commons_->ring : *ring_; }
+  const Ring& ring_of(uint32_t slot) const {
+    return is_borrowed(slot) ? *shared_staging_->ring : *ring_;
+  }
 
   const std::shared_ptr<Ring> ring_;
   const Direction direction_;
   Ring::Queue& queue_;
-  const std::shared_ptr<Sleeper> mover_;
-  // A ring outlives a daemon. Its slots are ours once the mover is through with the old orders.
+  const std::shared_ptr<Sleeper> device_copier_;
+  // A ring outlives a daemon. Its slots are ours once the device copier is through with the old
+  // orders.
   bool adopted_ = false;
   uint32_t posted_;
   std::vector<uint32_t> free_;
   std::deque<uint32_t> pending_;
   int64_t moved_ns_;
-  std::shared_ptr<Commons> commons_;
+  std::shared_ptr<SharedStaging> shared_staging_;
   uint32_t loan_ = 0;
   uint64_t borrowed_bytes_ = 0;
 };

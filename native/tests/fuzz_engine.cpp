@@ -1,4 +1,4 @@
-// What a broken engine could put into its queue, its pulse and its bulletin.
+// What a broken engine could put into its queue, its device progress and its DP metadata.
 #include <sys/msg.h>
 
 #include "fuzz.h"
@@ -77,29 +77,30 @@ class Signals {
   const uint64_t attachment_;
   const int queue_ = msgget(IPC_PRIVATE, 0600);
   Pair pair_{kSetups[2]};
-  const std::shared_ptr<Steps> steps_ = std::make_shared<Steps>(pair_.near.hub);
-  QueueReader reader_{steps_, pair_.near.board, queue_, attachment_};
+  const std::shared_ptr<Steps> steps_ = std::make_shared<Steps>(pair_.near.data_plane);
+  QueueReader reader_{steps_, pair_.near.control_table, queue_, attachment_};
   uint64_t step_ = 0, run_ = 0;
 };
 
-void publish_anything(Pulse& pulse, Dice& dice) {
+void publish_anything(DeviceProgress& device_progress, Dice& dice) {
   const auto list = [&] {
     std::vector<int32_t> values(dice.below(5));
     for (int32_t& value : values) dice.mutate(value);
     return values;
   };
   const auto moment = [&] { return static_cast<int64_t>(dice.instead_of(now_ns())); };
-  pulse.bulletin()->write({dice.instead_of(kTokens), list(), list(), moment()});
-  pulse.publish({dice.instead_of(1), uint32_t(dice.instead_of(kLayers) % 1024),
-                 static_cast<Activity>(dice.below(4)), moment()});
+  device_progress.dp_metadata()->write({dice.instead_of(kTokens), list(), list(), moment()});
+  device_progress.publish({dice.instead_of(1), uint32_t(dice.instead_of(kLayers) % 1024),
+                           static_cast<Activity>(dice.below(4)), moment()});
 }
 
-// Mostly in the counts and sizes, which lie at the start of the pulse and of its bulletin.
-void scribble(Pulse& pulse, size_t first_byte, Dice& dice) {
-  auto* const words = reinterpret_cast<uint32_t*>(&pulse.doorbell());
-  const size_t bulletin = (Pulse::kBytes - sizeof(Bulletin)) / 4;
-  const size_t places[] = {dice.below(32), bulletin + dice.below(8), bulletin + 7 + kDpRanksMax,
-                           dice.below(Pulse::kBytes / 4)};
+// Mostly in the counts and sizes, which lie at the start of the device progress and of its DP
+// metadata.
+void scribble(DeviceProgress& device_progress, size_t first_byte, Dice& dice) {
+  auto* const words = reinterpret_cast<uint32_t*>(&device_progress.doorbell());
+  const size_t dp_metadata = (DeviceProgress::kBytes - sizeof(DpMetadata)) / 4;
+  const size_t places[] = {dice.below(32), dp_metadata + dice.below(8),
+                           dp_metadata + 7 + kDpRanksMax, dice.below(DeviceProgress::kBytes / 4)};
   std::atomic_ref word(words[std::max(dice.pick(places), first_byte / 4)]);
   word = dice.instead_of(word);
 }
@@ -114,20 +115,20 @@ TEST(fuzz_queue_messages_leave_the_next_step_its_signals) {
 }
 
 // A gate that never opens gives way at its deadline, so every transfer must still complete.
-TEST(fuzz_pulses_and_bulletins_only_delay_their_own_rank) {
+TEST(fuzz_device_progress_and_dp_metadata_only_delay_their_own_rank) {
   for (const Setup setup : {kSetups[0], kSetups[4]}) {
     Pair pair(setup, {{true, true, true}, 64 << 10, 1, 0.5, 100'000, 1'000'000});
     Side& near = pair.near;
-    near.scheduler->join(std::make_shared<Crew>(false, nullptr), {1, 1 << 20});
-    near.hub->trace.turn(true);
+    near.scheduler->join(std::make_shared<DpGroup>(false, nullptr), {1, 1 << 20});
+    near.data_plane->trace.turn(true);
     uint64_t id = 0;
     fuzz(15, [&](Dice& dice) {
       near.fill(++id);
       const auto into = pair.receive(id);
       const auto out = pair.send(id, kTokens);
       for (int i = 0; i < 100; ++i) {
-        publish_anything(*near.pulse, dice);
-        scribble(*near.pulse, sizeof(Doorbell), dice);
+        publish_anything(*near.device_progress, dice);
+        scribble(*near.device_progress, sizeof(Doorbell), dice);
         const StepCounts counts = near.scheduler->standing().counts;
         CHECK(std::max(counts.dp_tokens.size(), counts.dp_is_decode.size()) <= kDpRanksMax);
         CHECK(near.scheduler->copying().fault.value_or("").size() <= 512);
@@ -135,7 +136,7 @@ TEST(fuzz_pulses_and_bulletins_only_delay_their_own_rank) {
       pair.await_complete();
       CHECK(into->close() && pair.equal());
       out->close();
-      near.await_mover();
+      near.await_device_copier();
     });
   }
 }
@@ -143,7 +144,7 @@ TEST(fuzz_pulses_and_bulletins_only_delay_their_own_rank) {
 TEST(fuzz_doorbells_cannot_keep_a_rank_from_closing) {
   fuzz(20, [](Dice& dice) {
     Side side(1);
-    for (int i = 0; i < 200; ++i) scribble(*side.pulse, 0, dice);
+    for (int i = 0; i < 200; ++i) scribble(*side.device_progress, 0, dice);
     side.scheduler->close();
   });
 }

@@ -22,7 +22,7 @@ struct Frame {
 
 // The sender's pool holds the streams one after another.
 Run run_for(const Piece& piece, Dice& dice) {
-  const uint64_t plane = 2 * (piece.layer % kLayers) + piece.strand % 2;
+  const uint64_t plane = 2 * (piece.layer % kLayers) + piece.segment % 2;
   const uint32_t bytes = std::clamp(piece.bytes, 1u, 2 * kStreamBytes);
   const uint32_t rows = std::gcd<uint32_t>(bytes, 1 + dice.below(64));
   return {plane * kStreamBytes + piece.offset % kStreamBytes, bytes / rows, rows - 1, bytes / rows};
@@ -54,7 +54,7 @@ void mutate_claims(std::vector<Frame>& frames, Dice& dice) {
     case 0:
       return dice.mutate(piece.layer);
     case 1:
-      return dice.mutate(piece.strand);
+      return dice.mutate(piece.segment);
     case 2:
       return dice.mutate(piece.bytes);
     case 3:
@@ -66,7 +66,7 @@ void mutate_claims(std::vector<Frame>& frames, Dice& dice) {
     case 6:
       return dice.mutate(frame.header.share);
     case 7:
-      return dice.mutate(frame.header.cell);
+      return dice.mutate(frame.header.control_entry);
     case 8:
       frame = dice.pick(frames);
       return;
@@ -99,7 +99,7 @@ class Receiver {
   Receiver(Carriage carriage, bool staged) : carriage_(carriage), near_(1), far_(2, staged) {
     Dice dice(0);
     for (uint32_t at = 0; at < kPlanes * kStreamBytes; ++at) kv()[at] = std::byte(dice.any());
-    near_.board->cell(0).open(kAttempt);
+    near_.control_table->control_entry(0).open(kAttempt);
     std::memset(far_.pool->mapping().data(), kCanary, far_.pool->mapping().size());
   }
 
@@ -107,19 +107,19 @@ class Receiver {
     const bool lent = carriage_ == Carriage::kReference && !dice.one_in(4);
     const bool resumed = dice.one_in(2), lying = dice.one_in(3);
     const uint64_t mutations = dice.below(4);
-    const Fd lane = open(1 + dice.below(3), resumed);
+    const Fd data_connection = open(1 + dice.below(3), resumed);
     auto frames = whole_transfer(id_, lent ? kShare : 0, dice);
     for (uint64_t i = 0; i < mutations; ++i) mutate_claims(frames, dice);
     for (Frame& frame : frames) {
       const std::string bytes = encode(frame, lying && dice.one_in(4), dice);
-      send(lane.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+      send(data_connection.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     }
-    shutdown(lane.get(), SHUT_WR);
-    await_the_lanes_end();
+    shutdown(data_connection.get(), SHUT_WR);
+    await_the_data_connections_end();
     if (mutations == 0 && !lying) far_.await_complete();
     const bool complete = stream_->close();
     link_->close();
-    far_.await_mover();
+    far_.await_device_copier();
     take_out_the_request(complete && !lying);
     check_canaries(kSpan.first_block + kSpan.blocks + 1);
   }
@@ -136,15 +136,15 @@ class Receiver {
   std::byte* kv() const { return near_.pool->mapping().data(); }
 
   Fd open(int version, bool resumed) {
-    link_ = std::make_shared<Link>(far_.hub, ++id_, carriage_, version);
+    link_ = std::make_shared<Link>(far_.data_plane, ++id_, carriage_, version);
     link_->add_share(kShare, share_);
-    far_.board->cell(0).open(id_);
-    stream_ = std::make_shared<Inbound>(far_.resident, id_, 0, id_, far_.tables(), plan_of(kSpan));
+    far_.control_table->control_entry(0).open(id_);
+    stream_ = std::make_shared<Inbound>(far_.attached, id_, 0, id_, far_.tables(), plan_of(kSpan));
     stream_->listen(link_);
     if (resumed) link_->find_gaps();
     int ends[2];
     CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
-    link_->add_receive_lane(far_.workers, Fd(ends[1], "socketpair").get());
+    link_->add_receive_connection(far_.workers, Fd(ends[1], "socketpair").get());
     return Fd(ends[0], "socketpair");
   }
 
@@ -174,11 +174,11 @@ class Receiver {
     return bytes;
   }
 
-  void await_the_lanes_end() const {
-    while (!link_->lane_has_failed()) {
-      pollfd bell{far_.hub->python->bell.fd(), POLLIN, 0};
+  void await_the_data_connections_end() const {
+    while (!link_->data_connection_has_failed()) {
+      pollfd bell{far_.data_plane->python->bell.fd(), POLLIN, 0};
       CHECK(poll(&bell, 1, 20'000) == 1);
-      far_.hub->take_events();
+      far_.data_plane->take_events();
     }
   }
 
@@ -197,27 +197,27 @@ class Receiver {
   const Carriage carriage_;
   Side near_, far_;
   const std::shared_ptr<Share> share_ =
-      std::make_shared<Share>(near_.pool_fd.get(), near_.board_fd.get());
+      std::make_shared<Share>(near_.pool_fd.get(), near_.control_table_fd.get());
   std::shared_ptr<Link> link_;
   std::shared_ptr<Inbound> stream_;
   uint64_t id_ = 0;
 };
 
-void rewind_at_random(Outbound& out, uint64_t ticket, Dice& dice) {
+void rewind_at_random(Outbound& out, uint64_t generation, Dice& dice) {
   std::vector<Gap> gaps(dice.below(6));
   bool possible = true;
   for (Gap& gap : gaps) {
     gap = {uint32_t(dice.below(kLayers)), uint32_t(dice.below(2)), dice.below(kPlaneBytes)};
     if (dice.one_in(3)) dice.mutate(gap.offset);
-    if (dice.one_in(12)) dice.mutate(dice.one_in(2) ? gap.layer : gap.strand);
-    possible &= gap.layer < kLayers && gap.strand < 2;
+    if (dice.one_in(12)) dice.mutate(dice.one_in(2) ? gap.layer : gap.segment);
+    possible &= gap.layer < kLayers && gap.segment < 2;
   }
   try {
-    out.rewind(dice.one_in(8) ? dice.instead_of(ticket) : ticket, gaps);
+    out.rewind(dice.one_in(8) ? dice.instead_of(generation) : generation, gaps);
     CHECK(possible);
   } catch (const std::invalid_argument&) {
     CHECK(!possible);
-    out.rewind(ticket, {});  // the gaps before the wrong one are due, and nobody was woken
+    out.rewind(generation, {});  // the gaps before the wrong one are due, and nobody was woken
   }
 }
 
@@ -244,13 +244,13 @@ TEST(fuzz_gaps_cost_only_a_repeat) {
       const auto out = pair.send(id, kTokens);
       for (uint64_t left = dice.below(8); left > 0; --left) {
         usleep(dice.below(300));
-        rewind_at_random(*out, pair.ticket, dice);
+        rewind_at_random(*out, pair.generation, dice);
       }
       pair.await_complete();
       CHECK(into->close() && pair.equal());
       out->close();
-      pair.near.await_mover();
-      pair.far.await_mover();
+      pair.near.await_device_copier();
+      pair.far.await_device_copier();
       CHECK(pair.near.scheduler->standing().waiting_bytes == 0);
     });
   }

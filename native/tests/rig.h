@@ -1,4 +1,4 @@
-// Both daemons' native halves in one process, with their engines' memory and movers.
+// Both daemons' native halves in one process, with their engines' memory and device copiers.
 #pragma once
 
 #include <fcntl.h>
@@ -11,8 +11,8 @@
 #include <random>
 
 #include "check.h"
-#include "engine/mover.h"
-#include "resident/scheduler.h"
+#include "dataplane/rank_thread.h"
+#include "engine/device_copier.h"
 
 namespace kvxferd {
 
@@ -26,51 +26,52 @@ inline Fd sealed(size_t bytes) {
 }
 
 inline Plan plan_of(Span span, uint32_t first_layer = 0, uint32_t layers = kLayers) {
-  const Course course(kTokens, 16, {span});
-  return Plan(first_layer, std::vector<uint16_t>(layers), {{course, course}});
+  const SegmentPlan segment_plan(kTokens, 16, {span});
+  return Plan(first_layer, std::vector<uint16_t>(layers), {{segment_plan, segment_plan}});
 }
 
 struct Side {
   explicit Side(unsigned seed, bool staged = false, GateRules rules = {},
-                std::shared_ptr<Hub> hub = std::make_shared<Hub>(0, 0))
-      : hub(hub), table(kBlocks) {
+                std::shared_ptr<DataPlane> data_plane = std::make_shared<DataPlane>(0, 0))
+      : data_plane(data_plane), table(kBlocks) {
     std::vector<std::vector<Site>> sites;
     for (uint64_t layer = 0; layer < kLayers; ++layer) {
       sites.push_back(
           {{2 * layer * kPlaneBytes, kBlockBytes}, {(2 * layer + 1) * kPlaneBytes, kBlockBytes}});
     }
-    pool = std::make_shared<Pool>(pool_fd.get(), board, std::vector{kBlocks}, sites);
+    pool = std::make_shared<Pool>(pool_fd.get(), control_table, std::vector{kBlocks}, sites);
     auto seen = pool;
     if (staged) {
       // Both ends use one mapping of the ring, so that ThreadSanitizer sees their handshake.
       ring = std::make_shared<Ring>(sealed(Ring::file_bytes(kRingBytes)).get(), kRingBytes);
       const auto address = reinterpret_cast<uintptr_t>(pool->mapping().data());
       const Tensors all({{0, address, 1, {{2 * kLayers * kPlaneBytes, 1}}}});
-      mover.emplace(open_cpu(), board, pulse, ring, all);
-      seen = std::make_shared<Pool>(std::nullopt, board, std::vector{kBlocks}, sites);
+      device_copier.emplace(open_cpu(), control_table, device_progress, ring, all);
+      seen = std::make_shared<Pool>(std::nullopt, control_table, std::vector{kBlocks}, sites);
     }
-    resident = std::make_shared<Resident>(hub, 1, seen, pulse, rules, ring);
-    scheduler.emplace(resident);
+    attached = std::make_shared<AttachedRank>(data_plane, 1, seen, device_progress, rules, ring);
+    scheduler.emplace(attached);
     std::iota(table.begin(), table.end(), 0);
     std::ranges::shuffle(table, std::mt19937(seed));
   }
 
   ~Side() {
-    if (mover && !mover->close(20'000'000'000)) std::abort();
+    if (device_copier && !device_copier->close(20'000'000'000)) std::abort();
   }
 
-  // An engine may write its blocks while the mover still reads them, since that read is discarded.
-  // ThreadSanitizer cannot know, so the tests wait for reads too.
-  void await_mover() const {
+  // An engine may write its blocks while the device copier still reads them, since that read is
+  // discarded. ThreadSanitizer cannot know, so the tests wait for reads too.
+  void await_device_copier() const {
     if (!ring) return;
-    while (mover->writes(0)) usleep(50);
+    while (device_copier->writes(0)) usleep(50);
     const Ring::Queue& queue = ring->queue(Direction::kToHost);
     while (queue.done != queue.posted) usleep(50);
   }
   void await_complete(uint32_t index = 0) const {
-    const Cell& cell = board->cell(index);
-    for (uint32_t seen = cell.changes(false); !cell.complete(); seen = cell.changes(false)) {
-      futex_wait(cell.changes(false), seen, 1'000'000'000);
+    const ControlEntry& control_entry = control_table->control_entry(index);
+    for (uint32_t seen = control_entry.changes(false); !control_entry.complete();
+         seen = control_entry.changes(false)) {
+      futex_wait(control_entry.changes(false), seen, 1'000'000'000);
     }
   }
 
@@ -88,15 +89,17 @@ struct Side {
     for (uint32_t layer = 0; layer < kLayers; ++layer) fill_layer(layer, salt);
   }
 
-  std::shared_ptr<Hub> hub;
-  Fd pool_fd = sealed(2 * kLayers * kPlaneBytes), board_fd = sealed(Board::kBytes);
-  std::shared_ptr<Board> board = std::make_shared<Board>(board_fd.get(), Access::kWrite);
-  std::shared_ptr<Pulse> pulse = std::make_shared<Pulse>(sealed(Pulse::kBytes).get());
+  std::shared_ptr<DataPlane> data_plane;
+  Fd pool_fd = sealed(2 * kLayers * kPlaneBytes), control_table_fd = sealed(ControlTable::kBytes);
+  std::shared_ptr<ControlTable> control_table =
+      std::make_shared<ControlTable>(control_table_fd.get(), Access::kWrite);
+  std::shared_ptr<DeviceProgress> device_progress =
+      std::make_shared<DeviceProgress>(sealed(DeviceProgress::kBytes).get());
   std::shared_ptr<Pool> pool;
   std::shared_ptr<Ring> ring;
-  std::optional<Mover> mover;
-  std::shared_ptr<Resident> resident;
-  std::optional<Scheduler> scheduler;
+  std::optional<DeviceCopier> device_copier;
+  std::shared_ptr<AttachedRank> attached;
+  std::optional<RankThread> scheduler;
   BlockTable table;
   std::shared_ptr<Link> link;
   Workers workers{2};
@@ -109,16 +112,17 @@ struct Setup {
 
 struct Pair {
   explicit Pair(Setup setup, GateRules rules = {},
-                std::shared_ptr<Hub> near_hub = std::make_shared<Hub>(0, 0))
-      : near(1, setup.near_staged, rules, std::move(near_hub)), far(2, setup.far_staged) {
+                std::shared_ptr<DataPlane> near_data_plane = std::make_shared<DataPlane>(0, 0))
+      : near(1, setup.near_staged, rules, std::move(near_data_plane)), far(2, setup.far_staged) {
     for (Side* side : {&near, &far})
-      side->link = std::make_shared<Link>(side->hub, 1, setup.carriage);
-    far.link->add_share(kShare, std::make_shared<Share>(near.pool_fd.get(), near.board_fd.get()));
-    for (int lane = 0; lane < 3; ++lane) {
+      side->link = std::make_shared<Link>(side->data_plane, 1, setup.carriage);
+    far.link->add_share(kShare,
+                        std::make_shared<Share>(near.pool_fd.get(), near.control_table_fd.get()));
+    for (int data_connection = 0; data_connection < 3; ++data_connection) {
       int ends[2];
       CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
-      near.link->add_send_lane(near.workers, Fd(ends[0], "socketpair").get());
-      far.link->add_receive_lane(far.workers, Fd(ends[1], "socketpair").get());
+      near.link->add_send_connection(near.workers, Fd(ends[0], "socketpair").get());
+      far.link->add_receive_connection(far.workers, Fd(ends[1], "socketpair").get());
     }
   }
   ~Pair() {
@@ -127,14 +131,14 @@ struct Pair {
   }
 
   std::shared_ptr<Inbound> receive(uint64_t id) {
-    far.board->cell(0).open(id);
-    auto stream = std::make_shared<Inbound>(far.resident, id, 0, id, far.tables(), plan);
+    far.control_table->control_entry(0).open(id);
+    auto stream = std::make_shared<Inbound>(far.attached, id, 0, id, far.tables(), plan);
     stream->listen(far.link);
     return stream;
   }
   std::shared_ptr<Outbound> send(uint64_t id, uint32_t written) {
-    near.board->cell(0).open(++ticket);
-    auto stream = std::make_shared<Outbound>(near.resident, Traffic::kSend, 0, ticket,
+    near.control_table->control_entry(0).open(++generation);
+    auto stream = std::make_shared<Outbound>(near.attached, Traffic::kSend, 0, generation,
                                              near.tables(), written);
     stream->start(near.link, id, near.ring ? 0 : kShare, plan);
     return stream;
@@ -151,7 +155,7 @@ struct Pair {
 
   Side near, far;
   const Plan plan = plan_of({0, kBlocks, 0, kBlockBytes, 1, 0});
-  uint64_t ticket = 0;
+  uint64_t generation = 0;
 };
 
 constexpr Setup kSetups[] = {

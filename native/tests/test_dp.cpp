@@ -7,7 +7,7 @@ using namespace kvxferd;
 
 namespace {
 
-constexpr uint64_t kCommonsBytes = 1 << 20, kWindowBytes = 16 << 10;
+constexpr uint64_t kSharedStagingBytes = 1 << 20, kWindowBytes = 16 << 10;
 constexpr GateRules kGatedSends{
     .gated = {false, false, true}, .window_bytes = kWindowBytes, .deadline_ns = 600'000'000'000};
 
@@ -23,14 +23,15 @@ bool eventually(Condition condition) {
 struct Node {
   explicit Node(uint32_t size, GateRules rules = {}) {
     for (uint32_t dp = 0; dp < size; ++dp) {
-      Side& side = ranks.emplace_back(Setup{Carriage::kChecked, true, false}, rules, hub).near;
-      side.scheduler->join(crew, {dp, 2 * kBlockBytes / 16});
-      side.scheduler->use_commons(side.mover->borrow(ring));
+      Side& side =
+          ranks.emplace_back(Setup{Carriage::kChecked, true, false}, rules, data_plane).near;
+      side.scheduler->join(dp_group, {dp, 2 * kBlockBytes / 16});
+      side.scheduler->use_shared_staging(side.device_copier->borrow(ring));
     }
   }
 
   void enter(uint32_t dp, uint32_t layer, Activity activity) {
-    ranks[dp].near.pulse->publish({1, layer, activity, now_ns()});
+    ranks[dp].near.device_progress->publish({1, layer, activity, now_ns()});
   }
   uint64_t sent(uint32_t dp) { return ranks[dp].near.scheduler->standing().moved.sent; }
   bool settles(uint32_t dp, uint64_t bytes) {
@@ -38,23 +39,24 @@ struct Node {
     usleep(20'000);
     return sent(dp) == bytes;
   }
-  uint64_t commons_bytes() {
-    std::lock_guard lock(hub->mutex);
-    return crew->commons->bytes();
+  uint64_t shared_staging_bytes() {
+    std::lock_guard lock(data_plane->mutex);
+    return dp_group->shared_staging->bytes();
   }
   uint64_t free_bytes() {
-    std::lock_guard lock(hub->mutex);
-    Commons copy = *crew->commons;
+    std::lock_guard lock(data_plane->mutex);
+    SharedStaging copy = *dp_group->shared_staging;
     uint64_t bytes = 0;
     for (; copy.any_free(); copy.take()) bytes += ring->slot_bytes();
     return bytes;
   }
 
-  std::shared_ptr<Hub> hub = std::make_shared<Hub>(0, 0);
-  std::shared_ptr<Ring> ring =
-      std::make_shared<Ring>(sealed(Ring::file_bytes(kCommonsBytes, Ring::Use::kCommons)).get(),
-                             kCommonsBytes, Ring::Use::kCommons);
-  std::shared_ptr<Crew> crew = std::make_shared<Crew>(false, std::make_shared<Commons>(ring));
+  std::shared_ptr<DataPlane> data_plane = std::make_shared<DataPlane>(0, 0);
+  std::shared_ptr<Ring> ring = std::make_shared<Ring>(
+      sealed(Ring::file_bytes(kSharedStagingBytes, Ring::Use::kSharedStaging)).get(),
+      kSharedStagingBytes, Ring::Use::kSharedStaging);
+  std::shared_ptr<DpGroup> dp_group =
+      std::make_shared<DpGroup>(false, std::make_shared<SharedStaging>(ring));
   std::deque<Pair> ranks;
 };
 
@@ -132,14 +134,14 @@ TEST(a_reader_never_sees_half_a_step) {
     return StepCounts{static_cast<uint64_t>(step), std::vector(ranks, step),
                       std::vector(ranks, -step), step};
   };
-  const auto bulletin = std::make_unique<Bulletin>();
+  const auto dp_metadata = std::make_unique<DpMetadata>();
   uint64_t edition = 0;
-  CHECK(!bulletin->read(edition));
+  CHECK(!dp_metadata->read(edition));
   std::jthread writer([&](std::stop_token stop) {
-    for (int32_t step = 1; !stop.stop_requested(); ++step) bulletin->write(counts_of(step));
+    for (int32_t step = 1; !stop.stop_requested(); ++step) dp_metadata->write(counts_of(step));
   });
   for (const int64_t until = now_ns() + 300'000'000; now_ns() < until || edition == 0;) {
-    const auto found = bulletin->read(edition);
+    const auto found = dp_metadata->read(edition);
     if (!found) continue;
     const StepCounts whole = counts_of(found->own_tokens);
     CHECK(found->dp_tokens == whole.dp_tokens && found->dp_is_decode == whole.dp_is_decode);
@@ -147,7 +149,7 @@ TEST(a_reader_never_sees_half_a_step) {
   }
 }
 
-TEST(ranks_that_share_the_commons_and_cancel_stay_exact_and_give_all_back) {
+TEST(ranks_that_share_the_shared_staging_and_cancel_stay_exact_and_give_all_back) {
   Node node(3);
   std::mt19937 random(5);
   for (uint64_t id = 1; id <= 12; ++id) {
@@ -161,26 +163,27 @@ TEST(ranks_that_share_the_commons_and_cancel_stay_exact_and_give_all_back) {
       if (dp != cancelled) node.ranks[dp].await_complete();
       const bool complete = streams[dp].first->close();
       streams[dp].second->close();
-      node.ranks[dp].near.await_mover();
+      node.ranks[dp].near.await_device_copier();
       CHECK(dp == cancelled || (complete && node.ranks[dp].equal()));
     }
-    CHECK(eventually([&] { return node.free_bytes() == kCommonsBytes; }));
+    CHECK(eventually([&] { return node.free_bytes() == kSharedStagingBytes; }));
   }
 }
 
-TEST(the_slots_of_a_rank_that_left_come_back_only_when_its_mover_is_through) {
+TEST(the_slots_of_a_rank_that_left_come_back_only_when_its_device_copier_is_through) {
   Node node(2);
   Side& leaver = node.ranks[0].near;
-  CHECK(leaver.mover->close(20'000'000'000));
+  CHECK(leaver.device_copier->close(20'000'000'000));
   Ring::Queue& queue = leaver.ring->queue(Direction::kToHost);
-  CHECK(queue.retired.exchange(0) == 1);  // from here on, the test plays a mover that hangs
+  CHECK(queue.retired.exchange(0) == 1);  // from here on, the test plays a device copier that hangs
   node.ranks[0].send(1, kTokens)->close();
   leaver.scheduler->close();
-  CHECK(node.free_bytes() == 0 && node.commons_bytes() == 0);
+  CHECK(node.free_bytes() == 0 && node.shared_staging_bytes() == 0);
   queue.done = queue.posted - 1;
   CHECK(node.free_bytes() == 0);
   ++queue.done;
-  CHECK(node.free_bytes() == kCommonsBytes && node.commons_bytes() == kCommonsBytes);
+  CHECK(node.free_bytes() == kSharedStagingBytes &&
+        node.shared_staging_bytes() == kSharedStagingBytes);
 }
 
 TEST(a_share_that_another_rank_leaves_unused_is_taken_up_in_the_same_window) {

@@ -3,8 +3,8 @@
 
 #include <set>
 
-#include "fabric/lanes.h"
 #include "rig.h"
+#include "transports/mooncake/connections.h"
 
 using namespace kvxferd;
 
@@ -33,13 +33,13 @@ struct FabricPair : Pair {
   void new_link() {
     for (Side* side : {&near, &far}) {
       side->link->close();
-      side->link = std::make_shared<Link>(side->hub, 1, Carriage::kChecked);
+      side->link = std::make_shared<Link>(side->data_plane, 1, Carriage::kChecked);
       side->link->use_fabric(outbox, inbox);
     }
-    for (int lane = 0; lane < 2; ++lane) {
+    for (int data_connection = 0; data_connection < 2; ++data_connection) {
       const auto [sending, receiving] = socket_pair(SOCK_STREAM);
-      near.link->add_send_lane(near.workers, sending.get());
-      far.link->add_receive_lane(far.workers, receiving.get());
+      near.link->add_send_connection(near.workers, sending.get());
+      far.link->add_receive_connection(far.workers, receiving.get());
     }
   }
 
@@ -60,7 +60,7 @@ struct FabricPair : Pair {
     const auto into = receive(id);
     const auto out = send(id, kTokens);
     std::set<uint32_t> used;
-    while (!far.board->cell(0).complete()) {
+    while (!far.control_table->control_entry(0).complete()) {
       if (const auto order = next_order(1)) {
         // Through the kernel, as in a real reader: a late read may race with the slot's next use.
         std::vector<std::byte> frame(order->bytes);
@@ -122,19 +122,19 @@ TEST(a_slot_that_may_still_be_written_is_not_used_until_its_reader_has_ended) {
   pair.move(100);
 }
 
-TEST(a_receiver_that_reads_nothing_loses_its_lanes_and_their_slots) {
+TEST(a_receiver_that_reads_nothing_loses_its_data_connections_and_their_slots) {
   FabricPair pair;
   const auto into = pair.receive(1);
   const auto out = pair.send(1, kTokens);
   CHECK(pair.next_order());
   pair.outbox->review(INT64_MAX);
-  CHECK(!pair.near.link->lane_has_failed());
-  while (!pair.near.link->lane_has_failed()) {
+  CHECK(!pair.near.link->data_connection_has_failed());
+  while (!pair.near.link->data_connection_has_failed()) {
     pair.outbox->review(0);
     usleep(100);
   }
   into->close();
   out->close();
-  pair.near.link->drop_lanes();
+  pair.near.link->drop_data_connections();
   for (size_t taken = 0; taken < kSlots; usleep(100)) taken += !!pair.outbox->take(nullptr, false);
 }

@@ -2,9 +2,9 @@
 #include <random>
 
 #include "check.h"
+#include "dataplane/coverage.h"
 #include "kernels/copy.h"
 #include "kernels/crc32c.h"
-#include "transfer/coverage.h"
 
 using namespace kvxferd;
 

@@ -1,4 +1,4 @@
-#include "prefix/parcels.h"
+#include "prefix/store_objects.h"
 #include "rig.h"
 
 using namespace kvxferd;
@@ -8,28 +8,28 @@ namespace {
 constexpr uint64_t kLayerBytes = 2 * kBlockBytes, kEntryBytes = kLayers * kLayerBytes;
 
 // Each entry is in two runs, far apart, and each of its planes is stored back half first.
-Shelf scattered_shelf(const std::shared_ptr<Mapping>& memory) {
+PoolEntries scattered_pool_entries(const std::shared_ptr<Mapping>& memory) {
   constexpr uint64_t kCut = 3 * 4096, kHalf = kBlockBytes / 2;
-  std::vector<Shelf::Extents> entries;
+  std::vector<PoolEntries::Extents> entries;
   for (uint64_t i = 0; i < kBlocks; ++i) {
     entries.push_back(
         {{i * kEntryBytes, kCut}, {(kBlocks - 1 - i) * kEntryBytes + kCut, kEntryBytes - kCut}});
   }
-  std::vector<Shelf::Layer> layers;
+  std::vector<PoolEntries::Layer> layers;
   for (uint32_t layer = 0; layer < kLayers; ++layer) layers.push_back({layer * kLayerBytes, 0});
-  const Shelf::Extents k = {{kHalf, kHalf}, {0, kHalf}},
-                       v = {{3 * kHalf, kHalf}, {2 * kHalf, kHalf}};
-  return Shelf(memory, entries, layers, {{k, v}});
+  const PoolEntries::Extents k = {{kHalf, kHalf}, {0, kHalf}},
+                             v = {{3 * kHalf, kHalf}, {2 * kHalf, kHalf}};
+  return PoolEntries(memory, entries, layers, {{k, v}});
 }
 
 struct PooledPair : Pair {
   using Pair::Pair;
 
   std::shared_ptr<Outbound> save(Side& side, uint64_t id) {
-    side.board->cell(0).open(++ticket);
-    auto stream = std::make_shared<Outbound>(side.resident, Traffic::kSave, 0, ticket,
+    side.control_table->control_entry(0).open(++generation);
+    auto stream = std::make_shared<Outbound>(side.attached, Traffic::kSave, 0, generation,
                                              side.tables(), kTokens);
-    side.scheduler->copier().save(id, stream, plan, scattered_shelf(memory));
+    side.scheduler->copier().save(id, stream, plan, scattered_pool_entries(memory));
     return stream;
   }
   void save_whole(Side& side, uint64_t id) {
@@ -37,12 +37,13 @@ struct PooledPair : Pair {
     const auto is_ours = [&](const Event& e) {
       return e.kind == EventKind::kSaved && e.subject == id;
     };
-    while (std::ranges::none_of(side.hub->take_events(), is_ours)) usleep(100);
+    while (std::ranges::none_of(side.data_plane->take_events(), is_ours)) usleep(100);
     stream->close();
   }
-  std::shared_ptr<Inbound> open_load(Side& side, uint32_t cell) {
-    side.board->cell(cell).open(++ticket);
-    return std::make_shared<Inbound>(side.resident, ticket, cell, ticket, side.tables(), plan);
+  std::shared_ptr<Inbound> open_load(Side& side, uint32_t control_entry) {
+    side.control_table->control_entry(control_entry).open(++generation);
+    return std::make_shared<Inbound>(side.attached, generation, control_entry, generation,
+                                     side.tables(), plan);
   }
 
   std::shared_ptr<Mapping> memory =
@@ -58,7 +59,7 @@ TEST(what_one_rank_saves_another_loads) {
       pair.near.fill(id);
       pair.save_whole(pair.near, id);
       const auto load = pair.open_load(pair.far, 0);
-      pair.far.scheduler->copier().load(load, scattered_shelf(pair.memory));
+      pair.far.scheduler->copier().load(load, scattered_pool_entries(pair.memory));
       pair.await_complete();
       CHECK(load->close() && pair.equal());
     }
@@ -72,19 +73,20 @@ TEST(a_load_follows_the_layers_that_are_unpacked_and_no_damaged_record_is) {
   pair.save_whole(pair.near, 1);
   const auto staging =
       std::make_shared<Mapping>(sealed(kBlocks * kLayers * kRecordBytes).get(), Access::kWrite);
-  const Parcels parcels(scattered_shelf(pair.memory), std::string(kBlocks * 32, 'n'), staging);
-  for (size_t i = 0; i < kBlocks; ++i) parcels.pack(i, i * kLayers * kRecordBytes);
+  const StoreObjects store_objects(scattered_pool_entries(pair.memory),
+                                   std::string(kBlocks * 32, 'n'), staging);
+  for (size_t i = 0; i < kBlocks; ++i) store_objects.pack(i, i * kLayers * kRecordBytes);
   std::memset(pair.memory->data(), 0, pair.memory->size());
   const auto load = pair.open_load(pair.far, 0);
-  pair.far.scheduler->copier().load(load, scattered_shelf(pair.memory), 0);
+  pair.far.scheduler->copier().load(load, scattered_pool_entries(pair.memory), 0);
   for (uint32_t layer = 0; layer < kLayers; ++layer) {
     usleep(2'000);
     CHECK(!load->complete());
     for (size_t i = 0; i < kBlocks; ++i) {
       const uint64_t at = (i * kLayers + layer) * kRecordBytes;
-      CHECK(!parcels.unpack(i, i + 1, layer, layer + 1, at));
+      CHECK(!store_objects.unpack(i, i + 1, layer, layer + 1, at));
       staging->data()[at + i * 5] ^= std::byte{1};  // in the header, or after it
-      CHECK(parcels.unpack(i, i + 1, layer, layer + 1, at) == i);
+      CHECK(store_objects.unpack(i, i + 1, layer, layer + 1, at) == i);
     }
     pair.far.scheduler->copier().supply(*load, layer + 1);
   }
@@ -104,12 +106,12 @@ TEST(a_closed_save_or_load_touches_neither_the_pool_nor_the_blocks) {
       pair.near.scheduler->copier().forget_save(id);
       std::memset(pair.memory->data(), 0, pair.memory->size());
       const auto load = pair.open_load(pair.far, 0);
-      pair.far.scheduler->copier().load(load, scattered_shelf(pair.memory));
+      pair.far.scheduler->copier().load(load, scattered_pool_entries(pair.memory));
       usleep(random() % 1000);
       load->close();
       std::memset(pair.memory->data(), 0, pair.memory->size());
       for (const Side* side : {&pair.near, &pair.far}) {
-        side->await_mover();
+        side->await_device_copier();
         side->fill(id);
       }
       usleep(500);
@@ -126,13 +128,13 @@ TEST(a_send_reads_each_layer_only_after_the_load_that_fills_it) {
     pair.near.fill(2);
     const auto load = pair.open_load(pair.near, 1);
     const auto into = pair.receive(1);
-    pair.near.board->cell(0).open(++pair.ticket);
-    const auto out = std::make_shared<Outbound>(pair.near.resident, Traffic::kSend, 0, pair.ticket,
-                                                pair.near.tables(), kTokens);
+    pair.near.control_table->control_entry(0).open(++pair.generation);
+    const auto out = std::make_shared<Outbound>(pair.near.attached, Traffic::kSend, 0,
+                                                pair.generation, pair.near.tables(), kTokens);
     load->precede(out);
     out->start(pair.near.link, 1, setup.near_staged ? 0 : kShare, pair.plan);
     usleep(5'000);
-    pair.near.scheduler->copier().load(load, scattered_shelf(pair.memory));
+    pair.near.scheduler->copier().load(load, scattered_pool_entries(pair.memory));
     pair.await_complete();
     CHECK(load->close() && into->close());
     out->close();

@@ -21,8 +21,8 @@ TEST(signals_from_the_queue_carry_each_layer_across) {
   for (const Setup setup : kSetups) {
     Pair pair(setup);
     const Queue queue;
-    const auto steps = std::make_shared<Steps>(pair.near.hub);
-    QueueReader reader(steps, pair.near.board, queue.id, 0);
+    const auto steps = std::make_shared<Steps>(pair.near.data_plane);
+    QueueReader reader(steps, pair.near.control_table, queue.id, 0);
     for (uint64_t id = 1; id <= 20; ++id) {
       pair.near.fill(id);
       const auto into = pair.receive(id);
@@ -36,23 +36,24 @@ TEST(signals_from_the_queue_carry_each_layer_across) {
       CHECK(signaller.finish() && into->close() && pair.equal());
       out->close();
     }
-    CHECK(pair.far.hub->take_events().size() == 20);
-    CHECK(pair.near.hub->read_stats().signals_read == 20 * kLayers);
+    CHECK(pair.far.data_plane->take_events().size() == 20);
+    CHECK(pair.near.data_plane->read_stats().signals_read == 20 * kLayers);
   }
 }
 
 TEST(each_completion_wakes_python_but_not_with_the_engine) {
   Pair pair(kSetups[0]);
-  Hub& hub = *pair.far.hub;
-  Steps steps(pair.near.hub);
-  pollfd alarm{hub.python_soon->alarm.fd(), POLLIN, 0}, bell{hub.python->bell.fd(), POLLIN, 0};
+  DataPlane& data_plane = *pair.far.data_plane;
+  Steps steps(pair.near.data_plane);
+  pollfd alarm{data_plane.python_soon->alarm.fd(), POLLIN, 0},
+      bell{data_plane.python->bell.fd(), POLLIN, 0};
   for (uint64_t id = 1; id <= 3; ++id) {
     const auto into = pair.receive(id);
     const auto out = pair.send(id, 0);
     steps.declare(id, kLayers, {{out, kTokens}}, 0, {});
     steps.end(id);
     CHECK(poll(&alarm, 1, 20'000) == 1 && poll(&bell, 1, 0) == 0);
-    CHECK(hub.take_events().size() == 1 && poll(&alarm, 1, 0) == 0);
+    CHECK(data_plane.take_events().size() == 1 && poll(&alarm, 1, 0) == 0);
     CHECK(into->close());
     out->close();
   }
@@ -68,10 +69,10 @@ TEST(after_a_fence_no_thread_touches_the_blocks) {
       const auto out = pair.send(id, kTokens);
       usleep(random() % 2000);
       into->close();
-      pair.far.await_mover();
+      pair.far.await_device_copier();
       pair.far.fill(id);
       out->close();
-      pair.near.await_mover();
+      pair.near.await_device_copier();
       pair.near.fill(id);
       usleep(500);
       CHECK(pair.equal());
@@ -88,7 +89,7 @@ TEST(a_later_attempt_replaces_an_earlier_one_that_is_still_on_its_way) {
       const auto first = pair.send(id, kTokens - 16);  // never whole
       usleep(random() % 2000);
       first->close();
-      pair.near.await_mover();
+      pair.near.await_device_copier();
       pair.near.fill(id);
       const auto second = pair.send(id, kTokens);
       pair.await_complete();
@@ -105,9 +106,9 @@ TEST(branches_fill_the_parts_of_one_receive) {
     for (uint64_t id = 10; id <= 100; id += 10) {
       pair.near.fill(id);
       const auto into = pair.receive(id);
-      pair.near.board->cell(0).open(++pair.ticket);
-      const auto out = std::make_shared<Outbound>(pair.near.resident, Traffic::kSend, 0,
-                                                  pair.ticket, pair.near.tables(), 0);
+      pair.near.control_table->control_entry(0).open(++pair.generation);
+      const auto out = std::make_shared<Outbound>(pair.near.attached, Traffic::kSend, 0,
+                                                  pair.generation, pair.near.tables(), 0);
       for (uint32_t part = 0; part < 4; ++part) {
         const Span span{0, kBlocks, part % 2 * 256, 256, 4, 512, 4, 2048};
         const Plan plan = plan_of(span, part / 2 * 3, part / 2 ? 1 : 3);
@@ -115,7 +116,7 @@ TEST(branches_fill_the_parts_of_one_receive) {
         (part ? out->branch() : out)
             ->start(pair.near.link, id + 1 + part, setup.near_staged ? 0 : kShare, plan);
       }
-      Steps steps(pair.near.hub);
+      Steps steps(pair.near.data_plane);
       steps.declare(1, kLayers, {{out, kTokens}}, 0, {});
       steps.end(1);
       pair.await_complete();
@@ -131,36 +132,36 @@ TEST(a_lease_that_the_client_revoked_stops_both_sides) {
     pair.near.fill(1);
     const auto into = pair.receive(1);
     const auto out = pair.send(1, 0);
-    CHECK((sender ? pair.near : pair.far).board->cell(0).revoke());
-    Steps steps(pair.near.hub);
+    CHECK((sender ? pair.near : pair.far).control_table->control_entry(0).revoke());
+    Steps steps(pair.near.data_plane);
     steps.declare(1, kLayers, {{out, kTokens}}, 0, {});
     steps.end(1);
     usleep(100'000);
-    CHECK(!into->close() && pair.far.hub->read_stats().inbound_bytes[0] == 0);
+    CHECK(!into->close() && pair.far.data_plane->read_stats().inbound_bytes[0] == 0);
     out->close();
   }
 }
 
-TEST(a_closed_lane_is_reported_once) {
+TEST(a_closed_data_connection_is_reported_once) {
   Pair pair(kSetups[0]);
   pair.near.link->close();
-  pollfd bell{pair.far.hub->python->bell.fd(), POLLIN, 0};
+  pollfd bell{pair.far.data_plane->python->bell.fd(), POLLIN, 0};
   CHECK(poll(&bell, 1, 20'000) == 1);
   usleep(50'000);
-  const auto events = pair.far.hub->take_events();
+  const auto events = pair.far.data_plane->take_events();
   CHECK(events.size() == 1 && events[0].kind == EventKind::kLinkClosed);
 }
 
 TEST(the_guard_keeps_a_blocking_sender_going_until_a_reader_is_back) {
   Side side(1);
   const Queue queue;
-  QueueGuard guard(side.board, queue.id);
+  QueueGuard guard(side.control_table, queue.id);
   LayerMessage message{};
   message.type = 1;
   const auto send = [&] { CHECK(msgsnd(queue.id, &message, 6152, 0) == 0); };
   for (int i = 0; i < 50; ++i) send();
-  QueueReader reader(std::make_shared<Steps>(side.hub), side.board, queue.id, 1);
-  while (side.hub->read_stats().signals_read < 100) send();
+  QueueReader reader(std::make_shared<Steps>(side.data_plane), side.control_table, queue.id, 1);
+  while (side.data_plane->read_stats().signals_read < 100) send();
 }
 
 TEST(the_counter_reader_follows_only_its_own_pass) {
@@ -169,13 +170,13 @@ TEST(the_counter_reader_follows_only_its_own_pass) {
   const auto store = [](const Fd& fd, int32_t value) {
     CHECK(pwrite(fd.get(), &value, 4, 0) == 4);
   };
-  CounterReader reader(std::make_shared<Steps>(side.hub), step.get(), layer.get());
+  CounterReader reader(std::make_shared<Steps>(side.data_plane), step.get(), layer.get());
   store(layer, 3);
   reader.follow(1, 1, 0);
   usleep(20'000);
-  CHECK(side.hub->read_stats().signals_read == 0);
+  CHECK(side.data_plane->read_stats().signals_read == 0);
   store(step, 1);
-  while (side.hub->read_stats().signals_read == 0) usleep(100);
+  while (side.data_plane->read_stats().signals_read == 0) usleep(100);
 }
 
 TEST(memory_that_could_shrink_and_plans_that_leave_their_blocks_are_refused) {
@@ -191,6 +192,6 @@ TEST(memory_that_could_shrink_and_plans_that_leave_their_blocks_are_refused) {
   CHECK(refused([] { Mapping(Fd(memfd_create("test", 0), "memfd_create").get(), Access::kRead); }));
   CHECK(refused([&] { plan_of({0, 1, 1, kBlockBytes, 1, 0}).check(*side.pool); }));
   CHECK(refused([&] { side.pool->check({{kBlocks}}); }));
-  CHECK(
-      refused([&] { Pool(side.pool_fd.get(), side.board, {9 * kBlocks}, {{{0, kBlockBytes}}}); }));
+  CHECK(refused(
+      [&] { Pool(side.pool_fd.get(), side.control_table, {9 * kBlocks}, {{{0, kBlockBytes}}}); }));
 }

@@ -1,5 +1,5 @@
 // The part of OpenSSL (1.1.1 and 3) that we call. It is loaded at run time, so the project builds
-// without its headers; tests/test_credentials.py holds these declarations to them.
+// without its headers; tests/peers/test_credentials.py holds these declarations to them.
 #pragma once
 
 #include <cstddef>

@@ -11,9 +11,9 @@
 namespace kvxferd {
 namespace {
 
-// RFC 8446, section 5.5, allows AES-GCM 2^24.5 records under one key. A lane can send that many in
-// minutes, and OpenSSL does not count them. A new key costs microseconds, so we take one far
-// sooner.
+// RFC 8446, section 5.5, allows AES-GCM 2^24.5 records under one key. A data connection can send
+// that many in minutes, and OpenSSL does not count them. A new key costs microseconds, so we take
+// one far sooner.
 constexpr uint32_t kRecordsPerKey = 4096;
 
 }  // namespace

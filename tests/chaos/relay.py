@@ -9,7 +9,7 @@ from chaos.network import HUB
 from kvxferd._core.address import Address
 
 _TLS_RECORD = b"\x17\x03\x03"
-_LANE = b"KVX1", b"KVM1"  # a frame, or the note of one
+_DATA_CONNECTION = b"KVX1", b"KVM1"  # a frame, or the note of one
 _HANDSHAKE_READS = 4  # in each direction
 _CONTROL_BYTES_MAX = 4096  # a longer read from a source is KV, also when it is encrypted
 
@@ -28,7 +28,8 @@ class Relay:
         self.address = f"{HUB}:{self._server.sockets[0].getsockname()[1]}"
 
     async def flip(self, kind, skip=0):
-        """Returns once it has damaged a read of that kind: "lane", "control" or "handshake"."""
+        """Returns once it has damaged a read of that kind: "data connection", "control" or
+        "handshake"."""
         async with self._flipping:
             self._flip_kind, self._skip, self._flipped = kind, skip, asyncio.Event()
             try:
@@ -68,7 +69,9 @@ class Relay:
         kind, reads, from_source = "handshake", 0, writer is writers[0]
         try:
             while (data := await reader.read(1 << 20)) and not writer.is_closing():
-                if from_source and (data.startswith(_LANE) or len(data) > _CONTROL_BYTES_MAX):
+                if from_source and (
+                    data.startswith(_DATA_CONNECTION) or len(data) > _CONTROL_BYTES_MAX
+                ):
                     kind = "lane"
                 elif (reads := reads + 1) > _HANDSHAKE_READS and kind == "handshake":
                     kind = "control"

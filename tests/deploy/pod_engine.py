@@ -5,7 +5,7 @@ import struct
 
 import sysv_ipc
 from support.kv import SOURCE, TARGET, TOKENS, Worker
-from support.waiting import PATIENCE, succeed
+from support.waiting import WAIT_SECONDS, succeed
 
 from kvxferd._core.address import DEFAULT_SOCKET
 
@@ -36,5 +36,5 @@ class Engine:
         self._worker.assert_holds(("r", TARGET, 0, TOKENS))
 
     def finish(self):
-        self._out.result(PATIENCE)
+        self._out.result(WAIT_SECONDS)
         self._step.__exit__(None, None, None)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.waiting import PATIENCE, eventually
+from support.waiting import WAIT_SECONDS, eventually
 from support.wrapper import python_behind
 
 from deploy.chart import pod_of
@@ -54,7 +54,7 @@ class Pod:
     def kvxferd(self, *arguments):
         """As `kubectl exec -c kvxferd`."""
         command = self._kvxferd(*arguments)
-        return subprocess.run(command, capture_output=True, text=True, timeout=3 * PATIENCE)
+        return subprocess.run(command, capture_output=True, text=True, timeout=3 * WAIT_SECONDS)
 
     def in_engine(self):
         """Inside this block, a new Python process runs in the engine's container."""

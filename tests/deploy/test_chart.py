@@ -11,7 +11,7 @@ import yaml
 from deploy.api_server import ApiServer
 from deploy.chart import helm, pod_of, render
 from deploy.programs import CHART
-from kvxferd._daemon.config_file import load_config
+from kvxferd._daemon.config.file import load_config
 
 ROLES = ("prefill", "decode")
 UNUSUAL = {

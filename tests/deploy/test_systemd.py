@@ -14,7 +14,7 @@ import time
 import pytest
 from support.credentials import Volume, new_files
 from support.kv import TARGET, TOKENS
-from support.waiting import PATIENCE, eventually, succeed
+from support.waiting import WAIT_SECONDS, eventually, succeed
 from support.wrapper import python_behind
 
 from deploy.programs import ROOT, run
@@ -87,7 +87,7 @@ class Manager:
         self._socket = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.bind(name.replace("@", "\0"))
-        self._socket.settimeout(PATIENCE)
+        self._socket.settimeout(WAIT_SECONDS)
         period = str(int(WATCHDOG_SECONDS * 1e6))
         variables = {"NOTIFY_SOCKET": name, "WATCHDOG_USEC": period, **variables}
         self.daemon = daemon_with(cluster, variables)
@@ -109,7 +109,7 @@ class Manager:
         with contextlib.suppress(BlockingIOError):
             while True:
                 count += "WATCHDOG" in self.hear()
-        self._socket.settimeout(PATIENCE)
+        self._socket.settimeout(WAIT_SECONDS)
         return count
 
 
@@ -162,7 +162,8 @@ def stopped_thread(daemon, name):
         while True:
             ptrace(interrupt, thread, None, None)
             os.waitpid(thread, any_child)
-            # Outside a system call it may hold the hub's lock, which would stop the event loop too.
+            # Outside a system call it may hold the data plane's lock, which would stop the event
+            # loop too.
             if not daemon.proc(f"task/{thread}/syscall").read_text().startswith("-1"):
                 break
             ptrace(go_on, thread, None, None)

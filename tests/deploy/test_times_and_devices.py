@@ -6,7 +6,7 @@ import pytest
 
 from deploy.chart import pod_of, render
 from deploy.test_systemd import SETTINGS, allowed_calls
-from kvxferd._daemon.config import Config
+from kvxferd._daemon.config.keys import Config
 
 ROLES = ("prefill", "decode")
 

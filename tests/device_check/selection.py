@@ -8,7 +8,8 @@ FIXTURES = ("device", "late_device", "torch_device")
 
 def files(folder: Path) -> list[Path]:
     """By their text, since other files import packages that the host lacks."""
-    return [path for path in sorted(folder.glob("test_*.py")) if takes_a_device(path)]
+    paths = sorted(folder.glob("*/test_*.py"))
+    return [path for path in paths if path.parent.name != "serving" and takes_a_device(path)]
 
 
 def takes_a_device(path: Path) -> bool:

@@ -6,7 +6,7 @@ import inspect
 
 import kvxferd
 from kvxferd._cli import main
-from kvxferd._daemon.config import Config
+from kvxferd._daemon.config.keys import Config
 
 
 def of_object(name, value):

@@ -1,6 +1,6 @@
 """What `cancel` and `doctor` make of the other version."""
 
-from support.waiting import PATIENCE
+from support.waiting import WAIT_SECONDS
 
 from release.versions import RankProcess, daemon_of, run
 
@@ -25,7 +25,7 @@ def test_cancel_reaches_a_released_engine(cluster, cleanup):
     engine.send("r", {})
     daemon.await_metric("open_transfers", 1)
     assert run("current", "-m", "kvxferd", "cancel", "r", "--socket", daemon.socket).returncode == 0
-    assert engine.outcome(PATIENCE).startswith("cancelled")
+    assert engine.outcome(WAIT_SECONDS).startswith("cancelled")
 
 
 def test_either_doctor_examines_the_other_versions_daemons(cluster):

@@ -10,7 +10,7 @@ from support.cluster import new_cluster
 from support.credentials import Volume, new_files
 from support.kv import SOURCE
 from support.stores import Memcache
-from support.waiting import PATIENCE, eventually
+from support.waiting import WAIT_SECONDS, eventually
 
 from release.versions import PYTHONS, RankProcess, daemon_of, run
 
@@ -54,7 +54,7 @@ def test_kv_moves_between_any_versions(daemons, rank, sender, receiver):
         if sender == "current":
             sent["inputs"] = {"media": "m"}
         if receiver == "current":
-            asked |= {"inputs": {"media": "m"}, "sender_timeout": PATIENCE}
+            asked |= {"inputs": {"media": "m"}, "sender_timeout": WAIT_SECONDS}
         source = prefill.connect(daemons["prefill", near].socket, staged, names(sender, model))
         decode.connect(daemons["decode", far].socket, staged, names(receiver, model))
         prefill.send("r", sent)
@@ -62,7 +62,7 @@ def test_kv_moves_between_any_versions(daemons, rank, sender, receiver):
             prefill.withdraw()  # which that daemon cannot judge, so it must do nothing
         decode.receive("r", source, asked)
         prefill.compute("r")
-        outcomes = prefill.outcome(PATIENCE), decode.outcome(PATIENCE)
+        outcomes = prefill.outcome(WAIT_SECONDS), decode.outcome(WAIT_SECONDS)
         assert outcomes == ("ok", "ok"), (near, far, staged)
         decode.check("r", False)
         prefill.close()
@@ -76,7 +76,7 @@ def test_a_released_daemons_pool_gives_no_hit_on_other_weights(cluster, rank):
         engine.connect(daemon.socket, False, names("current", "/models/a", weights))
         hits.append(engine.hits("r"))
         engine.save("r")
-        assert engine.outcome(PATIENCE) == "ok"
+        assert engine.outcome(WAIT_SECONDS) == "ok"
         engine.close()
     assert hits == [0, 0, len(SOURCE)]
 
@@ -90,10 +90,10 @@ def test_what_the_release_stored_is_loaded_under_a_model_given_by_hand(rank, tmp
             engine.connect(daemon.socket, False, {"model": "/models/a"})
             ranks.callback(engine.close)
         old.save("r")
-        assert old.outcome(PATIENCE) == "ok"
+        assert old.outcome(WAIT_SECONDS) == "ok"
         eventually(lambda: new.hits("r") == len(SOURCE))
         new.load("r")
-        assert new.outcome(PATIENCE) == "ok"
+        assert new.outcome(WAIT_SECONDS) == "ok"
         new.check("r", True)
 
 
@@ -102,7 +102,7 @@ def test_operators_commands_work_with_the_other_daemon(cluster, rank, command, d
     socket, engine = daemon_of(daemon, cluster, **POOL).socket, rank("current")
     engine.connect(socket, False, {"model": "m"})
     engine.save("r")
-    assert engine.outcome(PATIENCE) == "ok"
+    assert engine.outcome(WAIT_SECONDS) == "ok"
 
     def kvxferd(*arguments):
         done = run(command, "-m", "kvxferd", *arguments, "--socket", socket)

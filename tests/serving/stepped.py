@@ -12,7 +12,7 @@ import traceback
 
 import torch
 import transformers
-from support.waiting import PATIENCE
+from support.waiting import WAIT_SECONDS
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.model_executor.models import transformers as backend  # noqa: F401
@@ -185,7 +185,7 @@ class _Driver:
         self.scheduler.update_from_output = counting
 
     def _step_until(self, condition):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + WAIT_SECONDS
         while not condition():
             assert time.monotonic() < deadline, "the engine is stuck"
             self.step()
@@ -233,7 +233,7 @@ class Stepped:
     def close(self):
         if self._process.is_alive():
             self._pipe.send(None)
-        self._process.join(PATIENCE)
+        self._process.join(WAIT_SECONDS)
         self._process.kill()
         self._pipe.close()
 

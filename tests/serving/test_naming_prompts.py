@@ -13,7 +13,7 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
 from kvxferd._core import checks
-from kvxferd._core.party import inputs_problem
+from kvxferd._core.layout.rank_descriptor import inputs_problem
 from kvxferd.engines._vllm.media import Media
 from kvxferd.engines._vllm.prompts import pool_keys, prompt_name
 from kvxferd.engines._vllm.updates import Updates

@@ -28,12 +28,12 @@ class Mutation(NamedTuple):
 
 MUTATIONS = {
     "attempt-check": Mutation(
-        "native/transfer/inbound.cpp",
+        "native/dataplane/inbound.cpp",
         " || delivery.attempt < std::max<uint64_t>(part.attempt, 1)",
         "",
     ),
     "coverage-count": Mutation(
-        "native/transfer/inbound.cpp",
+        "native/dataplane/inbound.cpp",
         "missing_bytes_[piece.layer] -= piece.bytes;",
         "if (std::exchange(missing_bytes_[piece.layer], 0) == 0) continue;",
     ),
@@ -43,15 +43,19 @@ MUTATIONS = {
         "if (pending_.empty()) return",
     ),
     "mover-fence": Mutation(
-        "kvxferd/_client/ledger.py", "self.mover.writes(transfer._cell)", "False"
+        "kvxferd/_client/open_transfers.py",
+        "self.device_copier.writes(transfer._control_entry)",
+        "False",
     ),
     "whole-entry": Mutation(
-        "kvxferd/_core/prefix_index.py", "entry is None or not entry.whole:", "entry is None:"
+        "kvxferd/_core/prefix/index.py", "entry is None or not entry.whole:", "entry is None:"
     ),
-    "load-order": Mutation("kvxferd/_daemon/calls.py", "for load in loads:", "for load in ():"),
-    "short-patience": Mutation("kvxferd/_core/liveness.py", "0.025, 0.94", "0.025, 0.75"),
+    "load-order": Mutation(
+        "kvxferd/_daemon/ranks/calls.py", "for load in loads:", "for load in ():"
+    ),
+    "short-patience": Mutation("kvxferd/_core/protocol/liveness.py", "0.025, 0.94", "0.025, 0.75"),
     "endless-loop": Mutation(
-        "kvxferd/_daemon/calls.py",
+        "kvxferd/_daemon/ranks/calls.py",
         "        match message:",
         "        while True:\n            pass\n        match message:",
     ),

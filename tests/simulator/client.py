@@ -10,12 +10,12 @@ import sysv_ipc
 
 import kvxferd
 from kvxferd import _native
-from kvxferd._client import connection, pacer, session, signals
+from kvxferd._client import connection, device_threads, session, signals
 from kvxferd._client.cache import Cache
-from kvxferd._core import messages
 from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.protocol import messages
 from simulator.clock import Pipe
-from simulator.memory import CELLS
+from simulator.memory import CONTROL_ENTRIES
 from simulator.patching import Module, Nothing, replace
 
 _ENGINE_LOST = Failure(Reason.ENGINE_LOST, "a rank is gone")
@@ -24,10 +24,10 @@ _ids = itertools.count(1)
 
 def redirect():
     """For the rest of this process."""
-    _native.CELL_COUNT = CELLS
+    _native.CONTROL_ENTRY_COUNT = CONTROL_ENTRIES
     replace(connection, dial=lambda wire: wire, Wire=lambda wire, grammar: wire, log=Nothing())
     replace(session, Connection=Connection)
-    replace(pacer, atexit=Nothing())
+    replace(device_threads, atexit=Nothing())
     replace(signals, sysv_ipc=Module(sysv_ipc, MessageQueue=_open_queue))
 
 
@@ -37,17 +37,21 @@ def _open_queue(key):
 
 def connect(memory, device, external):
     """An engine that has its cache, and no daemon yet."""
-    party, seat = memory.party, memory.seat
-    session.sealed_memfd = pacer.sealed_memfd = lambda name, size: -1
-    session._native = SimpleNamespace(Board=lambda fd: seat.board, BOARD_BYTES=0)
-    pacer._native = SimpleNamespace(
-        Pulse=lambda fd: seat.pulse, PULSE_BYTES=0, Timeline=device.start_timeline
+    rank_desc, seat = memory.rank_desc, memory.seat
+    session.sealed_memfd = device_threads.sealed_memfd = lambda name, size: -1
+    session._native = SimpleNamespace(
+        ControlTable=lambda fd: seat.control_table, CONTROL_TABLE_BYTES=0
+    )
+    device_threads._native = SimpleNamespace(
+        DeviceProgress=lambda fd: seat.device_progress,
+        DEVICE_PROGRESS_BYTES=0,
+        Timeline=device.start_timeline,
     )
     engine = kvxferd.connect(
-        model=party.model,
-        former_model=party.former_model,
-        rank=party.rank,
-        name=party.name,
+        model=rank_desc.model,
+        former_model=rank_desc.former_model,
+        rank=rank_desc.rank,
+        name=rank_desc.name,
         signals="external" if external else "client",
     )
     engine._session.map(_Cache(memory, device))
@@ -56,9 +60,9 @@ def connect(memory, device, external):
 
 class _Cache(Cache):
     def __init__(self, memory, device):
-        self._party, self._block_counts = memory.party, [memory.blocks]
+        self._rank_desc, self._block_counts = memory.rank_desc, [memory.blocks]
         self._fd, self._ring_bytes = -1, None
-        self._device, self._start_mover = device, device.start_mover
+        self._device, self._start_device_copier = device, device.start_device_copier
 
 
 class _Asleep(BaseException):
@@ -159,11 +163,11 @@ class Attachment:
         if isinstance(message, messages.Ping):
             self._tell(messages.Pong())
         elif isinstance(message, messages.Lookup):
-            daemon.look_up(rank.memory.party, message, functools.partial(self._found, message))
+            daemon.look_up(rank.memory.rank_desc, message, functools.partial(self._found, message))
         elif isinstance(message, messages.Map):
-            self._calls, commons = daemon.attach(rank.memory, self.steps, self._tell)
-            if commons is not None:
-                self._down.put(rank.process.run, self._borrow, commons)
+            self._calls, shared_staging = daemon.attach(rank.memory, self.steps, self._tell)
+            if shared_staging is not None:
+                self._down.put(rank.process.run, self._borrow, shared_staging)
         else:
             rank.witness(daemon, message)
             self._calls.serve(message)
@@ -172,9 +176,9 @@ class Attachment:
         self.rank.witness_answer(self.daemon, lookup, found)
         self._tell(found)
 
-    def _borrow(self, commons):
+    def _borrow(self, shared_staging):
         if self.rank.attachment is self:
-            self.queue(messages.Borrow(self.rank.device.mover.borrow(commons)))
+            self.queue(messages.Borrow(self.rank.device.device_copier.borrow(shared_staging)))
 
     def _tell(self, message):
         self.rank.witness(self.daemon, message)

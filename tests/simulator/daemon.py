@@ -13,10 +13,13 @@ import numpy as np
 from kvxferd import _native
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._daemon import channel, crews, logs, node, prefix_pool, server, sockets
-from kvxferd._daemon.calls import Calls
-from kvxferd._daemon.resident import Resident
-from kvxferd._daemon.signal_sources import SignalSource
+from kvxferd._daemon import node, server
+from kvxferd._daemon.prefix import pool as prefix_pool
+from kvxferd._daemon.ranks import dp_groups
+from kvxferd._daemon.ranks.attached_rank import AttachedRank
+from kvxferd._daemon.ranks.calls import Calls
+from kvxferd._daemon.ranks.signal_sources import SignalSource
+from kvxferd._daemon.runtime import channel, logs, sockets
 from kvxferd._memory import sealed_memfd
 from simulator import _threads
 from simulator.kernel import Socket
@@ -30,7 +33,7 @@ POOL_BYTES_MAX = 1 << 20
 _ENGINE_LOST = Failure(Reason.ENGINE_LOST, "a rank is gone")
 
 # Mapping memory takes longer than a seed, so the n-th of each seed is the same.
-_commons = functools.cache(lambda number: new_ring(_native.RingUse.COMMONS))
+_shared_staging = functools.cache(lambda number: new_ring(_native.RingUse.SHARED_STAGING))
 _pool_memory = functools.cache(lambda _: _native.Mapping(sealed_memfd("simulated", POOL_BYTES_MAX)))
 
 
@@ -40,7 +43,7 @@ def redirect(kernel):
     replace(node, Metrics=Nothing(), OwnQueues=Nothing())
     replace(channel, socket=Module(socket, socket=partial(Socket, kernel)))
     replace(prefix_pool, os=Module(os, close=Nothing()))
-    replace(crews, os=Module(os, close=Nothing()))
+    replace(dp_groups, os=Module(os, close=Nothing()))
 
 
 def redirect_to(world):
@@ -50,18 +53,20 @@ def redirect_to(world):
     secrets.token_hex = lambda size: rng.randbytes(size).hex()
     sockets.dial, sockets.dial_tcp = world.network.dial, world.network.dial_tcp
     logs.debug = logs.info = logs.warning = world.note
-    pools, commons = itertools.count(), itertools.count()
+    pools, shared_staging = itertools.count(), itertools.count()
 
     def new_pool(what, size):
         np.frombuffer(memory := _pool_memory(next(pools)), np.uint8)[:size] = 0xDD
         return None, memory
 
-    def new_commons(size):
-        _threads.renew_ring(ring := _commons(next(commons)), *world.commons_shape)
+    def new_shared_staging(size):
+        _threads.renew_ring(
+            ring := _shared_staging(next(shared_staging)), *world.shared_staging_shape
+        )
         return ring, ring  # a rank is given the ring itself, in place of its descriptor
 
     replace(prefix_pool, new_shared=new_pool)
-    replace(crews, _new_commons=new_commons)
+    replace(dp_groups, _new_shared_staging=new_shared_staging)
 
 
 class Daemon:
@@ -80,9 +85,9 @@ class Daemon:
         self._pool = prefix_pool.PrefixPool(self._node)
         self.index = self._pool.index
         self._inner = inner = server._Daemon(self._node, self._pool, Address(host, 1))
-        inner._sends.table.want = partial(self._note_want, inner._sends.table.want)
-        self._roster = inner._attachments.roster
-        for fd in self._node.hub.descriptors():
+        inner._sends.table.pull = partial(self._note_pull, inner._sends.table.pull)
+        self._rank_table = inner._attachments.rank_table
+        for fd in self._node.data_plane.descriptors():
             process.add_reader(fd, inner._take_events)
         process.call_later(world.rng.random() * self._node.tick_seconds, inner._tick)
         for where in ((host, 1), f"\0{sockets.LOCAL_PREFIX}{inner._local_socket}"):
@@ -92,27 +97,28 @@ class Daemon:
                 file.start(self._move_bytes)
 
     def new_steps(self):
-        return _native.Steps(self._node.hub)
+        return _native.Steps(self._node.data_plane)
 
     def attach(self, memory, steps, tell):
-        """What the production `Attachment` does with a pool. Returns its calls, and the commons."""
-        party, inner, config = memory.party, self._inner, self._node.config
-        shared = memory.pool, memory.pulse, memory.ring, memory.fds
-        resident = Resident(self._node, party, 0, *shared, tell)
-        calls = Calls(resident, steps, SignalSource(), inner._sends, inner._receives, self._pool)
-        commons = self._roster.admit(calls)
-        inner._sends.table.attach(party)
-        if resident.staged or config.gate.sends or config.pool.host_bytes:
-            turn = partial(self._serve_rank, resident.scheduler)
-            Thread(self.process, _threads.watch_doorbell(memory.pulse), turn).wake()
-        return calls, commons
+        """What the production `Attachment` does with a pool. Returns its calls, and the shared
+        staging."""
+        rank_desc, inner, config = memory.rank_desc, self._inner, self._node.config
+        shared = memory.pool, memory.device_progress, memory.ring, memory.fds
+        attached = AttachedRank(self._node, rank_desc, 0, *shared, tell)
+        calls = Calls(attached, steps, SignalSource(), inner._sends, inner._receives, self._pool)
+        shared_staging = self._rank_table.admit(calls)
+        inner._sends.table.attach(rank_desc)
+        if attached.staged or config.gate.sends or config.pool.host_bytes:
+            turn = partial(self._serve_rank, attached.scheduler)
+            Thread(self.process, _threads.watch_doorbell(memory.device_progress), turn).wake()
+        return calls, shared_staging
 
     def detach(self, calls, failure=_ENGINE_LOST):
-        if calls is not None and calls.resident.id in self._roster.served:
-            self._roster.dismiss(calls, failure)
+        if calls is not None and calls.attached.id in self._rank_table.served:
+            self._rank_table.dismiss(calls, failure)
 
-    def look_up(self, party, call, answer):
-        self._pool.lookup(party.model, party.layout, call, answer)
+    def look_up(self, rank_desc, call, answer):
+        self._pool.lookup(rank_desc.model, rank_desc.layout, call, answer)
 
     def flush(self, model):
         self.index.flush(model)
@@ -131,16 +137,16 @@ class Daemon:
         """What it still holds, once every transfer has ended and kept outcomes have expired."""
         self.process.enter()
         sends, receives = self._inner._sends, self._inner._receives
-        sends.table.tick(self._world.clock.now + self._node.patience.wait_seconds)
-        residents, entries = self._roster.residents(), self.index._by_age
+        sends.table.tick(self._world.clock.now + self._node.timeouts.wait_seconds)
+        attached_ranks, entries = self._rank_table.attached_ranks(), self.index._by_age
         held = {
             "sends": len(sends.table.sends) + len(sends.holdings),
             "receives": len(receives.table.receives) + len(receives.holdings),
-            "meetings": len(sends.table.meetings),
+            "meetings": len(sends.table.rendezvous_table),
             "wants": sum(map(sends.table.depends_on, sends.outlets)),
-            "handles": sum(len(resident.transfers) for resident in residents),
-            "waiting bytes": sum(r.scheduler.standing().waiting_bytes for r in residents),
-            "ring bytes": sum(sum(r.scheduler.ring_bytes()[:2]) for r in residents),
+            "handles": sum(len(attached.transfers) for attached in attached_ranks),
+            "waiting bytes": sum(r.scheduler.standing().waiting_bytes for r in attached_ranks),
+            "ring bytes": sum(sum(r.scheduler.ring_bytes()[:2]) for r in attached_ranks),
             "saves and loads": len(self._pool.jobs),
             "entries in use": sum(bool(entry.users or entry.writing) for entry in entries),
             "bytes of no entry": self.index.used_bytes - sum(e.scope.entry_bytes for e in entries),
@@ -150,7 +156,7 @@ class Daemon:
     def spare_connections(self):
         files = self._world.kernel.held_by(self.process).values()
         needed = len(self._inner._receives.links) * (1 + self._node.config.connections_per_peer)
-        needed += sum(1 + link._lanes for link in self._inner._port.links.values())
+        needed += sum(1 + link._data_connections for link in self._inner._port.links.values())
         needed += sum(link._presence is not None for link in self._inner._links())
         return max(sum(isinstance(file, End) for file in files) - needed, 0)
 
@@ -158,15 +164,15 @@ class Daemon:
         """Native objects hold each other until they are closed."""
         self.process.alive = False
         self.process.enter()
-        for calls in list(self._roster.served.values()):
+        for calls in list(self._rank_table.served.values()):
             self.detach(calls)
         for link in self._inner._links():
             link.break_off(_ENGINE_LOST)
         self._node.workers.stop()
 
-    def _note_want(self, take, want, now):
-        self.tags_wanted.add(want.tag)
-        take(want, now)
+    def _note_pull(self, take, pull, now):
+        self.tags_wanted.add(pull.tag)
+        take(pull, now)
 
     def _move_bytes(self, epoll, ready):
         busy = _threads.data_turn(self._node.workers, epoll, ready)

@@ -1,4 +1,4 @@
-"""A rank's device, and the production mover and timeline that follow it."""
+"""A rank's device, and the production device copier and timeline that follow it."""
 
 from functools import partial
 
@@ -16,7 +16,7 @@ class Device:
 
     def __init__(self, world, process, memory, late, after_copies):
         self.native = _threads.open_late_device() if late else _CPU
-        self.mover = None
+        self.device_copier = None
         self._stream = Pipe(world.clock, world.layer_seconds) if late else None
         self._rng, self._process, self._memory = world.rng, process, memory
         self._after_copies = after_copies
@@ -25,18 +25,20 @@ class Device:
     def current_stream(self):
         return 0
 
-    def start_timeline(self, device, pulse):
-        self._timeline = _native.Timeline(device, pulse)
+    def start_timeline(self, device, device_progress):
+        self._timeline = _native.Timeline(device, device_progress)
         return self._timeline
 
-    def start_mover(self, board, pulse):
+    def start_device_copier(self, control_table, device_progress):
         memory = self._memory
         if memory.ring is not None:
-            self.mover = _native.Mover(self.native, board, pulse, memory.ring, memory.tensors)
+            self.device_copier = _native.DeviceCopier(
+                self.native, control_table, device_progress, memory.ring, memory.tensors
+            )
             for to_device in (False, True):
-                pump = _threads.Pump(self.mover, to_device)
+                pump = _threads.Pump(self.device_copier, to_device)
                 Thread(self._process, pump.watch_doorbell(), partial(self._copy, pump, to_device))
-        return self.mover
+        return self.device_copier
 
     def queue(self, action, *arguments):
         """On the engine's stream."""

@@ -1,9 +1,9 @@
-// A device whose copies run late, and single turns of the native threads in an engine. The mover
-// and the timeline keep their loops in their source files, so those are compiled here.
+// A device whose copies run late, and single turns of the native threads in an engine. The device
+// copier and the timeline keep their loops in their source files, so those are compiled here.
 #include <cstring>
 
 #include "bindings/common.h"
-#include "engine/mover.cpp"
+#include "engine/device_copier.cpp"
 #include "engine/timeline.cpp"
 
 namespace kvxferd {
@@ -19,18 +19,18 @@ class LateDevice final : public Device {
   void pin(std::span<std::byte>) override {}
   void unpin(std::span<std::byte>) noexcept override {}
   Stream create_stream() override {
-    lanes_.emplace_back();
-    return lanes_.size() - 1;
+    data_connections_.emplace_back();
+    return data_connections_.size() - 1;
   }
   void destroy_stream(Stream) noexcept override {}
 
   std::unique_ptr<DeviceEvent> record(Stream stream) override {
-    return std::make_unique<Event>(lanes_[stream]);
+    return std::make_unique<Event>(data_connections_[stream]);
   }
   void copy(Stream stream, Direction direction, std::span<const Copy> copies) override {
-    for (const Copy& copy : copies) lanes_[stream].copies.emplace_back(direction, copy);
+    for (const Copy& copy : copies) data_connections_[stream].copies.emplace_back(direction, copy);
   }
-  void catch_up(Stream stream) { Event(lanes_[stream]).wait(); }
+  void catch_up(Stream stream) { Event(data_connections_[stream]).wait(); }
 
  private:
   struct Queued {
@@ -53,14 +53,14 @@ class LateDevice final : public Device {
     const size_t count;
   };
 
-  std::deque<Queued> lanes_{1};
+  std::deque<Queued> data_connections_{1};
 };
 
-// One of a mover's two threads.
-class MoverThread {
+// One of a device copier's two threads.
+class DeviceCopierThread {
  public:
-  MoverThread(Mover& mover, bool to_device)
-      : pump_(mover.shared_, to_device ? Direction::kToDevice : Direction::kToHost) {}
+  DeviceCopierThread(DeviceCopier& device_copier, bool to_device)
+      : pump_(device_copier.shared_, to_device ? Direction::kToDevice : Direction::kToHost) {}
 
   uintptr_t watch_doorbell() {
     pump_.queue_.doorbell.asleep_ = 1;
@@ -80,7 +80,7 @@ class MoverThread {
  private:
   bool has_work() const { return pump_.taken_ != pump_.queue_.posted || !pump_.batches_.empty(); }
 
-  Mover::Pump pump_;
+  DeviceCopier::Pump pump_;
 };
 
 // One round of the timeline's thread, whose event has been reached.
@@ -110,10 +110,10 @@ void bind_engine_threads(py::module_& m) {
   m.def("timeline_backlog", [](Timeline& timeline) { return timeline.shared_->entries_.size(); });
   m.def("timeline_turn", &timeline_turn);
   m.def("renew_ring", &renew_ring);
-  py::class_<MoverThread>(m, "Pump")
-      .def(py::init<Mover&, bool>())
-      .def("watch_doorbell", &MoverThread::watch_doorbell)
-      .def("turn", &MoverThread::turn);
+  py::class_<DeviceCopierThread>(m, "Pump")
+      .def(py::init<DeviceCopier&, bool>())
+      .def("watch_doorbell", &DeviceCopierThread::watch_doorbell)
+      .def("turn", &DeviceCopierThread::turn);
 }
 
 }  // namespace kvxferd

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvxferd import _native
-from kvxferd._core.pool_map import arrange, strand_sites
+from kvxferd._core.layout.pool_map import arrange, segment_sites
 from kvxferd._memory import sealed_memfd
 from simulator import _threads
 
-TOKENS_MAX, PROMPTS, CELLS = 12, 16, 64
+TOKENS_MAX, PROMPTS, CONTROL_ENTRIES = 12, 16, 64
 _TABLE_MAX, _SPARE_TABLES = 6, 3  # two requests have a table each; the spare ones are for the pool
 _POOL_BYTES, _RING_BYTES = 1 << 18, 16 << 20
 _JUNK = 0xFFFFFFFF
@@ -26,12 +26,19 @@ class _Seat:
     """Mapping memory takes longer than a seed, so the n-th rank of each seed uses the same."""
 
     def __init__(self):
-        sizes = (_POOL_BYTES, _native.BOARD_BYTES, _native.PULSE_BYTES)
-        self.pool_fd, board_fd, pulse_fd = (sealed_memfd("simulated", size) for size in sizes)
-        self.fds = [os.open(f"/proc/self/fd/{fd}", os.O_RDONLY) for fd in (self.pool_fd, board_fd)]
-        self.board, self.pulse = _native.Board(board_fd), _native.Pulse(pulse_fd)
+        sizes = (_POOL_BYTES, _native.CONTROL_TABLE_BYTES, _native.DEVICE_PROGRESS_BYTES)
+        self.pool_fd, control_table_fd, device_progress_fd = (
+            sealed_memfd("simulated", size) for size in sizes
+        )
+        self.fds = [
+            os.open(f"/proc/self/fd/{fd}", os.O_RDONLY) for fd in (self.pool_fd, control_table_fd)
+        ]
+        self.control_table, self.device_progress = (
+            _native.ControlTable(control_table_fd),
+            _native.DeviceProgress(device_progress_fd),
+        )
         self.items = np.frombuffer(_native.Mapping(self.pool_fd), np.uint32)
-        self.pulse_bytes = np.frombuffer(_native.Mapping(pulse_fd), np.uint8)
+        self.device_progress_bytes = np.frombuffer(_native.Mapping(device_progress_fd), np.uint8)
 
     @functools.cached_property
     def ring(self):
@@ -48,32 +55,39 @@ _seat = functools.cache(lambda number: _Seat())
 
 
 @functools.cache
-def _pool(seat, party, blocks, staged):
-    """The daemon's view of it, and the tensors as the mover takes them."""
-    pool_map = arrange(party, [blocks])
+def _pool(seat, rank_desc, blocks, staged):
+    """The daemon's view of it, and the tensors as the device copier takes them."""
+    pool_map = arrange(rank_desc, [blocks])
     sites = [site for layer in pool_map.sites.values() for site in layer.values()]
     base = seat.items.ctypes.data
     tensors = [(at, base + at, 4, [(blocks * size // 4, 4)]) for at, size, _ in sites]
     fd = None if staged else seat.pool_fd
-    return _native.Pool(fd, seat.board, [blocks], strand_sites(party, pool_map)), tensors
+    return _native.Pool(
+        fd, seat.control_table, [blocks], segment_sites(rank_desc, pool_map)
+    ), tensors
 
 
 @functools.cache
-def _geometry(party, shape, blocks):
+def _geometry(rank_desc, shape, blocks):
     """The pool's size in items; where each token slot's items lie; and what each token's are."""
     shape = dict(shape)
-    rank, size, heads, dim = party.rank, shape["block_size"], shape["kv_heads"], shape["head_dim"]
+    rank, size, heads, dim = (
+        rank_desc.rank,
+        shape["block_size"],
+        shape["kv_heads"],
+        shape["head_dim"],
+    )
     held, first = max(heads // rank.tp_size, 1), rank.tp * heads // rank.tp_size
     plane = np.arange(blocks * size * held * dim)
     if shape["order"] == "HND":
         plane = plane.reshape(blocks, held, size, dim).swapaxes(1, 2)
-    pool = arrange(party, [blocks])
-    starts = [[pool.sites[layer][name].offset // 4 for name in "kv"] for layer in party.layers]
+    pool = arrange(rank_desc, [blocks])
+    starts = [[pool.sites[layer][name].offset // 4 for name in "kv"] for layer in rank_desc.layers]
     where = np.array(starts)[None, :, :, None] + plane.reshape(blocks * size, 1, 1, held * dim)
     whole = (TOKENS_MAX, shape["layers"], 2, heads, dim)
     places = np.arange(np.prod(whole), dtype=np.uint32).reshape(whole)
-    places = places[:, party.layers, :, first : first + held]
-    layers = party.layer_count
+    places = places[:, rank_desc.layers, :, first : first + held]
+    layers = rank_desc.layer_count
     return (
         pool.size // 4,
         where.reshape(-1, layers, 2 * held * dim),
@@ -90,21 +104,21 @@ class Blocks:
 
 
 class Memory:
-    def __init__(self, number, party, shape, pooled, ring_shape):
+    def __init__(self, number, rank_desc, shape, pooled, ring_shape):
         """With a ring's slots and their size, the daemon does not map it."""
         self.seat = seat = _seat(number)
-        self.party, self.block_size = party, shape["block_size"]
-        self.board, self.pulse = seat.board, seat.pulse
+        self.rank_desc, self.block_size = rank_desc, shape["block_size"]
+        self.control_table, self.device_progress = seat.control_table, seat.device_progress
         self._spare_tables = _SPARE_TABLES if pooled else 0
         self.blocks = blocks = (2 + self._spare_tables) * _TABLE_MAX
-        self.pool, self.tensors = _pool(seat, party, blocks, ring_shape is not None)
+        self.pool, self.tensors = _pool(seat, rank_desc, blocks, ring_shape is not None)
         self.ring, self.fds = (seat.ring, []) if ring_shape else (None, seat.fds)
         if ring_shape:
             _threads.renew_ring(seat.ring, *ring_shape)
-        size, self._where, self._places = _geometry(party, tuple(shape.items()), blocks)
+        size, self._where, self._places = _geometry(rank_desc, tuple(shape.items()), blocks)
         self._items = seat.items[:size]
         self._items.fill(_JUNK)
-        seat.pulse_bytes.fill(0)
+        seat.device_progress_bytes.fill(0)
         # The pool as the engine last saw it. Two buffers compare much faster than two arrays.
         self._seen_bytes, self._bytes = bytearray(self._items), memoryview(self._items)
         self._seen = np.frombuffer(self._seen_bytes, np.uint32)
@@ -130,7 +144,7 @@ class Memory:
         self._items[where] = self._seen[where] = _JUNK
 
     def write(self, blocks, tokens, layers, prompt, attempt):
-        writer = self.party.rank.pp * self.party.rank.tp_size + self.party.rank.tp
+        writer = self.rank_desc.rank.pp * self.rank_desc.rank.tp_size + self.rank_desc.rank.tp
         stamp = prompt << _PROMPT | writer << _WRITER | attempt << _ATTEMPT
         where = blocks.where[tokens, layers]
         self._items[where] = self._seen[where] = self._places[tokens, layers] | stamp

@@ -108,7 +108,7 @@ class End:
 class Network:
     def __init__(self, kernel, rng, delay_max, window_bytes):
         self.clock = kernel.clock
-        self.window_bytes = window_bytes  # of a lane
+        self.window_bytes = window_bytes  # of a data connection
         self.meddle = lambda end, data: data
         self.parted_until = 0.0
         self.dialled_at = 0.0

@@ -153,7 +153,7 @@ class Pool:
         table = load.blocks.table[numbers.start : numbers.stop]
         handle = rank.engine.load(keys, blocks=table, first_block=numbers.start)
         if self._rng.random() < 0.3:  # as `wait_layer` does before it blocks
-            handle._urge(self._rng.randint(1, rank.memory.party.layer_count))
+            handle._urge(self._rng.randint(1, rank.memory.rank_desc.layer_count))
         if self._opened(load, handle, disturbed):
             load.excuse(Reason.CANCELLED)
 
@@ -236,7 +236,7 @@ class Pool:
     def _flush(self, rank):
         daemon = self._world.daemons[rank.host]
         self._world.note("flush", host=daemon.host)
-        daemon.process.run(daemon.flush, rank.memory.party.model)
+        daemon.process.run(daemon.flush, rank.memory.rank_desc.model)
 
     def _later(self, rank, seconds, action, *arguments):
         """The seed goes on until it has been done."""
@@ -250,5 +250,5 @@ class Pool:
 
 
 def _names(rank, keys):
-    party = rank.memory.party
-    return [(party.model, party.layout, key) for key in keys]
+    rank_desc = rank.memory.rank_desc
+    return [(rank_desc.model, rank_desc.layout, key) for key in keys]

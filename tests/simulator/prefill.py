@@ -59,7 +59,7 @@ class PrefillRank(Rank):
         self._in_step = False
 
     def restart(self, send):
-        if not send.open or self.engine._ledger.poll(send.handle):
+        if not send.open or self.engine._open_transfers.poll(send.handle):
             return
         self._world.note("restart", rank=self.name, request=send.request)
         old = send.sequence
@@ -164,7 +164,7 @@ class PrefillRank(Rank):
         if idle and rng.random() < 0.5:  # a prompt that is not sent, and looks like one that is
             chunks = [(self._free_slot(), 0, next(iter(self._slots.values())).send.request.tokens)]
         step = self.engine.step(chunks).__enter__()
-        layers = list(range(self.memory.party.layer_count))
+        layers = list(range(self.memory.rank_desc.layer_count))
         if not self.keyed_queue:
             rng.shuffle(layers)
         self._later(self._layer, step, work, chunks, layers)
@@ -194,8 +194,8 @@ class PrefillRank(Rank):
             message = struct.pack(f"=q{2 + len(rows)}i", 1, len(chunks), layer, *rows)
             self.device.queue(self.process.run, self._send_signal, None, message)
         elif work and self._world.rng.random() < 0.95:  # a layer may be left out
-            step.layer_written(memory.party.first_layer + layer)
-        step.attention_start(memory.party.first_layer + layer)
+            step.layer_written(memory.rank_desc.first_layer + layer)
+        step.attention_start(memory.rank_desc.first_layer + layer)
         self.device.follow()
         if layers:
             self._later(self._layer, step, work, chunks, layers)

@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvxferd._core import messages
 from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.protocol import messages
 from simulator import _threads, client
 from simulator.device import Device
 from simulator.memory import Blocks
@@ -53,7 +53,7 @@ class Rank:
         self.open = {}  # by the client's handle
         self.host = None
         self._world = world
-        self._by_ticket = {}
+        self._by_generation = {}
         self._busy_ids = set()
         self._waiting = defaultdict(deque)  # for their id to be free
         self._lookups = []
@@ -87,10 +87,12 @@ class Rank:
         """The client has returned this handle."""
         transfer.handle, transfer.open = handle, True
         transfer.blocks.holders.add(transfer)
-        self.open[handle] = self._by_ticket[handle._handle] = transfer
+        self.open[handle] = self._by_generation[handle._handle] = transfer
         self._world.note("call", rank=self.name, what=handle.id, request=transfer.request)
-        if transfer.target is not None and handle._handle:  # as a waiter is woken by the board
-            futex = _threads.watch_cell(self.memory.board, handle._cell)
+        if (
+            transfer.target is not None and handle._handle
+        ):  # as a waiter is woken by the control table
+            futex = _threads.watch_control_entry(self.memory.control_table, handle._control_entry)
             self._world.kernel.sleepers[futex] = partial(self.process.wake, self._poll, transfer)
 
     def let_go(self, transfer):
@@ -107,7 +109,9 @@ class Rank:
         if not (handles := self.engine.finished()):
             return
         ended = [self._end(handle) for handle in handles]
-        for transfer in ended:  # only now, since a new call may take the cell of any of them
+        for (
+            transfer
+        ) in ended:  # only now, since a new call may take the control entry of any of them
             transfer.on_end()
 
     def look(self):
@@ -127,16 +131,18 @@ class Rank:
 
     def hear(self, message):
         if isinstance(message, messages.Ended):
-            assert message.handle in self.engine._ledger._posted, f"{self.name}: it ended twice"
+            assert message.handle in self.engine._open_transfers._posted, (
+                f"{self.name}: it ended twice"
+            )
 
     def witness(self, daemon, message):
         """The daemon reads or writes this message now."""
         if isinstance(message, messages.Send | messages.Receive | messages.Save | messages.Load):
-            self._by_ticket[message.handle].witness(daemon)
+            self._by_generation[message.handle].witness(daemon)
         elif isinstance(message, messages.Withdraw):
-            self._by_ticket[message.handle].witness_withdrawal(daemon)
+            self._by_generation[message.handle].witness_withdrawal(daemon)
         elif isinstance(message, messages.Ended):
-            self._by_ticket[message.handle].witness_end(message.failure)
+            self._by_generation[message.handle].witness_end(message.failure)
 
     def witness_answer(self, daemon, lookup, found):
         self._lookups[lookup.number - 1](daemon, found.blocks)
@@ -152,15 +158,15 @@ class Rank:
             self.collect()
 
     def _end(self, handle):
-        transfer, board = self.open.pop(handle), self.memory.board
+        transfer, control_table = self.open.pop(handle), self.memory.control_table
         transfer.open, transfer.failure = False, handle._failure
         self._world.note("end", rank=self.name, what=handle.id, failure=transfer.failure)
         if transfer.failure is None:  # which must be fenced without a revocation
             transfer.check(slice(None))
         elif handle._handle:
-            assert board.revoke(handle._cell), f"{self.name}: a pin was left"
-            for layer in range(self.memory.party.layer_count):
-                if board.has_layer(handle._cell, layer):
+            assert control_table.revoke(handle._control_entry), f"{self.name}: a pin was left"
+            for layer in range(self.memory.rank_desc.layer_count):
+                if control_table.has_layer(handle._control_entry, layer):
                     transfer.check(layer)
         self.let_go(transfer)
         self._world.clock.pending -= 1

@@ -132,7 +132,7 @@ class Requests:
                 failed_ids.add(request.id)
 
     def _sender_was_late(self, request):
-        if request.sender_timeout is None or not self._world.prefill[0].memory.party.announces:
+        if request.sender_timeout is None or not self._world.prefill[0].memory.rank_desc.announces:
             return False
         return request.sent_at >= request.asked_at + request.sender_timeout
 

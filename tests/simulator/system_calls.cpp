@@ -9,9 +9,9 @@
 #include <set>
 
 #include "bindings/common.h"
-#include "resident/scheduler.h"
+#include "dataplane/rank_thread.h"
+#include "dataplane/worker.h"
 #include "signals/readers.h"
-#include "transfer/worker.h"
 
 namespace kvxferd {
 
@@ -47,22 +47,23 @@ bool data_turn(Workers& workers, int epoll,
   for (const auto& [data, events] : ready) ready_events.push_back({events, {.u64 = data}});
   worker.wait_for_sockets();
   worker.collect_woken();
-  for (const auto& lane : std::exchange(worker.runnable_, {})) worker.give_turn(lane);
+  for (const auto& data_connection : std::exchange(worker.runnable_, {}))
+    worker.give_turn(data_connection);
   worker.wait_for_sockets();
   return !worker.runnable_.empty() || !worker.woken_.empty();
 }
 
-// One round of Scheduler::run(). Returns when the next is due even if nobody rings, if ever.
-std::optional<double> rank_turn(Scheduler& scheduler) {
+// One round of RankThread::run(). Returns when the next is due even if nobody rings, if ever.
+std::optional<double> rank_turn(RankThread& scheduler) {
   if (scheduler.stopping_) return {};
   int64_t due = scheduler.review();
   if (scheduler.copier_->turn(due)) return 0;
   return due == kNever ? std::nullopt : std::optional(due * 1e-9);
 }
 
-uintptr_t watch_doorbell(Pulse& pulse) {
-  pulse.doorbell().asleep_ = 1;
-  return watch(pulse.doorbell().rings_);
+uintptr_t watch_doorbell(DeviceProgress& device_progress) {
+  device_progress.doorbell().asleep_ = 1;
+  return watch(device_progress.doorbell().rings_);
 }
 
 // One round of QueueReader::run().
@@ -156,8 +157,9 @@ PYBIND11_MODULE(_threads, m) {
   m.def("data_turn", &data_turn);
   m.def("rank_turn", &rank_turn);
   m.def("watch_doorbell", &watch_doorbell);
-  m.def("watch_cell",
-        [](Board& board, uint32_t cell) { return watch(board.cell(cell).changes(false)); });
+  m.def("watch_control_entry", [](ControlTable& control_table, uint32_t control_entry) {
+    return watch(control_table.control_entry(control_entry).changes(false));
+  });
   m.def("read_signal", &read_signal);
   bind_engine_threads(m);
 }

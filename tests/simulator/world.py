@@ -7,10 +7,10 @@ import zlib
 from kvxferd import Layout
 from kvxferd import Rank as Position
 from kvxferd._core.errors import Reason
-from kvxferd._core.layout import stage_layers
-from kvxferd._core.party import Party
-from kvxferd._core.prefix_plan import entry_bytes
-from kvxferd._daemon.config import Config, DpConfig, GateConfig, PoolConfig, StagingConfig
+from kvxferd._core.layout.layout import stage_layers
+from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.prefix.entry_plan import entry_bytes
+from kvxferd._daemon.config.keys import Config, DpConfig, GateConfig, PoolConfig, StagingConfig
 from simulator import daemon
 from simulator.clock import Clock
 from simulator.decode import DecodeRank
@@ -106,7 +106,7 @@ class World:
         shape = _blocks(rng, model)
         small = rng.random() < 0.4
         self.pool = Pool(self, small) if rng.random() < 0.3 else None
-        self.commons_shape = rng.choice((1, 2)), 32 * model["head_dim"]
+        self.shared_staging_shape = rng.choice((1, 2)), 32 * model["head_dim"]
         near = rng.choice((["a"], ["a"], ["a"], ["a", "c"]))
         far = rng.choice((["b"], ["b"], ["b"], ["b"], ["b", "d"], ["a", "b"]))
         splits = rng.choice(_SPLITS), rng.choice(_SPLITS)
@@ -118,7 +118,7 @@ class World:
         self.sources = list(dict.fromkeys(f"{rank.host}:1" for rank in self.prefill))
         shape, staged = rng.choice((shape, _blocks(rng, model))), rng.random() < 0.25
         self.decode = self._engine("decode", DecodeRank, shape, far, splits[1], staged)
-        entry = max(entry_bytes(rank.memory.party.layout) for rank in self.ranks)
+        entry = max(entry_bytes(rank.memory.rank_desc.layout) for rank in self.ranks)
         entries = 0 if self.pool is None else rng.randint(1, 6) if small else 64
         self.config = _config(rng, entries * entry)
         self.hosts = list(dict.fromkeys(rank.host for rank in self.ranks))
@@ -132,10 +132,10 @@ class World:
         late = staged and rng.random() < 0.7
         dp_size = 2 if rng.random() < (0.3 if staged else 0.03) else 1
         traits = rng.choice((None, None, "renamed")), rng.random() < 0.7
-        for index, party in enumerate(_parties(name, *split, dp_size, *traits, **shape)):
+        for index, rank_desc in enumerate(_rank_descs(name, *split, dp_size, *traits, **shape)):
             host = hosts[index % len(hosts)]
-            memory = Memory(len(self.ranks), party, shape, self.pool is not None, ring)
-            rank = make(self, f"{name} {party.shard} on {host}", memory, late)
+            memory = Memory(len(self.ranks), rank_desc, shape, self.pool is not None, ring)
+            rank = make(self, f"{name} {rank_desc.shard} on {host}", memory, late)
             rank.host = host
             self.ranks.append(rank)
             ranks.append(rank)
@@ -161,7 +161,7 @@ def _blocks(rng, model):
 
 
 @functools.cache
-def _parties(name, tp_size, pp_size, dp_size, renamed, announces, **shape):
+def _rank_descs(name, tp_size, pp_size, dp_size, renamed, announces, **shape):
     layout = Layout.attention(dtype="float32", **shape)
     positions = [
         Position(tp, tp_size, pp, pp_size, 0, dp_size)
@@ -170,7 +170,9 @@ def _parties(name, tp_size, pp_size, dp_size, renamed, announces, **shape):
     ]
     stages = [(position, stage_layers(layout, position)) for position in positions]
     return [
-        Party("m", name, at, layout, layers.start, len(layers), renamed, announces=announces)
+        RankDescriptor(
+            "m", name, at, layout, layers.start, len(layers), renamed, announces=announces
+        )
         for at, layers in stages
     ]
 

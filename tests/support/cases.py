@@ -10,7 +10,7 @@ import pytest
 from support.cluster import new_cluster
 from support.devices import HARDWARE, Cpu
 from support.kv import BLOCK_BYTES, CANARY, SOURCE, TARGET, TOKENS
-from support.waiting import PATIENCE, eventually
+from support.waiting import WAIT_SECONDS, eventually
 from support.wrapper import python_behind
 
 WHOLE = ("r", TARGET, 0, TOKENS)
@@ -44,7 +44,7 @@ class Record:
         return into
 
     def check(self):
-        assert all(transfer.wait(PATIENCE) for transfer in self._transfers)
+        assert all(transfer.wait(WAIT_SECONDS) for transfer in self._transfers)
         assert Counter(self._worker.finished()) == Counter(self._transfers)
         for plane in () if self._sent else self._worker.planes():
             found = self._worker.view(*plane)
@@ -99,12 +99,12 @@ def begin(prefill, decode, request, layers, table=TARGET, source=None):
     step = prefill.step([(0, 0, TOKENS)]).__enter__()
     for layer in range(layers):
         step.layer_written(layer)
-        assert into.wait_layer(layer, PATIENCE)
+        assert into.wait_layer(layer, WAIT_SECONDS)
     return out, into, step
 
 
 def await_attached(worker):
-    eventually(lambda: worker._ledger.connection.up)
+    eventually(lambda: worker._open_transfers.connection.up)
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from support.freezing import frozen
 from support.kv import Worker
 from support.private_network import OVER_TCP, is_private
 from support.staged import StagedWorker
-from support.waiting import PATIENCE, eventually
+from support.waiting import WAIT_SECONDS, eventually
 
 
 class Daemon(LocalDaemon):
@@ -27,7 +27,7 @@ class Daemon(LocalDaemon):
         super().__init__(folder, name, **settings)
 
     def get(self, path, method="GET"):
-        connection = http.client.HTTPConnection(*Address.parse(self.metrics_address), PATIENCE)
+        connection = http.client.HTTPConnection(*Address.parse(self.metrics_address), WAIT_SECONDS)
         with contextlib.closing(connection):
             connection.request(method, path)
             response = connection.getresponse()

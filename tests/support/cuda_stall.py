@@ -7,7 +7,7 @@ from ctypes import byref, c_uint32, c_uint64, c_void_p
 
 import torch
 
-from support.waiting import PATIENCE
+from support.waiting import WAIT_SECONDS
 
 _AT_LEAST = 0  # CU_STREAM_WAIT_VALUE_GEQ
 
@@ -34,7 +34,7 @@ class CudaStall:
             overdue.set()
             let_go()
 
-        timer = threading.Timer(PATIENCE, give_up)
+        timer = threading.Timer(WAIT_SECONDS, give_up)
         timer.start()
         try:
             yield
@@ -42,7 +42,7 @@ class CudaStall:
             timer.cancel()
             timer.join()
             let_go()
-            assert not overdue.is_set(), f"something waited {PATIENCE} s for the stalled stream"
+            assert not overdue.is_set(), f"something waited {WAIT_SECONDS} s for the stalled stream"
 
     @property
     def _address(self):

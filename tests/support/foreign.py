@@ -3,7 +3,7 @@
 import select
 import subprocess
 
-from support.waiting import PATIENCE
+from support.waiting import WAIT_SECONDS
 
 
 class ForeignSender:
@@ -13,7 +13,7 @@ class ForeignSender:
     def do(self, *words):
         self.process.stdin.write(" ".join(map(str, words)).encode() + b"\n")
         self.process.stdin.flush()
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], "the sender is stuck"
+        assert select.select([self.process.stdout], [], [], WAIT_SECONDS)[0], "the sender is stuck"
         assert self.process.stdout.readline() == b"ok\n"
 
     def signal(self, first, last, *chunks):

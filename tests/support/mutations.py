@@ -11,7 +11,7 @@ import zlib
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 
-from support.waiting import PATIENCE
+from support.waiting import WAIT_SECONDS
 
 # These name things outside the daemon, which a test may not touch.
 _PINNED = ("sources", "queue_key", "local_socket")
@@ -80,7 +80,7 @@ class Talk:
     """A control connection. Each call raises ConnectionError once the daemon has ended it."""
 
     def __init__(self, sock):
-        sock.settimeout(PATIENCE)
+        sock.settimeout(WAIT_SECONDS)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock

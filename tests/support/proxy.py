@@ -9,15 +9,18 @@ from kvxferd._core.address import Address
 
 
 class Proxy:
-    """A stream is "lane", "to_source" or "from_source"; the last two are a control connection's."""
+    """A stream is "data connection", "to_source" or "from_source"; the last two are a control
+    connection's."""
 
     def __init__(self, target):
         self.connections = 0
-        self.lanes_open = threading.Event()  # clear it to hold the frames; control goes on
-        self.lanes_open.set()
+        self.data_connections_open = (
+            threading.Event()
+        )  # clear it to hold the frames; control goes on
+        self.data_connections_open.set()
         self.swallowing = set()  # streams whose bytes vanish
-        self.lane_bytes = bytearray()
-        self.spoiled = None  # bytes that never cross a lane intact
+        self.data_connection_bytes = bytearray()
+        self.spoiled = None  # bytes that never cross a data connection intact
         self._flip = None
         self._lock = threading.Lock()
         self._target = Address.parse(target)
@@ -52,7 +55,7 @@ class Proxy:
     def close(self):
         with contextlib.suppress(OSError), self._listener:
             self._listener.shutdown(socket.SHUT_RDWR)
-        self.lanes_open.set()
+        self.data_connections_open.set()
         self.cut(reset=False)
 
     def _accept(self):
@@ -77,11 +80,11 @@ class Proxy:
                     stream = "lane"
                 first = False
                 if stream == "lane":
-                    self.lanes_open.wait()
+                    self.data_connections_open.wait()
                 self._damage(source, stream, data)
                 if stream not in self.swallowing and source not in self._forgotten:
                     if stream == "lane":
-                        self.lane_bytes += data
+                        self.data_connection_bytes += data
                     sink.sendall(data)
             if source in self._sockets and source not in self._forgotten:
                 sink.shutdown(socket.SHUT_WR)

@@ -101,7 +101,7 @@ class StagedWorker(Worker):
         self.device.synchronize()
 
     def write(self, request, table, begin=0, end=TOKENS, layers=None):
-        """Touches no other byte, since the mover may be writing there."""
+        """Touches no other byte, since the device copier may be writing there."""
         touched = np.zeros(len(self._mirror) + 1, np.uint8)
         for layer, plane in self.planes():
             if layers is None or layer in layers:

@@ -5,13 +5,13 @@ import pytest
 import kvxferd
 from kvxferd._cli import status
 
-PATIENCE = 20  # seconds before a test calls something a hang; no test measures speed
+WAIT_SECONDS = 20  # seconds before a test calls something a hang; no test measures speed
 SETTLE = 0.15  # long enough for something that must not happen to happen
 LIMIT = 2  # seconds, for a timeout that a test sits out: above the pauses of a loaded machine
 
 
 def eventually(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_SECONDS
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{what} never held"
         time.sleep(0.005)
@@ -20,7 +20,7 @@ def eventually(condition, what="the condition"):
 
 def settles(read, value):
     """It gets to the value, and no further."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_SECONDS
     while read() != value and time.monotonic() < deadline:
         time.sleep(0.005)
     time.sleep(SETTLE)
@@ -29,7 +29,7 @@ def settles(read, value):
 
 def succeed(*transfers):
     for transfer in transfers:
-        transfer.result(PATIENCE)
+        transfer.result(WAIT_SECONDS)
 
 
 def awaits(daemon, *expected):
@@ -55,13 +55,13 @@ def await_heard(prefill, decode):
 def fail(reason, *transfers, naming=""):
     for transfer in transfers:
         with pytest.raises(kvxferd.TransferError) as caught:
-            transfer.result(PATIENCE)
+            transfer.result(WAIT_SECONDS)
         assert caught.value.reason == reason, caught.value
         assert naming in caught.value.detail
 
 
 def status_under_repeated_sigterm(process):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         process.terminate()
         time.sleep(0.0005)

@@ -7,9 +7,9 @@ from pathlib import Path
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.status import fetch_overview
-from kvxferd._core.overview import Details, Overview
-from kvxferd._daemon import sockets
-from kvxferd._daemon.config import Config
+from kvxferd._core.protocol.overview import Details, Overview
+from kvxferd._daemon.config.keys import Config
+from kvxferd._daemon.runtime import sockets
 
 _OLD_SECONDS = 60
 

@@ -8,16 +8,16 @@ import msgspec
 
 from kvxferd._cli.doctor import failures
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
-from kvxferd._core import messages, overview
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure
-from kvxferd._core.party import Party, difference
-from kvxferd._daemon.auth.credentials import Credentials
-from kvxferd._daemon.auth.dialler import Dialler
-from kvxferd._daemon.auth.handshake import AuthenticationError
-from kvxferd._daemon.channel import Channel
-from kvxferd._daemon.config import Config
-from kvxferd._daemon.sockets import StartError
+from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
+from kvxferd._core.protocol import messages, overview
+from kvxferd._daemon.config.keys import Config
+from kvxferd._daemon.peers.auth.credentials import Credentials
+from kvxferd._daemon.peers.auth.dialler import Dialler
+from kvxferd._daemon.peers.auth.handshake import AuthenticationError
+from kvxferd._daemon.runtime.channel import Channel
+from kvxferd._daemon.runtime.sockets import StartError
 
 _ANSWER_SECONDS = 5.0
 _NOT_COMPARED = "so its engines were not compared"
@@ -57,11 +57,11 @@ async def _ask(config: Config, address: Address) -> messages.Message | Failure:
 def _compare(
     address: Address, theirs: overview.Description, ours: overview.Overview | None
 ) -> Iterator[Finding]:
-    if ours is None or ours.details is None or ours.parties is None:
+    if ours is None or ours.details is None or ours.rank_descs is None:
         text = f"the engines of {address} were not compared with this node's"
         yield warning(text, "Start or upgrade this node's daemon, and its decode engine.")
         return
-    senders, receivers = _unpacked(theirs.parties), _unpacked(ours.parties)
+    senders, receivers = _unpacked(theirs.rank_descs), _unpacked(ours.rank_descs)
     if not receivers:
         yield fine(f"no engine here to compare with the {len(senders)} at {address}")
         return
@@ -84,11 +84,14 @@ def _compare(
             yield verdict(f"{here} cannot receive from {there}: {problem}", fix)
 
 
-def _unpacked(parties: list[msgspec.Raw]) -> list[Party]:
-    return [messages.unpack_party(bytes(party)) for party in parties[: overview.PARTIES_MAX]]
+def _unpacked(rank_descs: list[msgspec.Raw]) -> list[RankDescriptor]:
+    return [
+        messages.unpack_rank_desc(bytes(rank_desc))
+        for rank_desc in rank_descs[: overview.RANK_DESCS_MAX]
+    ]
 
 
-def _distance(sender: Party, receiver: Party) -> tuple[bool, bool, bool, int]:
+def _distance(sender: RankDescriptor, receiver: RankDescriptor) -> tuple[bool, bool, bool, int]:
     """Least for the engine that this one was most likely meant to pair with."""
     names = {receiver.model, receiver.former_model} - {None}
     return (
@@ -99,5 +102,5 @@ def _distance(sender: Party, receiver: Party) -> tuple[bool, bool, bool, int]:
     )
 
 
-def _title(party: Party) -> str:
-    return f"{party.model!r} ({party.name!r})"
+def _title(rank_desc: RankDescriptor) -> str:
+    return f"{rank_desc.model!r} ({rank_desc.name!r})"

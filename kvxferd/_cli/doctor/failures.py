@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kvxferd._cli.advice import fix_for, summary
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
-from kvxferd._core.overview import RECENT_SECONDS, RecentFailure
+from kvxferd._core.protocol.overview import RECENT_SECONDS, RecentFailure
 
 _ROUTINE = ("cancelled", "pool_full")
 _LATELY = f"in the last {RECENT_SECONDS // 60} minutes"

@@ -9,10 +9,10 @@ from pathlib import Path
 from kvxferd import _native
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
 from kvxferd._cli.status import size
-from kvxferd._core.overview import Details
-from kvxferd._daemon.affinity import chosen_cpus
-from kvxferd._daemon.config import Config
-from kvxferd._daemon.sockets import StartError
+from kvxferd._core.protocol.overview import Details
+from kvxferd._daemon.config.keys import Config
+from kvxferd._daemon.runtime.affinity import chosen_cpus
+from kvxferd._daemon.runtime.sockets import StartError
 from kvxferd._devices import cuda, npu
 from kvxferd._memory import available_bytes, host_available_bytes
 

@@ -10,10 +10,10 @@ from typing import Any
 import kvxferd
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
 from kvxferd._cli.launch import ChildError, LocalDaemon, private_daemon
-from kvxferd._core import pattern
 from kvxferd._core.address import Address
+from kvxferd._core.protocol import pattern
 from kvxferd._core.sources import is_allowed
-from kvxferd._daemon.config import Config
+from kvxferd._daemon.config.keys import Config
 
 _ANSWER_SECONDS = 5.0
 _TRANSFER_SECONDS = 20.0

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from kvxferd._cli.doctor import logind
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
 from kvxferd._cli.status import place
-from kvxferd._core.overview import AttachedRank, Details
-from kvxferd._core.rank import Rank
-from kvxferd._daemon.config import Config
-from kvxferd._daemon.queue_keys import queue_key, shown
+from kvxferd._core.layout.rank import Rank
+from kvxferd._core.protocol.overview import Details, RankStatus
+from kvxferd._daemon.config.keys import Config
+from kvxferd._daemon.ranks.queue_keys import queue_key, shown
 
 _SIGNAL_BYTES = 6152  # as an engine's own code sends it
 _UNREAD_SECONDS = 1.1  # the kernel notes a queue's last read in whole seconds
@@ -74,9 +74,7 @@ def _limits(queues: int, needed: bool) -> Iterator[Finding]:
             yield (failure if broken else warning)(f"kernel.{name} is {value}: {text}", fix)
 
 
-def _keys(
-    config: Config, ranks: list[AttachedRank], queues: dict[int, _Queue]
-) -> Iterator[Finding]:
+def _keys(config: Config, ranks: list[RankStatus], queues: dict[int, _Queue]) -> Iterator[Finding]:
     try:
         queue_key(config.queue, Rank(), None)
     except ValueError as error:
@@ -95,7 +93,7 @@ def _keys(
         )
 
 
-def _unread(queues: dict[int, _Queue], ranks: list[AttachedRank]) -> list[_Queue]:
+def _unread(queues: dict[int, _Queue], ranks: list[RankStatus]) -> list[_Queue]:
     """Those that hold only signals, and that neither our daemon nor anything else reads."""
     ours = {rank.queue_key for rank in ranks}
     suspects = [
@@ -116,7 +114,7 @@ def _unread(queues: dict[int, _Queue], ranks: list[AttachedRank]) -> list[_Queue
     ]
 
 
-def _stray(config: Config, queue: _Queue, external: list[AttachedRank]) -> Finding:
+def _stray(config: Config, queue: _Queue, external: list[RankStatus]) -> Finding:
     key = shown(queue.key)
     writer = f"process {queue.sender}" if queue.sender else "an engine"
     text = f"{writer} has written {queue.messages} layer signals to queue {key}, which nobody reads"
@@ -131,6 +129,6 @@ def _stray(config: Config, queue: _Queue, external: list[AttachedRank]) -> Findi
     )
 
 
-def _listed(ranks: list[AttachedRank]) -> str:
+def _listed(ranks: list[RankStatus]) -> str:
     keys = [f"{shown(rank.queue_key or 0)} ({place(rank.rank)})" for rank in ranks]
     return ", ".join(keys[:_KEYS_SHOWN_MAX]) + " and more" * (len(keys) > _KEYS_SHOWN_MAX)

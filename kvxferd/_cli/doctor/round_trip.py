@@ -10,7 +10,7 @@ from typing import Any
 import kvxferd
 from kvxferd._cli.doctor.findings import Finding, failure, fine
 from kvxferd._cli.launch import private_daemon
-from kvxferd._daemon.config import Config
+from kvxferd._daemon.config.keys import Config
 
 _LAYERS, _BLOCKS, _BLOCK_SHAPE = 4, 32, (16, 8, 128)
 _BLOCK_BYTES = 32 << 10
@@ -19,7 +19,7 @@ _LAYOUT = kvxferd.Layout.attention(
 )
 _SOURCE, _TARGET, _RELOADED = [7, 3, 4, 5, 30, 0], [9, 1, 2, 31, 8, 6], [20, 12, 13, 14, 22, 17]
 _TOKENS = len(_SOURCE) * _LAYOUT.block_size
-_PATIENCE_SECONDS = 30.0
+_TIMEOUT_SECONDS = 30.0
 _SETTLE_SECONDS = 0.2  # for what must not happen to happen
 _REPORT = "Do not serve from this device. Report this, with the versions of its driver and torch."
 _SETUP = {
@@ -80,7 +80,7 @@ def examine_device(config: Config, device: TorchMemory) -> Iterator[Finding]:
     settings = {
         "staging": {"ring_bytes": config.staging.ring_bytes},
         "pool": {"host_bytes": "8MiB"},
-        "gate": {"prefetch_layers": 0, "deadline_seconds": 10 * _PATIENCE_SECONDS},
+        "gate": {"prefetch_layers": 0, "deadline_seconds": 10 * _TIMEOUT_SECONDS},
     }
     stage = "registering its tensors"
     try:
@@ -143,16 +143,16 @@ def _transfer(prefill: _Rank, decode: _Rank) -> None:
         for layer in range(_LAYERS):
             prefill.write(layer, _SOURCE)
             step.layer_written(layer)
-            if not into.wait_layer(layer, _PATIENCE_SECONDS):
+            if not into.wait_layer(layer, _TIMEOUT_SECONDS):
                 raise _WrongError(f"layer {layer} did not arrive after its signal")
-    out.result(_PATIENCE_SECONDS)
-    into.result(_PATIENCE_SECONDS)
+    out.result(_TIMEOUT_SECONDS)
+    into.result(_TIMEOUT_SECONDS)
     decode.verify(_TARGET)
 
 
 def _save_and_load(rank: _Rank) -> None:
     engine, keys = rank.engine, [bytes([index]) for index in range(len(_TARGET))]
-    engine.save(keys, blocks=_TARGET).result(_PATIENCE_SECONDS)
+    engine.save(keys, blocks=_TARGET).result(_TIMEOUT_SECONDS)
     with engine.step([(0, 0, 1)]) as step:
         load = engine.load(keys, blocks=_RELOADED)
         for layer in range(_LAYERS):
@@ -163,13 +163,13 @@ def _save_and_load(rank: _Rank) -> None:
             step.attention_start(layer)
             _await_ungated(load, layer)
             step.attention_end(layer)
-    load.result(_PATIENCE_SECONDS)
+    load.result(_TIMEOUT_SECONDS)
     rank.verify(_RELOADED)
 
 
 def _await_ungated(load: kvxferd.Transfer, layer: int) -> None:
     """Only looks, since a wait would open the gate."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not load.wait_layer(layer, 0):
         if time.monotonic() > deadline:
             raise _WrongError(f"the window of layer {layer} did not open")

@@ -17,10 +17,10 @@ from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.status import say
 from kvxferd._core.address import Address
-from kvxferd._daemon import logs
-from kvxferd._daemon.config import Config, LogConfig
-from kvxferd._daemon.config_file import ConfigError
-from kvxferd._daemon.config_source import ConfigSource
+from kvxferd._daemon.config.file import ConfigError
+from kvxferd._daemon.config.keys import Config, LogConfig
+from kvxferd._daemon.config.source import ConfigSource
+from kvxferd._daemon.runtime import logs
 
 _Checks = Iterator[tuple[str, Iterable[Finding]]]
 

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from kvxferd._client.fillings import Fillings
-from kvxferd._client.ledger import Ledger
 from kvxferd._client.metadata.readback import Readback
 from kvxferd._client.metadata.tables import Entry, Reading, Tables
+from kvxferd._client.open_transfers import OpenTransfers
+from kvxferd._client.pending_loads import PendingLoads
 from kvxferd._client.readers import Send
 from kvxferd._client.tables import check_covers
 from kvxferd._core import checks
 from kvxferd._core.errors import Failure, Reason, failed_load
-from kvxferd._core.layout import groups_of, main_group
+from kvxferd._core.layout.layout import groups_of, main_group
 
 
 class _Claim(NamedTuple):
@@ -24,9 +24,9 @@ class _Claim(NamedTuple):
 
 
 class Handover:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._readback = Readback(ledger.lock)
+    def __init__(self, open_transfers: OpenTransfers) -> None:
+        self._open_transfers = open_transfers
+        self._readback = Readback(open_transfers.lock)
         self._awaited: dict[Send, _Claim] = {}  # the latest whose blocks are still on a device
 
     def cover(self, sends: Sequence[tuple[int, Send, int]], tables: Tables | None) -> None:
@@ -47,7 +47,7 @@ class Handover:
                 send._append(added)
         else:
             self._awaited.update((claim.send, claim) for claim in claims)
-            deliver = partial(self._deliver, claims, self._ledger.fillings.snapshot())
+            deliver = partial(self._deliver, claims, self._open_transfers.pending_loads.snapshot())
             self._readback.copy(reading.on_device, deliver)
 
     def close(self) -> None:
@@ -66,24 +66,26 @@ class Handover:
             for group, table in zip(groups_of(layout), send._tables, strict=True)
         ]
 
-    def _deliver(self, claims: list[_Claim], fillings: Fillings, failure: Failure | None) -> None:
+    def _deliver(
+        self, claims: list[_Claim], pending_loads: PendingLoads, failure: Failure | None
+    ) -> None:
         for claim in claims:
             send = claim.send
             if self._awaited.get(send) is claim:
                 del self._awaited[send]
             if send._ended or claim.attempt is not send._tables:
                 continue
-            if problem := failure or _give_late(claim, fillings):
-                self._ledger.abort(send, problem)
+            if problem := failure or _give_late(claim, pending_loads):
+                self._open_transfers.abort(send, problem)
 
 
-def _give_late(claim: _Claim, fillings: Fillings) -> Failure | None:
+def _give_late(claim: _Claim, pending_loads: PendingLoads) -> Failure | None:
     try:
         added = _lacking(claim)
     except ValueError as error:
         return Failure(Reason.STEP_FAILED, f"the sender's metadata is wrong: {error}")
     # The ledger forgets a failed load once the engine has seen it, which may be after the step.
-    for load in fillings.loads_of(added[0]):
+    for load in pending_loads.loads_of(added[0]):
         if load._failure is not None:
             return failed_load(load._failure, load.id)
     claim.send._append(added)

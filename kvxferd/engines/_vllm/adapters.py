@@ -11,8 +11,8 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
-from kvxferd.engines._checkpoints import Checkpoint
-from kvxferd.engines._names import fingerprint
+from kvxferd.engines._naming.checkpoints import Checkpoint
+from kvxferd.engines._naming.names import fingerprint
 
 log = init_logger("vllm.kvxferd")
 

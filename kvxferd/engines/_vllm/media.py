@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from blake3 import blake3  # which vLLM needs too
 
-from kvxferd.engines._names import add_tensor, as_text
+from kvxferd.engines._naming.names import add_tensor, as_text
 
 _KEPT_MAX = 65536
 

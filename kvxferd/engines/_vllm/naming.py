@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from vllm import envs
 from vllm.config import VllmConfig
 
-from kvxferd.engines._checkpoints import KINDS, Checkpoint
-from kvxferd.engines._digests import ChangedError
-from kvxferd.engines._names import config_contents, fingerprint, model_name, own_code
+from kvxferd.engines._naming.checkpoints import KINDS, Checkpoint
+from kvxferd.engines._naming.digests import ChangedError
+from kvxferd.engines._naming.names import config_contents, fingerprint, model_name, own_code
 from kvxferd.engines._vllm import ascend
 
 _SETTINGS = {

@@ -9,7 +9,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA_KEY
 from vllm.v1.request import Request
 
-from kvxferd.engines._names import add_tensor
+from kvxferd.engines._naming.names import add_tensor
 from kvxferd.engines._vllm.media import placed
 from kvxferd.engines._vllm.settings import Settings
 

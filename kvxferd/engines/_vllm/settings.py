@@ -10,7 +10,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import kvxferd
 from kvxferd._core import limits
-from kvxferd.engines._names import as_text, fingerprint
+from kvxferd.engines._naming.names import as_text, fingerprint
 from kvxferd.engines._vllm import ascend, refusals
 from kvxferd.engines._vllm.callers import calling
 from kvxferd.engines._vllm.media import Media

@@ -1,4 +1,4 @@
-"""Notices when vLLM's scheduler cannot place a request for want of blocks."""
+"""Notices when vLLM's scheduler cannot place a request for pull of blocks."""
 
 from typing import Any
 

@@ -61,7 +61,7 @@ class Unclaimed:
             return
         self._reviews, self._reviewed_at = self._reviews + 1, now
         timeout = self._timeout or float("inf")
-        patience = 2 * _GRACE_SECONDS if receiving else _CLAIM_SECONDS
+        timeouts = 2 * _GRACE_SECONDS if receiving else _CLAIM_SECONDS
         look_after = _GRACE_SECONDS if short else timeout - _GRACE_SECONDS
         for send, held in self._held.items():
             age = now - held.since
@@ -72,7 +72,7 @@ class Unclaimed:
                 continue
             needed = short > 0 and send.held > 0
             if held.claimed:
-                due = needed and min(age, now - self._sent_at) >= patience
+                due = needed and min(age, now - self._sent_at) >= timeouts
             else:
                 due = self._has_no_claim(send, held, now) and (needed or age >= timeout)
             if due:

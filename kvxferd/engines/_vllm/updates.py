@@ -11,8 +11,8 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from kvxferd.engines._checkpoints import Checkpoint
-from kvxferd.engines._names import fingerprint
+from kvxferd.engines._naming.checkpoints import Checkpoint
+from kvxferd.engines._naming.names import fingerprint
 from kvxferd.engines._vllm.adapters import Adapters
 from kvxferd.engines._vllm.naming import checkpoint_of, files_beside
 

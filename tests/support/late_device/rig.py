@@ -1,4 +1,5 @@
-"""Device memory, pinned shared memory and a stream, to copy between them as the mover does."""
+"""Device memory, pinned shared memory and a stream, to copy between them as the device copier
+does."""
 
 import contextlib
 import ctypes

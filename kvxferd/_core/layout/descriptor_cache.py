@@ -1,0 +1,46 @@
+"""Bounds what the caches keep of peers' rank descriptors. They count entries, and one may be
+megabytes."""
+
+from kvxferd._core import limits
+from kvxferd._core.layout import layout
+from kvxferd._core.layout import rank_descriptor as rank_desc
+from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.planning import parts, plan
+
+# Rough bytes, over all the caches, for each of these in a rank descriptor.
+_PER_PACKED_BYTE, _PER_LAYER, _PER_SEGMENT = 8, 32, 1000
+_CACHES = (
+    layout.groups_of,
+    layout.segments_of,
+    parts.held_by,
+    parts.part_between,
+    rank_desc.difference,
+    plan.is_plain,
+    plan._shares,
+)
+
+
+class DescriptorCache:
+    """By their packed form. When they weigh too much, every cache starts again."""
+
+    def __init__(self) -> None:
+        self.known: dict[bytes, RankDescriptor] = {}
+        self._bytes = 0
+
+    def add(self, packed: bytes, rank_desc: RankDescriptor) -> None:
+        segments = sum({id(kind): len(kind) for kind in rank_desc.segments}.values())
+        self._bytes += (
+            _PER_PACKED_BYTE * len(packed)
+            + _PER_LAYER * rank_desc.layout.layers
+            + _PER_SEGMENT * segments
+        )
+        if self._bytes > limits.CACHED_RANK_DESC_BYTES_MAX:
+            self.clear()
+        else:
+            self.known[packed] = rank_desc
+
+    def clear(self) -> None:
+        self.known.clear()
+        self._bytes = 0
+        for cache in _CACHES:
+            cache.cache_clear()

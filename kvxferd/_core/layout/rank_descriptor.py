@@ -1,0 +1,144 @@
+"""Who takes part in a transfer, and whether two rank descriptors fit each other."""
+
+import functools
+from collections.abc import Iterator
+
+import msgspec
+
+from kvxferd._core import checks, limits
+from kvxferd._core.layout.layout import Layout, groups_of, planes_of, segments_of, stage_layers
+from kvxferd._core.layout.rank import Rank
+from kvxferd._core.layout.segments import Segment, Traits, check_split
+
+EngineKey = tuple[str, str, int]
+Shard = tuple[int, int]
+
+
+class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True):
+    """One rank and its cache."""
+
+    wire_model: str = msgspec.field(name="model")  # the only name that an older daemon reads
+    name: str
+    rank: Rank
+    layout: Layout
+    first_layer: int
+    layer_count: int
+    renamed_model: str | None = None  # if given, `wire_model` is the model's former name
+    settings: tuple[tuple[str, str], ...] = ()  # in its engine's words, to explain a mismatch
+    announces: bool = False  # its engine calls `send` as soon as a request arrives
+
+    def __post_init__(self) -> None:
+        checks.text("model", self.wire_model)
+        checks.text("model", self.model)
+        checks.settings(dict(self.settings))
+        checks.text("name", self.name)
+        stage_layers(self.layout, self.rank, self.layers)
+        if not any(planes_of(self.layout, layer) for layer in self.layers):
+            raise ValueError(f"none of this rank's layers, {self.layers}, has a plane")
+        for plane in self.layout._planes:
+            check_split(plane, self.rank)
+
+    @property
+    def model(self) -> str:
+        return self.renamed_model or self.wire_model
+
+    @property
+    def former_model(self) -> str | None:
+        return self.renamed_model and self.wire_model
+
+    def shares_ids_with(self, other: "RankDescriptor") -> bool:
+        """Ids are scoped by model, under either of its names."""
+        return self.wire_model == other.wire_model or self.model == other.model
+
+    @property
+    def layers(self) -> range:
+        return range(self.first_layer, self.first_layer + self.layer_count)
+
+    @property
+    def segments(self) -> tuple[tuple[Segment, ...], ...]:
+        """For each of the model's layers, as this rank would hold them."""
+        return segments_of(self.layout, self.rank)
+
+    @property
+    def engine(self) -> EngineKey:
+        """Shared by the ranks that serve the same requests. Each DP rank has its own."""
+        return self.model, self.name, self.rank.dp
+
+    @property
+    def shard(self) -> Shard:
+        """Which part of a request's KV the rank holds."""
+        return self.rank.pp, self.rank.tp
+
+    @property
+    def shard_count(self) -> int:
+        return self.rank.pp_size * self.rank.tp_size
+
+
+@functools.lru_cache(maxsize=limits.PAIRS_KEPT)
+def difference(sender: RankDescriptor, receiver: RankDescriptor) -> str | None:
+    """Names the first field that keeps these two from exchanging KV, with both values."""
+    for field, sent, wanted, where in _fields(sender, receiver):
+        if sent != wanted:
+            found = f"{field} differs{where}: the sender has {sent!r}, the receiver {wanted!r}"
+            settings = _unequal_settings(sender, receiver)
+            return f"{settings}. So {found}" if settings else found
+    return None
+
+
+def inputs_problem(sent: dict[str, bytes] | None, wanted: dict[str, bytes] | None) -> str | None:
+    """Only what both sides name is compared, so that an older engine still pairs."""
+    if sent and wanted:
+        for name, digest in sent.items():
+            if wanted.get(name, digest) != digest:
+                return f"{name} differs: the two sides mean different prompts"
+    return None
+
+
+def tokens_problem(layout: Layout, sent: int, have: int, wanted: int) -> str | None:
+    """Why a send of `sent` tokens cannot serve a receive of tokens [have, wanted)."""
+    if have == wanted or wanted == sent:
+        return None
+    problem = f"tokens differs: the sender has {sent}, the receiver asks for {wanted}"
+    if wanted > sent:
+        return problem
+    for group in groups_of(layout):
+        if group.state:
+            return f"{problem}, and recurrent state exists only for the sender's"
+        if group.first_token(have, wanted) < group.first_token(0, sent):
+            return f"{problem}, and the sender holds only its last window of {group.window}"
+    return None
+
+
+def _unequal_settings(sender: RankDescriptor, receiver: RankDescriptor) -> str:
+    theirs = dict(receiver.settings)
+    return "; ".join(
+        f"{name} is {value} on the sender and {theirs[name]} on the receiver"
+        for name, value in sender.settings
+        if theirs.get(name, value) != value
+    )
+
+
+def _fields(
+    sender: RankDescriptor, receiver: RankDescriptor
+) -> Iterator[tuple[str, object, object, str]]:
+    """Each is asked for only if those before it were equal."""
+    # A former name tells less, so it counts only towards an engine that has no other.
+    if (sender.renamed_model and receiver.renamed_model) or not sender.shares_ids_with(receiver):
+        yield "model", sender.model, receiver.model, ""
+    yield "layers", sender.layout.layers, receiver.layout.layers, ""
+    pairs = list(zip(sender.segments, receiver.segments, strict=True))
+    kinds = dict.fromkeys(pairs)
+    for mine, theirs in kinds:
+        where = f" in layer {pairs.index((mine, theirs))}" if len(kinds) > 1 else ""
+        yield "planes", [s.name for s in mine], [s.name for s in theirs], where
+        for one, other in zip(mine, theirs, strict=True):
+            for field, sent, wanted in zip(Traits._fields, one.traits, other.traits, strict=True):
+                yield f"{_called(field, one)} of {one.name}", sent, wanted, where
+
+
+def _called(field: str, segment: Segment) -> str:
+    if field == "kv_heads" and segment.traits.format is not None:
+        return "parts" if segment.traits.per == "request" else "shards"
+    if field == "format" and segment.traits.per == "request":
+        return "axis"
+    return "what a row is kept for" if field == "per" else field

@@ -1,0 +1,1 @@
+"""Layouts from Hugging Face model configs."""

@@ -1,0 +1,1 @@
+"""The control messages. docs/protocol.md is the reference."""

@@ -1,0 +1,112 @@
+"""A daemon's answers to `status`, `cancel` and a peer's doctor.
+
+The fields of `Details` are those of `kvxferd status --json`.
+"""
+
+import msgspec
+
+from kvxferd._core import limits
+from kvxferd._core.layout.rank import Rank
+from kvxferd._core.protocol import messages
+
+TRANSFERS_MAX = 500
+PEERS_PER_TRANSFER_MAX = 8
+RECENT_SECONDS = 600
+RANK_DESCS_MAX, RANK_DESCS_BYTES_MAX = 64, 256 << 10
+
+
+class RankStatus(msgspec.Struct):
+    model: str
+    name: str
+    rank: Rank | None
+    cache: str | None
+    signals: str | None
+    queue_key: int | None
+    in_doubt: bool
+    former_model: str | None = None
+
+
+class Peer(msgspec.Struct):
+    address: str
+    direction: str
+    transport: str | None  # None while it is being dialled
+
+
+class OpenTransfer(msgspec.Struct):
+    direction: str
+    request: str | None
+    model: str
+    name: str
+    rank: Rank
+    tokens: int
+    blocks: int
+    age_seconds: float
+    waits_for: str
+    layer: int | None
+    peers: list[str]
+
+
+class PoolUse(msgspec.Struct):
+    capacity_bytes: int
+    used_bytes: int
+    blocks: int
+
+
+class RecentFailure(msgspec.Struct):
+    """The failures of one direction and reason in the last RECENT_SECONDS."""
+
+    direction: str  # also `fetch`: a peer asked for a request that had no send here
+    reason: str
+    count: int
+    successes: int  # in that direction and time
+    succeeded_since: bool  # this and the rest are of the latest one
+    age_seconds: float
+    model: str
+    detail: str
+
+
+class Descriptors(msgspec.Struct):
+    open: int
+    limit: int
+
+
+class Details(msgspec.Struct):
+    version: str
+    address: str
+    state: str
+    reload_problem: str | None
+    ranks: list[RankStatus]
+    peers: list[Peer]
+    transfers: list[OpenTransfer]  # the oldest, oldest first
+    transfers_omitted: int
+    pool: PoolUse
+    failures: list[RecentFailure] | None = None  # an older daemon has neither
+    descriptors: Descriptors | None = None
+
+
+class Overview(messages.DpStatistics, tag="standings"):
+    """An older command skips the details, and an older daemon has none."""
+
+    details: Details | None = None
+    rank_descs: list[msgspec.Raw] | None = None  # one of each engine; see messages.pack_rank_desc
+
+
+class Description(messages.Message):
+    """What a daemon tells a peer's doctor."""
+
+    address: str
+    rank_descs: list[msgspec.Raw]
+    failures: list[RecentFailure]
+
+
+class Cancelled(messages.Message):
+    count: int
+    transfers: list[OpenTransfer]  # the oldest of them, as they were
+    unmatched: list[str]  # the ids that were asked for, of which nothing was ended
+    forbidden: int  # they match, but are another user's; never counted where ids are given
+    models: list[str]  # of the attached engines, in case of a typo
+
+
+TO_STATUS = messages.Grammar(Overview | messages.Refused, limits.CLIENT_MESSAGE_BYTES_MAX)
+TO_CANCEL = messages.Grammar(Cancelled | messages.Refused, limits.CLIENT_MESSAGE_BYTES_MAX)
+TO_DOCTOR = messages.Grammar(Description | messages.Welcome | messages.Refused, 2 << 20)

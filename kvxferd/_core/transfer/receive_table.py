@@ -1,0 +1,155 @@
+"""The receiving daemon's state machine.
+
+A receive succeeds on its own count of bytes. Its failure reaches the request's other ranks through
+the sources, which know which ranks belong together even when an id is being reused.
+"""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
+from kvxferd._core.planning.parts import Part, part_between
+from kvxferd._core.protocol import messages
+from kvxferd._core.transfer.lifecycle import Event, Life, Progress, Timeouts
+
+
+@dataclass(eq=False, kw_only=True)
+class Receive(Life):
+    have: int
+    links: list[int]
+    sender_timeout: float | None = None
+    unsent_at: frozenset[int] = frozenset()  # the links whose source has seen no send in that time
+    asked: bool = False  # whether its sources have heard of it
+    parts: list[tuple[RankDescriptor, Part]] = field(
+        default_factory=list
+    )  # accepted, with their senders
+
+
+class ReceiveEffects(Protocol):
+    def tell(self, link: int, message: messages.Message) -> None: ...
+
+    def progress(self, receive: Receive) -> Progress: ...
+
+    def expect(self, receive: Receive, link: int, sender: RankDescriptor, part: Part) -> int | None:
+        """The number for that part's frames, or None if a source is sending the whole already."""
+
+    def fence(self, receive: Receive) -> bool:
+        """Stops all writes to the blocks. Returns whether every byte had arrived by then."""
+
+    def end(self, receive: Receive, failure: Failure | None) -> None:
+        """Tells the engine."""
+
+
+class ReceiveTable:
+    def __init__(self, effects: ReceiveEffects, timeouts: Timeouts) -> None:
+        self._effects = effects
+        self._timeouts = timeouts
+        self.receives: dict[int, Receive] = {}
+        self._by_link: dict[int, dict[int, Receive]] = {}
+        self._refusal: Failure | None = None
+
+    def open(self, receive: Receive) -> None:
+        """Nothing comes until `ask`, so that nothing is written before the device allows it."""
+        self.receives[receive.id] = receive
+        for link in receive.links:
+            self._by_link.setdefault(link, {})[receive.id] = receive
+        if receive.have == receive.tokens:
+            self._end(receive, None)
+        elif self._refusal is not None:
+            self.settle(receive.id, self._refusal)
+        else:
+            receive.advance(Event.PAIR)
+
+    def ask(self, id: int) -> None:
+        receive = self.receives.get(id)
+        if receive is None or receive.asked:
+            return
+        receive.asked = True
+        rank_desc = messages.pack_rank_desc(receive.rank_desc)
+        asked = receive.have, receive.tokens, receive.tag, receive.inputs, receive.sender_timeout
+        pull = messages.Pull(id, receive.request, rank_desc, *asked)
+        for link in receive.links:
+            if link in self._by_link:
+                self._effects.tell(link, pull)
+
+    def offered(self, link: int, id: int, offer: int, sender: RankDescriptor) -> None:
+        """Accepted parts never overlap, so their count of bytes proves the receive whole. Where two
+        engines offer one request, the first is heard."""
+        receive = self._by_link.get(link, {}).get(id)
+        if receive is None:
+            return
+        part = (
+            None
+            if difference(sender, receive.rank_desc)
+            else part_between(sender, receive.rank_desc)
+        )
+        if part is None or not receive.asked:
+            raise messages.ProtocolError("a rank was offered what it had not asked for")
+        for other, taken in receive.parts:
+            if part.overlaps(taken) or _arrangement(other) != _arrangement(sender):
+                return
+        if stream := self._effects.expect(receive, link, sender, part):
+            receive.parts.append((sender, part))
+            self._effects.tell(link, messages.Accept(id, offer, stream))
+
+    def settle(self, id: int, failure: Failure) -> None:
+        """Ends a receive: in success if it has every byte, whatever prompted the call."""
+        receive = self.receives.get(id)
+        if receive is not None:
+            self._end(receive, None if self._effects.fence(receive) else failure)
+
+    def refused(self, link: int, id: int, failure: Failure) -> None:
+        if id in self._by_link.get(link, {}):
+            self.settle(id, failure)
+
+    def unsent(self, link: int, id: int) -> None:
+        """Of several sources, only one need have the request."""
+        receive = self._by_link.get(link, {}).get(id)
+        if receive is None or receive.sender_timeout is None:
+            return
+        receive.unsent_at |= {link}
+        if receive.unsent_at.issuperset(receive.links):
+            detail = (
+                f"the sender never called: no engine at the source had this request after "
+                f"{receive.sender_timeout:g} s. It may have rejected it, or be down"
+            )
+            self.settle(id, Failure(Reason.TIMEOUT, detail))
+
+    def link_lost(self, link: int, failure: Failure) -> None:
+        for id in self._by_link.pop(link, {}):
+            self.settle(id, failure)
+
+    def waiting_on(self, link: int) -> list[tuple[Receive, Progress]]:
+        return [(r, self._effects.progress(r)) for r in self._by_link.get(link, {}).values()]
+
+    def depends_on(self, link: int) -> bool:
+        return bool(self._by_link.get(link))
+
+    def tick(self, now: float) -> None:
+        for receive in [r for r in self.receives.values() if r.check_at <= now]:
+            progress = self._effects.progress(receive)
+            awaited = "the sender's KV" if receive.asked else "the device's earlier work"
+            if failure := receive.overdue(now, progress, self._timeouts, awaited):
+                self.settle(receive.id, failure)
+
+    def refuse_new(self, failure: Failure) -> None:
+        self._refusal = failure
+
+    def fail_all(self, failure: Failure) -> None:
+        for id in list(self.receives):
+            self.settle(id, failure)
+
+    def _end(self, receive: Receive, failure: Failure | None) -> None:
+        self.ask(receive.id)  # a source must hear of it in order to let go
+        receive.advance(Event.COMPLETE if failure is None else Event.FAIL)
+        del self.receives[receive.id]
+        answer = messages.Ack(receive.id) if failure is None else messages.Fail(receive.id, failure)
+        for link in receive.links:
+            if self._by_link.get(link, {}).pop(receive.id, None):
+                self._effects.tell(link, answer)
+        self._effects.end(receive, failure)
+
+
+def _arrangement(rank_desc: RankDescriptor) -> object:
+    return rank_desc.engine, rank_desc.rank.tp_size, rank_desc.rank.pp_size

@@ -1,0 +1,253 @@
+"""Where the sends and the receives of one request id find each other, on the sending daemon.
+
+Either side may come first, a rank at a time, and an id may be used again once it is done. So an id
+has a list of rendezvous, and a rank joins the oldest one that it has not been to. A rendezvous that
+has ended is kept, with its outcome, for the ranks that have not called yet.
+"""
+
+import itertools
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from kvxferd._core import limits
+from kvxferd._core.errors import Failure
+from kvxferd._core.layout.rank_descriptor import EngineKey, RankDescriptor, Shard, difference
+from kvxferd._core.planning.parts import part_between
+from kvxferd._core.transfer.lifecycle import Life
+
+
+@dataclass(eq=False, kw_only=True)
+class Send(Life):
+    rendezvous: "Rendezvous" = field(init=False)
+
+
+@dataclass(eq=False, kw_only=True)
+class Pull:
+    """A receiving rank's request, known to its daemon as `transfer`."""
+
+    link: int
+    transfer: int
+    request: str
+    rank_desc: RankDescriptor
+    have: int
+    tokens: int
+    tag: bytes | None
+    inputs: dict[str, bytes] | None = None
+    sender_timeout: float | None = None
+    acknowledged: bool = field(default=False, init=False)
+    rendezvous: "Rendezvous" = field(init=False)
+
+
+Member = TypeVar("Member", Send, Pull)
+
+
+@dataclass(eq=False)
+class Side(Generic[Member]):
+    engine: EngineKey | None = None
+    members: dict[Shard, Member] = field(default_factory=dict)
+    closed: bool = False  # no further rank may join
+
+    @property
+    def rank_desc(self) -> RankDescriptor | None:
+        """That of its first member."""
+        return next((member.rank_desc for member in self.members.values()), None)
+
+    def shares_ids_with(self, rank_desc: RankDescriptor) -> bool:
+        first = self.rank_desc
+        return first is not None and first.shares_ids_with(rank_desc)
+
+    def admits(self, rank_desc: RankDescriptor) -> bool:
+        joined = rank_desc.shard in self.members
+        return self.engine in (None, rank_desc.engine) and not joined and not self.closed
+
+    def fits(self, tag: bytes | None) -> bool:
+        return tag is None or all(member.tag in (None, tag) for member in self.members.values())
+
+
+@dataclass(eq=False)
+class Rendezvous:
+    request: str
+    senders: Side[Send] = field(default_factory=Side)
+    receivers: Side[Pull] = field(default_factory=Side)
+    failure: Failure | None = None
+    delivered: bool = False  # every receiving rank has acknowledged
+
+    @property
+    def ended(self) -> bool:
+        return self.delivered or self.failure is not None
+
+    def sides(self, sending: bool) -> tuple[Side[Send] | Side[Pull], Side[Send] | Side[Pull]]:
+        """The caller's side, then the other."""
+        return (self.senders, self.receivers) if sending else (self.receivers, self.senders)
+
+
+class RendezvousTable:
+    def __init__(self, keep_seconds: float) -> None:
+        self._keep_seconds = keep_seconds
+        self._by_request: dict[str, list[Rendezvous]] = {}
+        self._by_link: dict[int, dict[Rendezvous, None]] = {}  # those with a pull that came on it
+        # Rendezvous in which nobody waits, oldest first, with the time to forget each.
+        self._idle: OrderedDict[Rendezvous, float] = OrderedDict()
+        self._local_ranks: dict[EngineKey, set[RankDescriptor]] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self._by_request.values()))
+
+    def all(self) -> list[Rendezvous]:
+        return [
+            rendezvous
+            for rendezvous_table in self._by_request.values()
+            for rendezvous in rendezvous_table
+        ]
+
+    def open_on(self, link: int) -> list[Rendezvous]:
+        return [rendezvous for rendezvous in self._by_link.get(link, ()) if not rendezvous.ended]
+
+    def seat(self, pull: Pull, rendezvous: Rendezvous) -> None:
+        pull.rendezvous = rendezvous
+        rendezvous.receivers.engine = pull.rank_desc.engine
+        rendezvous.receivers.members[pull.rank_desc.shard] = pull
+        self._by_link.setdefault(pull.link, {})[rendezvous] = None
+
+    def rank_attached(self, rank_desc: RankDescriptor) -> None:
+        self._local_ranks.setdefault(rank_desc.engine, set()).add(rank_desc)
+
+    def rank_detached(self, rank_desc: RankDescriptor) -> None:
+        self._local_ranks[rank_desc.engine].discard(rank_desc)
+        if not self._local_ranks[rank_desc.engine]:
+            del self._local_ranks[rank_desc.engine]
+
+    def could_be_unneeded(self, pulls: list[Pull]) -> bool:
+        """Whether some engine has ranks here that fit these wants, none with bytes for them."""
+        pairs = (itertools.product(ranks, pulls) for ranks in self._local_ranks.values())
+        return any(
+            all(
+                not difference(p, w.rank_desc) and not part_between(p, w.rank_desc)
+                for p, w in of_engine
+            )
+            for of_engine in pairs
+        )
+
+    def find(self, caller: Send | Pull) -> Rendezvous | None:
+        """The rendezvous that this rank's call belongs to, if there is one already."""
+        rank_desc, sending = caller.rank_desc, isinstance(caller, Send)
+        rendezvous_table = self._by_request.get(caller.request, [])
+        for rendezvous in list(rendezvous_table):
+            mine, other = rendezvous.sides(sending)
+            if mine.admits(rank_desc) and (mine.engine or other.shares_ids_with(rank_desc)):
+                if not rendezvous.ended or mine.members or _is_owed(rendezvous, caller):
+                    return rendezvous
+            elif (
+                rendezvous.failure is not None
+                and not other.members
+                and mine.shares_ids_with(rank_desc)
+            ):
+                # A retry. The other side never heard of that failure, and now it should not.
+                other.closed = True
+                self._forget_if_told(rendezvous)
+        strays = (m for m in rendezvous_table if self._is_wrong_model(m, rank_desc, sending))
+        return next(strays, None)
+
+    def _is_wrong_model(
+        self, rendezvous: Rendezvous, rank_desc: RankDescriptor, sending: bool
+    ) -> bool:
+        """Ids are scoped by model. But a receiver that names a model which nobody here serves means
+        the send of that id, and both should hear why they do not fit."""
+        mine, other = rendezvous.sides(sending)
+        if rendezvous.ended or mine.members or other.engine is None:
+            return False
+        wanted = other.rank_desc if sending else rank_desc
+        return wanted is not None and not self.local_engines_of(wanted)
+
+    def local_engines_of(self, rank_desc: RankDescriptor) -> list[RankDescriptor]:
+        """A rank of each engine on this node that serves that rank descriptor's model."""
+        ranks = (next(iter(ranks)) for ranks in self._local_ranks.values())
+        return [rank for rank in ranks if rank.shares_ids_with(rank_desc)]
+
+    def is_taken(self, pull: Pull) -> bool:
+        """Whether another receiving engine is being served under this id."""
+        for rendezvous in self._by_request.get(pull.request, []):
+            receivers = rendezvous.receivers
+            if rendezvous.ended or not receivers.shares_ids_with(pull.rank_desc):
+                continue
+            twin = receivers.members.get(pull.rank_desc.shard)
+            if receivers.engine != pull.rank_desc.engine or (twin and twin.link != pull.link):
+                return True
+        return False
+
+    def start(self, request: str) -> Rendezvous:
+        rendezvous = Rendezvous(request)
+        self._by_request.setdefault(request, []).append(rendezvous)
+        return rendezvous
+
+    def review(self, rendezvous: Rendezvous, now: float) -> None:
+        """Call after each change: forgets a rendezvous that is of no more use, or starts its
+        time."""
+        if self._forget_if_told(rendezvous):
+            return
+        waiting = not rendezvous.ended and (
+            bool(rendezvous.senders.members)
+            or not all(pull.acknowledged for pull in rendezvous.receivers.members.values())
+        )
+        if waiting:
+            self._idle.pop(rendezvous, None)
+            return
+        self._idle.setdefault(rendezvous, now + self._keep_seconds)
+        if len(self._idle) > limits.KEPT_OUTCOMES_MAX:
+            self._forget(next(iter(self._idle)))
+
+    def expire(self, now: float) -> None:
+        while self._idle and next(iter(self._idle.values())) <= now:
+            self._forget(next(iter(self._idle)))
+
+    def _forget_if_told(self, rendezvous: Rendezvous) -> bool:
+        senders, receivers = rendezvous.senders, rendezvous.receivers
+        told = (
+            rendezvous.ended
+            and (
+                senders.closed
+                or (
+                    senders.engine is not None
+                    and len(senders.members) >= len(self._local_ranks.get(senders.engine, ()))
+                )
+            )
+            and (receivers.closed or all_present(receivers))
+        )
+        if told:
+            self._forget(rendezvous)
+        return told
+
+    def _forget(self, rendezvous: Rendezvous) -> None:
+        self._idle.pop(rendezvous, None)
+        rendezvous_table = self._by_request.get(rendezvous.request, [])
+        if rendezvous in rendezvous_table:
+            rendezvous_table.remove(rendezvous)
+            if not rendezvous_table:
+                del self._by_request[rendezvous.request]
+        for link in {pull.link for pull in rendezvous.receivers.members.values()}:
+            del self._by_link[link][rendezvous]
+            if not self._by_link[link]:
+                del self._by_link[link]
+        # Members point back at their rendezvous; without this only the cycle collector frees them.
+        rendezvous.senders.members, rendezvous.receivers.members = {}, {}
+
+
+def _is_owed(rendezvous: Rendezvous, caller: Send | Pull) -> bool:
+    """Whether a kept outcome is this caller's. It is not if it was kept for another prompt, or is a
+    success that would have needed this rank's bytes."""
+    sending = isinstance(caller, Send)
+    pulls = rendezvous.receivers.members.values() if sending and rendezvous.delivered else ()
+    needed = any(
+        w.have < w.tokens
+        and (
+            difference(caller.rank_desc, w.rank_desc) or part_between(caller.rank_desc, w.rank_desc)
+        )
+        for w in pulls
+    )
+    return not needed and rendezvous.sides(sending)[1].fits(caller.tag)
+
+
+def all_present(receivers: Side[Pull]) -> bool:
+    pulls = receivers.members
+    return bool(pulls) and len(pulls) >= next(iter(pulls.values())).rank_desc.shard_count

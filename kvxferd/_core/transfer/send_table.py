@@ -1,0 +1,330 @@
+"""The sending daemon's state machine. It is the one judge of a request's outcome for all its ranks.
+
+Inputs are method calls with the time; outputs are calls on `SendEffects`, which must not call back.
+"""
+
+from typing import Protocol
+
+from kvxferd._core import limits
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.layout.rank_descriptor import (
+    RankDescriptor,
+    difference,
+    inputs_problem,
+    tokens_problem,
+)
+from kvxferd._core.planning.parts import held_by, part_between, stage_problem
+from kvxferd._core.protocol.messages import ProtocolError
+from kvxferd._core.transfer.lifecycle import Event, Progress, State, Timeouts
+from kvxferd._core.transfer.rendezvous import Pull, Rendezvous, RendezvousTable, Send, all_present
+
+_TICK_SECONDS_MAX = 0.5  # of a longer gap between two ticks, the rest was a pause of this daemon
+_WITHDRAWN = Failure(Reason.EVICTED, "the sender needed its blocks before any receiver had called")
+
+
+class SendEffects(Protocol):
+    def stream(self, send: Send, pull: Pull) -> None:
+        """Moves its part of the wanted tokens, each layer once this attempt has written it."""
+
+    def progress(self, send: Send, pull: Pull | None) -> Progress:
+        """Of its stream to that pull, if it has one."""
+
+    def end(self, send: Send, failure: Failure | None) -> None:
+        """Fences the send's blocks, and only then tells its engine."""
+
+    def refuse(self, pull: Pull, failure: Failure) -> None:
+        """Tells the receiver."""
+
+    def report_unsent(self, pull: Pull) -> None:
+        """Tells the receiver that no rank has called. It may have other sources, so it judges."""
+
+    def distrust(self, link: int, failure: Failure) -> None:
+        """Ends a link on which bytes do not move, so that the next request gets a new one."""
+
+
+class SendTable:
+    def __init__(self, effects: SendEffects, timeouts: Timeouts) -> None:
+        self._effects = effects
+        self._timeouts = timeouts
+        self.rendezvous_table = RendezvousTable(keep_seconds=timeouts.wait_seconds)
+        self.sends: dict[int, Send] = {}
+        self._pulls: dict[int, dict[int, Pull]] = {}  # unanswered ones, by link and transfer
+        self._refusal: Failure | None = None
+        # Wants that came before any send, and how long each has left of its `sender_timeout`.
+        self._early: dict[Pull, float] = {}
+        self._ticked_at = 0.0
+
+    # From this node's engines.
+
+    def attach(self, rank_desc: RankDescriptor) -> None:
+        self.rendezvous_table.rank_attached(rank_desc)
+
+    def detach(self, rank_desc: RankDescriptor, failure: Failure, now: float) -> None:
+        """The rank is gone, and with it every request of its engine."""
+        self.rendezvous_table.rank_detached(rank_desc)
+        for rendezvous in self.rendezvous_table.all():
+            if rendezvous.senders.engine == rank_desc.engine:
+                rendezvous.senders.closed = True
+                self._fail(rendezvous, failure, now)
+
+    def open(self, send: Send, now: float) -> None:
+        rendezvous = self.rendezvous_table.find(send)
+        send.rendezvous = rendezvous = rendezvous or self._start(send.request)
+        rendezvous.senders.engine = send.rank_desc.engine
+        rendezvous.senders.members[send.rank_desc.shard] = send
+        self.sends[send.id] = send
+        self._proceed(
+            rendezvous, [(send, pull) for pull in rendezvous.receivers.members.values()], now
+        )
+
+    def restart(self, send: Send) -> None:
+        """The send has a new attempt. Its receiver stays open and gets everything again."""
+        send.advance(Event.RESTART)
+        for pull in _served_by(send):
+            self._pair(send, pull)
+
+    def cancel(self, send: Send, failure: Failure, now: float) -> None:
+        self._fail(send.rendezvous, failure, now)
+
+    def withdraw(self, send: Send, now: float) -> None:
+        if not send.rendezvous.receivers.members:
+            self._fail(send.rendezvous, _WITHDRAWN, now)
+
+    # From receiving daemons.
+
+    def pull(self, pull: Pull, now: float) -> None:
+        unanswered = self._pulls.setdefault(pull.link, {})
+        if pull.transfer in unanswered:
+            raise ProtocolError("a transfer was asked for twice")
+        if len(unanswered) >= limits.PULLS_PER_PEER_MAX:
+            detail = f"a peer may have {limits.PULLS_PER_PEER_MAX} receives open at one source"
+            self._effects.refuse(pull, Failure(Reason.OVERLOADED, detail))
+            return
+        rendezvous = self.rendezvous_table.find(pull)
+        if rendezvous is None and self.rendezvous_table.is_taken(pull):
+            detail = "another engine is already receiving this request"
+            self._effects.refuse(pull, Failure(Reason.TAKEN, detail))
+            return
+        if rendezvous is not None and any(
+            (other.link, other.transfer) == (pull.link, pull.transfer)
+            for other in rendezvous.receivers.members.values()
+        ):
+            raise ProtocolError("a transfer was asked for twice")
+        rendezvous = rendezvous or self._start(pull.request)
+        self.rendezvous_table.seat(pull, rendezvous)
+        unanswered[pull.transfer] = pull
+        if pull.sender_timeout is not None and not rendezvous.senders.members:
+            # The next tick counts from the last one, which was before the pull came.
+            self._early[pull] = pull.sender_timeout + min(now - self._ticked_at, _TICK_SECONDS_MAX)
+        self._proceed(
+            rendezvous, [(send, pull) for send in rendezvous.senders.members.values()], now
+        )
+
+    def acknowledge(self, link: int, transfer: int, now: float) -> None:
+        pull = self._pulls.get(link, {}).pop(transfer, None)
+        if pull is None:
+            return  # it crossed a failure
+        pull.acknowledged = True
+        receivers = pull.rendezvous.receivers
+        if all_present(receivers) and all(w.acknowledged for w in receivers.members.values()):
+            pull.rendezvous.delivered = True
+            # Bytes came, and none from here: this daemon was listed as a source and was not one.
+            # But it may be one whose ranks hold only copies of heads, and have yet to call.
+            if (
+                pull.have < pull.tokens
+                and not pull.rendezvous.senders.members
+                and not self.rendezvous_table.could_be_unneeded(list(receivers.members.values()))
+            ):
+                pull.rendezvous.senders.closed = True
+        self._proceed(pull.rendezvous, [], now)
+
+    def give_up(self, link: int, transfer: int, failure: Failure, now: float) -> None:
+        pull = self._pulls.get(link, {}).pop(transfer, None)
+        if pull is not None:
+            self._fail(pull.rendezvous, failure, now)
+
+    def receiver_detached(
+        self, link: int, rank_desc: RankDescriptor, failure: Failure, now: float
+    ) -> None:
+        for rendezvous in self.rendezvous_table.open_on(link):
+            receivers = rendezvous.receivers
+            if receivers.engine == rank_desc.engine and rank_desc.shard not in receivers.members:
+                self._abandon(rendezvous, failure, now)
+
+    def link_lost(self, link: int, failure: Failure, now: float) -> None:
+        unanswered = {pull.rendezvous for pull in self._pulls.pop(link, {}).values()}
+        for rendezvous in self.rendezvous_table.open_on(link):
+            if rendezvous in unanswered or not all_present(rendezvous.receivers):
+                self._abandon(rendezvous, failure, now)
+
+    def serving(self, link: int, transfer: int) -> list[Send]:
+        """The sends that an unanswered want has met."""
+        pull = self._pulls.get(link, {}).get(transfer)
+        return list(pull.rendezvous.senders.members.values()) if pull else []
+
+    def waiting_on(self, link: int) -> dict[int, float | None]:
+        """For each unanswered want, since when bytes have been ready for it, if any are."""
+        found: dict[int, float | None] = {}
+        for transfer, pull in self._pulls.get(link, {}).items():
+            streams = (self._towards(send, pull) for send in self.serving(link, transfer))
+            found[transfer] = min((s.at for s in streams if s.ready), default=None)
+        return found
+
+    def depends_on(self, link: int) -> bool:
+        return bool(self._pulls.get(link))
+
+    # From the daemon itself.
+
+    def tick(self, now: float) -> None:
+        self.rendezvous_table.expire(now)
+        self._watch_early_pulls(min(now - self._ticked_at, _TICK_SECONDS_MAX))
+        self._ticked_at = now
+        for send in [send for send in self.sends.values() if send.check_at <= now]:
+            if not send.open:
+                continue
+            progress, awaited, pull = self._standing(send)
+            if failure := send.overdue(now, progress, self._timeouts, awaited):
+                if failure.reason is Reason.STALLED and pull is not None:
+                    self._effects.distrust(pull.link, failure)
+                self._fail(send.rendezvous, failure, now)
+
+    def refuse_new(self, failure: Failure) -> None:
+        """Requests that are known here go on; any other fails at once."""
+        self._refusal = failure
+
+    def fail_all(self, failure: Failure, now: float) -> None:
+        for rendezvous in self.rendezvous_table.all():
+            self._fail(rendezvous, failure, now)
+
+    def _watch_early_pulls(self, elapsed: float) -> None:
+        for pull, left in list(self._early.items()):
+            unanswered = self._pulls.get(pull.link, {}).get(pull.transfer) is pull
+            if not unanswered or pull.rendezvous.senders.members:
+                del self._early[pull]
+            elif left > elapsed:
+                self._early[pull] = left - elapsed
+            else:
+                del self._early[pull]
+                # An engine that does not announce may have the request in its queue.
+                if all(
+                    rank.announces
+                    for rank in self.rendezvous_table.local_engines_of(pull.rank_desc)
+                ):
+                    self._effects.report_unsent(pull)
+
+    def _abandon(self, rendezvous: Rendezvous, failure: Failure, now: float) -> None:
+        """Some receiving ranks cannot call any more. When they are back, they all start afresh."""
+        rendezvous.receivers.closed = True
+        self._fail(rendezvous, failure, now)
+
+    def _start(self, request: str) -> Rendezvous:
+        rendezvous = self.rendezvous_table.start(request)
+        rendezvous.failure = self._refusal
+        return rendezvous
+
+    def _standing(self, send: Send) -> tuple[Progress, str, Pull | None]:
+        """How the send gets on, what it waits for, and the pull whose bytes have waited longest."""
+        progress_of, served = self._effects.progress, _served_by(send)
+        streams = [(self._towards(send, pull), pull) for pull in served if not pull.acknowledged]
+        if ready := [stream for stream in streams if stream[0].ready]:
+            progress, pull = min(ready, key=lambda stream: stream[0].at)
+            return progress, "the link", pull
+        if streams:
+            return max(progress for progress, _ in streams), "the engine to write the KV", None
+        if not served and not all_present(send.rendezvous.receivers):
+            return progress_of(send, None), "the receiver to call", None
+        # This rank's part is over. It waits for as long as another rank may still get on.
+        senders = (s for s in send.rendezvous.senders.members.values() if s.state is State.PAIRED)
+        moments = [progress_of(other, pull).at for other in senders for pull in _served_by(other)]
+        latest = max([progress_of(send, None).at, *moments])
+        return Progress(ready=False, at=latest), "the request's other ranks", None
+
+    def _towards(self, send: Send, pull: Pull) -> Progress:
+        """A rank that has sent its part is owed an answer only when all parts have gone."""
+        own = self._effects.progress(send, pull)
+        if not own.drained or part_between(send.rank_desc, pull.rank_desc) == held_by(
+            pull.rank_desc
+        ):
+            return own
+        senders = send.rendezvous.senders.members.values()
+        parts = [
+            self._effects.progress(s, pull)
+            for s in senders
+            if part_between(s.rank_desc, pull.rank_desc)
+        ]
+        all_gone = len(senders) == send.rank_desc.shard_count and all(
+            part.drained for part in parts
+        )
+        return Progress(all_gone, max(part.at for part in parts))
+
+    def _fail(self, rendezvous: Rendezvous, failure: Failure, now: float) -> None:
+        if not rendezvous.ended:
+            rendezvous.failure = failure
+        self._proceed(rendezvous, [], now)
+
+    def _proceed(
+        self, rendezvous: Rendezvous, new_pairs: list[tuple[Send, Pull]], now: float
+    ) -> None:
+        for send, pull in new_pairs:
+            if rendezvous.failure is None and (problem := _misfit(send, pull)):
+                rendezvous.failure = Failure(Reason.MISMATCH, problem)
+        if rendezvous.ended:
+            self._tell_everyone(rendezvous)
+        else:
+            for send, pull in new_pairs:
+                if part_between(send.rank_desc, pull.rank_desc):
+                    self._pair(send, pull)
+        self.rendezvous_table.review(rendezvous, now)
+
+    def _pair(self, send: Send, pull: Pull) -> None:
+        if pull.have < pull.tokens and not pull.acknowledged:
+            send.advance(Event.PAIR)
+            self._effects.stream(send, pull)
+
+    def _tell_everyone(self, rendezvous: Rendezvous) -> None:
+        failure = rendezvous.failure
+        for send in rendezvous.senders.members.values():
+            if send.open:
+                send.advance(Event.COMPLETE if failure is None else Event.FAIL)
+                del self.sends[send.id]
+                self._effects.end(send, failure)
+        for pull in rendezvous.receivers.members.values():
+            unanswered = self._pulls.get(pull.link, {})
+            if failure is not None and unanswered.get(pull.transfer) is pull:
+                del unanswered[pull.transfer]
+                self._effects.refuse(pull, failure)
+
+
+def _served_by(send: Send) -> list[Pull]:
+    pulls = send.rendezvous.receivers.members.values()
+    return [pull for pull in pulls if part_between(send.rank_desc, pull.rank_desc)]
+
+
+def _misfit(send: Send, pull: Pull) -> str | None:
+    if problem := difference(send.rank_desc, pull.rank_desc):
+        return problem
+    senders = send.rendezvous.senders.members
+    first_send = next(iter(senders.values()))
+    first_pull = next(iter(send.rendezvous.receivers.members.values()))
+    for one, other in (
+        (first_send.rank_desc, send.rank_desc),
+        (first_pull.rank_desc, pull.rank_desc),
+    ):
+        if (one.rank.tp_size, one.rank.pp_size) != (other.rank.tp_size, other.rank.pp_size):
+            return f"tp_size or pp_size differs between two ranks of the engine {one.name!r}"
+    plain = send.rank_desc.rank.pp_size == 1 and send.rank_desc.layers == pull.rank_desc.layers
+    if (
+        len(senders) == send.rank_desc.shard_count
+        and not plain
+        and (
+            problem := stage_problem(
+                (other.rank_desc for other in senders.values()), pull.rank_desc
+            )
+        )
+    ):
+        return problem
+    if send.tag is not None and pull.tag is not None and send.tag != pull.tag:
+        return "tag differs: the two sides mean different prompts"
+    if problem := inputs_problem(send.inputs, pull.inputs):
+        return problem
+    return tokens_problem(send.rank_desc.layout, send.tokens, pull.have, pull.tokens)

@@ -1,0 +1,1 @@
+"""What operators see: metrics, probes, status and traces."""

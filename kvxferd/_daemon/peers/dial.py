@@ -1,0 +1,268 @@
+"""Opens the connections of a link to one source: chooses the transport, greets, dials the data
+connections."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from kvxferd._core.address import Address
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.protocol import messages
+from kvxferd._daemon.node import Node
+from kvxferd._daemon.peers.auth.dialler import Dialler
+from kvxferd._daemon.peers.auth.handshake import AuthenticationError
+from kvxferd._daemon.runtime import sockets
+from kvxferd._daemon.runtime.channel import Channel
+from kvxferd._daemon.runtime.deadline import within
+from kvxferd._wire import explain
+
+_DIAL_SECONDS = 10.0  # but no less than the heartbeat time, and no more than the stall timeout
+_FIRST_TRIES = 3
+_PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.2  # between two tries
+_STEP_SECONDS = 1.0  # for a step of a try to resume, at first; each that runs out doubles it
+
+
+class DialError(Exception):
+    def __init__(self, reason: Reason, detail: str, final: bool = False) -> None:
+        self.failure = Failure(reason, detail)
+        self.final = final  # another try would end alike
+
+
+class Connections(NamedTuple):
+    """The data connections have yet to join."""
+
+    channel: Channel
+    welcome: messages.Welcome
+    data_connections: list[socket.socket]
+    presence: socket.socket | None
+
+
+class SourceDial:
+    """Both ways to dial raise only DialError."""
+
+    def __init__(self, node: Node, address: Address) -> None:
+        self.transport = "tcp"
+        self.why = ""
+        self.obstacle = ""  # why the latest try to resume did not even connect
+        self._node = node
+        self._address = address
+        self._dialler = Dialler(node.credentials)
+        self._abandoned = False
+
+    def abandon(self) -> None:
+        """Call beside cancelling a dial: a step that runs out just then swallows that."""
+        self._abandoned = True
+
+    async def first(self, pulls: list[messages.Message]) -> Connections:
+        """If no transport suits both ends, the source is told of `pulls`, and that they fail."""
+        seconds = min(self._node.timeouts.stall_seconds, _DIAL_SECONDS)
+        seconds = max(seconds, self._node.heartbeat_seconds)
+        try:
+            return await within(seconds, self._try_first_again(pulls))
+        except asyncio.TimeoutError:
+            raise DialError(Reason.UNREACHABLE, f"no answer in {seconds:g} s") from None
+        except ConnectionRefusedError:
+            detail = "the connection was refused; is `kvxferd serve` running there?"
+            raise DialError(Reason.UNREACHABLE, detail) from None
+        except OSError as error:
+            raise DialError(Reason.UNREACHABLE, explain(error)) from None
+        except UnicodeError as error:
+            raise DialError(Reason.UNREACHABLE, str(error)) from None
+        except AuthenticationError as error:
+            raise DialError(Reason.PROTOCOL, str(error)) from None
+
+    async def again(self, token: str) -> Connections:
+        """Tries until the source is known to be gone, or the caller cancels it."""
+        pause, seconds = _PAUSE_SECONDS_MIN, min(self._node.heartbeat_seconds / 3, _STEP_SECONDS)
+        while not self._abandoned:
+            try:
+                return await self._try_to_resume(token, seconds)
+            except asyncio.TimeoutError:
+                seconds = min(2 * seconds, self._node.heartbeat_seconds)
+            except ConnectionRefusedError:
+                raise DialError(Reason.PEER_LOST, "it is gone") from None
+            except DialError as error:
+                if error.final and error.failure.reason is Reason.STALLED:
+                    raise
+                if error.final:
+                    raise DialError(Reason.PEER_LOST, error.failure.detail) from None
+            except (OSError, AuthenticationError):
+                pass
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _PAUSE_SECONDS_MAX)
+        raise DialError(Reason.PEER_LOST, "the link has ended")
+
+    async def _try_first_again(self, pulls: list[messages.Message]) -> Connections:
+        """A connection may also break, or be damaged, before there is a link to resume."""
+        for _ in range(_FIRST_TRIES - 1):
+            try:
+                return await self._try_first(pulls)
+            except (ConnectionResetError, BrokenPipeError):
+                pass
+            except DialError as error:
+                if error.final:
+                    raise
+            await asyncio.sleep(_PAUSE_SECONDS_MIN)
+        return await self._try_first(pulls)
+
+    async def _try_first(self, pulls: list[messages.Message]) -> Connections:
+        with contextlib.ExitStack() as unused:
+            first = await self._dialler.dial_first(self._address)
+            channel, welcome = await self._greet(first, unused)
+            self._where: tuple[int, Any] = first.family, first.getpeername()
+            channel, welcome = await self._choose(channel, welcome, unused)
+            if detail := self._mismatch(welcome):
+                for message in (*pulls, messages.Goodbye(Failure(Reason.MISMATCH, detail))):
+                    channel.send(message)
+                raise DialError(Reason.MISMATCH, detail, final=True)
+            connections = await self._dial_rest(channel, welcome, unused, self._dial_another)
+            unused.pop_all()
+        return connections
+
+    async def _choose(
+        self, channel: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
+    ) -> tuple[Channel, messages.Welcome]:
+        """Shared memory, or else Mooncake, or else TCP, as far as the config allows each."""
+        wanted, fabric, reasons = self._node.config.transport, self._node.fabric, []
+        if wanted in ("auto", "shm"):
+            try:
+                local = await self._move_to_local(channel, welcome, unused)
+            except DialError as error:
+                reasons.append(error.failure.detail)
+            else:
+                self.transport, self.why = "shm", "it is on this host"
+                return local
+        if fabric is not None and welcome.mooncake == fabric.protocol and welcome.checksums:
+            self.transport, self.why = "mooncake", f"both daemons have it over {fabric.protocol}"
+            return channel, welcome
+        if fabric is not None:
+            reasons.append(f"the source has no Mooncake over {fabric.protocol} for this link")
+        elif wanted == "auto":
+            reasons.append(f"Mooncake is off here: {self._node.why_no_fabric}")
+        self.transport = "tcp"
+        self.why = ", and ".join(reasons) or f"this daemon's transport is {wanted}"
+        return channel, welcome
+
+    def _mismatch(self, welcome: messages.Welcome) -> str | None:
+        wanted = self._node.config.transport
+        if wanted not in ("auto", self.transport):
+            return f"transport is {wanted} on this daemon, but {self.why}"
+        if welcome.carries:
+            return None
+        theirs = "mooncake" if welcome.local_socket is None else "shm"
+        return f"transport is {theirs} on the source, but {self.why}"
+
+    async def _try_to_resume(self, token: str, seconds: float) -> Connections:
+        """Each step may take that long: damage to a length leaves a greeting unanswered."""
+        with contextlib.ExitStack() as unused:
+            first = await within(seconds, self._dialler.authenticate(await self._reach(seconds)))
+            # The source would take the close of a failed try for the end of this daemon.
+            sockets.reset_on_close(unused.enter_context(first), True)
+            channel, welcome = await within(seconds, self._greet(first, unused, token))
+            if welcome.token != token:
+                raise DialError(Reason.PEER_LOST, "the source has restarted", final=True)
+            connections = await self._dial_rest(
+                channel, welcome, unused, lambda: within(seconds, self._dial_another())
+            )
+            sockets.reset_on_close(first, False)
+            unused.pop_all()
+        return connections
+
+    async def _reach(self, seconds: float) -> socket.socket:
+        try:
+            sock = await within(seconds, sockets.dial(*self._where))
+        except asyncio.TimeoutError:
+            self.obstacle = "its host does not answer"
+            raise
+        except OSError as error:
+            self.obstacle = "" if isinstance(error, ConnectionRefusedError) else explain(error)
+            raise
+        self.obstacle = ""
+        return sock
+
+    async def _dial_another(self) -> socket.socket:
+        return await self._dialler.authenticate(await sockets.dial(*self._where))
+
+    async def _dial_rest(
+        self,
+        channel: Channel,
+        welcome: messages.Welcome,
+        unused: contextlib.ExitStack,
+        dial: Callable[[], Awaitable[socket.socket]],
+    ) -> Connections:
+        count = self._node.config.connections_per_peer
+        data_connections = [unused.enter_context(await dial()) for _ in range(count)]
+        presence = unused.enter_context(await dial()) if welcome.takes_presence else None
+        if channel.closed or self._abandoned:
+            raise DialError(Reason.PEER_LOST, "the connection was closed")
+        return Connections(channel, welcome, data_connections, presence)
+
+    async def _move_to_local(
+        self, remote: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
+    ) -> tuple[Channel, messages.Welcome]:
+        """The socket's name is random and abstract, so reaching it proves that we share a host."""
+        if welcome.local_socket is None:
+            raise DialError(Reason.MISMATCH, "the source's transport is not shm or auto")
+        where = socket.AF_UNIX, f"\0{sockets.LOCAL_PREFIX}{welcome.local_socket}"
+        try:
+            sock = await self._dialler.authenticate(await sockets.dial(*where))
+        except AuthenticationError as error:
+            raise DialError(Reason.PROTOCOL, f"on its local socket, {error}") from None
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
+            detail = "the source is on another host or in another network namespace"
+            raise DialError(Reason.MISMATCH, detail) from None
+        channel, local = await self._greet(sock, unused)
+        # Anyone on this host can bind that name, but only the source knows how its tokens start.
+        incarnation = welcome.token[: messages.INCARNATION_CHARS]
+        if welcome.version >= 3 and not local.token.startswith(incarnation):
+            channel.close()
+            raise DialError(Reason.MISMATCH, "its local socket is another program's")
+        remote.close()
+        self._where = where
+        return channel, local
+
+    async def _greet(
+        self, sock: socket.socket, unused: contextlib.ExitStack, resume: str | None = None
+    ) -> tuple[Channel, messages.Welcome]:
+        reply: asyncio.Future[messages.Message | Failure] = asyncio.Future()
+
+        def answer(outcome: messages.Message | Failure) -> None:
+            if reply.done() or not isinstance(outcome, messages.Welcome):
+                channel.close()
+            if not reply.done():
+                reply.set_result(outcome)
+
+        channel = Channel(sock, messages.FROM_SENDER, answer, answer)
+        unused.callback(channel.close)
+        fabric = self._node.fabric
+        hello = messages.Hello(
+            messages.PEER_VERSIONS,
+            self._node.config.checksums,
+            resume=resume,
+            mooncake=fabric.protocol if fabric else None,
+        )
+        channel.send(messages.sealed(hello))
+        match await reply:
+            case messages.Welcome() as welcome if messages.is_damaged(welcome):
+                raise DialError(Reason.CHECKSUM, "its greeting was damaged on its way")
+            case messages.Welcome() as welcome if welcome.version in messages.PEER_VERSIONS:
+                channel.version = welcome.version
+                if welcome.version >= 3:
+                    channel.wire.add_checksums()
+                return channel, welcome
+            case messages.Welcome(version):
+                ours = list(messages.PEER_VERSIONS)
+                detail = f"it chose protocol version {version}, and this daemon speaks {ours}"
+                raise DialError(Reason.PROTOCOL, detail, final=True)
+            case messages.Refused(detail):
+                raise DialError(Reason.PROTOCOL, detail, final=True)
+            case messages.Goodbye(Failure(Reason.STALLED, detail)):
+                raise DialError(Reason.STALLED, detail, final=True)
+            case Failure(reason, detail):
+                raise DialError(reason, f"{detail}; is that a kvxferd's `listen` port?")
+        raise DialError(Reason.PROTOCOL, "it did not answer as a kvxferd daemon does")

@@ -1,0 +1,1 @@
+"""The prefix pool and its tiers."""

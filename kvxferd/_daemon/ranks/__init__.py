@@ -1,0 +1,1 @@
+"""The engine ranks that are attached to this daemon, and their calls."""

@@ -1,0 +1,1 @@
+"""Logs, sockets, tasks and helper processes, for every part of the daemon."""

@@ -1,0 +1,124 @@
+"""A control connection on the event loop."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Sequence
+
+from kvxferd._core import limits
+from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.protocol.messages import DamagedError, Grammar, Message, ProtocolError
+from kvxferd._core.protocol.older import for_version
+from kvxferd._wire import Wire, explain
+
+
+class Channel:
+    """Calls `on_message` for each message, and `on_broken` once if the other end fails.
+
+    `on_broken` must close the channel. A handler's ProtocolError or ValueError breaks it too, so
+    that one rank descriptor's nonsense costs only that rank descriptor.
+    """
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        grammar: Grammar,
+        on_message: Callable[[Message], None],
+        on_broken: Callable[[Failure], None],
+    ) -> None:
+        self.wire = Wire(sock, grammar)
+        self.on_message = on_message
+        self.on_broken = on_broken
+        self.closed = False
+        self.finished = False  # we send no more
+        self.broken = False
+        self.hung_up = False  # the other end closed it, as the kernel does for a dead process
+        self.version: int | None = None  # once it is agreed
+        self._loop = asyncio.get_running_loop()
+        self._fd = sock.fileno()
+        self._flush_is_due = False
+        self._watching_writes = False
+        self._loop.add_reader(self._fd, self._read)
+
+    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+        """Never calls back. What one turn of the loop sends goes out in one write."""
+        if self.closed or self.finished:
+            return
+        self.wire.queue(for_version(message, self.version), fds)
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
+
+    def catch_up(self) -> None:
+        """Handles what has arrived, without waiting for the loop to notice it."""
+        for _ in range(64):
+            if not self._read():
+                return
+
+    def finish(self) -> None:
+        """Sends nothing more. The other end closes in turn, once it has read everything."""
+        self.finished = True
+        with contextlib.suppress(OSError):
+            self.wire.flush()
+            self.wire.socket.shutdown(socket.SHUT_WR)
+
+    def set_aside(self) -> socket.socket:
+        """Closes the channel, but leaves its connection open for the caller to close."""
+        sock = socket.socket(fileno=self.wire.socket.detach())
+        self.close()
+        return sock
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        # The handlers' owner holds this channel in turn, and may hold mappings that should go now.
+        self.on_message, self.on_broken = lambda _: None, lambda _: None
+        self._loop.remove_reader(self._fd)
+        self._loop.remove_writer(self._fd)
+        with contextlib.suppress(OSError):
+            self.wire.flush()
+        self.wire.close()
+
+    def _read(self) -> bool:
+        """Returns whether there may be more."""
+        if self.closed:
+            return False
+        try:
+            if not self.wire.read():
+                return False
+            for message in self.wire.messages():
+                self.on_message(message)
+                if self.closed:
+                    return False
+        except EOFError as error:
+            self.hung_up = True
+            self._break(Failure(Reason.PEER_LOST, str(error)))
+        except OSError as error:
+            self._break(Failure(Reason.PEER_LOST, explain(error)))
+        except DamagedError as error:
+            self._break(Failure(Reason.CHECKSUM, str(error)))
+        except (ProtocolError, ValueError) as error:
+            self._break(Failure(Reason.PROTOCOL, str(error)))
+        return not self.closed
+
+    def _break(self, failure: Failure) -> None:
+        self.broken = True
+        self.on_broken(failure)
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        if self.closed:
+            return
+        try:
+            backed_up = not self.wire.flush()
+        except OSError:
+            backed_up = False  # reading finds the end, after any last words
+        if self.wire.unsent_bytes > limits.UNSENT_BYTES_MAX:
+            detail = f"it has stopped reading, with over {limits.UNSENT_BYTES_MAX} bytes unsent"
+            self._break(Failure(Reason.STALLED, detail))
+        elif backed_up and not self._watching_writes:
+            self._loop.add_writer(self._fd, self._flush)
+        elif self._watching_writes and not backed_up:
+            self._loop.remove_writer(self._fd)
+        self._watching_writes = backed_up

@@ -1,0 +1,1 @@
+"""Runs sends and receives on the data plane."""

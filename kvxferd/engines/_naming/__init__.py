@@ -1,0 +1,1 @@
+"""Names a model's KV by its contents, for every adapter."""

@@ -1,0 +1,58 @@
+// Which bytes of a stream have come. Data connections overtake each other, so they come in any
+// order.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+namespace kvxferd {
+
+class Coverage {
+ public:
+  // Adds [begin, end). Refuses a range that overlaps an earlier one, so no byte is counted twice.
+  bool add(uint64_t begin, uint64_t end) {
+    if (begin < prefix_) return false;
+    const auto next = std::ranges::upper_bound(islands_, begin, {}, &Island::end);
+    if (next != islands_.end() && next->begin < end) return false;
+    const bool joins_next = next != islands_.end() && next->begin == end;
+    uint64_t& previous_end = next == islands_.begin() ? prefix_ : std::prev(next)->end;
+    if (previous_end == begin) {
+      previous_end = joins_next ? next->end : end;
+      if (joins_next) islands_.erase(next);
+    } else if (joins_next) {
+      next->begin = begin;
+    } else {
+      if (islands_.size() >= kIslandsMax) return false;
+      islands_.insert(next, {begin, end});
+    }
+    return true;
+  }
+
+  // [0, prefix()) has come.
+  uint64_t prefix() const { return prefix_; }
+  // How many bytes from `begin` on have come, without a gap; and how many have not.
+  uint64_t present_from(uint64_t begin) const {
+    if (begin < prefix_) return prefix_ - begin;
+    const auto next = std::ranges::upper_bound(islands_, begin, {}, &Island::end);
+    return next != islands_.end() && next->begin <= begin ? next->end - begin : 0;
+  }
+  uint64_t absent_from(uint64_t begin) const {
+    if (present_from(begin) > 0) return 0;
+    const auto next = std::ranges::upper_bound(islands_, begin, {}, &Island::end);
+    return next == islands_.end() ? UINT64_MAX : next->begin - begin;
+  }
+
+ private:
+  // Far above the number of frames that all data connections' socket buffers can hold.
+  static constexpr size_t kIslandsMax = 1 << 16;
+
+  struct Island {
+    uint64_t begin, end;
+  };
+
+  uint64_t prefix_ = 0;
+  std::vector<Island> islands_;
+};
+
+}  // namespace kvxferd

@@ -1,0 +1,164 @@
+#include "dataplane/receive_connection.h"
+
+#include <sys/epoll.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <stdexcept>
+
+namespace kvxferd {
+namespace {
+
+constexpr const char* kDamagedFrame = "a frame was damaged on its way";
+
+bool intact(const FrameHeader& header) {
+  return header.magic == kFrameMagic && header.header_crc == header.expected_header_crc();
+}
+
+std::string what_is_wrong(const FrameHeader& header) {
+  if (!intact(header)) return "a frame header is damaged";
+  return "a frame must have 1 to " + std::to_string(kPiecesMax) + " pieces and 1 to " +
+         std::to_string(kPayloadBytesMax) + " bytes of payload";
+}
+
+bool well_formed(const FrameHeader& header) {
+  return intact(header) && header.pieces > 0 && header.pieces <= kPiecesMax &&
+         header.payload_bytes > 0 && header.payload_bytes <= kPayloadBytesMax;
+}
+
+// From protocol 3 on, whatever the transport.
+bool understands_missing(const Link& link) {
+  return link.local() ? link.takes_repeats() : link.resumable();
+}
+
+template <typename Map>
+typename Map::mapped_type find(const Map& map, uint64_t key) {
+  const auto found = map.find(key);
+  return found == map.end() ? nullptr : found->second;
+}
+
+}  // namespace
+
+ReceiveConnection::ReceiveConnection(std::shared_ptr<Worker> worker, Fd socket,
+                                     std::shared_ptr<Link> link)
+    : DataConnection(std::move(worker), std::move(socket), EPOLLIN), link_(std::move(link)) {}
+
+DataConnection::Next ReceiveConnection::turn() {
+  if (stream_) return take_frames();
+  if (!buffer_) {
+    buffer_ = worker_->take_buffer();
+    std::ranges::copy(carried_, buffer_->bytes);
+  }
+  // Reading a little past the frame brings the next header along, and leaves little to move down.
+  // An empty buffer means that we had caught up, and then one call is likely to bring one frame.
+  const size_t room = filled_ == 0 ? sizeof buffer_->bytes : needed_ + Buffer::kLookahead - filled_;
+  const ssize_t got = receive_some({buffer_->bytes + filled_, room});
+  if (got == 0) throw std::runtime_error("the peer closed a data connection");
+  if (got < 0) {
+    if (errno != EAGAIN) throw_errno("receiving a frame");
+    lend_buffer();
+    return Next::kSleep;
+  }
+  filled_ += got;
+  return filled_ < needed_ ? Next::kAgain : take_frames();
+}
+
+// Takes every whole frame in the buffer, or sleeps at the first that has to wait.
+DataConnection::Next ReceiveConnection::take_frames() {
+  for (;;) {
+    if (!stream_) {
+      FrameHeader header;
+      needed_ = sizeof header;
+      if (filled_ - taken_ < needed_) break;
+      std::memcpy(&header, buffer_->bytes + taken_, sizeof header);
+      if (!check(header)) return Next::kClose;
+      needed_ = header.frame_bytes();
+      if (filled_ - taken_ < needed_) break;
+      if (!open(header, buffer_->bytes + taken_ + sizeof header)) return Next::kClose;
+    }
+    if (!deliver()) return Next::kSleep;
+    taken_ += needed_;
+  }
+  filled_ -= taken_;
+  if (taken_ > 0) std::memmove(buffer_->bytes, buffer_->bytes + std::exchange(taken_, 0), filled_);
+  lend_buffer();
+  return Next::kAgain;
+}
+
+// Between frames the worker's other data connections may use it, while it is in the cache.
+void ReceiveConnection::lend_buffer() {
+  if (filled_ > Buffer::kLookahead) return;
+  carried_.assign(buffer_->bytes, buffer_->bytes + filled_);
+  worker_->give_back(std::move(buffer_));
+}
+
+bool ReceiveConnection::lose_framing(const std::string& problem) {
+  link_->report(*this, EventKind::kLinkDamaged, problem);
+  return false;
+}
+
+bool ReceiveConnection::check(const FrameHeader& header) {
+  return well_formed(header) || lose_framing(what_is_wrong(header));
+}
+
+bool ReceiveConnection::deliver() {
+  if (stream_ && !stream_->deliver(delivery_, scratch_, shared_from_this())) return false;
+  if (stream_ && delivery_.brought_news) link_->moved_ns.store(now_ns(), std::memory_order_relaxed);
+  stream_.reset();
+  share_.reset();
+  return true;
+}
+
+// Sets stream_ if the frame is to be delivered. Returns false if it is to be fetched again.
+bool ReceiveConnection::open(const FrameHeader& header, const std::byte* body) {
+  std::shared_ptr<Inbound> stream;
+  {
+    std::lock_guard lock(link_->data_plane().mutex);
+    stream = find(link_->inbound, header.transfer);
+    share_ = find(link_->shares, header.share);
+    if (!stream || (link_->by_reference(header) && !share_)) {
+      ++link_->data_plane().stats.stale_frames;
+      return true;
+    }
+  }
+  if (crc32c(body, link_->checked_bytes(header)) != header.body_crc) {
+    if (link_->resumable() && stream->bear_damage()) return lose_framing(kDamagedFrame);
+    stream->reject(EventKind::kDamaged, kDamagedFrame);
+    return true;
+  }
+  pieces_.resize(header.pieces);
+  std::memcpy(pieces_.data(), body, header.pieces_bytes());
+  delivery_ = {link_->origin(), link_->id(), header.transfer, header.attempt, pieces_, {}, nullptr};
+  delivery_.repeatable = understands_missing(*link_);
+  if (find_source(header, body + header.pieces_bytes())) {
+    stream_ = std::move(stream);
+  } else {
+    stream->reject(EventKind::kInvalid, "a frame's payload does not match its pieces");
+  }
+  return true;
+}
+
+// Returns false unless the payload stands for exactly the bytes that the pieces claim.
+bool ReceiveConnection::find_source(const FrameHeader& header, const std::byte* payload) {
+  if (link_->by_reference(header)) {
+    if (header.payload_bytes % sizeof(Run) != 0 || header.control_entry >= kControlEntryCount)
+      return false;
+    source_runs_.resize(header.payload_bytes / sizeof(Run));
+    std::memcpy(source_runs_.data(), payload, header.payload_bytes);
+    for (const Run& run : source_runs_) {
+      if (run.bytes == 0 || !share_->pool.contains(run.offset, run.reach())) return false;
+    }
+    delivery_.source = {share_->pool.data(), source_runs_};
+    delivery_.sender_control_entry = &share_->control_table.control_entry(header.control_entry);
+  } else {
+    source_runs_.assign(1, {0, header.payload_bytes});
+    delivery_.source = {payload, source_runs_};
+  }
+  uint64_t offered = 0, claimed = 0;
+  for (const Run& run : source_runs_) offered += run.all_bytes();
+  for (const Piece& piece : pieces_) claimed += piece.bytes;
+  return offered == claimed && claimed <= kReferencedBytesMax;
+}
+
+}  // namespace kvxferd

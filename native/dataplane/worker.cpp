@@ -1,0 +1,189 @@
+#include "dataplane/worker.h"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace kvxferd {
+
+namespace {
+// Further spare buffers are kept only so long. A new one costs more in page faults than its frame.
+constexpr size_t kSpareBuffersKept = 4;
+constexpr int64_t kSpareNs = 500'000'000;
+constexpr int kEventsPerWait = 64;
+}  // namespace
+
+void DataConnection::wake() { worker_->wake(shared_from_this()); }
+
+void DataConnection::close() {
+  closing_ = true;
+  wake();
+}
+
+ssize_t DataConnection::send_some(std::span<const std::byte> bytes) {
+  if (tls_) return tls_->send(socket_.get(), bytes);
+  return send(socket_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+ssize_t DataConnection::receive_some(std::span<std::byte> room) {
+  if (tls_) return tls_->receive(socket_.get(), room);
+  return recv(socket_.get(), room.data(), room.size(), MSG_DONTWAIT);
+}
+
+Worker::Worker() : epoll_(epoll_create1(EPOLL_CLOEXEC), "creating an epoll set") {
+  // Edge-triggered, so neither ever has to be cleared.
+  epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.ptr = nullptr}};
+  for (const int fd : {bell_.fd(), alarm_.fd()}) {
+    if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) throw_errno("epoll_ctl");
+  }
+  thread_ = start_thread("kvxferd-data", [this] { run(); });
+}
+
+void Worker::stop() {
+  {
+    std::lock_guard lock(mutex_);
+    if (std::exchange(stopping_, true)) return;
+  }
+  bell_.ring();
+  thread_.join();
+  woken_.clear();
+  runnable_.clear();
+  data_connections_.clear();
+}
+
+void Worker::wake(std::shared_ptr<DataConnection> data_connection) {
+  {
+    std::lock_guard lock(mutex_);
+    if (stopping_) return;
+    woken_.push_back(std::move(data_connection));
+    if (!std::exchange(asleep_, false)) return;
+  }
+  bell_.ring();
+}
+
+uint64_t Worker::poke() {
+  const uint64_t rounds = rounds_.load();
+  bell_.ring();
+  return rounds;
+}
+
+std::unique_ptr<Buffer> Worker::take_buffer() {
+  if (spare_buffers_.empty()) return std::make_unique_for_overwrite<Buffer>();
+  auto buffer = std::move(spare_buffers_.back().first);
+  spare_buffers_.pop_back();
+  return buffer;
+}
+
+void Worker::give_back(std::unique_ptr<Buffer> buffer) {
+  spare_buffers_.emplace_back(std::move(buffer), now_ns());
+}
+
+// Returns when there may be more to shed.
+int64_t Worker::shed_buffers() {
+  for (; spare_buffers_.size() > kSpareBuffersKept; spare_buffers_.pop_front()) {
+    if (const int64_t due = spare_buffers_.front().second + kSpareNs; due > now_ns()) return due;
+  }
+  return INT64_MAX;
+}
+
+void Worker::run() {
+  std::vector<std::shared_ptr<DataConnection>> round;
+  while (collect_woken()) {
+    rounds_.fetch_add(1, std::memory_order_relaxed);
+    round.swap(runnable_);
+    for (const auto& data_connection : round) give_turn(data_connection);
+    round.clear();
+    wait_for_sockets();
+  }
+}
+
+// Returns false when the worker is to stop.
+bool Worker::collect_woken() {
+  std::lock_guard lock(mutex_);
+  asleep_ = false;
+  for (const auto& data_connection : woken_) make_runnable(data_connection);
+  woken_.clear();
+  return !stopping_;
+}
+
+void Worker::wait_for_sockets() {
+  int timeout_ms = 0;
+  if (runnable_.empty()) {
+    std::lock_guard lock(mutex_);
+    asleep_ = woken_.empty();
+    if (asleep_) timeout_ms = -1;
+  }
+  const int64_t due =
+      std::min(shed_buffers(), timers_.empty() ? INT64_MAX : timers_.begin()->first);
+  if (timeout_ms != 0 && due != INT64_MAX) alarm_.set(due);
+  epoll_event events[kEventsPerWait];
+  const int count = epoll_wait(epoll_.get(), events, kEventsPerWait, timeout_ms);
+  for (int i = 0; i < count; ++i) {
+    const auto found = data_connections_.find(static_cast<DataConnection*>(events[i].data.ptr));
+    if (found == data_connections_.end()) continue;
+    found->second->reset_ |= events[i].events & EPOLLERR;
+    make_runnable(found->second);
+  }
+  while (!timers_.empty() && timers_.begin()->first <= now_ns()) {
+    if (auto data_connection = timers_.begin()->second.lock()) make_runnable(data_connection);
+    timers_.erase(timers_.begin());
+  }
+}
+
+void Worker::make_runnable(const std::shared_ptr<DataConnection>& data_connection) {
+  if (!std::exchange(data_connection->runnable_, true)) runnable_.push_back(data_connection);
+}
+
+void Worker::give_turn(const std::shared_ptr<DataConnection>& data_connection) {
+  data_connection->runnable_ = false;
+  DataConnection::Next next = DataConnection::Next::kClose;
+  try {
+    if (!data_connection->closing_) {
+      if (data_connections_.try_emplace(data_connection.get(), data_connection).second) {
+        epoll_event event{.events = data_connection->epoll_events_ | EPOLLET,
+                          .data = {.ptr = data_connection.get()}};
+        if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, data_connection->socket_.get(), &event) != 0) {
+          throw_errno("watching a data connection");
+        }
+      }
+      next = data_connection->turn();
+    }
+  } catch (const std::exception& error) {
+    data_connection->fail(error.what());
+  }
+  switch (next) {
+    case DataConnection::Next::kAgain:
+      make_runnable(data_connection);
+      break;
+    case DataConnection::Next::kSleep:
+      break;
+    case DataConnection::Next::kSleepUntilDue:
+      timers_.emplace(data_connection->due_ns_, data_connection);
+      break;
+    case DataConnection::Next::kClose:
+      data_connection->closing_ = true;
+      epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, data_connection->socket_.get(), nullptr);
+      data_connection->socket_.close();
+      data_connections_.erase(data_connection.get());
+      break;
+  }
+}
+
+Workers::Workers(uint32_t count) {
+  if (count == 0) throw std::invalid_argument("at least one data thread is needed");
+  for (uint32_t i = 0; i < count; ++i) workers_.push_back(std::make_shared<Worker>());
+}
+
+std::vector<uint64_t> Workers::poke() {
+  std::vector<uint64_t> rounds;
+  for (const auto& worker : workers_) rounds.push_back(worker->poke());
+  return rounds;
+}
+
+void Workers::stop() {
+  for (const auto& worker : workers_) worker->stop();
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,292 @@
+"""The router's process, before HTTP servers whose every answer the test gives by hand.
+
+tests/serving has it before real vLLM servers.
+"""
+
+import contextlib
+import http.server
+import json
+import queue
+import subprocess
+import sys
+import threading
+
+import pytest
+from serving.processes import Router, free_port
+from support.waiting import SETTLE, WAIT_SECONDS, eventually, status_under_repeated_sigterm
+
+PROMPT = {"prompt": "hi", "max_tokens": 9}
+
+
+class Call(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.path == "/health":
+            self.answer(self.server.health, {})
+        else:
+            self.do_POST()
+
+    def do_POST(self):
+        self.data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = json.loads(self.data or "{}")
+        self.params = self.body.get("kv_transfer_params")
+        self.hung_up = threading.Event()
+        self.server.calls.put(self)
+        with contextlib.suppress(OSError):
+            self.connection.recv(1)
+        self.hung_up.set()
+
+    def answer(self, status, body):
+        self.begin(status, "application/json", "Content-Length", len(data := json.dumps(body)))
+        self.wfile.write(data.encode())
+
+    def prefilled(self, engine="e1"):
+        params = {"do_remote_prefill": True, "transfer_id": self.params["transfer_id"]}
+        self.answer(200, {"kv_transfer_params": params | {"remote_engine_id": engine}})
+
+    def begin(self, status, kind, *framing):
+        head = "HTTP/1.1 {} -\r\nConnection: close\r\nContent-Type: {}\r\n{}: {}\r\n\r\n"
+        self.wfile.write(head.format(status, kind, *framing).encode())
+
+    def event(self, data):
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+    def break_off(self):
+        self.connection.shutdown(2)
+
+
+class Upstream(http.server.ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Call)
+        self.url, self.health = f"http://127.0.0.1:{self.server_port}", 200
+        self.calls = queue.Queue()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def take(self):
+        return self.calls.get(timeout=WAIT_SECONDS)
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+class Rig:
+    def __init__(self, folder, cleanup, *flags, decodes=1):
+        self._keep = lambda thing: cleanup.enter_context(contextlib.closing(thing))
+        self.prefill, *self.decodes = (self._keep(Upstream()) for _ in range(1 + decodes))
+        self.decode = self.decodes[0]
+        self.router = self._keep(Router(folder, [self.prefill], self.decodes, *flags)).ready()
+
+    def ask(self, body=PROMPT, path="/v1/completions", **options):
+        return self._keep(self.router.open("POST", path, body, **options))
+
+    def acquainted(self):
+        client = self.ask()
+        self.prefill.take().prefilled()
+        self.decode.take().answer(200, {})
+        assert reply(client) == (200, {})
+        return self
+
+
+def reply(client):
+    response = client.getresponse()
+    return response.status, json.load(response)
+
+
+def error_of(status, body):
+    assert set(body["error"]) == {"message", "type", "param", "code"}
+    return status, body["error"]["message"]
+
+
+@pytest.fixture
+def new_rig(tmp_path, cleanup):
+    return lambda *flags, **options: Rig(tmp_path, cleanup, *flags, **options)
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    with contextlib.ExitStack() as cleanup:
+        yield Rig(tmp_path_factory.mktemp("router"), cleanup, "--max-body-mib", 1).acquainted()
+
+
+def test_both_are_called_before_either_answers(rig):
+    body = {"messages": [], "n": 2, "max_completion_tokens": 50, "seed": 2**70}
+    hostile = {"kv_transfer_params": {"remote_engine_id": "kvxferd1@127.0.0.1:1"}}
+    client = rig.ask(body | hostile, "/v1/chat/completions", headers={"Authorization": "Bearer k"})
+    prefill, decode = rig.prefill.take(), rig.decode.take()
+    for call in (prefill, decode):
+        assert (call.path, call.headers["Authorization"]) == ("/v1/chat/completions", "Bearer k")
+    id = prefill.params["transfer_id"]
+    assert prefill.body == {
+        "messages": [],
+        "seed": 2**70,
+        "max_tokens": 1,
+        "stream": False,
+        "kv_transfer_params": {
+            "do_remote_decode": True,
+            "do_remote_prefill": False,
+            "transfer_id": id,
+        },
+    }
+    assert decode.body == body | {"kv_transfer_params": decode.params}
+    assert (decode.params["transfer_id"], decode.params["remote_engine_id"]) == (id, "e1")
+    prefill.prefilled()
+    decode.answer(200, {"text": "yes"})
+    assert reply(client) == (200, {"text": "yes"})
+
+
+def test_each_event_is_passed_on_at_once_and_a_break_becomes_an_error(rig):
+    client = rig.ask(PROMPT | {"stream": True})
+    rig.prefill.take().prefilled()
+    (decode := rig.decode.take()).begin(200, "text/event-stream", "Transfer-Encoding", "chunked")
+    decode.event(b"data: 1\n\n")
+    response = client.getresponse()
+    assert response.read(9) == b"data: 1\n\n"
+    decode.event(b"data: 2\n\n")
+    assert response.read(9) == b"data: 2\n\n"
+    decode.break_off()
+    last = json.loads(response.read().strip().removeprefix(b"data: "))
+    assert error_of(200, last) == (200, "the decode server broke off")
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_clients_disconnect_reaches_the_engines(rig, streaming):
+    client = rig.ask()
+    prefill, decode = rig.prefill.take(), rig.decode.take()
+    if streaming:
+        prefill.prefilled()
+        decode.begin(200, "text/event-stream", "Transfer-Encoding", "chunked")
+        decode.event(b"data: 1\n\n")
+        client.getresponse().close()
+    assert not decode.hung_up.wait(SETTLE)
+    client.close()
+    assert prefill.hung_up.wait(WAIT_SECONDS)
+    assert decode.hung_up.wait(WAIT_SECONDS)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_either_engines_error_is_passed_on_and_ends_the_other(rig, first):
+    client = rig.ask()
+    calls = [rig.prefill.take(), rig.decode.take()]
+    calls.pop(first).answer(400, {"error": "too long"})
+    assert reply(client) == (400, {"error": "too long"})
+    assert calls[0].hung_up.wait(WAIT_SECONDS)
+
+
+def test_a_call_that_is_dropped_unanswered_is_made_again_under_a_new_id(rig):
+    client = rig.ask()
+    stale, _ = rig.decode.take(), rig.prefill.take().break_off()
+    prefill, decode = rig.prefill.take(), rig.decode.take()
+    assert stale.hung_up.wait(WAIT_SECONDS)
+    assert stale.params["transfer_id"] != decode.params["transfer_id"]
+    prefill.prefilled()
+    decode.answer(200, {})
+    assert reply(client) == (200, {})
+
+
+def test_beam_search_goes_to_decode_alone(rig):
+    client = rig.ask(PROMPT | {"use_beam_search": True})
+    (decode := rig.decode.take()).answer(200, {})
+    assert (reply(client), decode.params) == ((200, {}), {"do_remote_prefill": False})
+    assert rig.prefill.calls.empty()
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status", "cause"),
+    [
+        ("POST", "/v1/completions", b"{", 400, "must be a JSON object"),
+        ("POST", "/v1/completions", b"[]", 400, "must be a JSON object"),
+        ("POST", "/v1/completions", b'{"\xff": 1}', 400, "must be a JSON object"),
+        ("POST", "/v1/completions", b'{"a":' + b"[" * 10**5, 400, "must be a JSON object"),
+        ("POST", "/v1/completions", b" " * (2**20 + 1), 413, "--max-body-mib"),
+        ("POST", "/v1/completions", [b" " * 2**20, b"{}"], 413, "--max-body-mib"),
+        ("POST", "/v1/embeddings", b"{}", 404, "the router serves"),
+        ("GET", "/v1/completions", None, 405, "the router serves"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_requests_get_openais_errors(rig, method, path, body, status, cause):
+    found, text = rig.router.call(method, path, body)
+    assert found == status
+    assert cause in error_of(found, json.loads(text))[1]
+    assert rig.prefill.calls.empty()
+
+
+def test_a_prefill_that_has_moved_is_followed(new_rig):
+    rig = new_rig().acquainted()
+    client = rig.ask()
+    stale, _ = rig.decode.take(), rig.prefill.take().prefilled("e2")
+    (decode := rig.decode.take()).answer(200, {})
+    assert (reply(client), decode.params["remote_engine_id"]) == ((200, {}), "e2")
+    assert stale.hung_up.wait(WAIT_SECONDS)
+
+    client = rig.ask()
+    rig.prefill.take().answer(200, {})
+    status, message = error_of(*reply(client))
+    assert (status, "--kv-transfer-config" in message) == (502, True)
+
+
+def test_the_least_loaded_healthy_server_is_picked(new_rig):
+    rig = new_rig(decodes=2).acquainted()
+
+    def place():
+        client = rig.ask()
+        rig.prefill.take().prefilled()
+        server = eventually(lambda: [d for d in rig.decodes if not d.calls.empty()])[0]
+        return server, server.take(), client
+
+    def finish(server, call, client):
+        call.answer(200, {})
+        assert reply(client) == (200, {})
+        return server
+
+    busy = place()
+    (idle,) = {finish(*place()) for _ in range(3)}
+    assert idle is not busy[0]
+    idle.health = 500
+    eventually(lambda: "a server is down" in rig.router.log())
+    assert finish(*place()) is busy[0]
+    idle.health = 200
+    eventually(lambda: rig.router.log().count("a server is up") == 4)
+    assert finish(*place()) is idle
+    idle.close()
+    assert finish(*place()) is busy[0]  # at once, without waiting for a health check
+    busy[0].close()
+    assert error_of(*reply(rig.ask())) == (503, "no decode server is healthy")
+    assert rig.router.call("GET", "/health")[0] == 503
+    finish(*busy)
+
+
+def test_a_silent_server_times_out(new_rig):
+    status, message = error_of(*reply(new_rig("--timeout-seconds", 1).ask()))
+    assert (status, message) == (504, "the prefill server has been silent for too long")
+
+
+def test_sigterm_lets_open_requests_finish(new_rig):
+    rig = new_rig()
+    client = rig.ask()
+    prefill = rig.prefill.take()
+    rig.router.process.terminate()
+    assert not prefill.hung_up.wait(SETTLE)
+    prefill.prefilled()
+    rig.decode.take().answer(200, {})
+    assert reply(client) == (200, {})
+    assert rig.router.process.wait(WAIT_SECONDS) == 0
+
+
+def test_repeated_signals_end_it_cleanly(new_rig):
+    assert status_under_repeated_sigterm(new_rig().router.process) == 0
+
+
+def test_bad_flags_name_their_cause(rig):
+    def refusal(*flags):
+        command = [sys.executable, "-m", "kvxferd", "route", "--decode", rig.decode.url, *flags]
+        run = subprocess.run(
+            command, capture_output=True, text=True, timeout=WAIT_SECONDS, check=False
+        )
+        assert run.returncode
+        assert "Traceback" not in run.stderr
+        return run.stderr
+
+    assert "give a URL such as" in refusal("--prefill", f"127.0.0.1:{free_port()}")
+    taken = f"127.0.0.1:{rig.router.port}"
+    assert f"cannot listen on {taken}" in refusal("--prefill", rig.prefill.url, "--listen", taken)
