@@ -2,6 +2,7 @@ import contextlib
 import os
 import secrets
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from support.waiting import WAIT_SECONDS
 from kvxferd import _native
 from kvxferd._cli.child import Child
 from kvxferd._client import prefix
+from kvxferd._core.address import Address
 
 TESTS = Path(__file__).parent
 collect_ignore = ["release"]  # those need a build of the release: make test-release
@@ -121,6 +123,16 @@ def engines(nodes):
 def cleanup():
     with contextlib.ExitStack() as stack:
         yield stack
+
+
+@pytest.fixture
+def dial(cleanup):
+    def dial(daemon):
+        return cleanup.enter_context(
+            socket.create_connection(Address.parse(daemon.address), WAIT_SECONDS)
+        )
+
+    return dial
 
 
 @pytest.fixture

@@ -8,24 +8,11 @@ import time
 from pathlib import Path
 
 import pytest
-import yaml
+from support.cluster import refused_start
 from support.kv import SOURCE, TARGET, TOKENS
 from support.waiting import WAIT_SECONDS, awaits, eventually, fail, succeed
 
 from kvxferd._core.address import Address
-
-
-def refused_start(folder, **settings):
-    config = {"socket": str(folder / "x.sock"), "listen": "127.0.0.1:0", **settings}
-    config.setdefault("metrics", {"listen": "127.0.0.1:0"})
-    (folder / "x.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-    command = [sys.executable, "-m", "kvxferd", "serve", "--config", "x.yaml"]
-    result = subprocess.run(
-        command, cwd=folder, capture_output=True, text=True, timeout=WAIT_SECONDS
-    )
-    assert result.returncode == 1
-    assert "Traceback" not in result.stderr
-    return result.stderr
 
 
 def test_a_wrong_config_stops_the_start(cluster):

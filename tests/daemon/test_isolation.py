@@ -14,12 +14,12 @@ import sys
 
 import pytest
 import sysv_ipc
-from peers.test_protocol import RANK_DESC, hear, say
+from support.cluster import refused_start
 from support.credentials import guarded, logged, new_files
 from support.kv import BLOCKS, SOURCE, TARGET, TOKENS, keys
 from support.waiting import WAIT_SECONDS, fail, succeed
+from support.wire import RANK_DESC, hear, say
 
-from daemon.test_daemon import refused_start
 from kvxferd import _native
 from kvxferd._core.address import Address
 from kvxferd._daemon.config.file import ConfigError, load_config

@@ -8,10 +8,10 @@ import struct
 import sys
 
 import pytest
-from peers.test_protocol import PLANE, RANK_DESC, Source, frame
 from support.fixtures import fixed
 from support.mutations import Talk
 from support.waiting import fail, succeed
+from support.wire import PLANE, RANK_DESC, Source, frame
 
 from kvxferd import Rank, _native
 from kvxferd._core import limits

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from support.cluster import refused_start
 from support.kv import SOURCE, TARGET, TOKENS, arrived
 from support.staged import HALF, Numpy
 from support.waiting import eventually, fail, settles, succeed
 
-from daemon.test_daemon import refused_start
 from kvxferd import Rank
 from kvxferd._cli.status import fetch_overview
 

@@ -18,10 +18,9 @@ from support.waiting import WAIT_SECONDS, eventually, succeed
 from support.wrapper import python_behind
 
 from deploy.programs import ROOT, run
+from deploy.unit import SETTINGS, UNIT, allowed_calls
 from kvxferd._cli.status import fetch_overview
 
-UNIT = (ROOT / "deploy/kvxferd.service").read_text()
-SETTINGS = dict(re.findall(r"^(\w+)=(.*)$", UNIT, re.M))
 WATCHDOG_SECONDS = 0.4
 
 
@@ -33,20 +32,6 @@ def test_systemd_finds_nothing_wrong_with_the_unit_and_little_exposed(tmp_path):
     report = run("systemd-analyze", "security", "--offline=true", unit).stdout
     assert float(re.search(r"exposure level for \S+ ([\d.]+)", report)[1]) <= 2.5
     assert {SETTINGS[key] for key in ("PrivateIPC", "RemoveIPC", "DynamicUser")} == {"no"}
-
-
-def allowed_calls():
-    listing = run("systemd-analyze", "syscall-filter").stdout
-    groups = {
-        words[0]: words[1:]
-        for block in listing.split("\n\n")
-        if (words := re.sub(r"#.*", "", block).split())
-    }
-
-    def calls(name):
-        return {call for each in groups[name] for call in calls(each)} if name[0] == "@" else {name}
-
-    return calls(SETTINGS["SystemCallFilter"])
 
 
 @pytest.fixture(scope="module")

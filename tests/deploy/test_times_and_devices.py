@@ -5,7 +5,7 @@ import re
 import pytest
 
 from deploy.chart import pod_of, render
-from deploy.test_systemd import SETTINGS, allowed_calls
+from deploy.unit import SETTINGS, allowed_calls
 from kvxferd._daemon.config.keys import Config
 
 ROLES = ("prefill", "decode")

@@ -9,12 +9,12 @@ import struct
 import time
 
 import pytest
-from daemon.test_daemon import refused_start
-from peers.test_protocol import RANK_DESC, hear, read, say
 from support.cases import WHOLE, only_mapped, only_staged, only_tcp
+from support.cluster import refused_start
 from support.kv import TOKENS
 from support.staged import TINY_RING
 from support.waiting import WAIT_SECONDS, succeed
+from support.wire import RANK_DESC, hear, read, say
 
 from kvxferd import Rank
 from kvxferd._core.address import Address

@@ -6,9 +6,9 @@ import os
 import pytest
 import sysv_ipc
 from support.cases import begin
+from support.faults import own_queue_keys
 from support.staged import HALF
 from support.waiting import WAIT_SECONDS, eventually, fail, succeed
-from transfers.test_faults import own_queue_keys
 
 from kvxferd._cli.child import Child
 

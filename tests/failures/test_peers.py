@@ -4,11 +4,11 @@ import socket
 
 import pytest
 import sysv_ipc
-from peers.test_protocol import hear, say
 from support.cases import WHOLE, await_attached, begin, only_mapped, only_tcp
+from support.faults import own_queue_keys
 from support.kv import SOURCE, TOKENS
 from support.waiting import SETTLE, WAIT_SECONDS, fail, succeed
-from transfers.test_faults import own_queue_keys
+from support.wire import hear, say
 
 import kvxferd
 from kvxferd._core.address import Address

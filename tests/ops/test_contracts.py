@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from devices.test_vendor_contracts import TorchNpu
 from support.npu_operators import NPU, WHEELS, FakeNpu, on_npu
+from support.torch_npu_sources import TorchNpu
 
 from kvxferd import ops
 

@@ -13,9 +13,9 @@ import pytest
 import trustme
 from support.credentials import Volume, guarded, logged, new_secret, secret_files, tls_files
 from support.waiting import WAIT_SECONDS, eventually, fail, succeed
+from support.wire import RANK_DESC, SHAPE, hear, read, say
 
 from kvxferd._core import limits
-from peers.test_protocol import RANK_DESC, SHAPE, dial, hear, read, say  # noqa: F401
 
 SECRET = new_secret()
 AUTHORITY = trustme.CA()
@@ -59,7 +59,7 @@ def assert_refused(sock, naming):
 
 
 @pytest.fixture
-def connect(dial):  # noqa: F811
+def connect(dial):
     return dial
 
 

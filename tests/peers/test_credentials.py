@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
-from daemon.test_daemon import refused_start
+from support.cluster import refused_start
 from support.credentials import Volume, new_files, new_secret, secret_files, tls_files
 
 from kvxferd._daemon.config.file import ConfigError, load_config

@@ -15,11 +15,11 @@ from support.cluster import new_cluster
 from support.kv import CANARY
 from support.mutations import Talk, fuzzing, mutated
 from support.waiting import WAIT_SECONDS, succeed
+from support.wire import PLANE, RANK_DESC, SHAPE, STREAMS, frame
 
 from kvxferd import _native
 from kvxferd._core.address import Address
 from kvxferd._memory import sealed_memfd
-from peers.test_protocol import PLANE, RANK_DESC, SHAPE, STREAMS, frame
 
 FAILURE = {"reason": "cancelled", "detail": "why"}
 KEY = "A" * 22 + "=="

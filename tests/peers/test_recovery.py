@@ -8,6 +8,7 @@ import pytest
 import sysv_ipc
 from support.credentials import guarded, logged, new_files
 from support.devices import Cpu
+from support.faults import own_queue_keys, start_halfway
 from support.fixtures import fixed
 from support.kv import SOURCE, TARGET, TOKENS
 from support.staged import HALF, TINY_RING
@@ -22,7 +23,6 @@ from support.waiting import (
     settles,
     succeed,
 )
-from transfers.test_faults import own_queue_keys, start_halfway
 
 from kvxferd import Rank
 from kvxferd._core.protocol import messages

@@ -9,9 +9,9 @@ from support.engines import ShapedEngine
 from support.fixtures import fixed
 from support.shapes import Shape, joined, kv, mla
 from support.waiting import WAIT_SECONDS, fail, succeed
+from support.wire import PLANE, RANK_DESC, hear, read, say
 
 from kvxferd._core.address import Address
-from peers.test_protocol import PLANE, RANK_DESC, hear, read, say
 
 K = {"name": "k", **PLANE}
 STATE = {**K, "form": "state", "shape": [4], "sections": [["0", 4, 1]]}

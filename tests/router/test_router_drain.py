@@ -4,10 +4,10 @@ import http.client
 import socket
 
 import pytest
+from support.router import Rig
 from support.waiting import WAIT_SECONDS
 
 from kvxferd._cli import main
-from router.test_router import Rig
 
 
 @pytest.mark.parametrize("seconds", [0, 1])

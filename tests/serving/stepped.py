@@ -4,14 +4,17 @@ vLLM keeps its connector in a global, so each has a process. A fork server impor
 """
 
 import collections
+import json
 import multiprocessing
 import os
 import random
 import time
 import traceback
+from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from support.waiting import WAIT_SECONDS
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.config import KVTransferConfig
@@ -244,3 +247,22 @@ class Stepped:
             self._process.join()
             raise RuntimeError(error)
         return value
+
+
+def fine_tune(folder):
+    """One row of one matrix, in place."""
+    path = Path(folder, "model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    weights["model.layers.0.self_attn.v_proj.weight"][17] += 9
+    save_file(weights, path, {"format": "pt"})
+
+
+def save_adapter(folder, seed, prefix="model"):
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(seed)
+    name = f"base_model.model.{prefix}.layers.0.self_attn.v_proj.lora_{{}}.weight"
+    weights = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(64, 8)}
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return str(folder)

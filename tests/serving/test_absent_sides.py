@@ -8,9 +8,9 @@ from support.waiting import eventually
 from vllm.sampling_params import RequestOutputKind
 
 from kvxferd.engines._vllm.bootstrap import Bootstrap
+from serving.pair import Pair
 from serving.processes import BLOCK
 from serving.stepped import prompt_of
-from serving.test_stepped import Pair
 
 pytestmark = pytest.mark.timeout(300)
 

@@ -8,15 +8,13 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-import torch
 import transformers
 from PIL import Image
-from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
 from serving.processes import BLOCK, connector
-from serving.stepped import Stepped, prompt_of, save_model
+from serving.stepped import Stepped, fine_tune, prompt_of, save_adapter, save_model
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -29,25 +27,6 @@ _TEXT = "model.language_model"  # of a vision model
 @pytest.fixture
 def daemons(cluster):
     return [cluster.daemon(transport="tcp", pool={"host_bytes": "16MiB"}), cluster.daemon()]
-
-
-def fine_tune(folder):
-    """One row of one matrix, in place."""
-    path = Path(folder, "model.safetensors")
-    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    weights["model.layers.0.self_attn.v_proj.weight"][17] += 9
-    save_file(weights, path, {"format": "pt"})
-
-
-def save_adapter(folder, seed, prefix="model"):
-    folder.mkdir(exist_ok=True)
-    torch.manual_seed(seed)
-    name = f"base_model.model.{prefix}.layers.0.self_attn.v_proj.lora_{{}}.weight"
-    weights = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(64, 8)}
-    save_file(weights, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return str(folder)
 
 
 def from_pool(engine):

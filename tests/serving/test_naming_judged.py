@@ -28,8 +28,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from kvxferd.engines._vllm import ascend, naming, updates
 from serving.ascend import SOURCE
 from serving.processes import connector
-from serving.stepped import save_model
-from serving.test_naming_engines import fine_tune
+from serving.stepped import fine_tune, save_model
 
 pytestmark = pytest.mark.timeout(300)
 

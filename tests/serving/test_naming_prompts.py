@@ -17,7 +17,7 @@ from kvxferd._core.layout.rank_descriptor import inputs_problem
 from kvxferd.engines._vllm.media import Media
 from kvxferd.engines._vllm.prompts import pool_keys, prompt_name
 from kvxferd.engines._vllm.updates import Updates
-from serving.test_naming_engines import save_adapter
+from serving.stepped import save_adapter
 
 BLOCK = 8
 TOKENS = list(range(3, 3 + 4 * BLOCK))

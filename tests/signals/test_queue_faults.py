@@ -6,10 +6,10 @@ import time
 
 import pytest
 import sysv_ipc
+from support.faults import own_queue_keys
 from support.fixtures import fixed
 from support.kv import SOURCE, TARGET, TOKENS
 from support.waiting import SETTLE, await_heard, eventually, succeed
-from transfers.test_faults import own_queue_keys
 
 CHUNK = (0, 0, TOKENS)
 transport = fixed("tcp")

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvxferd._cli.launch import LocalDaemon
@@ -141,3 +142,16 @@ def new_cluster():
         contextlib.closing(Cluster(Path(folder))) as cluster,
     ):
         yield cluster
+
+
+def refused_start(folder, **settings):
+    config = {"socket": str(folder / "x.sock"), "listen": "127.0.0.1:0", **settings}
+    config.setdefault("metrics", {"listen": "127.0.0.1:0"})
+    (folder / "x.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    command = [sys.executable, "-m", "kvxferd", "serve", "--config", "x.yaml"]
+    result = subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, timeout=WAIT_SECONDS
+    )
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    return result.stderr

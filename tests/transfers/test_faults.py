@@ -6,26 +6,12 @@ import socket
 import time
 
 import pytest
-from support.credentials import logged
+from support.faults import start_halfway
 from support.kv import SOURCE, TARGET, TOKENS
 from support.private_network import any_transport  # noqa: F401
-from support.waiting import LIMIT, SETTLE, WAIT_SECONDS, awaits, fail, succeed
+from support.waiting import LIMIT, SETTLE, awaits, fail, succeed
 
 WHOLE = ("r", TARGET, 0, TOKENS)
-
-
-def start_halfway(prefill, decode, source=None):
-    into = decode.fetch("open", source or prefill)
-    out = prefill.send("open", blocks=SOURCE, tokens=TOKENS, slot=0)
-    step = prefill.step([(0, 0, TOKENS)]).__enter__()
-    step.layer_written(0)
-    assert into.wait_layer(0, WAIT_SECONDS)
-    return out, into, step
-
-
-def own_queue_keys(daemon):
-    keys = (line["queue_key"] for line in logged(daemon, "rank attached"))
-    return [int(key, 16) for key in keys]
 
 
 def test_a_killed_receiving_engine_releases_the_sender_despite_its_forked_child(cluster, doomed):

@@ -7,6 +7,7 @@ import time
 
 import pytest
 from support.credentials import guarded, logged, new_files
+from support.faults import start_halfway
 from support.freezing import frozen
 from support.kv import BLOCKS, SOURCE, TARGET, TOKENS, Worker
 from support.private_network import network_for, private_network, second_host
@@ -15,7 +16,6 @@ from support.waiting import LIMIT, SETTLE, WAIT_SECONDS, await_heard, fail, succ
 
 from benchmarks.namespaces import run
 from kvxferd._cli.child import Child
-from transfers.test_faults import start_halfway
 
 HEARTBEAT = 3  # the default
 LARGE = {"shape": {"kv_heads": 8, "head_dim": 128}}  # 16 MiB, more than the sockets take
