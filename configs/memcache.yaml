@@ -1,6 +1,6 @@
 # An Ascend node that shares its prefixes through MemCache; see docs/cluster-pool.md.
 #
-#   pip install 'kvxferd[memcache]'
+#   pip install 'memcache-hybrid>=1.3,<1.4'
 #   source /usr/local/Ascend/ascend-toolkit/set_env.sh
 #   kvxferd serve --config configs/memcache.yaml
 

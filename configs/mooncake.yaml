@@ -2,7 +2,7 @@
 # Either part works without the other; see docs/rdma.md and docs/cluster-pool.md.
 #
 #   apt-get install libibverbs1 ibverbs-providers libcurl4 libnuma1
-#   pip install 'kvxferd[mooncake]'
+#   pip install 'mooncake-transfer-engine-non-cuda>=0.3.13.post1,<0.4'
 #   kvxferd serve --config configs/mooncake.yaml
 
 listen: 0.0.0.0:7440

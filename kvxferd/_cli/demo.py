@@ -38,7 +38,7 @@ def run_demo(model: str, prompt: str | None, new_tokens: int) -> None:
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise CommandError(
             "the demo needs torch and transformers: in a clone, run `make demo`, or "
-            "`pip install '.[transformers]'`"
+            "`pip install 'torch>=2.4' 'transformers>=5.19,<6'`"
         )
     try:
         _run(model, [prompt, prompt + _SEQUEL] if prompt else _PROMPTS, new_tokens)

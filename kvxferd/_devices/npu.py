@@ -18,7 +18,9 @@ def _require_torch_npu() -> None:
         import torch_npu  # noqa: F401
     except (ImportError, OSError, RuntimeError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
-            raise ImportError("NPU tensors need torch_npu: install kvxferd[npu]") from error
+            raise ImportError(
+                "NPU tensors need torch_npu: pip install 'torch-npu>=2.10'"
+            ) from error
         raise ImportError(
             f"torch_npu does not load ({error}): it needs CANN, with its set_env.sh sourced"
         ) from error

@@ -20,7 +20,7 @@ class MemcacheStore(Store):
             memcache_hybrid = importlib.import_module("memcache_hybrid")
         except ModuleNotFoundError:
             raise VendorError(
-                "MemCache is not installed; pip install 'kvxferd[memcache]'"
+                "MemCache is not installed; pip install 'memcache-hybrid>=1.3,<1.4'"
             ) from None
         except (ImportError, OSError) as error:
             raise VendorError(f"MemCache cannot be loaded: {error}") from None

@@ -59,7 +59,10 @@ def _import(module: str) -> Any:
     try:
         return importlib.import_module(f"mooncake.{module}")
     except ModuleNotFoundError:
-        raise VendorError("Mooncake is not installed; pip install 'kvxferd[mooncake]'") from None
+        raise VendorError(
+            "Mooncake is not installed; "
+            "pip install 'mooncake-transfer-engine-non-cuda>=0.3.13.post1,<0.4'"
+        ) from None
     except ImportError as error:
         raise VendorError(
             f"Mooncake cannot be loaded: {error}; on Debian it needs "

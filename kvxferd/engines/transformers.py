@@ -1,6 +1,6 @@
 """Prefill and decode for Llama-style transformers models, with their KV in kvxferd's paged pool.
 
-See docs/transformers.md. Needs the `transformers` extra.
+See docs/transformers.md. Needs torch and transformers.
 """
 
 import array

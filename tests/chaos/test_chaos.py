@@ -39,7 +39,7 @@ def test_no_fault_breaks_a_guarantee(chaos):
 
 
 def test_no_fault_breaks_a_guarantee_over_mooncake(chaos):
-    require("mooncake", "kvxferd[mooncake]")
+    require("mooncake", "mooncake")
     run = chaos("--mooncake", "--faults=12", "--transfers=600")
     assert run.returncode == 0, run.stdout + run.stderr
 

@@ -459,7 +459,7 @@ def test_a_wrong_index_is_named(gpu, npu):
 def test_a_missing_torch_npu_or_cann_is_named(npu, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "torch_npu", None)
-        with pytest.raises(ImportError, match=r"need torch_npu: install kvxferd\[npu\]"):
+        with pytest.raises(ImportError, match=r"need torch_npu: pip install 'torch-npu>="):
             open_device(npu.tensor)
         del sys.modules["torch_npu"]
         (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: no such file')")

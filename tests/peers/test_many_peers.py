@@ -15,7 +15,7 @@ def threads(*daemons):
 def test_each_of_256_links_carries_its_request_without_a_thread_of_its_own(cluster, kind):
     anywhere = {"listen": "0.0.0.0:0", "allow_unauthenticated_peers": True}
     if kind == "mooncake":
-        require("mooncake", "kvxferd[mooncake]")
+        require("mooncake", "mooncake")
         anywhere["mooncake"] = {**OVER_TCP, "host": "127.0.0.1"}
     with private_network():
         near = cluster.daemon(transport=kind, **anywhere)

@@ -33,7 +33,7 @@ LOCAL = URLS | {
 
 @pytest.fixture
 def network():
-    require("memcache_hybrid", "kvxferd[memcache]")
+    require("memcache_hybrid", "memcache")
     with private_network():
         yield
 

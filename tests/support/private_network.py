@@ -23,10 +23,10 @@ def is_private():
     return _namespace() != _HOME
 
 
-def require(module, package):
+def require(module, extra):
     """Without importing it, which would start its threads in this process."""
     if importlib.util.find_spec(module) is None:
-        pytest.skip(f"this needs `pip install {package}`")
+        pytest.skip(f"this needs `pip install '.[{extra}]'`, in the clone")
 
 
 @contextlib.contextmanager
@@ -62,7 +62,7 @@ def network_for(transport):
     if transport != "mooncake":
         yield transport
         return
-    require("mooncake", "kvxferd[mooncake]")
+    require("mooncake", "mooncake")
     with private_network():
         yield transport
 

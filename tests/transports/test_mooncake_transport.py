@@ -171,7 +171,7 @@ def test_a_missing_device_stops_the_start(cluster):
 @pytest.mark.parametrize(
     ("error", "fix"),
     [
-        ("ModuleNotFoundError()", r"pip install 'kvxferd\[mooncake\]'"),
+        ("ModuleNotFoundError()", "pip install 'mooncake-transfer-engine-non-cuda>="),
         ("ImportError('libibverbs.so.1')", "libibverbs.so.1; .* apt-get install libibverbs1"),
     ],
 )
