@@ -8,7 +8,7 @@ import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from kvxferd._core.protocol.messages import Grammar, Message, Parser, ProtocolError, encode
+from kvxferd._core.protocol.framing import Grammar, Message, Parser, ProtocolError, encode
 
 _READ_BYTES = 64 << 10
 _FDS_MAX = 256  # received and not yet claimed by a message

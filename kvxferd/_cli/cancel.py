@@ -6,7 +6,8 @@ from kvxferd._cli.main import CommandError
 from kvxferd._cli.operator import ask
 from kvxferd._cli.status import say, transfer_table
 from kvxferd._core import checks, limits
-from kvxferd._core.protocol import messages, overview
+from kvxferd._core.protocol import operator as messages
+from kvxferd._core.protocol import overview
 
 _VERSIONS = tuple(version for version in messages.OPERATOR_VERSIONS if version >= 3)
 

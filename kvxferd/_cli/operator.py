@@ -6,29 +6,36 @@ from collections.abc import Iterator
 from kvxferd._cli.main import CommandError
 from kvxferd._client.connection import dial, refusal
 from kvxferd._core import checks
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import operator as messages
+from kvxferd._core.protocol.framing import (
+    Grammar,
+    Message,
+    Parser,
+    ProtocolError,
+    Refused,
+    encode,
+    unexpected,
+)
 
 _TIMEOUT_SECONDS = 30.0
 
 
-def ask(
-    socket: str, call: messages.Message, answers: messages.Grammar = messages.TO_OPERATOR
-) -> Iterator[messages.Message]:
+def ask(socket: str, call: Message, answers: Grammar = messages.TO_OPERATOR) -> Iterator[Message]:
     """The daemon's answers, for as long as the caller wants more."""
-    parser = messages.Parser(answers)
+    parser = Parser(answers)
     try:
         with contextlib.closing(dial(socket)) as sock:
             sock.settimeout(_TIMEOUT_SECONDS)
-            sock.sendall(messages.encode(call))
+            sock.sendall(encode(call))
             while data := sock.recv(1 << 20):
                 parser.feed(data)
                 for answer in parser:
-                    if isinstance(answer, messages.Refused):
+                    if isinstance(answer, Refused):
                         raise CommandError(f"the daemon refused: {refusal(answer)}")
                     yield answer
     except TimeoutError:
         raise CommandError(f"the daemon has not answered for {_TIMEOUT_SECONDS:g} s") from None
-    except (OSError, ValueError, messages.ProtocolError) as error:
+    except (OSError, ValueError, ProtocolError) as error:
         raise CommandError(error) from None
     raise CommandError("the daemon closed the connection")
 
@@ -40,7 +47,7 @@ def run_flush(socket: str, model: str) -> None:
         raise CommandError(error) from None
     answer = next(ask(socket, call))
     if not isinstance(answer, messages.Flushed):
-        raise CommandError(messages.unexpected(answer))
+        raise CommandError(unexpected(answer))
     print(f"Flushed {answer.blocks} blocks ({answer.size / 2**20:.1f} MiB) of {model!r}.")
     for renamed in answer.renamed:
         print(f"That includes {renamed!r}, whose former name it is.")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.operator import ask
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import operator as messages
 
 # In the order of SpanKind in native/dataplane/trace.h.
 KINDS = ("step", "attention", "load", "save", "send", "receive", "to host", "to device")

@@ -12,7 +12,8 @@ from kvxferd._cli.advice import fix_for, summary
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.operator import ask
 from kvxferd._core.layout.rank import Rank
-from kvxferd._core.protocol import messages, overview
+from kvxferd._core.protocol import operator as messages
+from kvxferd._core.protocol import overview
 from kvxferd._core.protocol.overview import Details, Overview
 from kvxferd._daemon.ranks.queue_keys import shown
 

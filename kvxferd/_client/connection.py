@@ -13,9 +13,9 @@ from typing import Protocol
 
 from kvxferd._core import limits
 from kvxferd._core.errors import DaemonError
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.framing import Message, Ping, Pong, ProtocolError, Refused
 from kvxferd._core.protocol.liveness import Liveness, Verdict
-from kvxferd._core.protocol.messages import Message, ProtocolError
 from kvxferd._wire import Wire, explain
 
 log = logging.getLogger("kvxferd")
@@ -167,7 +167,7 @@ class Connection:
             raise DaemonError(f"cannot attach to the daemon at {self._path}: {problem}") from None
         if isinstance(reply, messages.Attached):
             return reply
-        if isinstance(reply, messages.Refused):
+        if isinstance(reply, Refused):
             raise refusal(reply)
         raise DaemonError(f"{self._path} did not answer as a kvxferd daemon does")
 
@@ -251,7 +251,7 @@ class Connection:
         try:
             for message in wire.messages():
                 self._liveness.heard()
-                if not isinstance(message, messages.Pong):
+                if not isinstance(message, Pong):
                     self._owner.on_message(message)
         except ProtocolError as error:
             self._hang_up(wire)
@@ -260,7 +260,7 @@ class Connection:
     def _watch(self, wire: Wire, now: float) -> None:
         verdict = self._liveness.check(now, self._owner.is_waiting())
         if verdict is Verdict.ASK:
-            self.post(messages.Ping())
+            self.post(Ping())
         elif verdict is Verdict.SILENT:
             self._owner.on_silent(f"the daemon has not answered for {self._stall_seconds:g} s")
         if wire.unsent_bytes > limits.UNSENT_BYTES_MAX and not self._hung_up:
@@ -294,7 +294,7 @@ def _logged() -> Iterator[None]:
         log.exception("the client could not end its transfers")
 
 
-def refusal(reply: messages.Refused) -> Exception:
+def refusal(reply: Refused) -> Exception:
     advice = "; upgrade the daemon" if reply.detail.startswith(_FROM_AN_OLDER_DAEMON) else ""
     return (ValueError if reply.wrong_argument else DaemonError)(reply.detail + advice)
 

@@ -19,7 +19,7 @@ from kvxferd._core.address import DEFAULT_SOCKET, Address
 from kvxferd._core.layout.layout import Layout, main_group, stage_layers
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
 
 _SINGLE_RANK = Rank()
 _VERSIONS = tuple(version for version in messages.CLIENT_VERSIONS if version >= 3)

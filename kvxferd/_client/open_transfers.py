@@ -14,7 +14,7 @@ from kvxferd._client.connection import Connection
 from kvxferd._client.pending_loads import PendingLoads
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
 from kvxferd._core.transfer.lifecycle import timed_out
 
 if TYPE_CHECKING:

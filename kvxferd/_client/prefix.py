@@ -14,7 +14,7 @@ from kvxferd._client.transfer import Transfer
 from kvxferd._core import checks, limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.prefix.entry_plan import can_be_pooled
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
 
 _LOOKUP_SECONDS = 0.25
 

@@ -10,7 +10,7 @@ from kvxferd._client.transfer import Transfer
 from kvxferd._core import checks, limits
 from kvxferd._core.errors import Failure, Reason, failed_load
 from kvxferd._core.layout.layout import groups_of
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
 
 _BLOCKS_KEPT = 64  # of an ended send's table, by which a restart still knows its request's saves
 

@@ -14,7 +14,8 @@ from kvxferd._client.open_transfers import OpenTransfers
 from kvxferd._client.prefix import Lookups
 from kvxferd._client.signals import Counters, KeyedQueue, OwnQueue, Signals
 from kvxferd._core.errors import DaemonError, Failure, Reason
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.framing import Message, Refused, unexpected
 from kvxferd._memory import sealed_memfd
 
 _MAP_SECONDS = 30.0
@@ -114,7 +115,7 @@ class Session:
                 self.signals.lost()
                 raise
 
-    def on_message(self, message: messages.Message) -> None:
+    def on_message(self, message: Message) -> None:
         if isinstance(message, messages.Ended):
             self.open_transfers.release(message.handle, message.failure)
         elif isinstance(message, messages.Found):
@@ -124,10 +125,10 @@ class Session:
                 self._answer_map(None)
             else:
                 self._start_borrowing(message.shared_staging_bytes)
-        elif isinstance(message, messages.Refused):
+        elif isinstance(message, Refused):
             self._answer_map(refusal(message))
         else:
-            raise messages.unexpected(message)
+            raise unexpected(message)
 
     def on_silent(self, detail: str) -> None:
         self.open_transfers.abort_all(Failure(Reason.DAEMON_LOST, detail))

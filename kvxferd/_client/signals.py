@@ -14,8 +14,8 @@ from kvxferd._client.connection import Connection
 from kvxferd._client.device_threads import DeviceThreads
 from kvxferd._core import checks, limits
 from kvxferd._core.errors import DaemonError
-from kvxferd._core.protocol import messages
-from kvxferd._core.protocol.messages import Chunk
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.client import Chunk
 
 _COUNTER = struct.Struct("=i")
 _COUNTER_PATH = "/dev/shm/splitwise_complete_prefilled_{kind}_{suffix}"

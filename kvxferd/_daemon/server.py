@@ -20,8 +20,9 @@ import prometheus_client
 from kvxferd import _native
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import operator as messages
 from kvxferd._core.protocol.authentication import NONE
+from kvxferd._core.protocol.framing import Refused
 from kvxferd._core.protocol.overview import Cancelled, Description, Details
 from kvxferd._core.transfer.lifecycle import Life
 from kvxferd._daemon import extras
@@ -275,9 +276,9 @@ class _Daemon:
         served = self._attachments.rank_table.served
         return await cancel_matching(call, uid, self._waits(), served, str(self._address))
 
-    def _describe(self, method: str) -> Description | messages.Refused:
+    def _describe(self, method: str) -> Description | Refused:
         if method == NONE and self._node.credentials.methods:
-            return messages.Refused("it describes its engines only to peers that authenticate")
+            return Refused("it describes its engines only to peers that authenticate")
         rank_descs = listings.rank_descs(self._attachments.rank_table.attached_ranks())
         return Description(str(self._address), rank_descs, self._node.outcomes.failures())
 

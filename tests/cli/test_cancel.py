@@ -16,7 +16,8 @@ from kvxferd._cli.cancel import run_cancel
 from kvxferd._cli.main import CommandError
 from kvxferd._cli.status import fetch_overview
 from kvxferd._core import limits
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.framing import Parser, ProtocolError, Refused, agree, encode
 
 BY_AN_OPERATOR = "an operator ran `kvxferd cancel` at "
 
@@ -122,11 +123,11 @@ def test_a_daemon_of_version_2_is_told_to_be_upgraded(cluster, cleanup):
 
     def answer():
         with listener.accept()[0] as sock:
-            (parser := messages.Parser(messages.FROM_CLIENT)).feed(sock.recv(4096))
+            (parser := Parser(messages.FROM_CLIENT)).feed(sock.recv(4096))
             try:
-                messages.agree((1, 2), next(iter(parser)).versions)
-            except messages.ProtocolError as error:
-                sock.sendall(messages.encode(messages.Refused(str(error))))
+                agree((1, 2), next(iter(parser)).versions)
+            except ProtocolError as error:
+                sock.sendall(encode(Refused(str(error))))
 
     threading.Thread(target=answer, daemon=True).start()
     status, text = run("cancel", "--socket", path, "--all")

@@ -17,7 +17,8 @@ from support.waiting import WAIT_SECONDS, awaits, eventually, succeed
 import kvxferd
 from kvxferd._cli import status
 from kvxferd._cli.operator import ask
-from kvxferd._core.protocol import messages, overview
+from kvxferd._core.protocol import operator as messages
+from kvxferd._core.protocol import overview
 
 MANUAL = Path(__file__).parents[2] / "docs/diagnosis.md"
 POOL = {"pool": {"host_bytes": "1MiB"}, "gate": {"sends": True, "deadline_seconds": 100}}

@@ -5,7 +5,8 @@ import pytest
 from kvxferd import Layout, Plane, Rank
 from kvxferd._core import limits
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import peer as messages
+from kvxferd._core.protocol.framing import encode, pack_rank_desc, unpack_rank_desc
 
 
 def plane(name="k", **changes):
@@ -76,10 +77,10 @@ def test_the_longest_description_fits_in_a_peers_message():
     layout = Layout.of(layers, block_size={label(n): 1_000_000 + n for n in range(16)})
     name, rank = "\1" * limits.NAME_BYTES_MAX, Rank(999, 1000, 4095, 4096, 4095, 4096)
     longest = RankDescriptor(name, name, rank, layout, 100, 400)
-    packed = messages.pack_rank_desc(longest)
+    packed = pack_rank_desc(longest)
     pull = messages.Pull(1 << 46, name, packed, 1 << 30, 1 << 30, bytes(limits.TAG_BYTES_MAX))
-    assert len(messages.encode(pull)) <= limits.PEER_MESSAGE_BYTES_MAX
-    assert messages.unpack_rank_desc(bytes(packed)) == longest
+    assert len(encode(pull)) <= limits.PEER_MESSAGE_BYTES_MAX
+    assert unpack_rank_desc(bytes(packed)) == longest
 
 
 def test_scales_are_in_the_group_of_what_they_scale():

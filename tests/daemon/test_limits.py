@@ -16,7 +16,7 @@ from support.wire import PLANE, RANK_DESC, Source, frame
 from kvxferd import Rank, _native
 from kvxferd._core import limits
 from kvxferd._core.address import Address
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol.framing import ProtocolError, unpack_rank_desc
 from kvxferd._memory import sealed_memfd
 
 transport = fixed("tcp")
@@ -154,10 +154,8 @@ def test_what_is_kept_of_peers_layouts_is_bounded_by_its_size(monkeypatch, layer
     for size in range(1, 21):
         layout = {"layers": 64, "block_size": size, "planes": planes, "layer_planes": listed}
         packed = json.dumps({**RANK_DESC, "layout": layout, "layer_count": layer_count}).encode()
-        with (
-            pytest.raises(messages.ProtocolError) if layer_count > 64 else contextlib.nullcontext()
-        ):
-            messages.unpack_rank_desc(packed)
+        with pytest.raises(ProtocolError) if layer_count > 64 else contextlib.nullcontext():
+            unpack_rank_desc(packed)
     assert sys.getallocatedblocks() - before < 15_000
 
 

@@ -12,7 +12,7 @@ from support.wire import hear, say
 
 import kvxferd
 from kvxferd._core.address import Address
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol.framing import ProtocolError, agree
 
 CHUNK = (0, 0, TOKENS)
 
@@ -121,8 +121,8 @@ def test_a_source_of_other_versions_fails_the_receive_with_both(case, cleanup, a
     listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
     into = case.rank(case.far).fetch("r", f"127.0.0.1:{listener.getsockname()[1]}")
     control = cleanup.enter_context(listener.accept()[0])
-    with pytest.raises(messages.ProtocolError) as refusal:
-        messages.agree([99], hear(control)["versions"])
+    with pytest.raises(ProtocolError) as refusal:
+        agree([99], hear(control)["versions"])
     welcome = {"version": 99, "token": "t", "checksums": True, "carries": True}
     say(control, type=answer, detail=str(refusal.value), local_socket=None, **welcome)
     fail("protocol", into, naming="99")
@@ -132,6 +132,6 @@ def test_a_source_of_other_versions_fails_the_receive_with_both(case, cleanup, a
 @only_tcp
 @only_mapped
 def test_a_client_that_is_newer_than_its_daemon_is_told_both_versions(case, monkeypatch):
-    monkeypatch.setattr(messages, "CLIENT_VERSIONS", (99,))
+    monkeypatch.setattr("kvxferd._core.protocol.client.CLIENT_VERSIONS", (99,))
     with pytest.raises(kvxferd.DaemonError, match=r"\[1, 2, 3\], its caller \[99\]; upgrade"):
         kvxferd.connect(case.near.socket, model=case.model)

@@ -25,7 +25,8 @@ from support.waiting import (
 )
 
 from kvxferd import Rank
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import peer as messages
+from kvxferd._core.protocol.framing import ProtocolError
 from kvxferd._core.protocol.replay_log import ReplayLog
 
 WHOLE = ("r", TARGET, 0, TOKENS)
@@ -300,6 +301,6 @@ def test_a_replay_log_repeats_exactly_what_was_not_heard():
     replay_log.interrupt()
     assert not replay_log.say(said[4])
     for count in (0, 6):
-        with pytest.raises(messages.ProtocolError):
+        with pytest.raises(ProtocolError):
             replay_log.resume(messages.Heard(count))
     assert replay_log.resume(messages.Heard(3)) == said[3:]

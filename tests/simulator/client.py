@@ -13,7 +13,8 @@ from kvxferd import _native
 from kvxferd._client import connection, device_threads, session, signals
 from kvxferd._client.cache import Cache
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.framing import Ping, Pong
 from simulator.clock import Pipe
 from simulator.memory import CONTROL_ENTRIES
 from simulator.patching import Module, Nothing, replace
@@ -160,8 +161,8 @@ class Attachment:
         if self.closed:
             return
         daemon, rank = self.daemon, self.rank
-        if isinstance(message, messages.Ping):
-            self._tell(messages.Pong())
+        if isinstance(message, Ping):
+            self._tell(Pong())
         elif isinstance(message, messages.Lookup):
             daemon.look_up(rank.memory.rank_desc, message, functools.partial(self._found, message))
         elif isinstance(message, messages.Map):

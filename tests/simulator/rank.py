@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
 from simulator import _threads, client
 from simulator.device import Device
 from simulator.memory import Blocks

@@ -9,7 +9,8 @@ from support.waiting import fail, succeed
 import kvxferd
 from kvxferd._client.prefix import key_salt, packed_keys
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.framing import pack_rank_desc
 
 WHOLE = ("r", TARGET, 0, TOKENS)
 
@@ -128,7 +129,7 @@ def test_an_older_daemon_reads_the_former_name_as_the_model():
     layout = kvxferd.Layout.attention(layers=1, kv_heads=1, head_dim=1)
     rank_desc = RankDescriptor("/a", "default", kvxferd.Rank(), layout, 0, 1, "weights")
     assert (rank_desc.model, rank_desc.former_model) == ("weights", "/a")
-    assert msgspec.json.decode(messages.pack_rank_desc(rank_desc))["model"] == "/a"
+    assert msgspec.json.decode(pack_rank_desc(rank_desc))["model"] == "/a"
 
 
 @pytest.mark.parametrize(

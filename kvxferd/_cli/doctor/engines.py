@@ -11,7 +11,9 @@ from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
-from kvxferd._core.protocol import messages, overview
+from kvxferd._core.protocol import overview
+from kvxferd._core.protocol import peer as messages
+from kvxferd._core.protocol.framing import Message, ProtocolError, Refused, unpack_rank_desc
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.peers.auth.credentials import Credentials
 from kvxferd._daemon.peers.auth.dialler import Dialler
@@ -27,25 +29,25 @@ def examine(config: Config, address: Address, ours: overview.Overview | None) ->
     try:
         answer = asyncio.run(asyncio.wait_for(_ask(config, address), _ANSWER_SECONDS))
     except (OSError, StartError, AuthenticationError, asyncio.TimeoutError) as error:
-        answer = messages.Refused(str(error) or f"no answer in {_ANSWER_SECONDS:g} s")
+        answer = Refused(str(error) or f"no answer in {_ANSWER_SECONDS:g} s")
     if isinstance(answer, overview.Description):
         try:
             yield from _compare(address, answer, ours)
-        except messages.ProtocolError as error:
+        except ProtocolError as error:
             yield warning(f"cannot read an engine's layout: {error}", "Upgrade this command.")
         yield from failures.examine(answer.failures, f" at {address}")
-    elif isinstance(answer, messages.Refused | Failure):
+    elif isinstance(answer, Refused | Failure):
         text = f"{address} did not describe itself, {_NOT_COMPARED}: {answer.detail}"
         yield warning(text, "Give this node the peer's `auth`, or run `kvxferd doctor` there.")
     else:
         yield warning(f"{address} is an older daemon, {_NOT_COMPARED}", "Upgrade it.")
 
 
-async def _ask(config: Config, address: Address) -> messages.Message | Failure:
+async def _ask(config: Config, address: Address) -> Message | Failure:
     sock = await Dialler(Credentials(config)).dial_first(address)
-    answers: asyncio.Queue[messages.Message | Failure] = asyncio.Queue()
+    answers: asyncio.Queue[Message | Failure] = asyncio.Queue()
 
-    def take(answer: messages.Message | Failure) -> None:
+    def take(answer: Message | Failure) -> None:
         answers.put_nowait(answer)
         channel.close()
 
@@ -86,8 +88,7 @@ def _compare(
 
 def _unpacked(rank_descs: list[msgspec.Raw]) -> list[RankDescriptor]:
     return [
-        messages.unpack_rank_desc(bytes(rank_desc))
-        for rank_desc in rank_descs[: overview.RANK_DESCS_MAX]
+        unpack_rank_desc(bytes(rank_desc)) for rank_desc in rank_descs[: overview.RANK_DESCS_MAX]
     ]
 
 

@@ -7,7 +7,7 @@ from kvxferd._client.metadata.fields import field_of
 from kvxferd._client.metadata.lengths import Row, check_idle, rows_of
 from kvxferd._client.metadata.tables import Tables
 from kvxferd._core import checks, limits
-from kvxferd._core.protocol.messages import Chunk
+from kvxferd._core.protocol.client import Chunk
 
 # xLLM has renamed these twice. The raw counts go first: the others give an idle rank a token.
 _DP_TOKENS = (

@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from kvxferd._core.protocol.messages import Grammar, Message, Name, Refused
+from kvxferd._core.protocol.framing import Grammar, Message, Name, Refused
 
 TLS, SECRET, NONE = "tls", "secret", "none"
 FIRST_VERSION = 3

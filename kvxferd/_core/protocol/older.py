@@ -9,13 +9,8 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.layout import Layout, is_basic
 from kvxferd._core.layout.planes import Plane
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.protocol.messages import (
-    Detached,
-    Message,
-    Pull,
-    pack_rank_desc,
-    unpack_rank_desc,
-)
+from kvxferd._core.protocol.framing import Message, pack_rank_desc, unpack_rank_desc
+from kvxferd._core.protocol.peer import Detached, Pull
 
 _REASONS_FROM_VERSION_2 = (Reason.DEVICE, Reason.EVICTED, Reason.POOL_FULL)
 

@@ -7,7 +7,9 @@ import msgspec
 
 from kvxferd._core import limits
 from kvxferd._core.layout.rank import Rank
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import operator as messages
+from kvxferd._core.protocol.framing import Grammar, Message, Refused
+from kvxferd._core.protocol.peer import Welcome
 
 TRANSFERS_MAX = 500
 PEERS_PER_TRANSFER_MAX = 8
@@ -88,10 +90,10 @@ class Overview(messages.DpStatistics, tag="standings"):
     """An older command skips the details, and an older daemon has none."""
 
     details: Details | None = None
-    rank_descs: list[msgspec.Raw] | None = None  # one of each engine; see messages.pack_rank_desc
+    rank_descs: list[msgspec.Raw] | None = None  # one of each engine; see framing.pack_rank_desc
 
 
-class Description(messages.Message):
+class Description(Message):
     """What a daemon tells a peer's doctor."""
 
     address: str
@@ -99,7 +101,7 @@ class Description(messages.Message):
     failures: list[RecentFailure]
 
 
-class Cancelled(messages.Message):
+class Cancelled(Message):
     count: int
     transfers: list[OpenTransfer]  # the oldest of them, as they were
     unmatched: list[str]  # the ids that were asked for, of which nothing was ended
@@ -107,6 +109,6 @@ class Cancelled(messages.Message):
     models: list[str]  # of the attached engines, in case of a typo
 
 
-TO_STATUS = messages.Grammar(Overview | messages.Refused, limits.CLIENT_MESSAGE_BYTES_MAX)
-TO_CANCEL = messages.Grammar(Cancelled | messages.Refused, limits.CLIENT_MESSAGE_BYTES_MAX)
-TO_DOCTOR = messages.Grammar(Description | messages.Welcome | messages.Refused, 2 << 20)
+TO_STATUS = Grammar(Overview | Refused, limits.CLIENT_MESSAGE_BYTES_MAX)
+TO_CANCEL = Grammar(Cancelled | Refused, limits.CLIENT_MESSAGE_BYTES_MAX)
+TO_DOCTOR = Grammar(Description | Welcome | Refused, 2 << 20)

@@ -6,7 +6,8 @@ Each end counts the messages that it has heard, and keeps its own until the othe
 from collections import deque
 
 from kvxferd._core import limits
-from kvxferd._core.protocol.messages import Heard, Message, ProtocolError
+from kvxferd._core.protocol.framing import Message, ProtocolError
+from kvxferd._core.protocol.peer import Heard
 
 
 class ReplayLog:

@@ -10,7 +10,8 @@ from typing import Protocol
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
 from kvxferd._core.planning.parts import Part, part_between
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import peer as messages
+from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_desc
 from kvxferd._core.transfer.lifecycle import Event, Life, Progress, Timeouts
 
 
@@ -27,7 +28,7 @@ class Receive(Life):
 
 
 class ReceiveEffects(Protocol):
-    def tell(self, link: int, message: messages.Message) -> None: ...
+    def tell(self, link: int, message: Message) -> None: ...
 
     def progress(self, receive: Receive) -> Progress: ...
 
@@ -66,7 +67,7 @@ class ReceiveTable:
         if receive is None or receive.asked:
             return
         receive.asked = True
-        rank_desc = messages.pack_rank_desc(receive.rank_desc)
+        rank_desc = pack_rank_desc(receive.rank_desc)
         asked = receive.have, receive.tokens, receive.tag, receive.inputs, receive.sender_timeout
         pull = messages.Pull(id, receive.request, rank_desc, *asked)
         for link in receive.links:
@@ -85,7 +86,7 @@ class ReceiveTable:
             else part_between(sender, receive.rank_desc)
         )
         if part is None or not receive.asked:
-            raise messages.ProtocolError("a rank was offered what it had not asked for")
+            raise ProtocolError("a rank was offered what it had not asked for")
         for other, taken in receive.parts:
             if part.overlaps(taken) or _arrangement(other) != _arrangement(sender):
                 return

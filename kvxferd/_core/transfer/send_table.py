@@ -14,7 +14,7 @@ from kvxferd._core.layout.rank_descriptor import (
     tokens_problem,
 )
 from kvxferd._core.planning.parts import held_by, part_between, stage_problem
-from kvxferd._core.protocol.messages import ProtocolError
+from kvxferd._core.protocol.framing import ProtocolError
 from kvxferd._core.transfer.lifecycle import Event, Progress, State, Timeouts
 from kvxferd._core.transfer.rendezvous import Pull, Rendezvous, RendezvousTable, Send, all_present
 

@@ -7,7 +7,7 @@ from kvxferd import _native
 from kvxferd._core.layout.layout import groups_of
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.layout.sizing import token_bytes
-from kvxferd._core.protocol.messages import DpRank
+from kvxferd._core.protocol.operator import DpRank
 from kvxferd._daemon.ranks.attached_rank import AttachedRank
 
 _Ranks = list[tuple[RankDescriptor, _native.RankStatistics]]

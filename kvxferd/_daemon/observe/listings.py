@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from kvxferd._core.prefix.index import PrefixIndex
-from kvxferd._core.protocol import messages, overview
+from kvxferd._core.protocol import overview
+from kvxferd._core.protocol.framing import pack_rank_desc
 from kvxferd._daemon.peers.link import PeerLink
 from kvxferd._daemon.peers.receiving_link import ReceivingLink
 from kvxferd._daemon.ranks.attached_rank import AttachedRank
@@ -51,7 +52,7 @@ def rank_descs(attached_ranks: Iterable[AttachedRank]) -> list[msgspec.Raw]:
     engines = {attached.rank_desc.engine[:2]: attached.rank_desc for attached in attached_ranks}
     found, room = [], overview.RANK_DESCS_BYTES_MAX
     for rank_desc in list(engines.values())[: overview.RANK_DESCS_MAX]:
-        if (room := room - len(packed := messages.pack_rank_desc(rank_desc))) < 0:
+        if (room := room - len(packed := pack_rank_desc(rank_desc))) < 0:
             break
         found.append(packed)
     return found

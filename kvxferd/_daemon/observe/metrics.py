@@ -14,7 +14,7 @@ from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.prefix.index import PrefixIndex
-from kvxferd._core.protocol.messages import DpRank
+from kvxferd._core.protocol.operator import DpRank
 from kvxferd._daemon.fabric import Fabric
 from kvxferd._daemon.prefix.store.tier import Tier
 from kvxferd._daemon.runtime import logs

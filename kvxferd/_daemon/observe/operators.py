@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import operator as messages
+from kvxferd._core.protocol.framing import Message, Refused, agree
 from kvxferd._core.protocol.overview import Cancelled, Details, Overview
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.observe import listings
@@ -34,7 +35,7 @@ class Operators:
         self._recorder: Channel | None = None
 
     def serve(self, call: messages.Command, channel: Channel) -> None:
-        messages.agree(messages.OPERATOR_VERSIONS, call.versions)
+        agree(messages.OPERATOR_VERSIONS, call.versions)
         uid = sockets.peer_uid(channel.wire.socket)
         if isinstance(call, messages.Status):
             rank_descs = listings.rank_descs(self._attached_ranks())
@@ -44,7 +45,7 @@ class Operators:
         elif isinstance(call, messages.CancelMatching):
             self._start(channel, self.cancel(call, uid))
         elif self._recorder is not None:
-            channel.send(messages.Refused("another trace is being recorded"))
+            channel.send(Refused("another trace is being recorded"))
         else:
             self._recorder = channel
             self._tasks.start(self._record(channel, call.seconds))
@@ -54,7 +55,7 @@ class Operators:
         if self._recorder is not None:
             self._recorder.send(messages.Traced(attached.id, attached.rank_desc))
 
-    def _start(self, channel: Channel, work: Coroutine[Any, Any, messages.Message]) -> None:
+    def _start(self, channel: Channel, work: Coroutine[Any, Any, Message]) -> None:
         async def answer() -> None:
             try:
                 channel.send(await work)
@@ -64,12 +65,12 @@ class Operators:
         if self._working == _COMMANDS_MAX:
             work.close()
             detail = f"a daemon works on {_COMMANDS_MAX} flushes and cancels at a time"
-            channel.send(messages.Refused(detail))
+            channel.send(Refused(detail))
         else:
             self._working += 1
             self._tasks.start(answer())
 
-    async def _flush(self, name: str) -> messages.Message:
+    async def _flush(self, name: str) -> Message:
         """Also flushes the attached engines that had this name in an earlier release."""
         rank_descs = (attached.rank_desc for attached in self._attached_ranks())
         renamed = sorted({p.model for p in rank_descs if p.former_model == name} - {name})
@@ -79,7 +80,7 @@ class Operators:
             problems = [problem for model in models if (problem := await tier.flush(model))]
             dropped += [index.flush(model) for model in models]  # what loads brought meanwhile
         if problems:
-            return messages.Refused(f"this node's pool is flushed, but {problems[0]}")
+            return Refused(f"this node's pool is flushed, but {problems[0]}")
         entries, size = map(sum, zip(*dropped, strict=True))
         logs.info("flushed the prefix pool", model=name, blocks=entries, bytes=size)
         return messages.Flushed(entries, size, index.models()[:_MODELS_SHOWN_MAX], renamed)

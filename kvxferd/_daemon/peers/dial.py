@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import peer as messages
+from kvxferd._core.protocol.framing import Message, Refused
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.peers.auth.dialler import Dialler
 from kvxferd._daemon.peers.auth.handshake import AuthenticationError
@@ -56,7 +57,7 @@ class SourceDial:
         """Call beside cancelling a dial: a step that runs out just then swallows that."""
         self._abandoned = True
 
-    async def first(self, pulls: list[messages.Message]) -> Connections:
+    async def first(self, pulls: list[Message]) -> Connections:
         """If no transport suits both ends, the source is told of `pulls`, and that they fail."""
         seconds = min(self._node.timeouts.stall_seconds, _DIAL_SECONDS)
         seconds = max(seconds, self._node.heartbeat_seconds)
@@ -95,7 +96,7 @@ class SourceDial:
             pause = min(2 * pause, _PAUSE_SECONDS_MAX)
         raise DialError(Reason.PEER_LOST, "the link has ended")
 
-    async def _try_first_again(self, pulls: list[messages.Message]) -> Connections:
+    async def _try_first_again(self, pulls: list[Message]) -> Connections:
         """A connection may also break, or be damaged, before there is a link to resume."""
         for _ in range(_FIRST_TRIES - 1):
             try:
@@ -108,7 +109,7 @@ class SourceDial:
             await asyncio.sleep(_PAUSE_SECONDS_MIN)
         return await self._try_first(pulls)
 
-    async def _try_first(self, pulls: list[messages.Message]) -> Connections:
+    async def _try_first(self, pulls: list[Message]) -> Connections:
         with contextlib.ExitStack() as unused:
             first = await self._dialler.dial_first(self._address)
             channel, welcome = await self._greet(first, unused)
@@ -229,9 +230,9 @@ class SourceDial:
     async def _greet(
         self, sock: socket.socket, unused: contextlib.ExitStack, resume: str | None = None
     ) -> tuple[Channel, messages.Welcome]:
-        reply: asyncio.Future[messages.Message | Failure] = asyncio.Future()
+        reply: asyncio.Future[Message | Failure] = asyncio.Future()
 
-        def answer(outcome: messages.Message | Failure) -> None:
+        def answer(outcome: Message | Failure) -> None:
             if reply.done() or not isinstance(outcome, messages.Welcome):
                 channel.close()
             if not reply.done():
@@ -259,7 +260,7 @@ class SourceDial:
                 ours = list(messages.PEER_VERSIONS)
                 detail = f"it chose protocol version {version}, and this daemon speaks {ours}"
                 raise DialError(Reason.PROTOCOL, detail, final=True)
-            case messages.Refused(detail):
+            case Refused(detail):
                 raise DialError(Reason.PROTOCOL, detail, final=True)
             case messages.Goodbye(Failure(Reason.STALLED, detail)):
                 raise DialError(Reason.STALLED, detail, final=True)

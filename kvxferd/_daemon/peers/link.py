@@ -10,7 +10,8 @@ from functools import partial
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import peer as messages
+from kvxferd._core.protocol.framing import Message, Ping, Pong
 from kvxferd._core.protocol.liveness import SILENT_SHARE, Liveness, Verdict
 from kvxferd._core.protocol.replay_log import ReplayLog
 from kvxferd._daemon.node import Node
@@ -37,7 +38,7 @@ class PeerLink:
         self._told_of_silence = False
         self._to_fail: deque[tuple[int, Failure]] = deque()
 
-    def tell(self, message: messages.Message) -> None:
+    def tell(self, message: Message) -> None:
         assert self._channel is not None
         if self._replay_log is None or self._replay_log.say(message):
             self._channel.send(message)
@@ -55,7 +56,7 @@ class PeerLink:
         elif not self._interrupted:
             self._told_of_silence = False
             if verdict is Verdict.ASK:
-                self._channel.send(messages.Ping())
+                self._channel.send(Ping())
             if replay_log is not None and replay_log.has_news:
                 self._channel.send(replay_log.report())
 
@@ -179,19 +180,19 @@ class PeerLink:
             self._giving_up.cancel()
             self._giving_up = None
 
-    def _hear(self, message: messages.Message) -> None:
+    def _hear(self, message: Message) -> None:
         assert self._channel is not None
         self._liveness.heard()
         replay_log = self._replay_log
-        if isinstance(message, messages.Ping):
-            self._channel.send(messages.Pong())
+        if isinstance(message, Ping):
+            self._channel.send(Pong())
         elif isinstance(message, messages.Goodbye):
             self._channel.close()
             self.break_off(message.failure)
         elif isinstance(message, messages.Heard):
             if replay_log is not None:
                 self._on_heard(replay_log, message)
-        elif not isinstance(message, messages.Pong):
+        elif not isinstance(message, Pong):
             if replay_log is not None:
                 replay_log.hear()
             self._on_message(message)
@@ -204,7 +205,7 @@ class PeerLink:
         self._stop_giving_up()
         self._resume(replay_log, replay_log.resume(heard))
 
-    def _on_message(self, message: messages.Message) -> None:
+    def _on_message(self, message: Message) -> None:
         raise NotImplementedError
 
     def _on_broken(self, failure: Failure) -> None:
@@ -221,7 +222,7 @@ class PeerLink:
     def _fail(self, transfer: int, failure: Failure) -> None:
         raise NotImplementedError
 
-    def _resume(self, replay_log: ReplayLog, unheard: list[messages.Message]) -> None:
+    def _resume(self, replay_log: ReplayLog, unheard: list[Message]) -> None:
         """Sends these again, in their place among whatever else it has to say."""
         raise NotImplementedError
 

@@ -12,7 +12,8 @@ from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import peer as messages
+from kvxferd._core.protocol.framing import Message, Pong, encode, unexpected, unpack_rank_desc
 from kvxferd._core.protocol.replay_log import ReplayLog
 from kvxferd._core.transfer.receive_table import ReceiveTable
 from kvxferd._daemon.node import Node
@@ -41,7 +42,7 @@ class ReceivingLink(PeerLink):
         self._forget = forget
         self._dial = SourceDial(node, address)
         # What waits for the link to be established.
-        self._early_messages: list[messages.Message] = []
+        self._early_messages: list[Message] = []
         self._early_streams = weakref.WeakValueDictionary[int, _native.Inbound]()
         self._populating: dict[int, asyncio.Task[None]] = {}
         self._token = ""
@@ -67,7 +68,7 @@ class ReceivingLink(PeerLink):
         assert self._native is not None
         return stream.add_part(self._native, id, plan)
 
-    def tell(self, message: messages.Message) -> None:
+    def tell(self, message: Message) -> None:
         if self._channel is None:
             self._early_messages.append(message)
         else:
@@ -115,10 +116,10 @@ class ReceivingLink(PeerLink):
         self._connected_at, self._answered = time.monotonic(), False
         self._presence, resumptions = connections.presence, connections.welcome.resumptions
         if self._presence is not None:
-            presence = messages.encode(messages.Presence(self._token, resumptions))
+            presence = encode(messages.Presence(self._token, resumptions))
             with contextlib.suppress(OSError):  # the link works without it
                 self._presence.send(presence, socket.MSG_NOSIGNAL)
-        join = messages.encode(messages.Join(self._token, resumptions))
+        join = encode(messages.Join(self._token, resumptions))
         try:
             for data_connection in connections.data_connections:
                 with contextlib.suppress(OSError):  # the native data connection finds it broken
@@ -133,8 +134,8 @@ class ReceivingLink(PeerLink):
         if connections.channel.closed:  # between the dial's end and now
             self._broken(Failure(Reason.PEER_LOST, "the connection was closed"))
 
-    def _hear(self, message: messages.Message) -> None:
-        self._answered = self._answered or isinstance(message, messages.Pong)
+    def _hear(self, message: Message) -> None:
+        self._answered = self._answered or isinstance(message, Pong)
         super()._hear(message)
 
     def _on_broken(self, failure: Failure) -> None:
@@ -187,7 +188,7 @@ class ReceivingLink(PeerLink):
         self._interrupt()
         self._dialling = watched(self._reconnect())
 
-    def _resume(self, replay_log: ReplayLog, unheard: list[messages.Message]) -> None:
+    def _resume(self, replay_log: ReplayLog, unheard: list[Message]) -> None:
         assert self._native is not None
         assert self._channel is not None
         for message in unheard:
@@ -208,7 +209,7 @@ class ReceivingLink(PeerLink):
             self._old_presence.close()
         self._old_control = self._old_presence = None
 
-    def _on_message(self, message: messages.Message) -> None:
+    def _on_message(self, message: Message) -> None:
         assert self._native is not None
         match message:
             case messages.Fail(transfer, failure):
@@ -216,16 +217,14 @@ class ReceivingLink(PeerLink):
             case messages.Unsent(transfer):
                 self._table.unsent(self.id, transfer)
             case messages.Offer(transfer, offer, rank_desc):
-                self._table.offered(
-                    self.id, transfer, offer, messages.unpack_rank_desc(bytes(rank_desc))
-                )
+                self._table.offered(self.id, transfer, offer, unpack_rank_desc(bytes(rank_desc)))
             case messages.Share(share) if self.transport == "shm":
                 self._map_share(share)
             case messages.Unshare(share) if share in self._populating:
                 self._populating.pop(share).cancel()
                 self._native.drop_share(share)
             case _:
-                raise messages.unexpected(message)
+                raise unexpected(message)
 
     def _map_share(self, id: int) -> None:
         assert self._native is not None

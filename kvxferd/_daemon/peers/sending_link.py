@@ -12,7 +12,16 @@ from collections.abc import Callable, Iterator
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol import messages, pattern
+from kvxferd._core.protocol import pattern
+from kvxferd._core.protocol import peer as messages
+from kvxferd._core.protocol.framing import (
+    Message,
+    ProtocolError,
+    Refused,
+    agree,
+    unexpected,
+    unpack_rank_desc,
+)
 from kvxferd._core.protocol.replay_log import ReplayLog
 from kvxferd._core.transfer.rendezvous import Pull
 from kvxferd._daemon.node import Node
@@ -55,7 +64,7 @@ class PeerPort:
         self._handshake_limiter = HandshakeLimiter(
             node.credentials, self._greeting_seconds, self.adopt
         )
-        self.describe: Callable[[str], messages.Message]  # given how the caller authenticated
+        self.describe: Callable[[str], Message]  # given how the caller authenticated
 
     def adopt(self, sock: socket.socket) -> None:
         if len(self._greeting) >= limits.GREETINGS_MAX:
@@ -86,7 +95,7 @@ class PeerPort:
             timer.cancel()
         channel.close()
 
-    def _greet(self, channel: Channel, message: messages.Message) -> None:
+    def _greet(self, channel: Channel, message: Message) -> None:
         try:
             damaged = isinstance(message, messages.Hello) and messages.is_damaged(message)
             if damaged or self._handshake_limiter.takes_over(channel.wire.socket, message):
@@ -105,7 +114,7 @@ class PeerPort:
                 self._greeting.pop(channel).cancel()
                 return
             if not isinstance(message, messages.Join | messages.Presence):
-                raise messages.unexpected(message)
+                raise unexpected(message)
             # A data connection whose link has ended gets no answer, which it would read as a
             # damaged frame.
             link = self._by_token.get(message.token)
@@ -117,25 +126,25 @@ class PeerPort:
                 link.add_data_connection(channel.wire.socket)
         except OSError as error:
             logs.warning("cannot accept a connection", error=explain(error))
-        except messages.ProtocolError as error:
+        except ProtocolError as error:
             logs.warning(
                 "refused a peer", peer=sockets.peer_name(channel.wire.socket), detail=error
             )
-            channel.send(messages.Refused(str(error)))
+            channel.send(Refused(str(error)))
         self._drop(channel)
 
     def _open_link(self, channel: Channel, hello: messages.Hello) -> None:
         config, sock = self._node.config, channel.wire.socket
-        channel.version = messages.agree(messages.PEER_VERSIONS, hello.versions)
+        channel.version = agree(messages.PEER_VERSIONS, hello.versions)
         if hello.resume is not None:
             self._link_to_resume(hello.resume).reconnect(channel)
             return
         if len(self.links) >= limits.PEERS_MAX:
-            raise messages.ProtocolError(f"a daemon serves {limits.PEERS_MAX} peers at most")
+            raise ProtocolError(f"a daemon serves {limits.PEERS_MAX} peers at most")
         local = sock.family == socket.AF_UNIX
         # Shared memory shows a peer the whole pool, so it is for those who could read it anyway.
         if local and sockets.peer_uid(sock) not in (0, os.geteuid()):
-            raise messages.ProtocolError("the two daemons run as different users")
+            raise ProtocolError("the two daemons run as different users")
         peer = sockets.peer_name(sock)
         self._node.credentials.note_link(peer, method_of(sock))
         plain, fabric = tls_of(sock) is None, self._node.fabric  # TLS has checksums of its own
@@ -152,8 +161,8 @@ class PeerPort:
         if token in self._by_token:
             return self._by_token[token]
         if token.startswith(self.incarnation):
-            raise messages.ProtocolError("the source had given the link up")
-        raise messages.ProtocolError("the source has restarted")
+            raise ProtocolError("the source had given the link up")
+        raise ProtocolError("the source has restarted")
 
 
 class SendingLink(PeerLink):
@@ -202,20 +211,20 @@ class SendingLink(PeerLink):
     def add_presence(self, channel: Channel) -> None:
         """We send nothing on it. So a killed receiver closes it, where it may reset the others."""
         if self._presence is not None or method_of(channel.wire.socket) != self._method:
-            raise messages.ProtocolError("this link takes no such presence connection")
+            raise ProtocolError("this link takes no such presence connection")
         self._presence = channel
         channel.on_message = lambda _: self._drop_presence()
         channel.on_broken = self._presence_ended
 
     def add_data_connection(self, sock: socket.socket) -> None:
         if not self.carries or sock.family != self._family:
-            raise messages.ProtocolError("this link takes no such data connection")
+            raise ProtocolError("this link takes no such data connection")
         if self._data_connections >= limits.DATA_CONNECTIONS_MAX:
-            raise messages.ProtocolError(
+            raise ProtocolError(
                 f"a link has {limits.DATA_CONNECTIONS_MAX} data connections at most"
             )
         if method_of(sock) != self._method:
-            raise messages.ProtocolError("a data connection must authenticate as its link did")
+            raise ProtocolError("a data connection must authenticate as its link did")
         self._data_connections += 1
         self._in_use = True
         # Pings miss a data connection that alone goes silent. Broken by the kernel, it can be
@@ -253,7 +262,7 @@ class SendingLink(PeerLink):
             self.version,
         )
         if self._replay_log is None or not alike:
-            raise messages.ProtocolError("this link cannot be resumed")
+            raise ProtocolError("this link cannot be resumed")
         self._control.close()
         self._stop_giving_up()
         failure = Failure(Reason.PEER_LOST, "it did not finish resuming the link")
@@ -293,11 +302,11 @@ class SendingLink(PeerLink):
             failure = Failure(Reason.PEER_LOST, explain(error))
             asyncio.get_running_loop().call_soon(self.break_off, failure)
 
-    def _hear(self, message: messages.Message) -> None:
+    def _hear(self, message: Message) -> None:
         self._in_use = True
         super()._hear(message)
 
-    def _on_message(self, message: messages.Message) -> None:
+    def _on_message(self, message: Message) -> None:
         now = time.monotonic()
         match message:
             case messages.Pull() if message.have <= message.tokens:
@@ -305,7 +314,7 @@ class SendingLink(PeerLink):
                     link=self.id,
                     transfer=message.transfer,
                     request=message.request,
-                    rank_desc=messages.unpack_rank_desc(bytes(message.rank_desc)),
+                    rank_desc=unpack_rank_desc(bytes(message.rank_desc)),
                     have=message.have,
                     tokens=message.tokens,
                     tag=message.tag,
@@ -325,7 +334,7 @@ class SendingLink(PeerLink):
             case messages.Missing():
                 self._sends.rewind(self.id, message)
             case messages.Detached(packed, failure):
-                rank_desc = messages.unpack_rank_desc(bytes(packed))
+                rank_desc = unpack_rank_desc(bytes(packed))
                 self._table.receiver_detached(self.id, rank_desc, failure, now)
             case messages.Shared(share):
                 if (waiting := self._shares.get(share)) is not None:
@@ -333,7 +342,7 @@ class SendingLink(PeerLink):
                     for stream, (transfer, plan) in waiting.items():
                         stream.start(self._link, transfer, share, plan)
             case _:
-                raise messages.unexpected(message)
+                raise unexpected(message)
 
     def _on_broken(self, failure: Failure) -> None:
         """Only the receiver can dial. The end of what we send tells it to."""
@@ -381,7 +390,7 @@ class SendingLink(PeerLink):
         self._table.give_up(self.id, transfer, failure, time.monotonic())
         self.tell(messages.Fail(transfer, failure))
 
-    def _resume(self, replay_log: ReplayLog, unheard: list[messages.Message]) -> None:
+    def _resume(self, replay_log: ReplayLog, unheard: list[Message]) -> None:
         for message in (replay_log.report(), *unheard):
             self._control.send(message)
 

@@ -13,7 +13,8 @@ from kvxferd._core.layout.layout import Layout
 from kvxferd._core.planning.plan import plan
 from kvxferd._core.prefix.entry_plan import GRAIN_BYTES, can_be_pooled, entry_bytes, entry_plan
 from kvxferd._core.prefix.index import Entry, Lease, PrefixIndex
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.framing import ProtocolError
 from kvxferd._core.transfer.lifecycle import Event, Life, Progress
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.prefix.store.fetch import Fetch
@@ -188,7 +189,7 @@ class PrefixPool:
     ) -> Job:
         rank_desc = attached.rank_desc
         if not can_be_pooled(rank_desc.layout):
-            raise messages.ProtocolError(f"a {direction} does not fit its layout")
+            raise ProtocolError(f"a {direction} does not fit its layout")
         life = Life(
             id=next(self._node.ids),
             rank_desc=rank_desc,
@@ -199,7 +200,7 @@ class PrefixPool:
             timeout=call.timeout,
         )
         if life.tokens > limits.INT32_MAX:
-            raise messages.ProtocolError(f"a {direction} has too many tokens")
+            raise ProtocolError(f"a {direction} has too many tokens")
         attached.transfers[call.handle] = life.id
         job = self.jobs[life.id] = Job(attached, call.handle, len(call.blocks), life, direction)
         if self._refusal is not None:
@@ -261,5 +262,5 @@ def _split(packed: bytes, blocks: list[int] | None = None) -> list[bytes]:
         or len(packed) % size
         or (blocks is not None and len(packed) != size * len(blocks))
     ):
-        raise messages.ProtocolError("the keys of a call do not match its blocks")
+        raise ProtocolError("the keys of a call do not match its blocks")
     return [packed[at : at + size] for at in range(0, len(packed), size)]

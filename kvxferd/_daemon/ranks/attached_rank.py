@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from kvxferd import _native
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.framing import Message
 from kvxferd._core.transfer.lifecycle import Life
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.ranks.loads import Loads
@@ -35,7 +36,7 @@ class AttachedRank:
         device_progress: _native.DeviceProgress,
         ring: _native.Ring | None,
         read_only_fds: list[int],
-        tell: Callable[[messages.Message], None],
+        tell: Callable[[Message], None],
     ) -> None:
         self.id = next(node.ids)
         self.rank_desc = rank_desc

@@ -11,7 +11,19 @@ from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.pool_map import arrange, segment_sites
 from kvxferd._core.layout.rank import Rank
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.framing import (
+    Message,
+    Ping,
+    Pong,
+    ProtocolError,
+    Refused,
+    agree,
+    pack_rank_desc,
+    unexpected,
+    unpack_rank_desc,
+)
+from kvxferd._core.protocol.operator import Command
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.observe.operators import Operators
 from kvxferd._daemon.prefix.pool import PrefixPool
@@ -107,7 +119,7 @@ class Attachment:
     def drop(self, failure: Failure) -> None:
         if failure.reason is not Reason.PEER_LOST:
             logs.warning("dropping a client", rank=self.title, detail=failure.detail)
-            self._channel.send(messages.Refused(failure.detail))
+            self._channel.send(Refused(failure.detail))
         gone = Failure(Reason.ENGINE_LOST, f"{self.title} is gone")
         if self.calls is None or len(self.calls.attached.transfers) <= CALLS_PER_TURN:
             self.close(gone)
@@ -118,19 +130,19 @@ class Attachment:
         self._leaving = gone
         end_in_turns(self.calls, gone, lambda: self.close(gone))
 
-    def _greet(self, hello: messages.Message) -> None:
+    def _greet(self, hello: Message) -> None:
         if isinstance(hello, messages.Attach):
             self._attach(hello)
-        elif isinstance(hello, messages.Command):
+        elif isinstance(hello, Command):
             self.title = "an operator's command"
             self._house.operators.serve(hello, self._channel)
         else:
-            raise messages.unexpected(hello)
+            raise unexpected(hello)
 
     def _attach(self, hello: messages.Attach) -> None:
         if len(self._house.all) - len(self._house.strangers) >= limits.ENGINE_CONNECTIONS_MAX:
-            raise messages.ProtocolError(f"a daemon serves {limits.ENGINE_CONNECTIONS_MAX} ranks")
-        self._channel.version = self._version = version = messages.agree(
+            raise ProtocolError(f"a daemon serves {limits.ENGINE_CONNECTIONS_MAX} ranks")
+        self._channel.version = self._version = version = agree(
             messages.CLIENT_VERSIONS, hello.versions
         )
         rank = hello.rank
@@ -149,7 +161,7 @@ class Attachment:
                 self.source = self._listen(hello, rank, attachment)
         except (ValueError, OSError, MemoryError) as error:
             logs.warning("refused a rank", rank=self.title, detail=_cause(error))
-            self._channel.send(messages.Refused(_cause(error), isinstance(error, ValueError)))
+            self._channel.send(Refused(_cause(error), isinstance(error, ValueError)))
             self.close(Failure(Reason.ENGINE_LOST, "refused"))
             return
         self.hello, key = hello, self.source.key if self.source else None
@@ -203,10 +215,10 @@ class Attachment:
             self._claim(source.key, "that queue key is the private one of {holder}")
         return source
 
-    def _serve(self, message: messages.Message) -> None:
+    def _serve(self, message: Message) -> None:
         assert self.hello is not None
-        if isinstance(message, messages.Ping):
-            self._channel.send(messages.Pong())
+        if isinstance(message, Ping):
+            self._channel.send(Pong())
         elif isinstance(message, messages.Lookup):
             model, name = self.hello.model, self.hello.name
             layouts = self._house.rank_table.layouts
@@ -219,7 +231,7 @@ class Attachment:
         elif isinstance(message, messages.Map):
             self._map(self.hello, message)
         else:
-            raise messages.unexpected(message)
+            raise unexpected(message)
 
     def _map(self, hello: messages.Attach, call: messages.Map) -> None:
         rank_desc, house = call.rank_desc, self._house
@@ -228,9 +240,9 @@ class Attachment:
             hello.name,
             hello.rank,
         ):
-            raise messages.ProtocolError("the pool is that of another rank")
+            raise ProtocolError("the pool is that of another rank")
         # Its peers would end the link, which other ranks share.
-        messages.unpack_rank_desc(bytes(messages.pack_rank_desc(rank_desc)))
+        unpack_rank_desc(bytes(pack_rank_desc(rank_desc)))
         with contextlib.ExitStack() as fds:
             fds.callback(os.close, memory_fd := self._channel.wire.take_fd())
             try:
@@ -245,7 +257,7 @@ class Attachment:
             except (OSError, RuntimeError, MemoryError) as error:
                 logs.warning("cannot map a rank's pool", rank=self.title, detail=_cause(error))
                 refusal = f"the daemon cannot map the pool: {_cause(error)}"
-                self._channel.send(messages.Refused(refusal))
+                self._channel.send(Refused(refusal))
                 return
         assert self.source is not None
         self.calls = Calls(
@@ -275,11 +287,11 @@ class Attachment:
     ) -> AttachedRank:
         rank_desc, blocks = call.rank_desc, [call.blocks, *call.more_blocks]
         if len(blocks) != len(rank_desc.layout.groups):
-            raise messages.ProtocolError("the pool has other groups than its layout")
+            raise ProtocolError("the pool has other groups than its layout")
         pool_map = arrange(rank_desc, blocks)
         sites, size = segment_sites(rank_desc, pool_map), pool_map.size
         if max(blocks) > limits.POOL_BLOCKS_MAX or size > limits.POOL_BYTES_MAX:
-            raise messages.ProtocolError(
+            raise ProtocolError(
                 f"a pool has at most {limits.POOL_BLOCKS_MAX} blocks "
                 f"and {limits.POOL_BYTES_MAX} bytes"
             )
@@ -289,7 +301,7 @@ class Attachment:
             ring = _native.Ring(memory_fd, call.ring_bytes, use)
             pool = _native.Pool(None, self._control_table, blocks, sites)
         elif size > os.fstat(memory_fd).st_size:
-            raise messages.ProtocolError("the pool's memory is smaller than its layout")
+            raise ProtocolError("the pool's memory is smaller than its layout")
         else:
             pool = _native.Pool(memory_fd, self._control_table, blocks, sites)
         uid = sockets.peer_uid(self._channel.wire.socket)

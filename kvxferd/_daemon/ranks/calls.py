@@ -5,7 +5,8 @@ from functools import partial
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.framing import Message, ProtocolError, unexpected
 from kvxferd._daemon.prefix.pool import PrefixPool
 from kvxferd._daemon.ranks.attached_rank import AttachedRank
 from kvxferd._daemon.ranks.signal_sources import SignalSource
@@ -32,17 +33,15 @@ class Calls:
         self._receives = receives
         self._pool = pool
 
-    def serve(self, message: messages.Message) -> None:
+    def serve(self, message: Message) -> None:
         """A message about a transfer that has ended meanwhile means nothing."""
         attached, ids = self.attached, self.attached.transfers
         if attached.deferred_count > limits.DEFERRED_CALLS_MAX:
-            raise messages.ProtocolError(
+            raise ProtocolError(
                 f"at most {limits.DEFERRED_CALLS_MAX} calls may wait for the device"
             )
         if len(ids) >= _native.CONTROL_ENTRY_COUNT and isinstance(message, _OPENING):
-            raise messages.ProtocolError(
-                f"a rank may have {_native.CONTROL_ENTRY_COUNT} transfers open"
-            )
+            raise ProtocolError(f"a rank may have {_native.CONTROL_ENTRY_COUNT} transfers open")
         match message:
             case messages.StepBegin():
                 self._begin_step(message)
@@ -68,7 +67,7 @@ class Calls:
             case messages.Borrow(loan):
                 attached.scheduler.use_shared_staging(loan)
             case _:
-                raise messages.unexpected(message)
+                raise unexpected(message)
 
     def cancel(self, handle: int, failure: Failure) -> None:
         id = self.attached.transfers.get(handle, 0)

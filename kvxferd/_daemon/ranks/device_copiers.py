@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import peer as messages
 from kvxferd._core.transfer.lifecycle import Life
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.prefix.pool import PrefixPool

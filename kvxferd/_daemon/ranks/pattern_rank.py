@@ -10,7 +10,9 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.pool_map import arrange, segment_sites
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.protocol import messages, pattern
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol import pattern
+from kvxferd._core.protocol.framing import Message
 from kvxferd._core.transfer.rendezvous import Pull
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.ranks.attached_rank import AttachedRank
@@ -82,7 +84,7 @@ class PatternRank:
         self._held.callback(os.close, fd)
         return fd
 
-    def _hear(self, message: messages.Message) -> None:
+    def _hear(self, message: Message) -> None:
         assert isinstance(message, messages.Ended)
         del self._control_entries[message.handle]
         if self._leaving is not None:

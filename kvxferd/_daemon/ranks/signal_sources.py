@@ -8,7 +8,7 @@ from pathlib import Path
 import sysv_ipc
 
 from kvxferd import _native
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
 from kvxferd._daemon.ranks.own_queues import OwnQueues
 from kvxferd._daemon.ranks.queue_keys import shown
 from kvxferd._daemon.runtime import logs

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol.messages import DamagedError, Grammar, Message, ProtocolError
+from kvxferd._core.protocol.framing import DamagedError, Grammar, Message, ProtocolError
 from kvxferd._core.protocol.older import for_version
 from kvxferd._wire import Wire, explain
 

@@ -5,7 +5,8 @@ import time
 from collections.abc import Mapping
 
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol import messages, overview
+from kvxferd._core.protocol import operator as messages
+from kvxferd._core.protocol import overview
 from kvxferd._core.transfer.lifecycle import Life
 from kvxferd._core.transfer.rendezvous import Send
 from kvxferd._daemon.observe import listings

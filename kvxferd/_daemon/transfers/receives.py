@@ -12,7 +12,9 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.planning.parts import Part
 from kvxferd._core.planning.plan import plan, plan_part
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_desc
+from kvxferd._core.protocol.peer import Detached
 from kvxferd._core.sources import is_allowed
 from kvxferd._core.transfer.lifecycle import Progress
 from kvxferd._core.transfer.receive_table import Receive, ReceiveTable
@@ -37,7 +39,7 @@ class Receives:
     def open(self, attached: AttachedRank, call: messages.Receive) -> None:
         rank_desc, id = attached.rank_desc, next(self._node.ids)
         if call.have > call.tokens:
-            raise messages.ProtocolError("a receive has more tokens than it asks for")
+            raise ProtocolError("a receive has more tokens than it asks for")
         stream, tables = None, [call.blocks, *call.more_blocks]
         if call.have < call.tokens:
             native_plan = _native.Plan(*plan(rank_desc, call.have, call.tokens))
@@ -75,7 +77,7 @@ class Receives:
             self.table.settle(id, failure)
         if attached.rank_desc.shard_count > 1:
             for link in self.links.values():
-                link.tell(messages.Detached(messages.pack_rank_desc(attached.rank_desc), failure))
+                link.tell(Detached(pack_rank_desc(attached.rank_desc), failure))
 
     def _refusal_of(self, sources: Set[str]) -> Failure | None:
         for source in sources:  # linked ones too, since a reload may have changed the rules
@@ -97,7 +99,7 @@ class Receives:
 
     # The table's effects.
 
-    def tell(self, link: int, message: messages.Message) -> None:
+    def tell(self, link: int, message: Message) -> None:
         self.links[link].tell(message)
 
     def progress(self, receive: Receive) -> Progress:

@@ -11,7 +11,9 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.layout import is_basic
 from kvxferd._core.planning.parts import Part, part_between
 from kvxferd._core.planning.plan import is_plain, plan_part
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import client
+from kvxferd._core.protocol import peer as messages
+from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_desc
 from kvxferd._core.transfer.lifecycle import Progress
 from kvxferd._core.transfer.rendezvous import Pull, Send
 from kvxferd._core.transfer.send_table import SendTable
@@ -31,7 +33,7 @@ class Outlet(Protocol):
         self, attached: AttachedRank, stream: _native.Outbound, transfer: int, plan: _native.Plan
     ) -> None: ...
 
-    def tell(self, message: messages.Message) -> None: ...
+    def tell(self, message: Message) -> None: ...
 
     def unshare(self, attached: AttachedRank) -> None: ...
 
@@ -64,7 +66,7 @@ class Sends:
 
     # From an engine. A message about a send that has ended meanwhile means nothing.
 
-    def open(self, attached: AttachedRank, call: messages.Send, held: bool) -> None:
+    def open(self, attached: AttachedRank, call: client.Send, held: bool) -> None:
         """Nothing of a `held` stream is read until the caller releases it."""
         node, now, tables = self._node, time.monotonic(), [call.blocks, *call.more_blocks]
         stream = _native.Outbound(
@@ -92,9 +94,7 @@ class Sends:
         if held := self.holdings.get(id):
             held.blocks += sum(map(len, tables))
             if held.blocks > limits.TABLE_BLOCKS_MAX * len(tables):
-                raise messages.ProtocolError(
-                    f"a block table holds at most {limits.TABLE_BLOCKS_MAX} blocks"
-                )
+                raise ProtocolError(f"a block table holds at most {limits.TABLE_BLOCKS_MAX} blocks")
             held.stream.extend(tables)
 
     def restart(self, id: int, generation: int) -> None:
@@ -155,9 +155,7 @@ class Sends:
                 pull, part, pull.transfer if plain else None
             )
             if not plain:
-                outlet.tell(
-                    messages.Offer(pull.transfer, send.id, messages.pack_rank_desc(send.rank_desc))
-                )
+                outlet.tell(messages.Offer(pull.transfer, send.id, pack_rank_desc(send.rank_desc)))
         self._start(send, leg)
 
     def _start(self, send: Send, leg: _Leg) -> None:

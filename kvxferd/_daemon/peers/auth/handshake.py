@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from kvxferd import _native
 from kvxferd._core.protocol import authentication as auth
-from kvxferd._core.protocol import messages
-from kvxferd._core.protocol.messages import Message, ProtocolError
+from kvxferd._core.protocol import peer as messages
+from kvxferd._core.protocol.framing import Message, ProtocolError, Refused, encode, unexpected
 from kvxferd._daemon.peers.auth.credentials import Credentials
 from kvxferd._daemon.peers.auth.peer_socket import PeerSocket
 from kvxferd._wire import Wire
@@ -100,7 +100,7 @@ class Handshake:
         ours = self._credentials.secrets.value
         secret = exchange.secret_behind(response.proofs, "receiver", ours)
         if secret is None:
-            self._say(messages.Refused(problem := "the two daemons have no secret in common"))
+            self._say(Refused(problem := "the two daemons have no secret in common"))
             raise ProtocolError(problem)
         self._say(auth.Proof(exchange.proof(secret, "sender")))
 
@@ -136,16 +136,16 @@ class Handshake:
     def _say(self, message: Message) -> None:
         """A new socket always has room. If it is broken, reading finds out, and may learn why."""
         with contextlib.suppress(OSError):
-            self._socket.send(messages.encode(message), socket.MSG_NOSIGNAL)
+            self._socket.send(encode(message), socket.MSG_NOSIGNAL)
 
     async def _hear(self, kind: type[M]) -> M:
         while (message := next(self._wire.messages(), None)) is None:
             if not self._wire.read():
                 await self._until_ready(writable=False)
-        if isinstance(message, messages.Refused):
+        if isinstance(message, Refused):
             raise _RefusedError(message.detail)
         if not isinstance(message, kind):
-            raise messages.unexpected(message)
+            raise unexpected(message)
         return message
 
     async def _until_ready(self, writable: bool) -> None:

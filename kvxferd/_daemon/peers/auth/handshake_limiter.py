@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 
 from kvxferd._core import limits
-from kvxferd._core.protocol import messages
+from kvxferd._core.protocol import peer as messages
 from kvxferd._core.protocol.authentication import NONE
+from kvxferd._core.protocol.framing import Message, ProtocolError
 from kvxferd._daemon.peers.auth.credentials import Credentials
 from kvxferd._daemon.peers.auth.handshake import AuthenticationError, Handshake
 from kvxferd._daemon.peers.auth.peer_socket import PeerSocket, method_of
@@ -26,7 +27,7 @@ class HandshakeLimiter:
         self._admit = admit
         self._handshakes: dict[asyncio.Task[None], None] = {}  # the oldest first
 
-    def takes_over(self, sock: socket.socket, first: messages.Message) -> bool:
+    def takes_over(self, sock: socket.socket, first: Message) -> bool:
         """If so, it has a copy of the socket, and passes that to `admit` once the caller has proved
         itself. Raises ProtocolError for a caller that may not go on."""
         if method_of(sock) != NONE:
@@ -37,7 +38,7 @@ class HandshakeLimiter:
         ours = self._credentials.methods
         method = next((method for method in ours if method in offered), None)
         if method is None:
-            raise messages.ProtocolError(
+            raise ProtocolError(
                 f"no authentication in common: the source has {' or '.join(ours) or NONE}, "
                 f"its caller {' or '.join(offered) or NONE}; see `auth` in their configs"
             )

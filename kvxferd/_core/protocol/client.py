@@ -1,0 +1,210 @@
+"""The messages between an engine's client and the daemon on its node."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from kvxferd._core import limits
+from kvxferd._core.errors import Failure
+from kvxferd._core.layout.rank import Rank
+from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.protocol.framing import (
+    Grammar,
+    Inputs,
+    Int32,
+    Int62,
+    Message,
+    Name,
+    Ping,
+    Pong,
+    Refused,
+    Seconds,
+    Serial,
+    Tag,
+    Versions,
+)
+from kvxferd._core.protocol.operator import Command
+
+CLIENT_VERSIONS = (1, 2, 3, 4)  # also cover the shared memories and our own queue messages
+
+Table = Annotated[list[Int32], Meta(max_length=limits.TABLE_BLOCKS_MAX)]
+MoreTables = Annotated[list[Table], Meta(max_length=limits.GROUPS_MAX)]  # after the first group's
+Keys = Annotated[bytes, Meta(max_length=limits.KEYS_MAX * limits.KEY_DIGEST_BYTES)]
+RingBytes = Annotated[int, Meta(ge=limits.RING_BYTES_MIN, le=limits.RING_BYTES_MAX)]
+Progress = Int62  # a call counts once the device progress has passed this sequence number
+Chunk = tuple[Int32, Int32, Int32]  # slot, tokens cached, tokens new
+SignalSource = Literal["client", "external", "counters"]
+
+
+# Client to daemon. A transfer's handle is its first generation.
+
+
+class Attach(Message, omit_defaults=True):
+    """Comes with the control table and, for counters, the step and the layer counter."""
+
+    versions: Versions
+    wire_model: Name = msgspec.field(name="model")  # with `renamed_model`, as in RankDescriptor
+    name: Name
+    rank: Rank | None
+    signals: SignalSource
+    queue_key: Annotated[int, Meta(ge=-(1 << 31), lt=1 << 32)] | None
+    renamed_model: Name | None = None
+
+    @property
+    def model(self) -> str:
+        return self.renamed_model or self.wire_model
+
+    @property
+    def former_model(self) -> str | None:
+        return self.renamed_model and self.wire_model
+
+
+class Map(Message):
+    """Comes with the pool, or the ring if it has a size, and then the device progress."""
+
+    rank_desc: RankDescriptor = msgspec.field(name="party")
+    blocks: Int32
+    ring_bytes: RingBytes | None = None
+    more_blocks: Annotated[list[Int32], Meta(max_length=limits.GROUPS_MAX)] = []
+
+
+class Borrow(Message):
+    """The device copier has pinned the shared staging."""
+
+    loan: Int32
+
+
+class Send(Message, omit_defaults=True):
+    handle: Serial
+    control_entry: Int32 = msgspec.field(name="cell")
+    request: Name
+    blocks: Table
+    tokens: Int32
+    written: Int32
+    tag: Tag | None
+    timeout: Seconds | None
+    after: Progress = 0
+    loads: list[Serial] = []  # that are filling its blocks
+    more_blocks: MoreTables = []
+    inputs: Inputs | None = None
+
+
+class Extend(Message):
+    handle: Serial
+    blocks: Table
+    loads: list[Serial] = []
+    more_blocks: MoreTables = []
+
+
+class Restart(Message):
+    handle: Serial
+    generation: Serial = msgspec.field(name="ticket")
+
+
+class Withdraw(Message):
+    """From version 4. Cancels a send, unless a receiver has asked for it."""
+
+    handle: Serial
+
+
+class Receive(Message, omit_defaults=True):
+    handle: Serial
+    control_entry: Int32 = msgspec.field(name="cell")
+    request: Name
+    sources: Annotated[list[Name], Meta(min_length=1, max_length=limits.SOURCES_MAX)]
+    blocks: Table
+    tokens: Int32
+    have: Int32
+    tag: Tag | None
+    timeout: Seconds | None
+    after: Progress = 0
+    more_blocks: MoreTables = []
+    inputs: Inputs | None = None
+    sender_timeout: Seconds | None = None
+
+
+class Save(Message):
+    handle: Serial
+    control_entry: Int32 = msgspec.field(name="cell")
+    keys: Keys
+    blocks: Table
+    first_block: Int32
+    slot: Int32 | None
+    timeout: Seconds | None
+    after: Progress
+    loads: list[Serial]
+
+
+class Load(Message):
+    handle: Serial
+    control_entry: Int32 = msgspec.field(name="cell")
+    keys: Keys
+    blocks: Table
+    timeout: Seconds | None
+    after: Progress
+    readers: list[Serial]  # the open sends and saves of its blocks
+    first_block: Int32 = 0
+
+
+class Lookup(Message):
+    number: Serial
+    keys: Keys
+
+
+class Cancel(Message):
+    handle: Serial
+    failure: Failure
+
+
+class StepBegin(Message):
+    step: Serial
+    reaches: list[tuple[Serial, Int32]]  # handle, tokens
+    run: Serial | None = None  # which run of a foreign sender's messages is this step's
+    chunks: list[Chunk] = []  # what those messages should say
+    counter: Int32 | None = None  # what the step counter will show during this step
+
+
+class StepEnd(Message):
+    step: Serial
+    after: Progress = 0
+
+
+# Daemon to client.
+
+
+class Attached(Message):
+    version: int
+    attachment: Serial
+    address: str
+    queue_key: int | None
+    stall_seconds: float
+    ring_bytes: int
+    pool_bytes: int
+    ring_node: int | None = None  # the NUMA node for its ring
+
+
+class Mapped(Message, omit_defaults=True):
+    """Comes with the shared staging, if it has a size."""
+
+    shared_staging_bytes: int | None = msgspec.field(name="commons_bytes", default=None)
+
+
+class Ended(Message):
+    """The daemon has fenced the transfer and forgotten it. Its control entry is free again."""
+
+    handle: Serial
+    failure: Failure | None
+
+
+class Found(Message, omit_defaults=True):
+    number: Serial
+    blocks: Int32
+    remote_blocks: Int32 = 0  # the last so many of them need the cluster store
+
+
+_Call = Borrow | Send | Extend | Restart | Receive | Save | Load | Cancel | StepBegin | StepEnd
+_FromClient = Attach | Map | Lookup | _Call | Withdraw | Command | Ping
+_FromDaemon = Attached | Refused | Mapped | Ended | Found | Pong
+FROM_CLIENT = Grammar(_FromClient, limits.CLIENT_MESSAGE_BYTES_MAX)
+FROM_DAEMON = Grammar(_FromDaemon, limits.CLIENT_MESSAGE_BYTES_MAX)

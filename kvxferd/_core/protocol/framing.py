@@ -1,0 +1,147 @@
+"""What the client, operator and peer protocols share. docs/protocol.md is the reference for all.
+
+A message is a little-endian uint32 length and that much JSON. Between daemons, two checksums
+follow the length once they have greeted each other.
+
+Readers ignore fields that they do not know, so a version may gain optional fields; anything else
+takes a new version.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from kvxferd._core import limits
+from kvxferd._core.layout.descriptor_cache import DescriptorCache
+from kvxferd._core.layout.rank_descriptor import RankDescriptor
+
+Int32 = Annotated[int, Meta(ge=0, le=limits.INT32_MAX)]
+Int62 = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Serial = Annotated[int, Meta(ge=1, lt=1 << 47)]
+Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_BYTES_MAX)]
+Tag = Annotated[bytes, Meta(max_length=limits.TAG_BYTES_MAX)]
+Inputs = Annotated[
+    dict[Annotated[str, Meta(max_length=limits.LABEL_CHARS_MAX)], Tag],
+    Meta(max_length=limits.INPUTS_MAX),
+]
+Seconds = Annotated[float, Meta(ge=0, le=limits.TIMEOUT_SECONDS_MAX)]
+Versions = Annotated[tuple[Int32, ...], Meta(max_length=64)]
+
+_LENGTH = struct.Struct("<I")
+_CHECKS = struct.Struct("<II")  # of the length, and of the body
+_ENCODER = msgspec.json.Encoder()
+_RANK_DESC_DECODER = msgspec.json.Decoder(RankDescriptor)
+_RANK_DESCS = DescriptorCache()
+
+
+class ProtocolError(Exception):
+    """The other end sent something that no version we speak allows."""
+
+
+class DamagedError(ProtocolError):
+    """A message failed its checksum."""
+
+
+class Message(msgspec.Struct, tag=str.lower, gc=False):
+    pass
+
+
+class Ping(Message):
+    pass
+
+
+class Pong(Message):
+    pass
+
+
+class Refused(Message):
+    detail: str
+    wrong_argument: bool = False
+
+
+def encode(message: Message, checked: bool = False) -> bytes:
+    body = _ENCODER.encode(message)
+    length = _LENGTH.pack(len(body))
+    return length + (_CHECKS.pack(zlib.crc32(length), zlib.crc32(body)) if checked else b"") + body
+
+
+def pack_rank_desc(rank_desc: RankDescriptor) -> msgspec.Raw:
+    """Every pull repeats its descriptor. Kept as bytes, it is decoded and checked only once."""
+    return msgspec.Raw(_ENCODER.encode(rank_desc))
+
+
+def unpack_rank_desc(packed: bytes) -> RankDescriptor:
+    if known := _RANK_DESCS.known.get(packed):
+        return known
+    if len(packed) > limits.RANK_DESC_BYTES_MAX:
+        raise ProtocolError(
+            f"a rank descriptor is over the limit of {limits.RANK_DESC_BYTES_MAX} bytes"
+        )
+    try:
+        rank_desc: RankDescriptor = _decode(_RANK_DESC_DECODER, packed)
+    except ProtocolError:
+        _RANK_DESCS.clear()  # checking its layout has left entries that nobody has weighed
+        raise
+    _RANK_DESCS.add(packed, rank_desc)
+    return rank_desc
+
+
+def _decode(decoder: msgspec.json.Decoder[Any], body: bytes | bytearray) -> Any:
+    try:
+        return decoder.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProtocolError(f"a message is malformed: {str(error)[:200]!r}") from None
+
+
+class Grammar:
+    """The messages that one end of a connection may send."""
+
+    def __init__(self, messages: Any, bytes_max: int) -> None:
+        self.decoder = msgspec.json.Decoder(messages)
+        self.bytes_max = bytes_max
+
+
+class Parser:
+    def __init__(self, grammar: Grammar) -> None:
+        self.checked = False
+        self._grammar = grammar
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def __iter__(self) -> Iterator[Message]:
+        """Takes out each whole message that has been fed."""
+        buffer, limit = self._buffer, self._grammar.bytes_max
+        while len(buffer) >= (start := _LENGTH.size + _CHECKS.size * self.checked):
+            (size,) = _LENGTH.unpack_from(buffer)
+            checks = _CHECKS.unpack_from(buffer, _LENGTH.size) if self.checked else None
+            if checks and checks[0] != zlib.crc32(buffer[: _LENGTH.size]):
+                raise DamagedError("a message was damaged on its way")
+            if size > limit:
+                raise ProtocolError(f"a message of {size} bytes is over the limit of {limit}")
+            if len(buffer) < start + size:
+                return
+            body = buffer[start : start + size]
+            if checks and checks[1] != zlib.crc32(body):
+                raise DamagedError("a message was damaged on its way")
+            del buffer[: start + size]
+            yield _decode(self._grammar.decoder, body)
+
+
+def agree(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    """The newest version that both ends speak."""
+    common = set(ours) & set(theirs)
+    if not common:
+        raise ProtocolError(
+            f"no common protocol version: the daemon speaks {list(ours)}, its caller {list(theirs)}"
+        )
+    return max(common)
+
+
+def unexpected(message: Message) -> ProtocolError:
+    return ProtocolError(f"a {message.__struct_config__.tag} message was not expected here")

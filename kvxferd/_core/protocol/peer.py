@@ -1,0 +1,199 @@
+"""The messages between two daemons. The receiving daemon dials the sending one."""
+
+import zlib
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from kvxferd._core import limits
+from kvxferd._core.errors import Failure
+from kvxferd._core.protocol.framing import (
+    Grammar,
+    Inputs,
+    Int32,
+    Int62,
+    Message,
+    Name,
+    Ping,
+    Pong,
+    Refused,
+    Seconds,
+    Serial,
+    Tag,
+    Versions,
+)
+
+PEER_VERSIONS = (1, 2, 3)  # also cover the frames, and the control table as a peer reads it
+INCARNATION_CHARS = 16  # at the start of a token; the same in all of one run of a daemon
+
+Methods = Annotated[tuple[Annotated[str, Meta(max_length=32)], ...], Meta(max_length=8)]
+
+
+# Receiving daemon to sending daemon.
+
+
+class Hello(Message, omit_defaults=True):
+    versions: Versions
+    checksums: bool
+    authentication: Methods = ()  # if any, see authentication.py for what follows
+    resume: Name | None = None  # the token of a link whose connection broke
+    check: Int62 | None = None
+    mooncake: Name | None = None  # the protocol with which it could read frames
+    mooncake_check: Int62 | None = None
+    describe: bool = False  # asks for overview.Description in place of a link
+
+
+class Join(Message, omit_defaults=True):
+    """Opens a data connection. From here on the connection carries frames, from sender to
+    receiver."""
+
+    token: Name
+    resumptions: Int32 = 0  # as in the last welcome
+
+
+class Presence(Message):
+    """Opens a connection that carries nothing more. Only for a source whose welcome takes it."""
+
+    token: Name
+    resumptions: Int32
+
+
+class Pull(Message, tag="want", omit_defaults=True):
+    transfer: Serial
+    request: Name
+    rank_desc: msgspec.Raw = msgspec.field(name="party")  # see pack_rank_desc
+    have: Int32
+    tokens: Int32
+    tag: Tag | None
+    inputs: Inputs | None = None
+    sender_timeout: Seconds | None = None  # asks for `Unsent`
+
+
+class Accept(Message):
+    """Answers an offer: that part's frames are to name `stream` as their transfer."""
+
+    transfer: Serial
+    offer: Serial
+    stream: Serial
+
+
+class Ack(Message):
+    transfer: Serial
+
+
+class Missing(Message):
+    """After a break: where each unfinished stream of a part has its first gap, in that attempt."""
+
+    transfer: Serial
+    stream: Serial
+    attempt: Int62
+    gaps: Annotated[list[tuple[Int32, Int32, Int62]], Meta(max_length=limits.GAPS_PER_MESSAGE_MAX)]
+
+
+class Detached(Message):
+    """A receiving rank is gone, so a request that still waits for its call waits in vain."""
+
+    rank_desc: msgspec.Raw = msgspec.field(name="party")
+    failure: Failure
+
+
+class Shared(Message):
+    share: Serial
+
+
+# Sending daemon to receiving daemon.
+
+
+class Welcome(Message, omit_defaults=True):
+    version: int
+    token: Name
+    checksums: bool
+    carries: bool  # whether KV may travel on this kind of connection
+    local_socket: Name | None  # an abstract Unix socket, for a daemon on the same host
+    check: Int62 | None = None
+    resumptions: Int32 = 0
+    mooncake: Name | None = None  # the caller's protocol, if the link's frames go that way
+    mooncake_check: Int62 | None = None
+    takes_presence: bool = False
+
+
+class Offer(Message):
+    """This rank will send a part of a pull, or send it in another order than the receiver's own."""
+
+    transfer: Serial
+    offer: Serial
+    rank_desc: msgspec.Raw = msgspec.field(name="party")
+
+
+class Unsent(Message):
+    """No rank here has called within a pull's `sender_timeout`. The pull stays open."""
+
+    transfer: Serial
+
+
+class Share(Message):
+    """Comes with an engine's pool and control table, both read-only."""
+
+    share: Serial
+
+
+class Unshare(Message):
+    share: Serial
+
+
+# Between daemons, either way.
+
+
+class Fail(Message):
+    transfer: Serial
+    failure: Failure
+
+
+class Heard(Message):
+    """Counts all messages on the link but those of this kind, pings, pongs and the greeting."""
+
+    count: Int62
+
+
+class Goodbye(Message):
+    """The link ends, and with it every transfer on it."""
+
+    failure: Failure
+
+
+_FromPeer = Fail | Heard | Goodbye | Ping | Pong
+_Opening = Hello | Join | Presence
+_FromReceiver = _Opening | Pull | Accept | Ack | Missing | Detached | Shared | _FromPeer
+_FromSender = Welcome | Refused | Offer | Unsent | Share | Unshare | _FromPeer
+
+FROM_RECEIVER = Grammar(_FromReceiver, limits.PEER_MESSAGE_BYTES_MAX)
+FROM_SENDER = Grammar(_FromSender, limits.PEER_MESSAGE_BYTES_MAX)
+
+_Greeting = TypeVar("_Greeting", Hello, Welcome)
+
+
+def sealed(greeting: _Greeting) -> _Greeting:
+    """A greeting comes before checksums are agreed on, so it holds its own."""
+    checks = {"check": _check_of(greeting), "mooncake_check": _mooncake_check_of(greeting)}
+    return msgspec.structs.replace(greeting, **checks)
+
+
+def is_damaged(greeting: Hello | Welcome) -> bool:
+    if greeting.mooncake_check != _mooncake_check_of(greeting):
+        return True
+    return greeting.check not in (None, _check_of(greeting))
+
+
+def _mooncake_check_of(greeting: Hello | Welcome) -> int | None:
+    """Apart from the other, which daemons that do not know this field also verify."""
+    return None if greeting.mooncake is None else zlib.crc32(greeting.mooncake.encode())
+
+
+def _check_of(greeting: Hello | Welcome) -> int:
+    fields: tuple[object, ...]
+    if isinstance(greeting, Hello):
+        fields = greeting.versions, greeting.checksums, greeting.resume
+    else:
+        fields = greeting.version, greeting.token, greeting.checksums, greeting.carries
+    return zlib.crc32(msgspec.json.encode(fields))
