@@ -23,7 +23,7 @@ ROOMS = {
     " engines/transformers msgspec yaml torch transformers",
     "_client": "_core _devices _memory _native _wire sysv_ipc torch?",
     "_core": "msgspec",
-    "_daemon": "_core _memory _native _wire prometheus_client sysv_ipc yaml",
+    "_daemon": "_core _memory _native _wire msgspec prometheus_client sysv_ipc yaml",
     "_devices": "_core _native torch? torch_npu?",
     "_helpers": "_core _native",
     "_memory": "_native",
@@ -31,7 +31,7 @@ ROOMS = {
     "_wire": "_core",
     "engines/naming": "huggingface_hub torch",
     "engines/transformers": "kvxferd _core engines/naming ops torch transformers",
-    "engines/vllm": "kvxferd _core engines/naming aiohttp blake3 msgspec torch vllm",
+    "engines/vllm": "kvxferd _core engines/naming aiohttp blake3 msgspec torch vllm vllm_ascend?",
     "gate": "_client _core _devices _native",
     "ops": "_core _native torch torch_npu?",
 }

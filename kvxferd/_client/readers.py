@@ -159,8 +159,7 @@ class Send(Reader):
         return beyond or not set(kept).isdisjoint(reader._table)
 
     def _on_end(self) -> None:
-        if self._slot is not None:
-            self._first_blocks = array.array("i", self._table[:_BLOCKS_KEPT])
+        self._first_blocks = array.array("i", self._table[:_BLOCKS_KEPT])
         self._tables = []
         if self._saves:
             self._saves = [save for save in self._saves if not save._ended]

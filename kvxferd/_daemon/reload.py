@@ -26,7 +26,7 @@ class Reloader:
         try:
             config = await self._read(source)
             changed = _live_changes(self._node.config, config)
-        except ConfigError as error:
+        except (ConfigError, RuntimeError) as error:  # the second: no thread could be started
             self.problem = str(error)
             logs.warning("kept the running config", detail=error)
             return

@@ -17,7 +17,8 @@ from support.private_network import OVER_TCP, network_for
 from support.waiting import eventually, fail, succeed
 
 import kvxferd
-from kvxferd._cli.doctor import host, peer, round_trip
+from kvxferd._cli.doctor import host, peer, queues, round_trip
+from kvxferd._cli.status import fetch_overview
 from kvxferd._client.step import Step
 from kvxferd._core.address import Address
 from kvxferd._core.protocol import pattern
@@ -115,8 +116,17 @@ def test_it_spots_an_engine_that_writes_to_another_key(cluster, doctor, queue, s
     ) in text
     cluster.worker(daemon, name="right", signals="external", queue_key=queue.key)
     assert f"to queue {key}" not in doctor(daemon=daemon)[1]
-    queue.remove()
-    assert f"FAIL queues queues were removed: {key}" in doctor(daemon=daemon)[1]
+    assert "were removed" not in doctor(daemon=daemon)[1]
+
+
+def test_it_spots_a_queue_that_the_daemon_has_not_replaced(cluster, doctor, queue, cleanup):
+    daemon = cluster.daemon()
+    cluster.worker(daemon, signals="external", queue_key=queue.key)
+    cluster.worker(daemon, name="other")
+    ranks = fetch_overview(daemon.socket).details.ranks
+    present = {rank.queue_key: None for rank in ranks if rank.queue_key != queue.key}
+    found = [str(finding) for finding in queues._keys(Config(), ranks, present)]
+    assert f"queues were removed: 0x{queue.key:08x}" in "".join(found)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import subprocess
 from pathlib import Path
 
@@ -91,6 +92,17 @@ def test_a_daemon_out_of_descriptors(cluster, staged):
     assert refusals[0]
     assert not refusals[-1]
     resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    assert_serves(cluster, daemon)
+
+
+def test_a_reload_without_a_thread_keeps_the_config(cluster, preloaded, threads_left, monkeypatch):
+    for name, value in preloaded.items():
+        monkeypatch.setenv(name, value)
+    daemon = cluster.daemon()
+    threads_left.write_text("0")
+    daemon.process.send_signal(signal.SIGHUP)
+    eventually(lambda: any(line["message"] == "kept the running config" for line in daemon.log()))
+    threads_left.unlink()
     assert_serves(cluster, daemon)
 
 

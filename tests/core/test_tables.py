@@ -29,7 +29,7 @@ class Bench:
         self.table = SendTable(self, Timeouts(stall_seconds=30, wait_seconds=300))
         self.now, self.ids = 0.0, itertools.count(1)
         self.ends, self.refusals, self.streams, self.moved = {}, {}, [], {}
-        self.distrusted = []
+        self.distrusted, self.postponed = [], []
         for rank_desc in RANK_DESCS:
             self.table.attach(rank_desc)
 
@@ -55,6 +55,9 @@ class Bench:
 
     def distrust(self, link, failure):
         self.distrusted.append(link)
+
+    def soon(self, work):
+        self.postponed.append(work)
 
     def send(self, tp, request="r", timeout=None):
         common = {"rank_desc": RANK_DESCS[tp], "request": request, "tokens": 9, "tag": None}
@@ -193,10 +196,28 @@ def test_kept_outcomes_are_bounded_in_number_and_in_time(monkeypatch):
     assert len(bench.table.rendezvous_table) == 0
 
 
+@pytest.mark.parametrize("cause", ["a lost link", "a deadline"])
+def test_many_sends_end_a_few_at_a_time(cause):
+    bench, count = Bench(), 1000
+    sends = [bench.send(0, f"r{n}", timeout=1) for n in range(count)]
+    for n in range(count):
+        bench.pull(0, f"r{n}")
+    if cause == "a lost link":
+        bench.table.link_lost(1, CANCELLED, bench.now)
+        bench.table.restart(sends[-1])
+        assert len(bench.streams) == count
+    bench.advance(2)
+    assert 0 < len(bench.ends) <= 256
+    while bench.postponed:
+        bench.postponed.pop(0)()
+    reason = Reason.CANCELLED if cause == "a lost link" else Reason.TIMEOUT
+    assert [failure.reason for failure in bench.ends.values()] == [reason] * count
+
+
 def test_a_partner_is_asked_only_when_needed_and_silent_only_after_that():
     liveness = Liveness(timeout_seconds=4)
     assert {liveness.check(now, needed=False) for now in range(100)} == {Verdict.FINE}
-    verdicts = [liveness.check(now, needed=True) for now in range(100, 104)]
-    assert verdicts == [Verdict.ASK, Verdict.FINE, Verdict.FINE, Verdict.SILENT]
+    verdicts = [liveness.check(now, needed=True) for now in range(100, 105)]
+    assert verdicts == [Verdict.ASK, Verdict.FINE, Verdict.FINE, Verdict.FINE, Verdict.SILENT]
     liveness.heard()
-    assert liveness.check(104, needed=True) is Verdict.FINE
+    assert liveness.check(105, needed=True) is Verdict.ASK

@@ -19,8 +19,8 @@ LARGE_BYTES = 256 << 20
 
 @pytest.fixture
 def large(cleanup):
-    def start(daemon, blocks):
-        child = cleanup.enter_context(Child("support.large:Large", daemon.socket, blocks))
+    def start(daemon, *size):
+        child = cleanup.enter_context(Child("support.large:Large", daemon.socket, *size))
         child.result()
         return child
 
@@ -83,3 +83,13 @@ def test_the_daemon_answers_while_it_ends_a_killed_ranks_many_transfers(cluster,
     assert 0 < float(still_open) < count
     large(daemon, 1)  # the rank is free for the next
     assert daemon.metric("open_transfers") == 0
+
+
+def test_the_daemon_answers_while_it_ends_a_lost_links_many_receives(cluster, large):
+    source, daemon, count = cluster.daemon(), cluster.daemon(), 16384
+    large(daemon, count, True).call("open_receives", count, source.address)
+    daemon.await_metric("open_transfers", count)
+    source.kill()
+    seen = set()
+    eventually(lambda: seen.add(daemon.metric("open_transfers")) or 0 in seen)
+    assert seen - {0, count}

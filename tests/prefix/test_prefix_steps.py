@@ -104,6 +104,15 @@ def test_a_restart_cancels_them_also_when_its_send_has_ended(prefill, save_first
     fail("cancelled", save, naming="restarted")
 
 
+def test_a_restart_of_an_ended_send_with_no_slot_cancels_the_saves_of_its_blocks(nodes, prefill):
+    with nodes.near.frozen():
+        out = prefill.send("r", blocks=SOURCE, tokens=FULL)
+        save = prefill.save(keys("r")[:3], blocks=SOURCE[:3])
+        out.cancel()
+        out.restart()
+    fail("cancelled", save, naming="restarted")
+
+
 def test_a_restart_spares_the_saves_of_its_slots_next_request(prefill):
     out = prefill.send("old", blocks=range(40, 47), tokens=FULL, slot=0)
     prefill.compute("old", range(40, 47), 0, FULL)

@@ -28,6 +28,7 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "PYTHONDONTWRITEBYTECODE": "",
     "PYTHONSAFEPATH": "1",  # the checkout's kvxferd has no native module
 }

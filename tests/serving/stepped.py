@@ -117,11 +117,12 @@ class _Driver:
         self._step_until(lambda: time.monotonic() > end)
         return set(self.outputs)
 
-    def reject(self, params):
-        """As vLLM's HTTP server does for a request to decode that gets no answer."""
+    def reject(self, params, id="rejected", prompt=(0,)):
+        """As vLLM's HTTP server does for a request to decode that gets no answer. With its own
+        prompt, as a paused engine does."""
         core = self.engine.engine_core.engine_core
         sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
-        core.add_request(Request("rejected", [0], sampling, None, abort_immediately=True))
+        core.add_request(Request(id, list(prompt), sampling, None, abort_immediately=True))
 
     def pause(self, paused):
         """Returns whether the engine still has work, which vLLM's /pause would wait for."""
@@ -132,6 +133,9 @@ class _Driver:
     def set_can_prefill(self, can):
         """As on an Ascend device, for the scheduler."""
         self.scheduler.connector._settings.can_prefill = can
+
+    def set_chunked_prefill(self, enabled):
+        self.scheduler.scheduler_config.enable_chunked_prefill = enabled
 
     def outcomes(self):
         """What the connector has counted since the last call."""

@@ -176,6 +176,26 @@ def test_each_request_has_one_outcome(pair):
     assert pair.decode.outcomes() == counted
 
 
+def test_a_request_that_a_paused_decode_turns_away_has_one_outcome(pair):
+    params = prefilled(pair.prefill, prompt := prompt_of(9), "p")
+    for sample in ("0_p", "1_p"):
+        pair.decode.reject(params, sample, prompt)
+    pair.decode.reject(params)
+    pair.drained()
+    assert pair.decode.outcomes() == {"receive rejected": 1}
+
+
+def test_sends_stay_while_a_request_waits_for_anything_but_blocks(pair):
+    params = prefilled(pair.prefill, prompt := prompt_of(THIRD), "kept")
+    pair.prefill.set_chunked_prefill(False)  # so that a long prompt never fits into a step
+    pair.prefill.add("long", prompt_of(3 * BLOCK))
+    assert "long" not in pair.prefill.run(3)
+    pair.prefill.set_chunked_prefill(True)
+    pair.prefill.finish("long")
+    pair.decode.add("kept", prompt, params=params)
+    assert pair.decode.finish("kept")[:2] == (pair.expected(prompt), THIRD - 1)
+
+
 def test_a_decode_that_cannot_compute_a_prompt_refuses_one_and_frees_prefill(pair):
     pair.decode.set_can_prefill(False)
     id = pair.ask_both(prompt_of(50), skip_reading_prefix_cache=True)

@@ -13,7 +13,7 @@ from PIL import Image
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
-from serving.processes import BLOCK, connector
+from serving.processes import BLOCK, Server, connector
 from serving.stepped import Stepped, fine_tune, prompt_of, save_adapter, save_model
 
 pytestmark = pytest.mark.timeout(600)
@@ -102,6 +102,28 @@ def test_a_refusal_names_the_settings_that_differ(cluster, daemons, started):
     said = str(near.log() + far.log())
     assert re.search("--max-model-len is at most LongRoPE's .* 256 on the sender and above", said)
     assert "--block-size is 32 on the sender and 128 on the receiver" in said
+
+
+def test_a_server_sends_no_kv_of_an_adapter_that_it_has_replaced(cluster, daemons, started):
+    near, _ = daemons
+    folder, adapter = save_model(cluster.folder, "plain"), save_adapter(cluster.folder / "a", 1)
+    flags = "--skip-tokenizer-init", "--enable-lora", "--lora-modules", f"mine={adapter}"
+    flags += "--max-model-len", 512
+    transfer = connector("kv_producer", near)
+    prefill = started(Server(cluster.folder, transfer, *flags, model=folder, cache_mib=8)).ready()
+
+    def reused():
+        body = {"model": "mine", "prompt": PROMPT, "max_tokens": 1}
+        body["kv_transfer_params"] = {"do_remote_decode": True}
+        status, text = prefill.call("POST", "/v1/completions", body)
+        assert status == 200, text
+        return json.loads(text)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [reused(), reused()] == [0, POOLED]
+    save_adapter(cluster.folder / "a", 2)
+    body = {"lora_name": "mine", "lora_path": adapter, "load_inplace": True}
+    assert prefill.call("POST", "/v1/load_lora_adapter", body)[0] == 200
+    assert reused() == 0
 
 
 def save_vision_model(folder):

@@ -99,9 +99,10 @@ def test_media_whose_contents_a_side_is_not_given_go_by_their_ids():
     assert problem(picture(1), {}, params={"mrope_position_delta": -3}) is None
 
 
-def test_an_id_that_has_meant_two_pictures_stays_out_of_the_pool():
+def test_an_id_that_has_meant_two_pictures_stays_out_of_the_pool_and_of_transfers():
     one = engine()
     assert [len(keys(picture(shade), one)) for shade in (1, 1, 2, 2)] == [4, 4, 1, 1]
+    assert problem(picture(2), picture(2), prefill=one).startswith("media differs")
 
 
 def test_salt_embeddings_and_their_mask_count():

@@ -3,7 +3,6 @@
 Each seed has only some kinds. With all of them at once, hardly a request would get far.
 """
 
-import math
 import socket
 
 from kvxferd._core.errors import Reason
@@ -19,8 +18,8 @@ class Faults:
         self.excused = set()
         self.excused_on_a_node = set()  # for saves and loads, which cross no network
         self.struck = False
-        self._silences = []  # the seconds of each
-        self._timeout = math.inf  # the shortest that applies to any of them
+        self._silences = []  # the seconds of each, of a daemon or the network
+        self._engine_pause = None  # its seconds, its timeout, and what a longer one excuses
         self._stopping = self._flipped = False
         self._over_at = world.clock.now + seconds
         self._world = world
@@ -43,8 +42,13 @@ class Faults:
         clock = self._world.clock
         while self._stopping or clock.now < self._over_at:
             clock.pass_time(max(self._over_at - clock.now, 0.01))
-        if sum(self._silences) > _SHARE_OF_A_TIMEOUT * self._timeout:
+        silence = sum(self._silences)  # several count as one long one
+        if silence > _SHARE_OF_A_TIMEOUT * self._world.config.heartbeat_timeout_seconds:
             self.excused |= _SILENT
+        if self._engine_pause:
+            seconds, timeout, reasons = self._engine_pause
+            if seconds + silence > _SHARE_OF_A_TIMEOUT * timeout:
+                self.excused_on_a_node |= reasons
         self.excused |= self.excused_on_a_node
         # A death or a long silence may keep the link from resuming.
         if self._flipped and self.excused & {Reason.DAEMON_LOST, Reason.STALLED}:
@@ -144,6 +148,7 @@ class Faults:
             self._world.daemons[self._rng.choice(self._world.hosts)],
         )
         seconds = self._pause(daemon.process, daemon.host, config.heartbeat_timeout_seconds)
+        self._silences.append(seconds)
         if seconds > _SHARE_OF_A_TIMEOUT * config.stall_timeout_seconds:
             self.excused_on_a_node |= {Reason.DAEMON_LOST, Reason.STALLED, Reason.TIMEOUT}
 
@@ -151,8 +156,8 @@ class Faults:
         config, rank = self._world.config, self._rng.choice(self._world.ranks)
         staged = rank.memory.ring is not None
         timeout = config.stall_timeout_seconds if staged else config.wait_timeout_seconds
-        if self._pause(rank.process, rank.name, timeout) > _SHARE_OF_A_TIMEOUT * timeout:
-            self.excused_on_a_node |= {Reason.TIMEOUT, *[Reason.DEVICE] * staged}
+        seconds = self._pause(rank.process, rank.name, timeout)
+        self._engine_pause = seconds, timeout, {Reason.TIMEOUT, *[Reason.DEVICE] * staged}
 
     def _pause(self, process, name, timeout):
         seconds, now = self._silence(f"pause {name}", timeout), self._world.clock.now
@@ -161,15 +166,14 @@ class Faults:
 
     def _part(self):
         seconds = self._silence("partition", self._world.config.heartbeat_timeout_seconds)
+        self._silences.append(seconds)
         self._world.network.parted_until = self._world.clock.now + seconds
 
     def _silence(self, what, timeout):
-        """Returns its seconds. Several count as one long silence."""
+        """Returns its seconds."""
         draw = self._rng.random
         share = self._rng.choice((0.02 * draw(), 0.2 * draw(), draw(), 1, 1 + 1.3 * draw()))
         seconds = self._lasts(share * _SHARE_OF_A_TIMEOUT * timeout)
-        self._silences.append(seconds)
-        self._timeout = min(self._timeout, timeout)
         self._world.note(what, seconds=seconds)
         return seconds
 

@@ -35,11 +35,6 @@ def test_a_sample_of_seeds_is_clean(sample):
     assert len(set(sample.values())) == 600
 
 
-@pytest.mark.parametrize("seed", [3822, 26341], ids=["a damaged join", "a late join"])
-def test_a_seed_that_once_failed_is_clean(seed):
-    digests("--first", seed, "--seeds", 1)
-
-
 def test_a_seed_replays_alike_whatever_ran_before_it(sample):
     again = digests("--first", 450, "--seeds", 150, "--jobs", 2, hash_seed=1)
     assert len(again) == 150

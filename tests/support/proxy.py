@@ -50,7 +50,8 @@ class Proxy:
     def hang_up(self, number):
         """Closes one connection, counted from 0 in the order of their arrival."""
         for sock in self._sockets[2 * number : 2 * number + 2]:
-            sock.shutdown(socket.SHUT_RDWR)
+            with contextlib.suppress(OSError):  # the relay may have passed the first one's end on
+                sock.shutdown(socket.SHUT_RDWR)
 
     def close(self):
         with contextlib.suppress(OSError), self._listener:

@@ -1,11 +1,15 @@
 """A transfer's life, the same for a send and a receive: its states, and its deadlines."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
+
+_T = TypeVar("_T")
+_ENDS_PER_TURN = 128
 
 
 class State(Enum):
@@ -88,3 +92,13 @@ class Life:
 
 def timed_out(timeout: float) -> Failure:
     return Failure(Reason.TIMEOUT, f"its timeout of {timeout:g} s passed")
+
+
+def in_turns(
+    items: list[_T], end: Callable[[_T], None], soon: Callable[[Callable[[], None]], object]
+) -> None:
+    """Ends the first few now and the others `soon`: thousands at once would hold up the daemon."""
+    for item in items[:_ENDS_PER_TURN]:
+        end(item)
+    if rest := items[_ENDS_PER_TURN:]:
+        soon(lambda: in_turns(rest, end, soon))

@@ -4,6 +4,7 @@ A receive succeeds on its own count of bytes. Its failure reaches the request's 
 the sources, which know which ranks belong together even when an id is being reused.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -12,7 +13,7 @@ from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
 from kvxferd._core.planning.parts import Part, part_between
 from kvxferd._core.protocol import peer as messages
 from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_desc
-from kvxferd._core.transfer.lifecycle import Event, Life, Progress, Timeouts
+from kvxferd._core.transfer.lifecycle import Event, Life, Progress, Timeouts, in_turns
 
 
 @dataclass(eq=False, kw_only=True)
@@ -40,6 +41,9 @@ class ReceiveEffects(Protocol):
 
     def end(self, receive: Receive, failure: Failure | None) -> None:
         """Tells the engine."""
+
+    def soon(self, work: Callable[[], None]) -> None:
+        """Calls it once the daemon's other work has had a turn."""
 
 
 class ReceiveTable:
@@ -118,8 +122,8 @@ class ReceiveTable:
             self.settle(id, Failure(Reason.TIMEOUT, detail))
 
     def link_lost(self, link: int, failure: Failure) -> None:
-        for id in self._by_link.pop(link, {}):
-            self.settle(id, failure)
+        ids = list(self._by_link.pop(link, {}))
+        in_turns(ids, lambda id: self.settle(id, failure), self._effects.soon)
 
     def waiting_on(self, link: int) -> list[tuple[Receive, Progress]]:
         return [(r, self._effects.progress(r)) for r in self._by_link.get(link, {}).values()]
@@ -128,7 +132,11 @@ class ReceiveTable:
         return bool(self._by_link.get(link))
 
     def tick(self, now: float) -> None:
-        for receive in [r for r in self.receives.values() if r.check_at <= now]:
+        due = [receive for receive in self.receives.values() if receive.check_at <= now]
+        in_turns(due, lambda receive: self._check(receive, now), self._effects.soon)
+
+    def _check(self, receive: Receive, now: float) -> None:
+        if receive.open:
             progress = self._effects.progress(receive)
             awaited = "the sender's KV" if receive.asked else "the device's earlier work"
             if failure := receive.overdue(now, progress, self._timeouts, awaited):

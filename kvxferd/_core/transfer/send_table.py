@@ -3,6 +3,7 @@
 Inputs are method calls with the time; outputs are calls on `SendEffects`, which must not call back.
 """
 
+from collections.abc import Callable
 from typing import Protocol
 
 from kvxferd._core import limits
@@ -15,7 +16,7 @@ from kvxferd._core.layout.rank_descriptor import (
 )
 from kvxferd._core.planning.parts import held_by, part_between, stage_problem
 from kvxferd._core.protocol.framing import ProtocolError
-from kvxferd._core.transfer.lifecycle import Event, Progress, State, Timeouts
+from kvxferd._core.transfer.lifecycle import Event, Progress, State, Timeouts, in_turns
 from kvxferd._core.transfer.rendezvous import Pull, Rendezvous, RendezvousTable, Send, all_present
 
 _TICK_SECONDS_MAX = 0.5  # of a longer gap between two ticks, the rest was a pause of this daemon
@@ -40,6 +41,9 @@ class SendEffects(Protocol):
 
     def distrust(self, link: int, failure: Failure) -> None:
         """Ends a link on which bytes do not move, so that the next request gets a new one."""
+
+    def soon(self, work: Callable[[], None]) -> None:
+        """Calls it once the daemon's other work has had a turn."""
 
 
 class SendTable:
@@ -80,7 +84,7 @@ class SendTable:
     def restart(self, send: Send) -> None:
         """The send has a new attempt. Its receiver stays open and gets everything again."""
         send.advance(Event.RESTART)
-        for pull in _served_by(send):
+        for pull in () if send.rendezvous.ended else _served_by(send):
             self._pair(send, pull)
 
     def cancel(self, send: Send, failure: Failure, now: float) -> None:
@@ -153,9 +157,11 @@ class SendTable:
 
     def link_lost(self, link: int, failure: Failure, now: float) -> None:
         unanswered = {pull.rendezvous for pull in self._pulls.pop(link, {}).values()}
-        for rendezvous in self.rendezvous_table.open_on(link):
-            if rendezvous in unanswered or not all_present(rendezvous.receivers):
-                self._abandon(rendezvous, failure, now)
+        on_link = self.rendezvous_table.open_on(link)
+        lost = [m for m in on_link if m in unanswered or not all_present(m.receivers)]
+        for rendezvous in lost:
+            rendezvous.receivers.closed, rendezvous.failure = True, failure
+        in_turns(lost, lambda rendezvous: self._proceed(rendezvous, [], now), self._effects.soon)
 
     def serving(self, link: int, transfer: int) -> list[Send]:
         """The sends that an unanswered want has met."""
@@ -179,9 +185,11 @@ class SendTable:
         self.rendezvous_table.expire(now)
         self._watch_early_pulls(min(now - self._ticked_at, _TICK_SECONDS_MAX))
         self._ticked_at = now
-        for send in [send for send in self.sends.values() if send.check_at <= now]:
-            if not send.open:
-                continue
+        due = [send for send in self.sends.values() if send.check_at <= now]
+        in_turns(due, lambda send: self._check(send, now), self._effects.soon)
+
+    def _check(self, send: Send, now: float) -> None:
+        if send.open and not send.rendezvous.ended:
             progress, awaited, pull = self._standing(send)
             if failure := send.overdue(now, progress, self._timeouts, awaited):
                 if failure.reason is Reason.STALLED and pull is not None:

@@ -42,7 +42,8 @@ class DeviceCopiers:
             self._fail(calls, Failure(Reason.DEVICE, copying.fault.decode(errors="replace")))
             return
         silence = copying.to_device_silence
-        if copying.holds_up_a_data_connection and silence >= min(_HOLD_UP_SECONDS, stall / 2):
+        held_up = copying.paused and copying.holds_up_a_data_connection
+        if held_up and silence >= min(_HOLD_UP_SECONDS, stall / 2):
             for id, _ in self._incoming(attached):
                 self._receives.table.settle(id, _silent(silence))
         if silence >= stall:

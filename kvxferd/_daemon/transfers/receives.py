@@ -1,7 +1,8 @@
 """Carries out the receive table's decisions on native streams, and keeps the links to sources."""
 
+import asyncio
 import time
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import partial
 
@@ -100,7 +101,8 @@ class Receives:
     # The table's effects.
 
     def tell(self, link: int, message: Message) -> None:
-        self.links[link].tell(message)
+        if link in self.links:  # a lost link's receives end over several turns
+            self.links[link].tell(message)
 
     def progress(self, receive: Receive) -> Progress:
         stream = self.holdings[receive.id].stream
@@ -120,3 +122,6 @@ class Receives:
 
     def end(self, receive: Receive, failure: Failure | None) -> None:
         self.holdings.pop(receive.id).release(self._node, "receive", receive, failure)
+
+    def soon(self, work: Callable[[], None]) -> None:
+        asyncio.get_running_loop().call_soon(work)

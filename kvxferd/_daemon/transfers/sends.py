@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -194,6 +195,9 @@ class Sends:
 
     def distrust(self, link: int, failure: Failure) -> None:
         asyncio.get_running_loop().call_soon(self.outlets[link].break_off, failure)
+
+    def soon(self, work: Callable[[], None]) -> None:
+        asyncio.get_running_loop().call_soon(work)
 
 
 def _beyond_its_version(attached: AttachedRank, outlet: Outlet, plain: bool) -> str | None:

@@ -2,6 +2,7 @@
 
 import array
 import hashlib
+import secrets
 from collections.abc import Iterable
 
 import msgspec
@@ -91,6 +92,8 @@ def _media(request: Request, settings: Settings) -> dict[str, bytes]:
     digests = [digest for digest in map(settings.media.digest, features) if digest]
     if len(digests) < len(features):
         return {_IDS.format(here): ids, _IDS.format(there): ids}
+    if here == "prefill" and any(map(settings.media.was_reused, features)):
+        digests = [secrets.token_bytes(32) for _ in features]  # nobody knows which vLLM will use
     return {"media": _hash(map(placed, features, digests)), _IDS.format(there): ids}
 
 

@@ -77,10 +77,15 @@ class SchedulerHalf:
             return
         if handoff.sources and not self._settings.can_prefill and _is_left_to_decode(request):
             self._refuse(request, _CANNOT_PREFILL)
-        if handoff.sources and request.abort_immediately:
+        if handoff.sources and request.abort_immediately and request.prompt_token_ids == [0]:
             self._rejected(handoff)
         elif siblings.is_later_prompt(id):
             pass
+        elif handoff.sources and request.abort_immediately:  # the engine is paused
+            if siblings.first_sample(id) is None:
+                self._unserved.pop(handoff.id, None)
+                self._rejected(handoff)
+                self._note_unserved(handoff.id)
         elif not handoff.sources:
             self._replies[id] = handoff.id
             if siblings.first_sample(id) is None:
@@ -101,14 +106,12 @@ class SchedulerHalf:
         id = request.request_id
         if id in self._refused or self._awaits_first_sample(id):
             return None
-        self._shortage.considered(request.num_tokens - have)
         incoming = self._incoming.get(id)
         if incoming is not None and not incoming.asked:
             return incoming.missing(have)
         return self.prefixes.missing(request, have)
 
     def allocated(self, request: Request, blocks: Any, missing: int) -> None:
-        self._shortage.admitted()
         incoming = self._incoming.get(request.request_id)
         if incoming is not None and not incoming.asked:
             self._queued.pop(request.request_id, None)
@@ -179,6 +182,9 @@ class SchedulerHalf:
         if earlier is None or not earlier.serves:
             self._sends[handoff.id] = outgoing
         outgoing.start(self._send_ended)
+        lora = request.lora_request
+        if lora is not None and self._settings.updates.adapters.was_replaced(lora):
+            request.prefix_cache_hit_limit = 0  # a hit could be the former adapter's KV
 
     def _send_ended(self, outgoing: Outgoing, succeeded: bool) -> None:
         self._unclaimed.ended(outgoing, succeeded)
@@ -243,9 +249,12 @@ class SchedulerHalf:
         if self._receives.get(id := incoming.handoff.id) is incoming:
             del self._receives[id]
         if not normal:
-            self._unserved[id] = None
-            if len(self._unserved) > _UNSERVED_MAX:
-                self._unserved.popitem(last=False)
+            self._note_unserved(id)
+
+    def _note_unserved(self, transfer_id: str) -> None:
+        self._unserved[transfer_id] = None
+        if len(self._unserved) > _UNSERVED_MAX:
+            self._unserved.popitem(last=False)
 
     # Both.
 

@@ -24,11 +24,18 @@ log = init_logger("vllm.kvxferd")
 def prepare() -> None:
     """Refuses what it can, and begins to name the model, if vLLM is making an engine's config."""
     config = calling(VllmConfig)
-    if config is not None and config.model_config is not None:
+    # A worker makes a config only for a draft model, from a copy of its engine's.
+    if config is not None and config.model_config is not None and not _in_a_worker():
         refusals.refuse_unsupported(config)
         options = parse_options(config.kv_transfer_config.kv_connector_extra_config)
         refusals.refuse_foreseen(config, options)
         Naming.begin(config, options.model)
+
+
+def _in_a_worker() -> bool:
+    from vllm.v1.worker.worker_base import WorkerBase  # which needs the config's module whole
+
+    return calling(WorkerBase) is not None
 
 
 class Group(NamedTuple):

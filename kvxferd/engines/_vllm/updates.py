@@ -5,6 +5,7 @@ core, none of them on a step's path, so those are wrapped.
 """
 
 import contextlib
+import functools
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -71,6 +72,8 @@ class Updates:
             return remove(lora_id)
 
         for wrapper in (collective_rpc, set_weight_version, add_lora, remove_lora):
+            # vLLM decodes a call's arguments by the signature, so that has to stay the method's.
+            functools.update_wrapper(wrapper, getattr(core, wrapper.__name__))
             setattr(core, wrapper.__name__, wrapper)
 
     def hide_pool(self) -> None:
