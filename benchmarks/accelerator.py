@@ -13,7 +13,7 @@ import torch
 
 import kvxferd
 from benchmarks.local_rank import BLOCK_BYTES, LAYERS, LocalRank, local_rank
-from kvxferd._cli.recording import Span
+from kvxferd._cli.trace.recording import Span
 
 _BLOCKS = 256
 _BYTES = _BLOCKS * BLOCK_BYTES

@@ -13,7 +13,7 @@ from benchmarks.local_rank import BLOCK_BYTES, LocalRank, local_rank
 from benchmarks.mooncake_servers import StoreServers
 from benchmarks.prefix_pool import seconds_for
 from benchmarks.scraped import metrics_page
-from kvxferd._cli.bench_rig import cpu_seconds
+from kvxferd._cli.bench.rig import cpu_seconds
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import LocalDaemon
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import dp_sizing, peers, planning, scraped, wire
 from benchmarks.peers import Setting
-from kvxferd._cli.bench_rig import rig
+from kvxferd._cli.bench.rig import rig
 from kvxferd._cli.child import Child
 
 Figures = dict[str, float]

@@ -18,7 +18,7 @@ import numpy as np
 import numpy.typing as npt
 
 import kvxferd
-from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import LocalDaemon
 from kvxferd._core.layout.planes import DTYPE_BYTES

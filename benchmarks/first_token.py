@@ -11,7 +11,7 @@ import transformers
 
 import kvxferd
 from benchmarks.cluster_load import await_uploads, running_store
-from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.launch import LocalDaemon, private_daemon
 from kvxferd._cli.main import DEMO_MODEL
 from kvxferd.engines.transformers import PagedModel

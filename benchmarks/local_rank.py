@@ -11,13 +11,14 @@ import torch
 
 import kvxferd
 from benchmarks.staged_ranks import register
-from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.launch import LocalDaemon, private_daemon
-from kvxferd._cli.recording import Recording, Span
+from kvxferd._cli.trace.recording import Recording, Span
 
 LAYERS = 32
 BLOCK_BYTES = 2 * LAYERS * (32 << 10)  # over all layers
-_LAYOUT = kvxferd.Layout.attention(layers=LAYERS, kv_heads=8, head_dim=128)
+_HEADS = 8
+_LAYOUT = kvxferd.Layout.attention(layers=LAYERS, kv_heads=_HEADS, head_dim=128)
 
 
 @contextlib.contextmanager
@@ -37,7 +38,7 @@ class LocalRank:
         self.engine = engine
         self.daemon = daemon
         cache = (
-            register(engine, _LAYOUT, blocks, device)
+            register(engine, _LAYOUT, blocks, _HEADS, device)
             if device
             else engine.allocate(_LAYOUT, blocks)
         )

@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from kvxferd._cli import bench_rank
-from kvxferd._cli.bench_rig import Rig, cpu_seconds, resident_kib_without_pools
+from kvxferd._cli.bench import ranks
+from kvxferd._cli.bench.rig import Rig, cpu_seconds, resident_kib_without_pools
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import LocalDaemon
 
@@ -20,13 +20,13 @@ _BLOCK_BYTES, _TOTAL_BYTES = 32 << 10, 1 << 30
 _IDLE_SECONDS = 3.0
 
 
-class Decode(bench_rank.Decode):
+class Decode(ranks.Decode):
     def spread(self, sources: list[str]) -> None:
         self._sources = sources
 
 
 def measure(repeats: int) -> dict[str, float]:
-    blocks = _TOTAL_BYTES // (2 * bench_rank.LAYERS) // _BLOCK_BYTES
+    blocks = _TOTAL_BYTES // (2 * ranks.LAYERS) // _BLOCK_BYTES
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvxferd-")))
         anywhere = {"listen": "0.0.0.0:0", "allow_unauthenticated_peers": True}
@@ -35,7 +35,7 @@ def measure(repeats: int) -> dict[str, float]:
         port = near.address.rpartition(":")[2]
         sources = [f"127.0.{peer // 128}.{1 + peer % 128}:{port}" for peer in range(PEERS)]
         shape = _BLOCK_BYTES, blocks
-        prefill = stack.enter_context(Child(f"{bench_rank.__name__}:Prefill", near.socket, *shape))
+        prefill = stack.enter_context(Child(f"{ranks.__name__}:Prefill", near.socket, *shape))
         decode = stack.enter_context(Child(f"{__name__}:Decode", far.socket, *shape, sources[0]))
         prefill.result()
         decode.result()

@@ -17,7 +17,10 @@ _KIB, _MIB = 1 << 10, 1 << 20
 _LAUNCH = """
 import json, sys
 sys.path.append(sys.argv[2])
-from kvxferd._cli.bench_rig import rig
+try:
+    from kvxferd._cli.bench.rig import rig
+except ModuleNotFoundError:
+    from kvxferd._cli.bench_rig import rig  # where e29c662 has it
 setup, method, arguments = json.loads(sys.argv[1])
 with rig(*setup) as it:
     print(json.dumps(getattr(it, method)(*arguments)))

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvxferd._cli.bench_rank import LAYERS
-from kvxferd._cli.bench_rig import WrongBytesError, cpu_seconds
+from kvxferd._cli.bench.ranks import LAYERS
+from kvxferd._cli.bench.rig import WrongBytesError, cpu_seconds
 from kvxferd._cli.child import Child
 
 Ids = NDArray[np.int64]

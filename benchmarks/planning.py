@@ -4,7 +4,7 @@ import statistics
 import time
 
 from benchmarks.deployment import Shape, Side, deployment
-from kvxferd._cli.bench_rig import cpu_seconds
+from kvxferd._cli.bench.rig import cpu_seconds
 
 _TOKENS = 128 << 10
 _SHAPE = Shape(layers=16, head_dim=64, dtype="float8_e4m3fn")  # Llama 3.2 1B: 2 GiB

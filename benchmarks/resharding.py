@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import kvxferd
-from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import LocalDaemon
 

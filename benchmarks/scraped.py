@@ -6,8 +6,8 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from kvxferd._cli import bench_rank
-from kvxferd._cli.bench_rig import Rig
+from kvxferd._cli.bench import ranks
+from kvxferd._cli.bench.rig import Rig
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import LocalDaemon, private_daemon
 
@@ -22,12 +22,12 @@ def metrics_page(daemon: LocalDaemon) -> bytes:
 
 
 def last_layer(block_bytes: int, pool_bytes: int, samples: int) -> dict[str, float]:
-    shape = block_bytes, pool_bytes // (2 * bench_rank.LAYERS) // block_bytes
+    shape = block_bytes, pool_bytes // (2 * ranks.LAYERS) // block_bytes
     with contextlib.ExitStack() as stack:
         near, far = daemons = [stack.enter_context(private_daemon(transport="tcp")) for _ in "ab"]
-        prefill = stack.enter_context(Child(f"{bench_rank.__name__}:Prefill", near.socket, *shape))
+        prefill = stack.enter_context(Child(f"{ranks.__name__}:Prefill", near.socket, *shape))
         decode = stack.enter_context(
-            Child(f"{bench_rank.__name__}:Decode", far.socket, *shape, near.address)
+            Child(f"{ranks.__name__}:Decode", far.socket, *shape, near.address)
         )
         prefill.result()
         decode.result()

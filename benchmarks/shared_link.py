@@ -15,7 +15,7 @@ import torch.distributed
 
 import kvxferd
 from benchmarks.namespaces import HOSTS, cap_link, inside, joined_namespaces
-from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import LocalDaemon
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 import kvxferd
-from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.child import Child
 
 BLOCKS = 1024

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import trustme
 
-from kvxferd._cli.bench_rig import WrongBytesError, rig
+from kvxferd._cli.bench.rig import WrongBytesError, rig
 from kvxferd._cli.child import Child
 
 Files = dict[str, str]  # the `auth` section of a config

@@ -13,7 +13,7 @@ from serving.processes import Server, connector
 
 from benchmarks.namespaces import HOSTS, cap_link, inside, joined_namespaces
 from benchmarks.serving import calls
-from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.launch import LocalDaemon
 
 _TOKENS, _NEW_TOKENS = 2048, 8

@@ -12,7 +12,7 @@ from typing import Any
 from serving.processes import ExampleProxy, Router, Server, connector, free_port
 
 from benchmarks.serving import calls
-from kvxferd._cli.bench_rig import WrongBytesError
+from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.launch import LocalDaemon
 
 _REQUESTS = 100

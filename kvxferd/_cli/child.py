@@ -1,9 +1,9 @@
 """Calls the methods of an object in a child process: one line of JSON each way, over pipes."""
 
 import contextlib
-import importlib
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 import traceback
@@ -17,7 +17,7 @@ from kvxferd._cli.launch import ChildError, die_with_parent
 _BOOT = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as c; c.serve(sys.argv[1])"
 
 
-class Child:
+class Child(contextlib.AbstractContextManager["Child"]):
     """`target` is "module:Class". Building the object counts as a call; `result` waits for it."""
 
     def __init__(self, target: str, *arguments: Any, env: Mapping[str, str] | None = None) -> None:
@@ -52,9 +52,6 @@ class Child:
         self.start(method, *arguments)
         return self.result()
 
-    def __enter__(self) -> "Child":
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.process.kill()
         self.process.communicate()
@@ -63,18 +60,16 @@ class Child:
 def serve(target: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what libraries print must not mix with the answers
-    module, _, name = target.partition(":")
     subject = None
     for line in sys.stdin:
         method, arguments = json.loads(line)
         try:
             if method == "__init__":
-                subject, value = getattr(importlib.import_module(module), name)(*arguments), None
+                subject, value = pkgutil.resolve_name(target)(*arguments), None
             else:
                 value = getattr(subject, method)(*arguments)
         except Exception as error:  # noqa: BLE001 - the parent raises it
-            print(
-                json.dumps([False, traceback.format_exception_only(error)[0].strip()]), file=answers
-            )
+            problem = traceback.format_exception_only(error)[0].strip()
+            print(json.dumps([False, problem]), file=answers)
         else:
             print(json.dumps([True, value]), file=answers)

@@ -1,4 +1,4 @@
-"""Runs a private daemon as a child process, for the demo, the benchmarks and the tests."""
+"""Runs a private daemon as a child process, for the demo, the doctor, benchmarks and tests."""
 
 import contextlib
 import ctypes
@@ -15,6 +15,7 @@ from typing import Any
 
 import yaml
 
+from kvxferd._cli.errors import CommandError
 from kvxferd._daemon.config.source import without_config
 
 _START_SECONDS = 30.0
@@ -22,7 +23,7 @@ _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
-class ChildError(RuntimeError):
+class ChildError(CommandError):
     """A child process has failed."""
 
 
@@ -31,7 +32,7 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-class LocalDaemon:
+class LocalDaemon(contextlib.AbstractContextManager["LocalDaemon"]):
     """Listens on free loopback ports, unless `settings` (top-level config keys) say otherwise."""
 
     def __init__(self, directory: Path, name: str, **settings: Any) -> None:
@@ -84,9 +85,6 @@ class LocalDaemon:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
-
-    def __enter__(self) -> "LocalDaemon":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.stop()

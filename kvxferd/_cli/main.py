@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from kvxferd._cli.errors import CommandError
 from kvxferd._core import limits
 from kvxferd._core.address import DEFAULT_SOCKET, Address
 
@@ -19,10 +20,6 @@ if TYPE_CHECKING:
     from kvxferd._daemon.config.source import ConfigSource
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-class CommandError(Exception):
-    """Ends the command with this text and a non-zero exit, and no traceback."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        options.run(options)
+        _run(options)
     except CommandError as error:
         print(f"kvxferd {options.command}: {error}", file=sys.stderr)
         return 1
@@ -45,6 +42,58 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _run(options: argparse.Namespace) -> None:
+    match options.command:
+        case "serve":
+            from kvxferd._daemon.config.file import ConfigError
+            from kvxferd._daemon.runtime.sockets import StartError
+            from kvxferd._daemon.server import serve
+
+            try:
+                serve(_config_source(options))
+            except (ConfigError, StartError) as error:
+                raise CommandError(error) from None
+        case "route":
+            from kvxferd._cli.route import run_route
+            from kvxferd._router.app import RouterOptions
+
+            bounds = options.max_body_mib << 20, options.timeout_seconds, options.drain_seconds
+            run_route(RouterOptions(options.prefill, options.decode, options.listen, *bounds))
+        case "demo":
+            from kvxferd._cli.demo.run import run_demo
+
+            run_demo(options.model, options.prompt, options.max_new_tokens)
+        case "bench":
+            from kvxferd._cli.bench.run import run_bench
+
+            run_bench(options.mib, options.repeats, as_json=options.json)
+        case "status":
+            from kvxferd._cli.operator.status import run_status
+
+            run_status(_socket(options), as_json=options.json, watch=options.watch)
+        case "cancel":
+            from kvxferd._cli.operator.cancel import run_cancel
+
+            only = options.requests, options.model, options.older_than_seconds, options.unclaimed
+            if options.all == any(only):
+                options.refuse(
+                    "give ids, --model, --older-than-seconds or --unclaimed; or else --all alone"
+                )
+            run_cancel(_socket(options), *only)
+        case "doctor":
+            from kvxferd._cli.doctor.run import run_doctor
+
+            run_doctor(_config_source(options), options.peer, options.device)
+        case "trace":
+            from kvxferd._cli.trace.run import run_trace
+
+            run_trace(_socket(options), options.seconds, options.out)
+        case "flush":
+            from kvxferd._cli.operator.flush import run_flush
+
+            run_flush(_socket(options), options.model)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvxferd",
@@ -53,9 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"kvxferd {version('kvxferd')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    serve = commands.add_parser("serve", help="run the daemon")
-    _add_config(serve)
-    serve.set_defaults(run=_serve)
+    _add_config(commands.add_parser("serve", help="run the daemon"))
 
     route = commands.add_parser("route", help="serve OpenAI's API from vLLM's prefill and decode")
     for role in ("prefill", "decode"):
@@ -71,44 +118,23 @@ def _parser() -> argparse.ArgumentParser:
     route.add_argument(
         "--listen", type=_address, default="127.0.0.1:8000", help="(default: %(default)s)"
     )
-    route.add_argument(
-        "--max-body-mib", type=_within(1, 4096), default=64, metavar="N", help="(default: 64)"
-    )
-    route.add_argument(
-        "--timeout-seconds",
-        type=_within(1, 10**6),
-        default=3600,
-        metavar="N",
-        help="how long a server may be silent in a request (default: 3600)",
-    )
-    route.add_argument(
-        "--drain-seconds",
-        type=_within(0, 10**6),
-        default=25,
-        metavar="N",
-        help="how long open requests may go on after SIGTERM (default: 25)",
-    )
-    route.set_defaults(run=_route)
+    _add_integer(route, "--max-body-mib", 64, (1, 4096))
+    silent = "how long a server may be silent in a request"
+    _add_integer(route, "--timeout-seconds", 3600, (1, 10**6), silent)
+    draining = "how long open requests may go on after SIGTERM"
+    _add_integer(route, "--drain-seconds", 25, (0, 10**6), draining)
 
     demo = commands.add_parser(
         "demo", help="prefill a real model in one process, decode in another"
     )
     demo.add_argument("--prompt", help="what to ask (default: a question about a short text)")
     demo.add_argument("--model", default=DEMO_MODEL, help="a name or folder (default: %(default)s)")
-    demo.add_argument(
-        "--max-new-tokens", type=_within(1, 4096), default=48, metavar="N", help="(default: 48)"
-    )
-    demo.set_defaults(run=_demo)
+    _add_integer(demo, "--max-new-tokens", 48, (1, 4096))
 
     bench = commands.add_parser("bench", help="measure this installation; needs no model or torch")
     bench.add_argument("--json", action="store_true", help="print the figures as JSON")
-    bench.add_argument(
-        "--mib", type=_within(8, 1 << 16), default=512, help="MiB per transfer (default: 512)"
-    )
-    bench.add_argument(
-        "--repeats", type=_within(1, 1000), default=5, metavar="N", help="(default: 5)"
-    )
-    bench.set_defaults(run=_bench)
+    _add_integer(bench, "--mib", 512, (8, 1 << 16), "MiB per transfer").metavar = "MIB"
+    _add_integer(bench, "--repeats", 5, (1, 1000))
 
     status = commands.add_parser(
         "status", help="show ranks, peers, what each transfer waits for, and recent failures"
@@ -116,9 +142,24 @@ def _parser() -> argparse.ArgumentParser:
     _add_daemon(status)
     status.add_argument("--json", action="store_true", help="print one line of JSON")
     status.add_argument("--watch", action="store_true", help="again every second, until Ctrl-C")
-    status.set_defaults(run=_status)
 
-    _add_cancel(commands.add_parser("cancel", help="end open transfers, and free their blocks"))
+    cancel = commands.add_parser("cancel", help="end open transfers, and free their blocks")
+    cancel.description = "Ends the transfers that meet every condition given, on both sides."
+    _add_daemon(cancel)
+    cancel.add_argument("requests", nargs="*", metavar="ID", help="as `kvxferd status` shows it")
+    cancel.add_argument("--model", help="only this model's")
+    cancel.add_argument(
+        "--older-than-seconds",
+        type=partial(_duration, most=limits.TIMEOUT_SECONDS_MAX),
+        default=0.0,
+        metavar="N",
+        help="only those that have been open for so long",
+    )
+    cancel.add_argument(
+        "--unclaimed", action="store_true", help="only sends that no receiver has asked for"
+    )
+    cancel.add_argument("--all", action="store_true", help="every transfer, saves and loads too")
+    cancel.set_defaults(refuse=cancel.error)
 
     doctor = commands.add_parser("doctor", help="check this node, and say how to fix each finding")
     _add_config(doctor)
@@ -135,7 +176,6 @@ def _parser() -> argparse.ArgumentParser:
         choices=("cpu", "cuda", "npu"),
         help="also run a verified round trip through it; needs torch",
     )
-    doctor.set_defaults(run=_doctor)
 
     trace = commands.add_parser("trace", help="record a running daemon, for Perfetto and as SVG")
     _add_daemon(trace)
@@ -143,32 +183,11 @@ def _parser() -> argparse.ArgumentParser:
     trace.add_argument(
         "--out", default="kvxferd-trace", help="writes OUT.json and OUT.svg (default: %(default)s)"
     )
-    trace.set_defaults(run=_trace)
 
     flush = commands.add_parser("flush", help="drop a model's blocks from the prefix pool")
     _add_daemon(flush)
     flush.add_argument("--model", required=True, help="as `kvxferd status` shows it")
-    flush.set_defaults(run=_flush)
     return parser
-
-
-def _add_cancel(cancel: argparse.ArgumentParser) -> None:
-    cancel.description = "Ends the transfers that meet every condition given, on both sides."
-    _add_daemon(cancel)
-    cancel.add_argument("requests", nargs="*", metavar="ID", help="as `kvxferd status` shows it")
-    cancel.add_argument("--model", help="only this model's")
-    cancel.add_argument(
-        "--older-than-seconds",
-        type=partial(_duration, most=limits.TIMEOUT_SECONDS_MAX),
-        default=0.0,
-        metavar="N",
-        help="only those that have been open for so long",
-    )
-    cancel.add_argument(
-        "--unclaimed", action="store_true", help="only sends that no receiver has asked for"
-    )
-    cancel.add_argument("--all", action="store_true", help="every transfer, saves and loads too")
-    cancel.set_defaults(run=partial(_cancel, cancel))
 
 
 def _add_config(command: argparse.ArgumentParser) -> None:
@@ -188,6 +207,20 @@ def _add_daemon(command: argparse.ArgumentParser) -> None:
     where = command.add_mutually_exclusive_group()
     where.add_argument("--socket", help=f"(default: the config's, or {DEFAULT_SOCKET})")
     where.add_argument("--config", type=Path, metavar="FILE", help="the daemon's, for its socket")
+
+
+def _add_integer(
+    command: argparse.ArgumentParser, flag: str, default: int, span: tuple[int, int], what: str = ""
+) -> argparse.Action:
+    low, high = span
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"give an integer from {low} to {high}, not {text!r}")
+        return int(text)
+
+    help = f"{what} (default: {default})".lstrip()
+    return command.add_argument(flag, type=parse, default=default, metavar="N", help=help)
 
 
 def _address(text: str, parse: Callable[[str], Address] = Address.parse) -> Address:
@@ -211,79 +244,6 @@ def _duration(text: str, most: float = limits.TRACE_SECONDS_MAX) -> float:
         if 0 < float(text) <= most:
             return float(text)
     raise argparse.ArgumentTypeError(f"give a number above 0 and up to {most:.0f}, not {text!r}")
-
-
-def _within(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"give an integer from {low} to {high}, not {text!r}")
-        return int(text)
-
-    return parse
-
-
-def _serve(options: argparse.Namespace) -> None:
-    from kvxferd._daemon.config.file import ConfigError
-    from kvxferd._daemon.runtime.sockets import StartError
-    from kvxferd._daemon.server import serve
-
-    try:
-        serve(_config_source(options))
-    except (ConfigError, StartError) as error:
-        raise CommandError(error) from None
-
-
-def _route(options: argparse.Namespace) -> None:
-    from kvxferd._cli.route import run_route
-    from kvxferd._router.app import RouterOptions
-
-    limits = options.max_body_mib << 20, options.timeout_seconds, options.drain_seconds
-    run_route(RouterOptions(options.prefill, options.decode, options.listen, *limits))
-
-
-def _demo(options: argparse.Namespace) -> None:
-    from kvxferd._cli.demo import run_demo
-
-    run_demo(options.model, options.prompt, options.max_new_tokens)
-
-
-def _bench(options: argparse.Namespace) -> None:
-    from kvxferd._cli.bench import run_bench
-
-    run_bench(options.mib, options.repeats, as_json=options.json)
-
-
-def _status(options: argparse.Namespace) -> None:
-    from kvxferd._cli.status import run_status
-
-    run_status(_socket(options), as_json=options.json, watch=options.watch)
-
-
-def _cancel(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
-    from kvxferd._cli.cancel import run_cancel
-
-    conditions = options.requests, options.model, options.older_than_seconds, options.unclaimed
-    if options.all == any(conditions):
-        parser.error("give ids, --model, --older-than-seconds or --unclaimed; or else --all alone")
-    run_cancel(_socket(options), *conditions)
-
-
-def _doctor(options: argparse.Namespace) -> None:
-    from kvxferd._cli.doctor.run import run_doctor
-
-    run_doctor(_config_source(options), options.peer, options.device)
-
-
-def _trace(options: argparse.Namespace) -> None:
-    from kvxferd._cli.trace import run_trace
-
-    run_trace(_socket(options), options.seconds, options.out)
-
-
-def _flush(options: argparse.Namespace) -> None:
-    from kvxferd._cli.operator import run_flush
-
-    run_flush(_socket(options), options.model)
 
 
 def _socket(options: argparse.Namespace) -> str:

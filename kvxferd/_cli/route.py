@@ -4,7 +4,7 @@ import asyncio
 import resource
 import signal
 
-from kvxferd._cli.main import CommandError
+from kvxferd._cli.errors import CommandError
 from kvxferd._daemon.config.keys import LogConfig
 from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.process_signals import handle_for_good

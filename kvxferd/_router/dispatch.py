@@ -13,7 +13,7 @@ import aiohttp
 from aiohttp import web
 
 from kvxferd._router.bodies import Body, params_in
-from kvxferd._router.legs import Leg, NoAnswerError
+from kvxferd._router.calls import Call, NoAnswerError
 from kvxferd._router.servers import Server, Servers
 
 _TRIES = 3
@@ -33,8 +33,8 @@ class Dispatcher:
         return await self._try(request, body)
 
     async def ask_decode(self, request: web.Request, data: bytes = b"") -> web.StreamResponse:
-        with contextlib.closing(Leg(self._session, self._decode.pick(), request, data)) as leg:
-            return await leg.relay(request)
+        with contextlib.closing(Call(self._session, self._decode.pick(), request, data)) as call:
+            return await call.relay(request)
 
     async def _try(self, request: web.Request, body: Body) -> web.StreamResponse:
         if not body.needs_prefill:
@@ -42,10 +42,10 @@ class Dispatcher:
         source, target, id = self._prefill.pick(), self._decode.pick(), secrets.token_hex(16)
         with contextlib.ExitStack() as decodes, contextlib.ExitStack() as prefills:
 
-            def call_decode(params: dict[str, Any]) -> Leg:
+            def call_decode(params: dict[str, Any]) -> Call:
                 decodes.close()
-                leg = Leg(self._session, target, request, body.for_decode(params))
-                return decodes.enter_context(contextlib.closing(leg))
+                call = Call(self._session, target, request, body.for_decode(params))
+                return decodes.enter_context(contextlib.closing(call))
 
             decode, assumed = None, source.engine_id
             if assumed is None:
@@ -53,10 +53,10 @@ class Dispatcher:
             else:
                 params = {"do_remote_prefill": True, "do_remote_decode": False}
                 decode = call_decode(params | {"transfer_id": id, "remote_engine_id": assumed})
-            prefill = Leg(self._session, source, request, body.for_prefill(id))
+            prefill = Call(self._session, source, request, body.for_prefill(id))
             prefills.callback(prefill.close)
             prefill.answer.add_done_callback(lambda _: prefill.close())
-            answers = [leg.answer for leg in (prefill, decode) if leg is not None]
+            answers = [call.answer for call in (prefill, decode) if call is not None]
             await asyncio.wait(answers, return_when=asyncio.FIRST_COMPLETED)
             if decode is not None and decode.answer.done():
                 if decode.answer.exception() is None and decode.ok:

@@ -35,7 +35,7 @@ class Server:
         finally:
             self.load -= 1
 
-    def note_health(self, problem: str | None) -> None:
+    def set_health(self, problem: str | None) -> None:
         if self.healthy != (problem is None):
             fields = {"role": self.role, "url": str(self.url)}
             if problem is None:
@@ -50,9 +50,9 @@ class Server:
         try:
             async with session.get(self.url / "health", timeout=_CHECK_TIMEOUT) as response:
                 await response.read()
-                self.note_health(None if response.ok else f"/health gives {response.status}")
+                self.set_health(None if response.ok else f"/health gives {response.status}")
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
-            self.note_health(str(error) or "/health does not answer")
+            self.set_health(str(error) or "/health does not answer")
 
     async def watch(self, session: aiohttp.ClientSession) -> None:
         while True:

@@ -12,9 +12,9 @@ from support.kv import SOURCE, TOKENS
 from support.waiting import await_heard, awaits, fail, succeed
 
 from kvxferd import Rank
-from kvxferd._cli.cancel import run_cancel
-from kvxferd._cli.main import CommandError
-from kvxferd._cli.status import fetch_overview
+from kvxferd._cli.errors import CommandError
+from kvxferd._cli.operator.cancel import run_cancel
+from kvxferd._cli.operator.status import fetch_overview
 from kvxferd._core import limits
 from kvxferd._core.protocol import client as messages
 from kvxferd._core.protocol.framing import Parser, ProtocolError, Refused, agree, encode

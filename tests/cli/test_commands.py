@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support.waiting import WAIT_SECONDS, eventually
 
-from kvxferd._cli.bench_rig import WrongBytesError, rig
+from kvxferd._cli.bench.rig import WrongBytesError, rig
 
 
 def kvxferd(*arguments, cwd, env=()):

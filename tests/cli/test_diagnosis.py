@@ -12,9 +12,9 @@ import pytest
 from support.commands import run
 from support.waiting import eventually, fail, succeed
 
-from kvxferd._cli import advice
 from kvxferd._cli.doctor import engines, failures, host, logind
-from kvxferd._cli.status import fetch_overview
+from kvxferd._cli.operator import advice
+from kvxferd._cli.operator.status import fetch_overview
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import overview

@@ -15,8 +15,8 @@ from support.staged import HALF
 from support.waiting import WAIT_SECONDS, awaits, eventually, succeed
 
 import kvxferd
-from kvxferd._cli import status
-from kvxferd._cli.operator import ask
+from kvxferd._cli.operator import status
+from kvxferd._cli.operator.ask import ask
 from kvxferd._core.protocol import operator as messages
 from kvxferd._core.protocol import overview
 

@@ -13,7 +13,7 @@ from support.staged import HALF, Numpy
 from support.waiting import eventually, fail, settles, succeed
 
 from kvxferd import Rank
-from kvxferd._cli.status import fetch_overview
+from kvxferd._cli.operator.status import fetch_overview
 
 
 def reloader(daemon):

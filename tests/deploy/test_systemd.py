@@ -19,7 +19,7 @@ from support.wrapper import python_behind
 
 from deploy.programs import ROOT, run
 from deploy.unit import SETTINGS, UNIT, allowed_calls
-from kvxferd._cli.status import fetch_overview
+from kvxferd._cli.operator.status import fetch_overview
 
 WATCHDOG_SECONDS = 0.4
 

@@ -10,7 +10,7 @@ from support.stores import Memcache
 from support.waiting import SETTLE, WAIT_SECONDS, eventually
 
 import kvxferd
-from kvxferd._cli.operator import run_flush
+from kvxferd._cli.operator.flush import run_flush
 from kvxferd.engines.transformers import PagedModel
 
 SIBLING = [*PROMPT[:40], *PROMPT[:25]]  # two blocks in common

@@ -3,7 +3,7 @@ import time
 import pytest
 
 import kvxferd
-from kvxferd._cli import status
+from kvxferd._cli.operator import status
 
 WAIT_SECONDS = 20  # seconds before a test calls something a hang; no test measures speed
 SETTLE = 0.15  # long enough for something that must not happen to happen

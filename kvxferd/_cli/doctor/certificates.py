@@ -44,11 +44,9 @@ def _expiries(auth: AuthConfig) -> Iterator[Finding]:
 
 
 def _ends(auth: AuthConfig) -> tuple[int, list[int]]:
-    """The ssl module shows a certificate's dates only to a peer, so this shakes its own hand."""
-    server, client = (
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-    )
+    """The ssl module shows a certificate's dates only to a peer, so this connects to itself."""
+    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     server.load_cert_chain(auth.tls_cert_file, auth.tls_key_file)
     client.load_verify_locations(auth.tls_ca_file)
     client.check_hostname = False

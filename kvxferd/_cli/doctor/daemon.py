@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
-from kvxferd._cli.main import CommandError
-from kvxferd._cli.status import fetch_overview
+from kvxferd._cli.errors import CommandError
+from kvxferd._cli.operator.status import fetch_overview
 from kvxferd._core.protocol.overview import Details, Overview
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.runtime import sockets

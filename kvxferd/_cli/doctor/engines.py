@@ -86,10 +86,8 @@ def _compare(
             yield verdict(f"{here} cannot receive from {there}: {problem}", fix)
 
 
-def _unpacked(rank_descs: list[msgspec.Raw]) -> list[RankDescriptor]:
-    return [
-        unpack_rank_desc(bytes(rank_desc)) for rank_desc in rank_descs[: overview.RANK_DESCS_MAX]
-    ]
+def _unpacked(packed: list[msgspec.Raw]) -> list[RankDescriptor]:
+    return [unpack_rank_desc(bytes(raw)) for raw in packed[: overview.RANK_DESCS_MAX]]
 
 
 def _distance(sender: RankDescriptor, receiver: RankDescriptor) -> tuple[bool, bool, bool, int]:

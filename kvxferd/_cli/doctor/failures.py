@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from kvxferd._cli.advice import fix_for, summary
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
+from kvxferd._cli.operator.advice import fix_for, summary
 from kvxferd._core.protocol.overview import RECENT_SECONDS, RecentFailure
 
 _ROUTINE = ("cancelled", "pool_full")

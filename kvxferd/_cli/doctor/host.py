@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvxferd import _native
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
-from kvxferd._cli.status import size
+from kvxferd._cli.output import size
 from kvxferd._core.protocol.overview import Details
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.runtime.affinity import chosen_cpus

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvxferd._cli.doctor import logind
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
-from kvxferd._cli.status import place
+from kvxferd._cli.output import place
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.protocol.overview import Details, RankStatus
 from kvxferd._daemon.config.keys import Config

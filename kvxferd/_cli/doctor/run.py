@@ -14,8 +14,8 @@ from kvxferd._cli.doctor import (
     round_trip,
 )
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
-from kvxferd._cli.main import CommandError
-from kvxferd._cli.status import say
+from kvxferd._cli.errors import CommandError
+from kvxferd._cli.output import say
 from kvxferd._core.address import Address
 from kvxferd._daemon.config.file import ConfigError
 from kvxferd._daemon.config.keys import Config, LogConfig

@@ -25,8 +25,8 @@ def passed_on(headers: Mapping[str, str]) -> list[tuple[str, str]]:
     return [(name, value) for name, value in headers.items() if name.lower() not in _NOT_PASSED_ON]
 
 
-class Leg:
-    """Counts as the server's load from its making until `close`."""
+class Call:
+    """Counts as the server's load from when it is made until `close`."""
 
     def __init__(
         self, session: aiohttp.ClientSession, server: Server, request: web.Request, body: bytes
@@ -36,7 +36,7 @@ class Leg:
         self._open = contextlib.ExitStack()
         self._open.enter_context(server.working())
         # The whole answer, or the first event of a stream.
-        self.answer = asyncio.create_task(self._call(session, request, body))
+        self.answer = asyncio.create_task(self._request(session, request, body))
         self.answer.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     @property
@@ -66,7 +66,7 @@ class Leg:
                 await stream.write(b"\n\ndata: " + error.json() + b"\n\n")
         return stream
 
-    async def _call(
+    async def _request(
         self, session: aiohttp.ClientSession, request: web.Request, body: bytes
     ) -> bytes:
         url = self.server.url / request.path.lstrip("/")
@@ -85,7 +85,7 @@ class Leg:
         try:
             yield
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            self.server.note_health(str(error))
+            self.server.set_health(str(error))
             raise NoAnswerError(502, f"the {role} server cannot be reached") from None
         except asyncio.TimeoutError:
             raise RouterError(504, f"the {role} server has been silent for too long") from None

@@ -6,22 +6,22 @@ Each measurement warms up, clears the receiver's pool, repeats, and then verifie
 import contextlib
 import ctypes
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvxferd._cli.bench_rank import LAYERS
+from kvxferd._cli.bench.ranks import LAYERS
 from kvxferd._cli.child import Child
-from kvxferd._cli.launch import ChildError, LocalDaemon
+from kvxferd._cli.errors import CommandError
+from kvxferd._cli.launch import ChildError, LocalDaemon, private_daemon
 
-_RANKS = "kvxferd._cli.bench_rank"
+_RANKS = "kvxferd._cli.bench.ranks"
 _PLANES = 2 * LAYERS
-_HEAD_START_SECONDS = 0.002  # for both engines to get their orders
+_HEAD_START_SECONDS = 0.002  # for both engines to get their calls
 
 
-class WrongBytesError(Exception):
+class WrongBytesError(CommandError):
     pass
 
 
@@ -38,11 +38,8 @@ def rig(
 ) -> Iterator["Rig"]:
     blocks = pool_bytes // _PLANES // block_bytes
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvxferd-")))
-        near, far = (
-            stack.enter_context(LocalDaemon(folder, name, transport=transport, **settings))
-            for name in ("prefill", "decode")
-        )
+        near = stack.enter_context(private_daemon(transport=transport, **settings))
+        far = stack.enter_context(private_daemon(transport=transport, **settings))
         prefill = stack.enter_context(Child(f"{ranks}:Prefill", near.socket, block_bytes, blocks))
         decode = stack.enter_context(
             Child(f"{ranks}:Decode", far.socket, block_bytes, blocks, near.address)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from kvxferd._cli.main import CommandError
-from kvxferd._cli.operator import ask
-from kvxferd._cli.status import say, transfer_table
-from kvxferd._core import checks, limits
+from kvxferd._cli.errors import CommandError
+from kvxferd._cli.operator.ask import ask, checked_text
+from kvxferd._cli.operator.status import transfer_table
+from kvxferd._cli.output import say
+from kvxferd._core import limits
 from kvxferd._core.protocol import operator as messages
 from kvxferd._core.protocol import overview
 
@@ -17,11 +18,8 @@ def run_cancel(
 ) -> None:
     if len(requests) > limits.CANCEL_IDS_MAX:
         raise CommandError(f"give at most {limits.CANCEL_IDS_MAX} ids at a time")
-    try:
-        ids = [checks.text("a request id", request) for request in requests]
-        model = model if model is None else checks.text("--model", model)
-    except ValueError as error:
-        raise CommandError(error) from None
+    ids = [checked_text("a request id", request) for request in requests]
+    model = model if model is None else checked_text("--model", model)
     # An older daemon cannot read the call, but it can say that it lacks this version.
     next(ask(socket, messages.Status(_VERSIONS), overview.TO_STATUS))
     call = messages.CancelMatching(_VERSIONS, ids, model, older_than, unclaimed)

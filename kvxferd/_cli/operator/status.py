@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from kvxferd._cli.advice import fix_for, summary
-from kvxferd._cli.main import CommandError
-from kvxferd._cli.operator import ask
-from kvxferd._core.layout.rank import Rank
+from kvxferd._cli.errors import CommandError
+from kvxferd._cli.operator.advice import fix_for, summary
+from kvxferd._cli.operator.ask import ask
+from kvxferd._cli.output import place, say, size
 from kvxferd._core.protocol import operator as messages
 from kvxferd._core.protocol import overview
 from kvxferd._core.protocol.overview import Details, Overview
@@ -54,27 +54,10 @@ def run_status(socket: str, as_json: bool, watch: bool) -> None:
         try:
             page = render(fetch_overview(socket))
         except CommandError as error:  # it may be restarting
-            page = (
-                json.dumps({"format": _FORMAT_VERSION, "error": str(error)})
-                if as_json
-                else str(error)
-            )
+            report = {"format": _FORMAT_VERSION, "error": str(error)}
+            page = json.dumps(report) if as_json else str(error)
         say(page if as_json else _CLEAR_SCREEN + page if sys.stdout.isatty() else f"{page}\n")
         time.sleep(_WATCH_SECONDS)
-
-
-def say(text: str) -> None:
-    encoding = sys.stdout.encoding
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-def size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 5)
-    return f"{count / 1024**power:.1f}{'KMGTP'[power - 1]}iB" if power else f"{count}B"
-
-
-def place(rank: Rank | None) -> str:
-    return "scheduler" if rank is None else f"tp{rank.tp} pp{rank.pp} dp{rank.dp}"
 
 
 def _json(answer: Overview) -> str:

@@ -1,15 +1,15 @@
-"""`kvxferd demo`: a real model, prefilled in one process and decoded in another, twice."""
+"""Starts the demo's daemons and engines, and tells what happens between them."""
 
 import contextlib
 import importlib.util
-import tempfile
 import textwrap
 from pathlib import Path
 from typing import Any
 
 from kvxferd._cli.child import Child
-from kvxferd._cli.launch import ChildError, LocalDaemon
-from kvxferd._cli.main import CommandError
+from kvxferd._cli.errors import CommandError
+from kvxferd._cli.launch import ChildError, private_daemon
+from kvxferd._cli.output import say
 
 _NOTE = (
     "Read the note and answer the question.\n\n"
@@ -24,8 +24,8 @@ _PROMPTS = [
     f"{_NOTE}Question: When is the museum open?",
 ]
 _SEQUEL = " Answer in one short sentence."  # makes a second prompt out of the user's
-_POOL_BYTES = 256 << 20
-_RANKS = "kvxferd._cli.demo_ranks"
+_POOL = {"host_bytes": "256MiB"}
+_RANKS = "kvxferd._cli.demo.ranks"
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 _BAR_WIDTH = 48
 
@@ -48,53 +48,50 @@ def run_demo(model: str, prompt: str | None, new_tokens: int) -> None:
 
 def _run(model: str, prompts: list[str], new_tokens: int) -> None:
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvxferd-")))
-        _say("[1/6] Starting two daemons that talk over TCP")
-        near = stack.enter_context(
-            LocalDaemon(folder, "prefill", transport="tcp", pool={"host_bytes": _POOL_BYTES})
-        )
-        far = stack.enter_context(LocalDaemon(folder, "decode", transport="tcp"))
-        _say(f"[2/6] Loading {model} in two processes (the first run downloads it)")
+        say("[1/6] Starting two daemons that talk over TCP")
+        near = stack.enter_context(private_daemon(transport="tcp", pool=_POOL))
+        far = stack.enter_context(private_daemon(transport="tcp"))
+        say(f"[2/6] Loading {model} in two processes (the first run downloads it)")
         job = model, prompts, new_tokens
         with Child(f"{_RANKS}:Prefill", near.socket, *job) as prefill:
             decode = stack.enter_context(Child(f"{_RANKS}:Decode", far.socket, *job, env=_QUIET))
             prefill.result()
             decode.result()
             size = prefill.call("describe", 0)
-            _say(
+            say(
                 f"[3/6] Prefilling {size['tokens']} tokens: {size['bytes'] / 2**20:.1f} MiB of KV "
                 f"goes from {near.address} in {size['layers']} layers\n"
             )
             decode.call("ask", 0, near.address)
             decode.start("watch")
             first = prefill.call("run", 0)
-            _say(_timeline(first, decode.result()))
-            _say("\n[4/6] Decoding in the other process\n")
+            say(_timeline(first, decode.result()))
+            say("\n[4/6] Decoding in the other process\n")
             answers = [_answer(decode)]
 
-        _say("\n[5/6] Killing the prefill process, and giving a new one a second prompt")
+        say("\n[5/6] Killing the prefill process, and giving a new one a second prompt")
         with Child(f"{_RANKS}:Prefill", near.socket, *job, env=_QUIET) as prefill:
             prefill.result()
             decode.call("ask", 1, near.address)
             second = prefill.call("run", 1)
-            _say(
+            say(
                 f"      {second['reused']} of its {prefill.call('describe', 1)['tokens']} tokens "
                 f"came from the daemon's prefix pool. Prefill took "
                 f"{(second['ended'] - second['began']) * 1e3:.0f} ms.\n"
             )
             answers.append(_answer(decode))
 
-        _say("\n[6/6] Running both prompts in a single process, without kvxferd")
+        say("\n[6/6] Running both prompts in a single process, without kvxferd")
         for index, tokens in enumerate(answers):
             if tokens != (alone := decode.call("answer_alone", index)):
                 raise CommandError(f"the tokens differ: {tokens} here, {alone} in one process")
-    _say(f"      All {sum(map(len, answers))} tokens equal the single-process run's.")
+    say(f"      All {sum(map(len, answers))} tokens equal the single-process run's.")
 
 
 def _answer(decode: Child) -> list[int]:
     answer = decode.call("answer")
     text = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in answer["text"])
-    _say(textwrap.indent(text.strip(), "      "))
+    say(textwrap.indent(text.strip(), "      "))
     return list(answer["tokens"])
 
 
@@ -123,7 +120,3 @@ def _timeline(computed: dict[str, Any], arrived: list[float]) -> str:
         f"{abs(lead):.1f} ms {'before' if lead >= 0 else 'after'} it ended."
     )
     return "\n".join(lines)
-
-
-def _say(text: str) -> None:
-    print(text, flush=True)

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kvxferd._cli.main import CommandError
-from kvxferd._cli.operator import ask
+from kvxferd._cli.errors import CommandError
+from kvxferd._cli.operator.ask import ask
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol import operator as messages
 
@@ -31,15 +31,13 @@ class Span:
 
 @dataclass
 class TracedRank:
-    rank_desc: RankDescriptor
+    desc: RankDescriptor
     spans: list[Span] = field(default_factory=list)  # by their beginnings, once recorded
 
     @property
     def title(self) -> str:
-        rank = self.rank_desc.rank
-        title = (
-            f"{self.rank_desc.model} ({self.rank_desc.name}) tp={rank.tp} pp={rank.pp} dp={rank.dp}"
-        )
+        rank = self.desc.rank
+        title = f"{self.desc.model} ({self.desc.name}) tp={rank.tp} pp={rank.pp} dp={rank.dp}"
         return "".join(c if c.isprintable() else "?" for c in title)
 
 
@@ -70,8 +68,8 @@ class Recording:
                 case messages.Recording(began):
                     self.began = began
                     on_start()
-                case messages.Traced(attached, rank_desc):
-                    self.ranks[attached] = TracedRank(rank_desc)
+                case messages.Traced(attached, desc):
+                    self.ranks[attached] = TracedRank(desc)
                 case messages.Spans(rows, dropped, elapsed):
                     self.dropped += dropped
                     for kind, attached, layer, size, began_ns, ended_ns in rows:
@@ -83,20 +81,20 @@ class Recording:
 
     @contextlib.contextmanager
     def _interrupt_deferred(self) -> Iterator[None]:
-        """The first Ctrl-C is only noted. It raises when its time is up, or with a second one."""
+        """The first Ctrl-C raises only when its time is up, or with a second one."""
         abort = signal.default_int_handler
         in_main = threading.current_thread() is threading.main_thread()
         if not in_main or signal.getsignal(signal.SIGINT) is not abort:
             yield
             return
 
-        def note(*_: object) -> None:
+        def defer(*_: object) -> None:
             self._interrupted_at = time.monotonic()
             signal.signal(signal.SIGINT, abort)
             signal.setitimer(signal.ITIMER_REAL, _LAST_SPANS_SECONDS)
 
         on_alarm = signal.signal(signal.SIGALRM, abort)
-        signal.signal(signal.SIGINT, note)
+        signal.signal(signal.SIGINT, defer)
         try:
             yield
         finally:
@@ -114,9 +112,7 @@ class Recording:
             last.began, last.ended = min(last.began, began), max(last.ended, ended)
             last.size += size
         elif self._count < SPANS_MAX:
-            span = Span(
-                KINDS[kind], rank.rank_desc.first_layer + layer, size, began, max(began, ended)
-            )
+            span = Span(KINDS[kind], rank.desc.first_layer + layer, size, began, max(began, ended))
             self._latest[kind, id, layer] = span
             self._count += 1
             rank.spans.append(span)

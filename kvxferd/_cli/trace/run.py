@@ -1,4 +1,4 @@
-"""`kvxferd trace`: a recording as a file for Perfetto and as a picture."""
+"""Makes a recording, and writes it as a file for Perfetto and as a picture."""
 
 import json
 import os
@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kvxferd._cli.main import CommandError
-from kvxferd._cli.recording import KINDS, Recording, TracedRank
-from kvxferd._cli.trace_picture import picture
+from kvxferd._cli.errors import CommandError
+from kvxferd._cli.trace.picture import picture
+from kvxferd._cli.trace.recording import KINDS, Recording, TracedRank
 
 _FORMAT_VERSION = 1
 

@@ -1,9 +1,9 @@
-"""Asks a running daemon for something, over its Unix socket. Also `kvxferd flush`."""
+"""Asks a running daemon for something, over its Unix socket."""
 
 import contextlib
 from collections.abc import Iterator
 
-from kvxferd._cli.main import CommandError
+from kvxferd._cli.errors import CommandError
 from kvxferd._client.connection import dial, refusal
 from kvxferd._core import checks
 from kvxferd._core.protocol import operator as messages
@@ -14,7 +14,6 @@ from kvxferd._core.protocol.framing import (
     ProtocolError,
     Refused,
     encode,
-    unexpected,
 )
 
 _TIMEOUT_SECONDS = 30.0
@@ -40,17 +39,8 @@ def ask(socket: str, call: Message, answers: Grammar = messages.TO_OPERATOR) -> 
     raise CommandError("the daemon closed the connection")
 
 
-def run_flush(socket: str, model: str) -> None:
+def checked_text(name: str, value: str) -> str:
     try:
-        call = messages.Flush(messages.OPERATOR_VERSIONS, checks.text("--model", model))
+        return checks.text(name, value)
     except ValueError as error:
         raise CommandError(error) from None
-    answer = next(ask(socket, call))
-    if not isinstance(answer, messages.Flushed):
-        raise CommandError(unexpected(answer))
-    print(f"Flushed {answer.blocks} blocks ({answer.size / 2**20:.1f} MiB) of {model!r}.")
-    for renamed in answer.renamed:
-        print(f"That includes {renamed!r}, whose former name it is.")
-    if not answer.blocks:
-        others = ", ".join(map(repr, answer.other_models))
-        print(f"The pool holds blocks of {others}." if others else "The pool is empty, or off.")

@@ -55,11 +55,11 @@ class Prefill(_Rank):
         began = time.monotonic()
         written = [began] * len(self._paged.cache)
 
-        def note(layer: int) -> None:
+        def on_layer(layer: int) -> None:
             written[layer] = time.monotonic()
 
         with self._paged.request(f"demo-{index}", self._prompts[index]) as request:
-            request.prefill(chunk_tokens=_PROMPT_TOKENS_MAX, on_layer=note)
+            request.prefill(chunk_tokens=_PROMPT_TOKENS_MAX, on_layer=on_layer)
             ended = time.monotonic()
         return {"began": began, "written": written, "ended": ended, "reused": request.reused_tokens}
 

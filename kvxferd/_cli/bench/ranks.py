@@ -1,4 +1,4 @@
-"""One engine of the benchmark, in its own process. It uses the public API only, and no torch.
+"""The benchmark's two engines, each in its own process. They use the public API, and no torch.
 
 Times are time.monotonic(), which all processes of a host share.
 """

@@ -1,4 +1,4 @@
-"""`kvxferd bench`: how fast this installation is on this host."""
+"""Takes the measurements in turn, and prints each as it comes."""
 
 import json
 import os
@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 from kvxferd import _native
-from kvxferd._cli.bench_rig import WrongBytesError, rig
-from kvxferd._cli.launch import ChildError
-from kvxferd._cli.main import CommandError
+from kvxferd._cli.bench.rig import rig
 
 _FORMAT_VERSION = 1
 _RATE = "{gb_per_second:.2f} GB/s, {cpu_seconds_per_gb:.2f} CPU s/GB"
@@ -33,14 +31,11 @@ _LINES = {
 def run_bench(mib: int, repeats: int, as_json: bool) -> None:
     print(f"Moving {mib} MiB between two daemons on loopback, checksums on.", file=sys.stderr)
     results = {}
-    try:
-        for name, figures in _measure(mib << 20, repeats):
-            results[name] = figures
-            title, form = _LINES[name]
-            line = f"{title:<36}{form.format(**figures)}"
-            print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
-    except (ChildError, WrongBytesError) as error:
-        raise CommandError(error) from None
+    for name, figures in _measure(mib << 20, repeats):
+        results[name] = figures
+        title, form = _LINES[name]
+        line = f"{title:<36}{form.format(**figures)}"
+        print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
     if not as_json:
         print("Every byte was verified.")
         return

@@ -4,7 +4,7 @@ import math
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from kvxferd._cli.recording import Recording, TracedRank
+from kvxferd._cli.trace.recording import Recording, TracedRank
 
 _LEFT, _WIDTH, _ROW, _GAP = 50, 1100, 12, 56
 # Each kind's colour, and its top and height within a layer's row.
@@ -22,7 +22,7 @@ _LOOKS = {
 
 def picture(recording: Recording) -> str:
     ranks = [rank for rank in recording.ranks.values() if rank.spans]
-    height = 60 + sum(rank.rank_desc.layer_count * _ROW + _GAP for rank in ranks)
+    height = 60 + sum(rank.desc.layer_count * _ROW + _GAP for rank in ranks)
     size = {"width": str(_LEFT + _WIDTH + 40), "height": str(height)}
     svg = Element("svg", size, xmlns="http://www.w3.org/2000/svg", style="font: 11px sans-serif")
     _add(svg, "rect", width="100%", height="100%", fill="white")
@@ -38,7 +38,7 @@ def picture(recording: Recording) -> str:
         for rank in ranks:
             _bars(svg, rank, top, began, seconds)
             _axes(svg, rank, top, began - recording.began, seconds)
-            top += rank.rank_desc.layer_count * _ROW + _GAP
+            top += rank.desc.layer_count * _ROW + _GAP
     return ElementTree.tostring(svg, encoding="unicode")
 
 
@@ -48,13 +48,13 @@ def _bars(svg: Element, rank: TracedRank, top: int, began: float, seconds: float
     for span in rank.spans:
         left, right = ((moment - began) / seconds * _WIDTH for moment in (span.began, span.ended))
         right = max(right, left + 1)
-        bars = rows[span.kind].setdefault(span.layer - rank.rank_desc.first_layer, [])
+        bars = rows[span.kind].setdefault(span.layer - rank.desc.first_layer, [])
         if bars and left <= bars[-1][1]:
             bars[-1][1] = max(bars[-1][1], right)
         else:
             bars.append([left, right])
     for kind, (colour, offset, height) in _LOOKS.items():
-        height = height or rank.rank_desc.layer_count * _ROW
+        height = height or rank.desc.layer_count * _ROW
         outline = "".join(
             f"M{_LEFT + left:.1f} {top + row * _ROW + offset}H{_LEFT + right:.1f}"
             f"v{height}H{_LEFT + left:.1f}z"
@@ -66,11 +66,11 @@ def _bars(svg: Element, rank: TracedRank, top: int, began: float, seconds: float
 
 
 def _axes(svg: Element, rank: TracedRank, top: int, start: float, seconds: float) -> None:
-    height = rank.rank_desc.layer_count * _ROW
+    height = rank.desc.layer_count * _ROW
     _add(svg, "text", rank.title, x=_LEFT, y=top - 6, style="font-weight: bold")
     _add(svg, "text", "layer", x=8, y=top - 6)
     _add(svg, "rect", x=_LEFT, y=top, width=_WIDTH, height=height, fill="none", stroke="#999")
-    for row, layer in enumerate(rank.rank_desc.layers):
+    for row, layer in enumerate(rank.desc.layers):
         _add(
             svg, "text", str(layer), x=_LEFT - 6, y=top + row * _ROW + 10, style="text-anchor: end"
         )

@@ -1,0 +1,1 @@
+"""`kvxferd bench`: how fast this installation is on this host."""

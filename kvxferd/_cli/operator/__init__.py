@@ -1,0 +1,1 @@
+"""`kvxferd status`, `cancel` and `flush`, which call a running daemon."""

@@ -1,0 +1,19 @@
+"""`kvxferd flush`: drops a model's blocks from the prefix pool."""
+
+from kvxferd._cli.errors import CommandError
+from kvxferd._cli.operator.ask import ask, checked_text
+from kvxferd._core.protocol import operator as messages
+from kvxferd._core.protocol.framing import unexpected
+
+
+def run_flush(socket: str, model: str) -> None:
+    call = messages.Flush(messages.OPERATOR_VERSIONS, checked_text("--model", model))
+    answer = next(ask(socket, call))
+    if not isinstance(answer, messages.Flushed):
+        raise CommandError(unexpected(answer))
+    print(f"Flushed {answer.blocks} blocks ({answer.size / 2**20:.1f} MiB) of {model!r}.")
+    for renamed in answer.renamed:
+        print(f"That includes {renamed!r}, whose former name it is.")
+    if not answer.blocks:
+        others = ", ".join(map(repr, answer.other_models))
+        print(f"The pool holds blocks of {others}." if others else "The pool is empty, or off.")
