@@ -18,7 +18,7 @@ from support.waiting import eventually, fail, succeed
 
 import kvxferd
 from kvxferd._cli.doctor import host, peer, queues, round_trip
-from kvxferd._cli.status import fetch_overview
+from kvxferd._cli.operator.status import fetch_overview
 from kvxferd._client.step import Step
 from kvxferd._core.address import Address
 from kvxferd._core.protocol import pattern
