@@ -1,4 +1,4 @@
-"""Prints the table of docs/performance.md's section on serving."""
+"""Prints the figures on serving that docs/performance.md lists."""
 
 import argparse
 import statistics
