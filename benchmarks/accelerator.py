@@ -25,8 +25,7 @@ def presence() -> dict[str, float]:
 
 
 def measure(device: str) -> dict[str, float]:
-    """Rates are in GB/s. A staged rate counts the time in which the device copier has copies under
-    way."""
+    """Rates are in GB/s. A staged rate counts the time in which device copies are under way."""
     with local_rank(_BLOCKS, device) as rank:
         rank.save().result()
         figures = _prefill_times(rank, device)

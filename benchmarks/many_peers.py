@@ -1,7 +1,7 @@
 """The same requests over one link and over 256, and what an idle link costs.
 
 Two daemons hold all the links. The source listens on every address, and the receiver dials it as
-127.0.x.y, so each link has its own control connection, lanes and state at both ends.
+127.0.x.y, so each link has its own connections and state at both ends.
 """
 
 import contextlib

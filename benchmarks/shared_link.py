@@ -38,7 +38,7 @@ def measure(gated: bool, steps: int) -> dict[str, float]:
                 daemon = stack.enter_context(
                     LocalDaemon(folder, f"d{index}", gate=gate, **settings)
                 )
-                rank = Child(f"{__name__}:Rank", daemon.socket, index, str(folder / "meeting"))
+                rank = Child(f"{__name__}:Rank", daemon.socket, index, str(folder / "rendezvous"))
                 ranks.append(stack.enter_context(rank))
         for rank in ranks:
             rank.result()
@@ -61,10 +61,12 @@ def measure(gated: bool, steps: int) -> dict[str, float]:
 
 
 class Rank:
-    def __init__(self, socket: str, index: int, meeting: str) -> None:
+    def __init__(self, socket: str, index: int, rendezvous: str) -> None:
         torch.set_num_threads(1)
         os.environ["GLOO_SOCKET_IFNAME"] = f"link{index}"
-        torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=index, world_size=2)
+        torch.distributed.init_process_group(
+            "gloo", f"file://{rendezvous}", rank=index, world_size=2
+        )
         layout = kvxferd.Layout.attention(layers=_LAYERS, kv_heads=8, head_dim=128)
         self._index, self._steps = index, 0
         self._prefill, self._decode = (

@@ -71,7 +71,7 @@ class Faults:
         return self._relay().cut(reset=False, only_one=self._rng.random() < 0.5)
 
     async def flip_kv(self):
-        return await _in_time(self._relay().flip("lane"))
+        return await _in_time(self._relay().flip("data"))
 
     async def flip_control(self):
         return await _in_time(self._relay().flip("control"))

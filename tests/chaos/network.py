@@ -5,7 +5,7 @@ import os
 
 from benchmarks.namespaces import inside, new_namespace, run
 
-HUB = "10.78.0.254"
+BRIDGE = "10.78.0.254"
 _CLONE_NEWNS, _CLONE_NEWIPC, _CLONE_NEWNET = 0x20000, 0x8000000, 0x40000000
 # By default a lost ARP request is repeated after a second, which prolongs every partition.
 _QUICK_ARP = "ip ntable change name arp_cache retrans 50 dev"
@@ -19,9 +19,9 @@ def isolate():
     run("mount --no-mtab -t tmpfs chaos /dev/shm")
     run("ip link set lo up")
     # Without an address of its own, a bridge changes it as its ports come and go.
-    run("ip link add name hub address 02:00:00:00:00:01 up type bridge")
-    run(f"ip address add {HUB}/24 dev hub")
-    run(f"{_QUICK_ARP} hub")
+    run("ip link add name br0 address 02:00:00:00:00:01 up type bridge")
+    run(f"ip address add {BRIDGE}/24 dev br0")
+    run(f"{_QUICK_ARP} br0")
 
 
 class Host:
@@ -39,7 +39,7 @@ class Host:
         self.plug_in()
 
     def plug_in(self):
-        run(f"ip link set {self.name} master hub")
+        run(f"ip link set {self.name} master br0")
 
     def unplug(self):
         """Its link stays up, so packets vanish without an error."""

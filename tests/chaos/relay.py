@@ -5,11 +5,11 @@ import contextlib
 import socket
 import struct
 
-from chaos.network import HUB
+from chaos.network import BRIDGE
 from kvxferd._core.address import Address
 
 _TLS_RECORD = b"\x17\x03\x03"
-_DATA_CONNECTION = b"KVX1", b"KVM1"  # a frame, or the note of one
+_FRAMES = b"KVX1", b"KVM1"  # a frame, or the descriptor of one
 _HANDSHAKE_READS = 4  # in each direction
 _CONTROL_BYTES_MAX = 4096  # a longer read from a source is KV, also when it is encrypted
 
@@ -24,12 +24,11 @@ class Relay:
         self._flip_kind = None
 
     async def start(self):
-        self._server = await asyncio.start_server(self._accept, HUB, 0, limit=1 << 20)
-        self.address = f"{HUB}:{self._server.sockets[0].getsockname()[1]}"
+        self._server = await asyncio.start_server(self._accept, BRIDGE, 0, limit=1 << 20)
+        self.address = f"{BRIDGE}:{self._server.sockets[0].getsockname()[1]}"
 
     async def flip(self, kind, skip=0):
-        """Returns once it has damaged a read of that kind: "data connection", "control" or
-        "handshake"."""
+        """Returns once it has damaged a read of that kind: "data", "control" or "handshake"."""
         async with self._flipping:
             self._flip_kind, self._skip, self._flipped = kind, skip, asyncio.Event()
             try:
@@ -69,10 +68,8 @@ class Relay:
         kind, reads, from_source = "handshake", 0, writer is writers[0]
         try:
             while (data := await reader.read(1 << 20)) and not writer.is_closing():
-                if from_source and (
-                    data.startswith(_DATA_CONNECTION) or len(data) > _CONTROL_BYTES_MAX
-                ):
-                    kind = "lane"
+                if from_source and (data.startswith(_FRAMES) or len(data) > _CONTROL_BYTES_MAX):
+                    kind = "data"
                 elif (reads := reads + 1) > _HANDSHAKE_READS and kind == "handshake":
                     kind = "control"
                 self.carried_tls |= data.startswith(_TLS_RECORD)

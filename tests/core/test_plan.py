@@ -26,7 +26,7 @@ def pool(shape, rank_desc, have, tokens):
         for spec in shape.layers[layer]:
             size = shape.size(spec.group)
             blocks = np.full((-(-tokens // size), spec.block(rank_desc.rank, size).size), -1)
-            for name, entry, offsets, labels in shape.control_entries(
+            for name, entry, offsets, labels in shape.elements(
                 spec, rank_desc.rank, have, tokens, tokens
             ):
                 blocks[entry, offsets] = labels * len(names) + names.index(name)

@@ -147,8 +147,7 @@ def stopped_thread(daemon, name):
         while True:
             ptrace(interrupt, thread, None, None)
             os.waitpid(thread, any_child)
-            # Outside a system call it may hold the data plane's lock, which would stop the event
-            # loop too.
+            # Outside a system call it may hold a lock, which would stop the event loop too.
             if not daemon.proc(f"task/{thread}/syscall").read_text().startswith("-1"):
                 break
             ptrace(go_on, thread, None, None)

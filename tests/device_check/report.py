@@ -28,8 +28,8 @@ def render(parts: Sequence[Part], summary: str) -> str:
     lines += [f"| Part | Result | Seconds | Tests {' | '.join(_STATES)} |", "|---" * 7 + "|"]
     for part in parts:
         counts = _counts([part])
-        control_entries = " | ".join(str(counts[state] or "") for state in _STATES)
-        lines.append(f"| {part.name} | {part.state} | {part.seconds:.0f} | {control_entries} |")
+        cells = " | ".join(str(counts[state] or "") for state in _STATES)
+        lines.append(f"| {part.name} | {part.state} | {part.seconds:.0f} | {cells} |")
     for part in parts:
         if part.output and (part.name in _SHOWN or part.state != PASSED):
             lines += ["", f"## {part.name}: {part.state}", "", _quoted(part.output)]

@@ -94,10 +94,10 @@ def test_chunked_prefill_with_a_growing_table_and_split_blocks(case, order):
 
 
 @pytest.mark.parametrize(("have", "tokens"), [(80, 100), (37, 100), (0, 50), (97, 99)])
-def test_only_the_tokens_that_decode_lacks_move(case, carriage, have, tokens):
+def test_only_the_tokens_that_decode_lacks_move(case, case_transport, have, tokens):
     """https://github.com/xLLM-AI/xllm/pull/2040"""
     prefill, decode = case.ranks()
-    moved = case.near.growth("bytes_total", direction="send", transport=carriage)
+    moved = case.near.growth("bytes_total", direction="send", transport=case_transport)
     succeed(decode.fetch("r", prefill, tokens=tokens, have=have), prefill.offer("r"))
     decode.assert_holds(("r", TARGET, have, tokens))
     assert moved() == (tokens - have) * BLOCK_BYTES // 16

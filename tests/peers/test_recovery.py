@@ -97,7 +97,7 @@ def test_a_want_an_acknowledgement_and_a_failure_each_outlive_a_break(
 
 def test_a_restart_that_the_receiver_never_saw_starts_everything_again(prefill, decode, proxy):
     out, into, step = start_halfway(prefill, decode, proxy)
-    cut = lose(proxy, "lane")
+    cut = lose(proxy, "data")
     out.restart()
     step.__exit__(None, None, None)
     out.extend(TARGET)
@@ -109,7 +109,7 @@ def test_a_restart_that_the_receiver_never_saw_starts_everything_again(prefill, 
 
 @pytest.mark.parametrize(
     ("stream", "offset"),
-    [("lane", 18), ("lane", 50), ("lane", 5000)]
+    [("data", 18), ("data", 50), ("data", 5000)]
     + [(stream, offset) for stream in ("to_source", "from_source") for offset in (1, 5, 9, 25)],
 )
 def test_a_flipped_bit_is_fetched_again(nodes, prefill, decode, proxy, stream, offset):

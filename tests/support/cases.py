@@ -16,7 +16,7 @@ from support.wrapper import python_behind
 WHOLE = ("r", TARGET, 0, TOKENS)
 SETTINGS = {"staging": {"ring_bytes": 8 * BLOCK_BYTES}}
 
-only_tcp = pytest.mark.parametrize("carriage", ["tcp"])
+only_tcp = pytest.mark.parametrize("case_transport", ["tcp"])
 only_mapped = pytest.mark.parametrize("pools", ["mapped"])
 only_staged = pytest.mark.parametrize("pools", ["staged"])
 
@@ -117,7 +117,7 @@ def case_daemons():
 
 
 @pytest.fixture(params=["tcp", "shm"])
-def carriage(request):
+def case_transport(request):
     return request.param
 
 
@@ -127,8 +127,8 @@ def pools(request):
 
 
 @pytest.fixture
-def case(cluster, case_daemons, carriage, pools):
-    case = Case(cluster, case_daemons[carriage], carriage, pools == "staged")
+def case(cluster, case_daemons, case_transport, pools):
+    case = Case(cluster, case_daemons[case_transport], case_transport, pools == "staged")
     yield case
     case.check()
 

@@ -85,7 +85,7 @@ class ShapedRank:
             if layers is not None and layer not in layers:
                 continue
             size = self.shape.size(spec.group)
-            for name, entry, offsets, labels in self.shape.control_entries(
+            for name, entry, offsets, labels in self.shape.elements(
                 spec, self.rank, begin, end, tokens
             ):
                 filled = min(computed, (entry + 1) * size)

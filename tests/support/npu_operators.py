@@ -92,15 +92,15 @@ class Residence(TorchFunctionMode):
             return pinned
         leaves = tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        attached = [isinstance(tensor, NpuTensor) for tensor in tensors]
+        on_device = [isinstance(tensor, NpuTensor) for tensor in tensors]
         uploads = any(isinstance(leaf, Place) for leaf in leaves)
         if uploads and not (kwargs.get("non_blocking") and hasattr(args[0], "pinned")):
             self.waits.append("upload")
         masked = name == "__getitem__" and any(t.dtype == torch.bool for t in tensors[1:])
-        if any(attached) and (name in self.WAITING or masked or not all(attached)):
+        if any(on_device) and (name in self.WAITING or masked or not all(on_device)):
             self.waits.append(name)
         result = func(*args, **kwargs)
-        return tree_map_only(torch.Tensor, on_npu, result) if uploads or any(attached) else result
+        return tree_map_only(torch.Tensor, on_npu, result) if uploads or any(on_device) else result
 
 
 class FakeNpu:

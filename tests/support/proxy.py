@@ -9,14 +9,11 @@ from kvxferd._core.address import Address
 
 
 class Proxy:
-    """A stream is "data connection", "to_source" or "from_source"; the last two are a control
-    connection's."""
+    """A stream is "data", or one way of a control connection: "to_source" or "from_source"."""
 
     def __init__(self, target):
         self.connections = 0
-        self.data_connections_open = (
-            threading.Event()
-        )  # clear it to hold the frames; control goes on
+        self.data_connections_open = threading.Event()  # clear it to hold only the frames
         self.data_connections_open.set()
         self.swallowing = set()  # streams whose bytes vanish
         self.data_connection_bytes = bytearray()
@@ -29,7 +26,7 @@ class Proxy:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def flip(self, offset, stream="lane", always=False):
+    def flip(self, offset, stream="data", always=False):
         """Damages the byte that far on in the first such stream to get there, or in all of them."""
         self._flip = offset, stream, always, {}
 
@@ -78,13 +75,13 @@ class Proxy:
         with contextlib.suppress(OSError):
             while data := bytearray(source.recv(1 << 16)):
                 if first and data.startswith((b"KVX1", b"KVM1")):
-                    stream = "lane"
+                    stream = "data"
                 first = False
-                if stream == "lane":
+                if stream == "data":
                     self.data_connections_open.wait()
                 self._damage(source, stream, data)
                 if stream not in self.swallowing and source not in self._forgotten:
-                    if stream == "lane":
+                    if stream == "data":
                         self.data_connection_bytes += data
                     sink.sendall(data)
             if source in self._sockets and source not in self._forgotten:

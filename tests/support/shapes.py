@@ -63,7 +63,7 @@ class Spec:
         }.get(self.form, (*grid, sum(dims)))
         return offsets((*shape, getattr(torch, self.dtype).itemsize))
 
-    def control_entries(self, rank, size, begin, end):
+    def elements(self, rank, size, begin, end):
         """For tokens [begin, end): a plane's name, a table entry, some offsets in that block, and
         numbers that tell those bytes from all others of the plane, on whichever rank."""
         block, heads = self.block(rank, size), np.array(held(rank, self.heads))
@@ -164,10 +164,10 @@ class Shape:
             for tp in range(self.tp_size)
         ]
 
-    def control_entries(self, spec, rank, begin, end, tokens):
+    def elements(self, spec, rank, begin, end, tokens):
         """Those of tokens [begin, end) that move for a request of `tokens`."""
         begin = max(begin, tokens - (spec.window or tokens))
-        return spec.control_entries(rank, self.size(spec.group), begin, end)
+        return spec.elements(rank, self.size(spec.group), begin, end)
 
 
 def random_pair(rng, tp_sizes=(1, 2, 3, 4, 6), paged_only=False):

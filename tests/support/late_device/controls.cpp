@@ -66,11 +66,11 @@ void late_synchronize(Handle handle) {
 // Makes `waiter` run nothing more until `other` has run what it has now.
 void late_order(Handle waiter, Handle other) {
   const Lock lock(state().mutex);
-  const Mark mark = std::make_shared<Status>(Status::kNotReady);
-  enqueue(*state().streams.at(other), nullptr, mark);
+  const Completion completion = std::make_shared<Status>(Status::kNotReady);
+  enqueue(*state().streams.at(other), nullptr, completion);
   Stream& stream = *state().streams.at(waiter);
   enqueue(stream, nullptr);
-  stream.queue.back().after = mark;
+  stream.queue.back().after = completion;
 }
 
 void late_stall(Handle stream, bool on) {
@@ -96,7 +96,7 @@ void late_break(bool on) {
     if (!on) return;
     for (const auto& [handle, stream] : s.streams) {
       for (Operation& operation : stream->queue) {
-        if (operation.mark) *std::exchange(operation.mark, nullptr) = Status::kFault;
+        if (operation.completion) *std::exchange(operation.completion, nullptr) = Status::kFault;
       }
       if (!stream->engine) stream->queue.clear();
     }

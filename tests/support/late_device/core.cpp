@@ -36,8 +36,8 @@ void serve(std::shared_ptr<Stream> stream) {
       const Operation operation = std::move(queue.front());
       queue.pop_front();
       if (operation.run) operation.run();
-      if (operation.mark) *operation.mark = Status::kOk;
-      if (operation.mark || queue.empty()) s.changed.notify_all();
+      if (operation.completion) *operation.completion = Status::kOk;
+      if (operation.completion || queue.empty()) s.changed.notify_all();
     }
   }
 }
@@ -119,10 +119,11 @@ void start_stream(Handle handle, int device, bool engine) {
   std::thread(serve, stream).detach();
 }
 
-void enqueue(Stream& stream, std::function<void()> run, Mark mark, Clock::duration extra_delay) {
+void enqueue(Stream& stream, std::function<void()> run, Completion completion,
+             Clock::duration extra_delay) {
   const auto due = Clock::now() + (stream.engine ? kEngineDelay : kCopyDelay) + extra_delay;
   if (stream.queue.empty()) state().changed.notify_all();
-  stream.queue.push_back({due, stalled(stream), std::move(run), std::move(mark)});
+  stream.queue.push_back({due, stalled(stream), std::move(run), std::move(completion)});
 }
 
 char* backing(uintptr_t address, size_t bytes, int device) {
@@ -210,8 +211,8 @@ Status record(Handle event_handle, Handle stream_handle) {
   Event* const event = find_event(event_handle);
   if (const Status status = accepts_work(stream); status != Status::kOk) return status;
   if (event == nullptr) return Status::kInvalid;
-  event->mark = std::make_shared<Status>(Status::kNotReady);
-  enqueue(*stream, nullptr, event->mark);
+  event->completion = std::make_shared<Status>(Status::kNotReady);
+  enqueue(*stream, nullptr, event->completion);
   return Status::kOk;
 }
 
@@ -219,7 +220,7 @@ Status query(Handle handle) {
   const Lock lock(state().mutex);
   if (const Status status = ready_for_unsafe_call(); status != Status::kOk) return status;
   const Event* const event = find_event(handle);
-  return event ? *event->mark : Status::kInvalid;
+  return event ? *event->completion : Status::kInvalid;
 }
 
 Status wait(Handle handle) {
@@ -227,9 +228,9 @@ Status wait(Handle handle) {
   if (const Status status = ready_for_unsafe_call(); status != Status::kOk) return status;
   const Event* const event = find_event(handle);
   if (event == nullptr) return Status::kInvalid;
-  const Mark mark = event->mark;
-  state().changed.wait(lock, [&] { return *mark != Status::kNotReady; });
-  return *mark;
+  const Completion completion = event->completion;
+  state().changed.wait(lock, [&] { return *completion != Status::kNotReady; });
+  return *completion;
 }
 
 Status copy(Handle handle, Direction direction, std::vector<Run> runs) {

@@ -16,8 +16,7 @@ def _buffer(data):
 
 
 class Producer:
-    """`element` is (type code, bits, data connections). `on_stream` is told of each consumer's
-    stream."""
+    """`element` is (type code, bits, lanes). `on_stream` is told of each consumer's stream."""
 
     def __init__(
         self,

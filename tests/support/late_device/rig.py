@@ -1,5 +1,4 @@
-"""Device memory, pinned shared memory and a stream, to copy between them as the device copier
-does."""
+"""Device memory, pinned shared memory and a stream, for copies like the device copier's."""
 
 import contextlib
 import ctypes

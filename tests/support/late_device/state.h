@@ -20,14 +20,14 @@ using Clock = std::chrono::steady_clock;
 using Lock = std::unique_lock<std::mutex>;
 
 // The outcome of one record. A wait keeps the one it began with.
-using Mark = std::shared_ptr<Status>;
+using Completion = std::shared_ptr<Status>;
 
 struct Operation {
   Clock::time_point due;
   bool held;  // queued during a stall
   std::function<void()> run;
-  Mark mark;
-  Mark after{};  // a point of another stream
+  Completion completion;
+  Completion after{};  // a point of another stream
 };
 
 struct Stream {
@@ -41,7 +41,7 @@ struct Stream {
 
 struct Event {
   int device;
-  Mark mark;
+  Completion completion;
 };
 
 struct Allocation {
@@ -71,7 +71,7 @@ State& state();
 
 // The caller of these holds the mutex.
 void start_stream(Handle handle, int device, bool engine);
-void enqueue(Stream& stream, std::function<void()> run, Mark mark = nullptr,
+void enqueue(Stream& stream, std::function<void()> run, Completion completion = nullptr,
              Clock::duration extra_delay = {});
 // Where a run of device memory really is, or null.
 char* backing(uintptr_t address, size_t bytes, int device);
