@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import sysv_ipc
 from hypothesis import settings
-from support.cases import case_transport, case, case_daemons, pools, unshared  # noqa: F401
+from support.cases import case, case_daemons, case_transport, pools, unshared  # noqa: F401
 from support.cluster import new_cluster
 from support.devices import HARDWARE, device, late_device  # noqa: F401
 from support.engines import Engines

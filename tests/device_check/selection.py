@@ -8,8 +8,10 @@ FIXTURES = ("device", "late_device", "torch_device")
 
 def files(folder: Path) -> list[Path]:
     """By their text, since other files import packages that the host lacks."""
-    paths = sorted(folder.glob("*/test_*.py"))
-    return [path for path in paths if path.parent.name != "serving" and takes_a_device(path)]
+    paths = sorted(folder.rglob("test_*.py"))
+    return [
+        path for path in paths if folder / "serving" not in path.parents and takes_a_device(path)
+    ]
 
 
 def takes_a_device(path: Path) -> bool:

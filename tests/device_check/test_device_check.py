@@ -93,6 +93,7 @@ def test_every_file_with_device_tests_is_found():
     found = {path.name for path in selection.files(TESTS)}
     assert {"test_devices.py", "test_staging_order.py", "test_torch_devices.py"} <= found
     assert "test_transformers.py" not in found
+    assert len(found) == len(selection.files(TESTS)), "the report and the journals go by the name"
     # Through a shared fixture, a file could use a device without naming one.
     for path in (TESTS / "conftest.py", *TESTS.glob("support/*.py")):
         for node in ast.walk(ast.parse(path.read_text())):

@@ -1,20 +1,46 @@
 """A rank in a process of its own, on whichever kvxferd its Python has."""
 
+import functools
 import json
 import sys
+import zlib
 
-from support.kv import FULL, SOURCE, TARGET, TOKENS, Worker
+import numpy as np
+from support.kv import BLOCKS, FULL, SOURCE, TARGET, TOKENS, Worker
 from support.staged import HALF, Numpy, StagedWorker
 
 import kvxferd
 
 
+class OtherPlanes(Worker):
+    """MLA and an interleaved plane, in layers that differ, with a scale for each block."""
+
+    def _new_cache(self, layout, blocks):
+        token = functools.partial(kvxferd.Plane.per_token, dtype="int8", head_dim=8)
+        scale = kvxferd.Plane.per_block("scale", kv_heads=2, head_dim=16, dtype="float32")
+        both = kvxferd.Plane.interleaved("kv", [token(name, kv_heads=2) for name in "kv"])
+        layers = [[token("latent", kv_heads=1), token("rope", kv_heads=1)], [both, scale]]
+        return self.engine.allocate(kvxferd.Layout.of(layers), blocks)
+
+    def planes(self):
+        return [(0, "latent"), (0, "rope"), (1, "kv"), (1, "scale")]
+
+    def view(self, layer, plane):
+        """Each block's bytes, cut into 16 rows."""
+        return np.frombuffer(self.cache.memory(layer, plane), np.uint8).reshape(BLOCKS, 16, 1, -1)
+
+    def _put(self, view, request, table, begin, end, layer, plane):
+        noise = np.random.default_rng(zlib.crc32(f"{request} {layer} {plane}".encode()))
+        view[table] = noise.integers(0, 256, view[table].shape, np.uint8)
+
+
 class Rank:
-    def connect(self, socket, staged, options):
+    def connect(self, socket, staged, options, other_planes=False):
         options = {"shape": HALF, **options}
-        self._worker = (
-            StagedWorker(socket, Numpy(), **options) if staged else Worker(socket, **options)
-        )
+        if staged:
+            self._worker = StagedWorker(socket, Numpy(), **options)
+        else:
+            self._worker = (OtherPlanes if other_planes else Worker)(socket, **options)
         return self._worker.address
 
     def send(self, request, options):
@@ -44,6 +70,9 @@ class Rank:
         except kvxferd.TransferError as error:
             return error.reason
         return "ok"
+
+    def reset(self):
+        self._worker.reset()
 
     def check(self, request, whole_blocks):
         self._worker.assert_holds((request, TARGET, 0, FULL if whole_blocks else TOKENS))

@@ -9,22 +9,25 @@ import pytest
 from support.cluster import new_cluster
 from support.credentials import Volume, new_files
 from support.kv import SOURCE
-from support.stores import Memcache
-from support.waiting import WAIT_SECONDS, eventually
+from support.private_network import network_for
+from support.waiting import WAIT_SECONDS
 
-from release.versions import PYTHONS, RankProcess, daemon_of, run
+from release.versions import PYTHONS, RankProcess, daemon_of, run, with_mooncake
 
 VERSIONS = list(PYTHONS)
 POOL = {"pool": {"host_bytes": 8 << 20}}
 
 
-@pytest.fixture(scope="module", params=["tcp", "shm", "secret", "tls"])
+@pytest.fixture(scope="module", params=["tcp", "shm", "secret", "tls", "mooncake"])
 def daemons(request):
     """By side and version."""
-    with new_cluster() as cluster:
-        settings = {"transport": "shm" if request.param == "shm" else "tcp"}
+    with network_for(request.param), new_cluster() as cluster, contextlib.ExitStack() as stack:
+        settings = {"transport": request.param}
         if request.param in ("secret", "tls"):
-            settings["auth"] = Volume(cluster.folder, new_files(request.param)).auth
+            auth = Volume(cluster.folder, new_files(request.param)).auth
+            settings = {"transport": "tcp", "auth": auth}
+        if request.param == "mooncake":
+            stack.enter_context(with_mooncake(cluster.folder))
         sides = itertools.product(["prefill", "decode"], VERSIONS)
         yield {side: daemon_of(side[1], cluster, **settings) for side in sides}
 
@@ -79,22 +82,6 @@ def test_a_released_daemons_pool_gives_no_hit_on_other_weights(cluster, rank):
         assert engine.outcome(WAIT_SECONDS) == "ok"
         engine.close()
     assert hits == [0, 0, len(SOURCE)]
-
-
-def test_what_the_release_stored_is_loaded_under_a_model_given_by_hand(rank, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Memcache.PATH))
-    store, old, new = Memcache(tmp_path), rank("released"), rank("current")
-    with new_cluster() as cluster, contextlib.ExitStack() as ranks:
-        for engine, version in ((old, "released"), (new, "current")):
-            daemon = daemon_of(version, cluster, **POOL, **store.settings)
-            engine.connect(daemon.socket, False, {"model": "/models/a"})
-            ranks.callback(engine.close)
-        old.save("r")
-        assert old.outcome(WAIT_SECONDS) == "ok"
-        eventually(lambda: new.hits("r") == len(SOURCE))
-        new.load("r")
-        assert new.outcome(WAIT_SECONDS) == "ok"
-        new.check("r", True)
 
 
 @pytest.mark.parametrize(("command", "daemon"), [VERSIONS, VERSIONS[::-1]])

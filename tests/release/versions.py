@@ -1,6 +1,7 @@
 """Runs daemons, ranks and commands of either version."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -18,6 +19,21 @@ def daemon_of(version, cluster, **settings):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "executable", PYTHONS[version])
         return cluster.daemon(**settings)
+
+
+def folder_of(package):
+    """In today's environment."""
+    return Path(importlib.util.find_spec(package).submodule_search_locations[0])
+
+
+@contextlib.contextmanager
+def with_mooncake(folder):
+    """Lends today's Mooncake to the release's daemons that start meanwhile."""
+    (folder / "lent").mkdir()
+    (folder / "lent/mooncake").symlink_to(folder_of("mooncake"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder / "lent"))
+        yield
 
 
 def run(version, *arguments):
