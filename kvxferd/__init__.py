@@ -7,9 +7,8 @@ Everything whose name, or whose package's name, starts with an underscore may ch
 from kvxferd import gate
 from kvxferd._client.cache import Cache
 from kvxferd._client.engine import Engine, connect
-from kvxferd._client.readers import Send
 from kvxferd._client.step import Step
-from kvxferd._client.transfer import Transfer
+from kvxferd._client.transfer import Send, Transfer
 from kvxferd._core.errors import DaemonError, TransferError
 from kvxferd._core.layout.layout import Layout
 from kvxferd._core.layout.planes import Plane

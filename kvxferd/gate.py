@@ -8,7 +8,7 @@ import threading
 import time
 
 from kvxferd import _devices, _native
-from kvxferd._client import open_steps
+from kvxferd._client import step
 from kvxferd._core import checks, limits
 
 __all__ = [
@@ -83,4 +83,4 @@ def record_attention_compute_start() -> None:
     gate = _current
     if gate is not None:
         gate.record()
-    open_steps.attention_started(gate)
+    step.attention_started(gate)

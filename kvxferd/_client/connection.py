@@ -61,7 +61,7 @@ class Connection:
         self._wire: Wire | None = None
         self._hung_up = False  # we send no more on this wire, and wait for the daemon's close
         self._closing = False
-        self._bell = -1
+        self._wakeup_fd = -1
 
     def start(
         self, owner: Owner, hello: messages.Attach, fds: Sequence[int], wait_seconds: float
@@ -69,7 +69,7 @@ class Connection:
         """If it raises, the rank is free again."""
         self._owner, self._hello, self._fds = owner, hello, fds
         self._thread = threading.Thread(target=self._run, name="kvxferd-client", daemon=True)
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         _connections.add(self)
         try:
             self._attach_within(wait_seconds)
@@ -77,7 +77,7 @@ class Connection:
         except BaseException:
             if self._thread.ident is None:
                 self._drop_wire()
-                self._drop_bell()
+                self._close_wakeup()
             raise
 
     @property
@@ -101,8 +101,8 @@ class Connection:
 
     def wake(self) -> None:
         """Needs the lock."""
-        if self._bell >= 0:
-            os.eventfd_write(self._bell, 1)
+        if self._wakeup_fd >= 0:
+            os.eventfd_write(self._wakeup_fd, 1)
 
     def close(self) -> None:
         """Waits briefly for the daemon to let go, so that the rank is free on return."""
@@ -111,6 +111,14 @@ class Connection:
             self.wake()
         if self._thread is not threading.current_thread():
             self._thread.join(_CLOSE_SECONDS)
+
+    def drop_in_child(self) -> None:
+        """A forked child that kept the socket would hide its parent's death from the daemon."""
+        self.inherited = True
+        self._drop_wire()
+        self._close_wakeup()
+        if self._lock.locked():  # by a thread that the child does not have
+            self._lock.release()
 
     def _attach_within(self, seconds: float) -> None:
         deadline, told = time.monotonic() + seconds, False
@@ -188,7 +196,7 @@ class Connection:
                 log.warning("lost the daemon at %s (%s); attaching again", self._path, detail)
                 self._attach_again()
         with self._lock:
-            self._drop_bell()
+            self._close_wakeup()
             self._owner.on_closed()
 
     def _give_up(self, wire: Wire, detail: str) -> None:
@@ -213,10 +221,10 @@ class Connection:
         if wire is not None:
             wire.close()
 
-    def _drop_bell(self) -> None:
-        bell, self._bell = self._bell, -1
-        if bell >= 0:
-            os.close(bell)
+    def _close_wakeup(self) -> None:
+        fd, self._wakeup_fd = self._wakeup_fd, -1
+        if fd >= 0:
+            os.close(fd)
 
     def _attach_again(self) -> None:
         last_problem = ""
@@ -282,8 +290,8 @@ class Connection:
             wire.socket.shutdown(socket.SHUT_WR)
 
     def _sleep(self, watched: list[tuple[int, int]], seconds: float) -> None:
-        if self._bell in _wait([*watched, (self._bell, select.POLLIN)], seconds):
-            os.eventfd_read(self._bell)
+        if self._wakeup_fd in _wait([*watched, (self._wakeup_fd, select.POLLIN)], seconds):
+            os.eventfd_read(self._wakeup_fd)
 
 
 @contextlib.contextmanager
@@ -330,13 +338,8 @@ _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 def _drop_sockets_in_child() -> None:
-    """A forked child that kept the socket would hide its parent's death from the daemon."""
     for connection in _connections:
-        connection.inherited = True
-        connection._drop_wire()
-        connection._drop_bell()
-        if connection._lock.locked():  # by a thread that the child does not have
-            connection._lock.release()
+        connection.drop_in_child()
 
 
 os.register_at_fork(after_in_child=_drop_sockets_in_child)

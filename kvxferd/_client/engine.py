@@ -1,22 +1,22 @@
 """`connect`, and the calls that an engine's rank makes."""
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
-from kvxferd._client import tables
-from kvxferd._client.cache import Cache
-from kvxferd._client.device_threads import DeviceThreads
+from kvxferd._client.block_tables import Blocks
+from kvxferd._client.cache import AttachedCache, Cache, allocate
 from kvxferd._client.metadata.batch import checked_batch
-from kvxferd._client.prefix import Load, Save, checked_blocks, key_salt, packed_keys
-from kvxferd._client.readers import Send
-from kvxferd._client.registered import Registered
+from kvxferd._client.open_transfers import TransferState, loads_of
+from kvxferd._client.prefix import key_salt, packed_keys
+from kvxferd._client.registered import register
 from kvxferd._client.session import Session
 from kvxferd._client.step import Step
-from kvxferd._client.transfer import Transfer
+from kvxferd._client.transfer import Send, Transfer
 from kvxferd._core import checks, limits
 from kvxferd._core.address import DEFAULT_SOCKET, Address
-from kvxferd._core.layout.layout import Layout, main_group, stage_layers
+from kvxferd._core.layout.layout import Layout, stage_layers
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol import client as messages
@@ -88,61 +88,67 @@ def connect(
 class Engine:
     """One rank's connection; `connect` makes one. A context manager, and thread-safe.
 
-    Only `allocate`, `register`, `lookup`, `close` and a transfer's waits ever wait for the daemon.
-    If it dies, open transfers fail and the connection comes back by itself. A transfer is ordered
-    after what its caller has queued on the current stream.
+    Only `allocate`, `register`, `lookup`, `locate`, `close` and a transfer's waits ever wait for
+    the daemon. If it dies, open transfers fail and the connection comes back by itself. A transfer
+    is ordered after what its caller has queued on the current stream.
     """
 
     def __init__(
         self,
         session: Session,
         hello: messages.Attach,
-        settings: tuple[tuple[str, str], ...] = (),
-        announces: bool = False,
+        settings: tuple[tuple[str, str], ...],
+        announces: bool,
     ) -> None:
         self._session = session
-        self._open_transfers = session.open_transfers
+        self._transfers = session.transfers
         self._hello = hello
         self._settings = settings
         self._announces = announces
         self._salt = key_salt(hello)
+        self._labels = itertools.count(1)  # of saves and loads
 
     @property
     def address(self) -> str:
         """What a receiver passes as `source` to reach this rank's daemon."""
         return self._session.address
 
+    @property
+    def has_prefix_pool(self) -> bool:
+        """Whether the daemon has a prefix pool. Without one, no prompt needs its keys computed."""
+        return self._session.has_prefix_pool
+
     def allocate(
         self, layout: Layout, blocks: int | Mapping[str, int], *, layers: range | None = None
     ) -> Cache:
-        """Makes the rank's KV pool, zeroed, in host memory that the daemon reads and writes.
+        """Makes the rank's KV cache, zeroed, in host memory that the daemon reads and writes.
 
         `blocks` is one count for every group, or {group: count}. `layers` are those of this
         pipeline stage, by default an even share. Raises MemoryError if the host or the cgroup has
         too little left.
         """
-        cache = Cache(self._rank_desc(layout, layers), blocks)
+        cache = allocate(self._rank_desc(layout, layers), blocks, self._transfers.control_table)
         self._session.map(cache)
-        return cache
+        return cache.view
 
     def register(
         self, layout: Layout, tensors: Sequence[Mapping[str, Any]], *, layers: range | None = None
     ) -> Cache:
-        """Takes the engine's own tensors as the rank's KV pool: `[{"k": ..., "v": ...}, ...]`.
+        """Takes the engine's own tensors as the rank's KV cache: `[{"k": ..., "v": ...}, ...]`.
 
         They may be on any one device, and be views at any offset and stride. Their KV passes
         through a ring of pinned memory. Raises MemoryError if the host or the cgroup lacks room.
         """
-        ring = self._session.ring_bytes, self._session.ring_node
-        cache = Registered(self._rank_desc(layout, layers), tensors, *ring)
-        self._session.map(cache)
-        return cache
+        session, rank_desc = self._session, self._rank_desc(layout, layers)
+        ring = session.ring_bytes, session.ring_node
+        session.map(cache := register(rank_desc, tensors, self._transfers.control_table, *ring))
+        return cache.view
 
     def send(
         self,
         id: str,
         *,
-        blocks: tables.Blocks,
+        blocks: Blocks,
         tokens: int,
         slot: int | None = None,
         written: int = 0,
@@ -156,7 +162,7 @@ class Engine:
         in every layer already. Without a slot, all of them are. `inputs` are hashes of what else
         made the KV, such as pictures, by name. Like `tag`, each must equal the receiver's.
         """
-        cache, device_threads = self._held()
+        cache, transfers = self._cache(), self._transfers
         id, clean_tag, hashes = checks.text("id", id), checks.tag(tag), checks.inputs(inputs)
         timeout = checks.seconds("timeout", timeout)
         tokens = checks.integer("tokens", tokens, 0, limits.INT32_MAX)
@@ -167,34 +173,19 @@ class Engine:
             written = tokens
         else:
             raise ValueError(f"only {written} of {tokens} tokens are written, so it needs a slot")
-        open_transfers = self._open_transfers
-        send = Send(open_transfers, id, cache, timeout, blocks, slot, tokens)
-        send._check_covers(written)
-        after = device_threads.mark()
-        with open_transfers.lock:
-            open_transfers.check_id(id)
-            if slot is not None:
-                open_transfers.check_slot(slot)
-            if open_transfers.open_request(send):
+        shape = cache.shape
+        tables = shape.added_to_send(blocks, shape.empty_tables(), tokens)
+        shape.check_covers(tables, written, tokens, id)
+        state = TransferState("send", id, shape, timeout, tables, tokens, slot)
+        send, after = Send(transfers, state), cache.record_progress()
+        with transfers.lock:
+            if transfers.open_request(state, send):
                 if slot is not None and written < tokens:
-                    send._take_slot(slot)
-                table, *others = send._tables
-                call = (
-                    id,
-                    table,
-                    tokens,
-                    written,
-                    clean_tag,
-                    timeout,
-                    after,
-                    send._begin(),
-                    others,
-                    hashes,
-                )
-                open_transfers.connection.post(
-                    messages.Send(send._handle, send._control_entry, *call)
-                )
-                send._fail_with_loads()
+                    transfers.take_slot(state, slot)
+                loads = transfers.follow_loads(state, loads_of(transfers.pending_loads, tables[0]))
+                call = id, tables[0], tokens, written, clean_tag, timeout, after, loads, tables[1:]
+                transfers.connection.post(messages.Send(state.handle, state.entry, *call, hashes))
+                transfers.fail_with_loads(state)
         return send
 
     def receive(
@@ -202,7 +193,7 @@ class Engine:
         id: str,
         *,
         source: str | Sequence[str],
-        blocks: tables.Blocks,
+        blocks: Blocks,
         tokens: int,
         have: int = 0,
         tag: bytes | str | int | None = None,
@@ -215,25 +206,21 @@ class Engine:
         `blocks` is the request's whole table. Its first `have` tokens are left alone. With
         `sender_timeout`, it fails if by then an engine that announces has not called `send`.
         """
-        cache, device_threads = self._held()
+        cache, transfers = self._cache(), self._transfers
         id, clean_tag, hashes = checks.text("id", id), checks.tag(tag), checks.inputs(inputs)
         sender_timeout = checks.seconds("sender_timeout", sender_timeout)
         timeout = checks.seconds("timeout", timeout)
         sources = _checked_sources(source)
         tokens = checks.integer("tokens", tokens, 0, limits.INT32_MAX)
         have = checks.integer("have", have, 0, tokens)
-        table, *others = tables.for_receive(blocks, cache, have, tokens)
-        open_transfers = self._open_transfers
-        into = Transfer(open_transfers, id, cache.layers, timeout)
-        after = device_threads.mark()
-        with open_transfers.lock:
-            open_transfers.check_id(id)
-            if open_transfers.open_request(into):
-                call = (id, sources, table, tokens, have, clean_tag, timeout, after, others)
-                message = messages.Receive(
-                    into._handle, into._control_entry, *call, hashes, sender_timeout
-                )
-                open_transfers.connection.post(message)
+        table, *others = cache.shape.for_receive(blocks, have, tokens)
+        state = TransferState("receive", id, cache.shape, timeout, [])
+        into, after = Transfer(transfers, state), cache.record_progress()
+        with transfers.lock:
+            if transfers.open_request(state, into):
+                call = id, sources, table, tokens, have, clean_tag, timeout, after, others, hashes
+                message = messages.Receive(state.handle, state.entry, *call, sender_timeout)
+                transfers.connection.post(message)
         return into
 
     def save(
@@ -250,24 +237,23 @@ class Engine:
         `blocks[0]` is block number `first_block` of its request. With a `slot`, each layer goes as
         the steps of that slot write it. Without one, the blocks are final already.
         """
-        cache, device_threads = self._held()
+        cache, transfers = self._cache(), self._transfers
         packed, timeout = packed_keys(keys, self._salt), checks.seconds("timeout", timeout)
-        table, first_block = checked_blocks(packed, blocks, first_block, cache)
+        table, first_block = cache.shape.for_prefix_pool(packed, blocks, first_block)
         if slot is not None:
             slot = checks.integer("slot", slot, 0, limits.INT32_MAX)
-        open_transfers, after = self._open_transfers, device_threads.mark()
-        with open_transfers.lock:
-            save = Save(open_transfers, cache, timeout, table, first_block, slot)
-            if open_transfers.open(save, empty=not table):
+        id, tokens = f"save-{next(self._labels)}", len(table) * cache.shape.layout.block_size
+        state = TransferState("save", id, cache.shape, timeout, [table], tokens, slot)
+        state.first_block = first_block
+        save, after = Transfer(transfers, state), cache.record_progress()
+        with transfers.lock:
+            if transfers.open(state, save, empty=not table):
                 if slot is not None:
-                    open_transfers.saves.setdefault(slot, []).append(save)
-                    if slot in open_transfers.slots:
-                        open_transfers.slots[slot]._saves.append(save)
-                call = (packed, table, first_block, slot, timeout, after, save._begin())
-                open_transfers.connection.post(
-                    messages.Save(save._handle, save._control_entry, *call)
-                )
-                save._fail_with_loads()
+                    transfers.take_slot(state, slot)
+                loads = transfers.follow_loads(state, loads_of(transfers.pending_loads, table))
+                call = packed, table, first_block, slot, timeout, after, loads
+                transfers.connection.post(messages.Save(state.handle, state.entry, *call))
+                transfers.fail_with_loads(state)
         return save
 
     def lookup(self, keys: Sequence[bytes]) -> int:
@@ -275,11 +261,14 @@ class Engine:
 
         They may still be evicted before a `load`.
         """
-        return self._lookup(keys)[0]
+        return self.locate(keys)[0]
 
-    def _lookup(self, keys: Sequence[bytes]) -> tuple[int, int]:
-        """The hits, and how many leading ones are on this node. A load of more than those may fail
-        in any layer."""
+    def locate(self, keys: Sequence[bytes]) -> tuple[int, int]:
+        """What `lookup` gives, and how many leading ones of those are in this node's memory.
+
+        A load of only those keeps its blocks once its first layer has come. A longer one needs
+        the cluster store, and may fail in any layer.
+        """
         self._check_open()
         return self._session.lookups.ask(packed_keys(keys, self._salt))
 
@@ -296,27 +285,25 @@ class Engine:
         Call `wait_layer` before attention reads a layer. If the pool lacks a key, the load fails as
         `evicted` before it writes anything.
         """
-        cache, device_threads = self._held()
+        cache, transfers = self._cache(), self._transfers
         packed, timeout = packed_keys(keys, self._salt), checks.seconds("timeout", timeout)
-        table, first_block = checked_blocks(packed, blocks, first_block, cache)
-        open_transfers, after = self._open_transfers, device_threads.mark()
-        with open_transfers.lock:
-            for other in open_transfers.pending_loads.loads_of(table):
-                if not open_transfers.poll(other):
+        table, first_block = cache.shape.for_prefix_pool(packed, blocks, first_block)
+        state = TransferState("load", f"load-{next(self._labels)}", cache.shape, timeout, [table])
+        load, after = Transfer(transfers, state), cache.record_progress()
+        with transfers.lock:
+            for other in loads_of(transfers.pending_loads, table):
+                if not transfers.poll(other):
                     raise ValueError(f"some of these blocks are still being filled, by {other.id}")
-            load = Load(open_transfers, cache, timeout, table)
-            open_transfers.pending_loads.add(load, table)
-            readers = open_transfers.pending_loads.readers_of(table)
-            if open_transfers.open(load, empty=not table):
+            transfers.pending_loads.update(dict.fromkeys(table, state))
+            readers = transfers.readers_of(table)
+            if transfers.open(state, load, empty=not table):
                 for reader in readers:
-                    open_transfers.control_table.expect_load(reader._control_entry)
-                call = (packed, table, timeout, after, [reader._handle for reader in readers])
-                open_transfers.connection.post(
-                    messages.Load(load._handle, load._control_entry, *call, first_block)
-                )
+                    transfers.control_table.expect_load(reader.entry)
+                call = packed, table, timeout, after, [r.handle for r in readers], first_block
+                transfers.connection.post(messages.Load(state.handle, state.entry, *call))
             for reader in readers:
-                reader._follow([load])
-                reader._fail_with_loads()
+                transfers.follow_loads(reader, [state])
+                transfers.fail_with_loads(reader)
         return load
 
     def step(
@@ -332,23 +319,15 @@ class Engine:
         fields count. With `slots` instead, one for each sequence or None, it also gives the chunks
         and the sends' block tables. No call waits for a device.
         """
-        cache, device_threads = self._held()
-        dp_size, block_size = cache._rank_desc.rank.dp_size, main_group(cache.layout).block_size
+        cache = self._cache()
+        dp_size, block_size = cache.shape.rank_desc.rank.dp_size, cache.shape.main_group.block_size
         batch = checked_batch(chunks, metadata, slots, dp_size, block_size)
-        session = self._session
-        return Step(
-            self._open_transfers,
-            session.signals,
-            device_threads,
-            session.handover,
-            cache.layers,
-            batch,
-        )
+        return Step(self._session, cache, batch)
 
     def finished(self) -> list[Transfer]:
         """The transfers that ended since the last call, each exactly once."""
-        with self._open_transfers.lock:
-            return self._open_transfers.take_finished()
+        with self._transfers.lock:
+            return self._transfers.take_finished()
 
     def close(self) -> None:
         """Cancels what is open and frees the rank. The cache's tensors stay usable."""
@@ -359,10 +338,6 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    @property
-    def _has_prefix_pool(self) -> bool:
-        return self._session.has_prefix_pool
 
     def _check_open(self) -> None:
         if self._session.closed:
@@ -381,14 +356,14 @@ class Engine:
             hello.wire_model, hello.name, hello.rank, layout, held[0], len(held), *more
         )
 
-    def _held(self) -> tuple[Cache, DeviceThreads]:
-        cache, device_threads = self._session.cache, self._session.device_threads
+    def _cache(self) -> AttachedCache:
+        cache = self._session.cache
         self._check_open()
         if self._hello.rank is None:
             raise RuntimeError("a connection without a rank can only call lookup()")
-        if cache is None or device_threads is None:
+        if cache is None:
             raise RuntimeError("this rank has no cache yet: call allocate() or register() first")
-        return cache, device_threads
+        return cache
 
 
 def _checked_sources(source: Any) -> list[str]:

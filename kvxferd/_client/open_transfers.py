@@ -1,26 +1,61 @@
 """A rank's open transfers: their ids, slots and control entries, and the one place where each ends.
 
-Every method needs `lock`.
+Everything here needs the session's lock.
 """
 
+import array
 import itertools
 import math
 import threading
+import time
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from kvxferd import _native
+from kvxferd._client.block_tables import CacheShape, Tables
 from kvxferd._client.connection import Connection
-from kvxferd._client.pending_loads import PendingLoads
 from kvxferd._core import limits
-from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.errors import Failure, Reason, failed_load
 from kvxferd._core.protocol import client as messages
 from kvxferd._core.transfer.lifecycle import timed_out
 
-if TYPE_CHECKING:
-    from kvxferd._client.prefix import Save
-    from kvxferd._client.readers import Send
-    from kvxferd._client.transfer import Transfer
+_BLOCKS_KEPT = 64  # of an ended send's table, by which a restart still knows its request's saves
+
+
+class TransferState:
+    """What the client knows of one transfer. The engine sees it through a `kvxferd.Transfer`."""
+
+    handle = 0  # what messages call it; 0 if the daemon was never told
+    entry = 0  # in the control table
+    ended = False
+    failure: Failure | None = None  # set before the end while the fence is awaited
+
+    # Of a send.
+    promised_blocks = 0  # that its main table will have when a step's metadata is on the host
+    saves: Sequence["TransferState"] = ()  # that held its slot together with it
+    first_blocks: Sequence[int] = ()  # of its table, once it has ended
+
+    # Of a save.
+    first_block = 0  # which of its request's blocks its table starts with
+    reached = 0  # by its slot's steps, in the request's tokens
+
+    def __init__(
+        self,
+        kind: Literal["send", "receive", "save", "load"],
+        id: str,
+        shape: CacheShape,
+        timeout: float | None,
+        tables: Tables,
+        tokens: int = 0,
+        slot: int | None = None,
+    ) -> None:
+        self.kind, self.id, self.shape, self.timeout = kind, id, shape, timeout
+        self.tables, self.tokens, self.slot = tables, tokens, slot
+        self.reads = kind == "send" or kind == "save"  # its blocks; the others write them
+        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.waits: list[int] = []  # how many leading layers each waiting thread needs
+        self.loads: list[TransferState] = []  # that were filling the blocks that it reads
 
 
 class OpenTransfers:
@@ -30,169 +65,279 @@ class OpenTransfers:
         self.lock = lock
         self.connection = connection
         self.control_table = control_table
-        self.generations = itertools.count(1)
-        self.labels = itertools.count(1)  # of saves and loads
         self.device_progress: _native.DeviceProgress | None = None
         self.device_copier: _native.DeviceCopier | None = None  # of a registered cache
-        self.requests: dict[str, Transfer] = {}  # the open sends and receives
-        self.slots: dict[int, Send] = {}
-        self.saves: dict[int, list[Save]] = {}  # by slot
-        self.pending_loads = PendingLoads()
-        self.awaited: set[Transfer] = set()  # a waiter may have seen these succeed before we do
-        self._finished: deque[Transfer] = deque(maxlen=limits.FINISHED_MAX)
-        self._open: dict[Transfer, None] = {}
-        self._draining: set[Transfer] = (
-            set()
-        )  # revoked, while the device copier still writes their blocks
-        # Transfers that the daemon still knows. Their control entries are taken, even if they have
-        # ended.
-        self._posted: dict[int, Transfer] = {}
-        self._free_control_entries = list(reversed(range(_native.CONTROL_ENTRY_COUNT)))
+        self.sends: dict[int, TransferState] = {}  # by slot
+        self.saves: dict[int, list[TransferState]] = {}  # by slot
+        # By block. A load stays until it has succeeded. One that has failed stays until the engine
+        # has seen that, since until then the engine takes its blocks to be filling.
+        self.pending_loads: dict[int, TransferState] = {}
+        self.awaited: set[TransferState] = set()  # a waiter may see these succeed before we do
+        self._generations = itertools.count(1)
+        self._open: dict[TransferState, Any] = {}  # to the object that the engine has for it
+        self._finished: deque[tuple[TransferState, Any]] = deque(maxlen=limits.FINISHED_MAX)
+        self._requests: dict[str, TransferState] = {}  # the open sends and receives, by id
+        self._draining: set[TransferState] = set()  # revoked, but the device copier still writes
+        # By handle, those that the daemon knows. Each keeps its control entry, even once ended.
+        self._posted: dict[int, TransferState] = {}
+        self._free_entries = list(reversed(range(_native.CONTROL_ENTRY_COUNT)))
         self._next_deadline = math.inf
 
     def __bool__(self) -> bool:
         return bool(self._open)
 
-    def check_id(self, id: str) -> None:
-        if id in self.requests and not self.poll(self.requests[id]):
-            raise ValueError(f"request {id!r} is already open on this rank")
+    # Opening.
 
-    def check_slot(self, slot: int, claimant: "Send | None" = None) -> None:
-        holder = self.slots.get(slot, claimant)
-        if holder is not None and holder is not claimant:
+    def open_request(self, state: TransferState, public: object) -> bool:
+        """`open`, for a send or a receive. Raises ValueError if its id or its slot is taken."""
+        if state.id in self._requests and not self.poll(self._requests[state.id]):
+            raise ValueError(f"request {state.id!r} is already open on this rank")
+        if state.slot is not None:
+            self._check_slot(state.slot, state)
+        self._requests[state.id] = state
+        return self.open(state, public)
+
+    def open(self, state: TransferState, public: object, empty: bool = False) -> bool:
+        """Gives it a handle and a control entry, or else ends it and returns False."""
+        self._open[state] = public
+        if empty:
+            self._end(state, None)
+        elif not self.connection.up:
+            self._end(state, Failure(Reason.DAEMON_LOST, "the daemon is not running"))
+        elif not self._free_entries:
+            detail = f"a rank may have {_native.CONTROL_ENTRY_COUNT} transfers open"
+            self._end(state, Failure(Reason.OVERLOADED, detail))
+        else:
+            state.handle, state.entry = next(self._generations), self._free_entries.pop()
+            self._posted[state.handle] = state
+            self.control_table.open(state.entry, state.handle)
+            if state.deadline < self._next_deadline:
+                self._next_deadline = state.deadline
+                self.connection.wake()
+        return not state.ended
+
+    # Slots, by which steps name their sends and saves.
+
+    def take_slot(self, state: TransferState, slot: int) -> None:
+        if state.kind == "send":
+            self.sends[slot] = state
+            if slot in self.saves:
+                state.saves = [*state.saves, *self.saves[slot]]
+        else:
+            self.saves.setdefault(slot, []).append(state)
+            if send := self.sends.get(slot):
+                send.saves = [*send.saves, state]
+
+    def release_slot(self, state: TransferState) -> None:
+        if (slot := state.slot) is None:
+            return
+        if self.sends.get(slot) is state:
+            del self.sends[slot]
+        elif state in (saves := self.saves.get(slot, [])):
+            saves.remove(state)
+            if not saves:
+                del self.saves[slot]
+
+    def _check_slot(self, slot: int, send: TransferState) -> None:
+        if (holder := self.sends.get(slot, send)) is not send:
             raise ValueError(f"slot {slot} is held by request {holder.id!r}")
 
-    def open(self, transfer: "Transfer", empty: bool = False) -> bool:
-        """Gives the transfer a control entry. If it needs none or gets none, ends it and returns
-        False."""
-        self._open[transfer] = None
-        if empty:
-            self._end(transfer, None)
-            return False
-        if not self.connection.up:
-            self._end(transfer, Failure(Reason.DAEMON_LOST, "the daemon is not running"))
-            return False
-        if not self._free_control_entries:
-            detail = f"a rank may have {_native.CONTROL_ENTRY_COUNT} transfers open"
-            self._end(transfer, Failure(Reason.OVERLOADED, detail))
-            return False
-        transfer._handle, transfer._control_entry = (
-            next(self.generations),
-            self._free_control_entries.pop(),
-        )
-        self._posted[transfer._handle] = transfer
-        self.control_table.open(transfer._control_entry, transfer._handle)
-        if transfer._deadline < self._next_deadline:
-            self._next_deadline = transfer._deadline
-            self.connection.wake()
-        return True
+    # Changing a send.
 
-    def open_request(self, transfer: "Transfer") -> bool:
-        self.requests[transfer.id] = transfer
-        return self.open(transfer)
+    def extend(self, send: TransferState, added: Tables) -> None:
+        for table, more in zip(send.tables, added, strict=True):
+            table += more
+        if any(added):
+            loads = self.follow_loads(send, loads_of(self.pending_loads, added[0]))
+            self.connection.post(messages.Extend(send.handle, added[0], loads, added[1:]))
+            self.fail_with_loads(send)
 
-    def poll(self, transfer: "Transfer") -> bool:
-        """Whether it has ended. A receive's success shows on the control table before any message
-        comes."""
-        if not transfer._ended and self.control_table.complete(transfer._control_entry):
-            self._end(transfer, None)
-        elif transfer in self._draining and not self._device_copier_writes(transfer):
-            self._end(transfer, transfer._failure)
-            self.control_table.announce_end(transfer._control_entry)
-        return transfer._ended
+    def restart(self, send: TransferState, slot: int | None) -> None:
+        self._cancel_saves(send)
+        if send.ended or send.failure is not None or self.connection.inherited:
+            return
+        if slot is None:
+            raise ValueError("this send has no slot for later steps: call restart(slot=...)")
+        self._check_slot(slot, send)
+        generation = next(self._generations)
+        self.control_table.reissue(send.entry, generation)
+        self.release_slot(send)
+        send.slot, send.tables = slot, send.shape.empty_tables()
+        send.loads, send.promised_blocks = [], 0
+        self.take_slot(send, slot)
+        self.connection.post(messages.Restart(send.handle, generation))
 
-    def revoke(self, transfer: "Transfer") -> None:
-        if not self.connection.inherited:  # the control table is the parent's too
-            self.control_table.revoke(transfer._control_entry)
+    def _cancel_saves(self, send: TransferState) -> None:
+        """They would store whatever the blocks hold next."""
+        in_slot = (s for s in self._open if s.kind == "save" and s.slot == send.slot)
+        for save in (*send.saves, *(s for s in in_slot if _may_share_blocks(send, s))):
+            self.abort(save, Failure(Reason.CANCELLED, "its slot's send restarted"))
+        send.saves = ()
 
-    def show_awaited(self, transfer: "Transfer", layers: int) -> None:
-        self.control_table.await_layers(transfer._control_entry, layers)
-        if self.device_progress is not None:
-            self.device_progress.nudge()
+    # A send or save waits for the loads that fill its blocks, and fails with them. The daemon does
+    # the waiting. The client knows the blocks, so it tells the daemon which loads those are.
 
-    def abort(self, transfer: "Transfer", failure: Failure) -> None:
-        """Ends it now, unless the daemon or the device copier is in the middle of a write to its
-        blocks.
+    def follow_loads(self, reader: TransferState, loads: list[TransferState]) -> list[int]:
+        """Returns the handles of the open ones. If one has failed, nothing may be read from now on:
+        the caller tells the daemon of the blocks, and then calls `fail_with_loads`."""
+        for load in loads:
+            reader.loads.append(load)
+            if load.failure is not None:
+                if not self.connection.inherited:  # the control table is the parent's too
+                    self.control_table.revoke(reader.entry)
+            elif reader.waits:
+                self.begin_wait(load, len(reader.shape.layers))
+        return [load.handle for load in loads if not load.ended]
+
+    def fail_with_loads(self, reader: TransferState) -> None:
+        for load in reader.loads:
+            if load.failure is not None:
+                self.abort(reader, failed_load(load.failure, load.id))
+
+    def readers_of(self, table: list[int]) -> list[TransferState]:
+        blocks = set(table)  # a layout that can be loaded has one group
+        return [s for s in self._open if s.reads and not blocks.isdisjoint(s.tables[0])]
+
+    def end_was_seen(self, state: TransferState) -> None:
+        if state.kind == "load":
+            for block in state.tables[0]:
+                if self.pending_loads.get(block) is state:
+                    del self.pending_loads[block]
+            state.tables = [[]]
+
+    # A copy that the engine is blocked on is never gated, so the daemon hears of waits.
+
+    def begin_wait(self, state: TransferState, layers: int) -> None:
+        if not state.waits:
+            for load in state.loads:
+                self.begin_wait(load, len(state.shape.layers))
+        state.waits.append(layers)
+        self._show_waits(state)
+
+    def give_up_wait(self, state: TransferState, layers: int) -> None:
+        state.waits.remove(layers)
+        self._show_waits(state)
+        if not state.waits:
+            for load in state.loads:
+                if len(state.shape.layers) in load.waits:
+                    self.give_up_wait(load, len(state.shape.layers))
+
+    def _show_waits(self, state: TransferState) -> None:
+        if not state.ended:
+            self.control_table.await_layers(state.entry, max(state.waits, default=0))
+            if self.device_progress is not None:
+                self.device_progress.nudge()
+
+    # Ending.
+
+    def poll(self, state: TransferState) -> bool:
+        """Whether it has ended. The control table shows a receive's success before any message."""
+        if not state.ended and self.control_table.complete(state.entry):
+            self._end(state, None)
+        elif state in self._draining and not self._device_copier_writes(state):
+            self._end(state, state.failure)
+            self.control_table.announce_end(state.entry)
+        return state.ended
+
+    def abort(self, state: TransferState, failure: Failure) -> None:
+        """Ends it now, unless the daemon or the device copier is in the middle of a write.
 
         A read that is under way does not matter, since the daemon will discard it.
         """
-        if self.connection.inherited or self.poll(transfer):
+        if self.connection.inherited or self.poll(state):
             return
-        daemon_copies = not self.control_table.revoke(transfer._control_entry)
-        if transfer._failure is None:
-            transfer._failure = failure
-            self.connection.post(messages.Cancel(transfer._handle, failure))
-        if not (daemon_copies and transfer._writes and self.device_copier is None):
-            self._end_fenced(transfer, transfer._failure)
+        daemon_copies = not self.control_table.revoke(state.entry)
+        if state.failure is None:
+            state.failure = failure
+            self.connection.post(messages.Cancel(state.handle, failure))
+        if state.reads or not daemon_copies or self.device_copier is not None:
+            self._end_fenced(state, state.failure)
 
     def abort_all(self, failure: Failure) -> None:
-        for transfer in list(self._open):
-            self.abort(transfer, failure)
+        for state in list(self._open):
+            self.abort(state, failure)
 
     def release(self, handle: int, failure: Failure | None) -> None:
         """The daemon has let go of this transfer."""
-        transfer = self._posted.get(handle)
-        if transfer is None:
+        state = self._posted.get(handle)
+        if state is None:
             return
-        self.control_table.revoke(
-            transfer._control_entry
-        )  # a daemon on the same host may still be reading
-        if not transfer._ended:
-            self._end_fenced(transfer, failure and (transfer._failure or failure))
+        self.control_table.revoke(state.entry)  # a daemon on the same host may still be reading
+        if not state.ended:
+            self._end_fenced(state, failure and (state.failure or failure))
         del self._posted[handle]
-        if transfer._ended:
-            self._free_control_entries.append(transfer._control_entry)
+        if state.ended:
+            self._free_entries.append(state.entry)
 
     def release_all(self, failure: Failure) -> None:
         for handle in list(self._posted):
             self.release(handle, failure)
 
-    def take_finished(self) -> "list[Transfer]":
-        for transfer in [*self.awaited, *self._draining]:
-            self.poll(transfer)
-        ended = list(self._finished)
-        self._finished.clear()
-        for transfer in ended:
-            transfer._on_told()
-        return ended
+    def take_finished(self) -> list[Any]:
+        for state in [*self.awaited, *self._draining]:
+            self.poll(state)
+        finished = []
+        while self._finished:
+            state, public = self._finished.popleft()
+            self.end_was_seen(state)
+            finished.append(public)
+        return finished
 
     def expire(self, now: float) -> float:
         """Enforces hard timeouts here too, as the daemon may be frozen. Returns the next one."""
-        for transfer in list(self._draining):
-            self.poll(transfer)
+        for state in list(self._draining):
+            self.poll(state)
         if now >= self._next_deadline:
-            for transfer in [t for t in self._open if t._deadline <= now]:
-                self.abort(transfer, timed_out(transfer._timeout or 0.0))
-            later = (t._deadline for t in self._open if t._deadline > now)
+            for state in [s for s in self._open if s.deadline <= now]:
+                self.abort(state, timed_out(state.timeout or 0.0))
+            later = (s.deadline for s in self._open if s.deadline > now)
             self._next_deadline = max(min(later, default=math.inf), now + 0.005)
         return self._next_deadline
 
-    def _device_copier_writes(self, transfer: "Transfer") -> bool:
-        return (
-            transfer._writes
-            and self.device_copier is not None
-            and self.device_copier.writes(transfer._control_entry)
-        )
+    def _device_copier_writes(self, state: TransferState) -> bool:
+        copier = self.device_copier
+        return not state.reads and copier is not None and copier.writes(state.entry)
 
-    def _end_fenced(self, transfer: "Transfer", failure: Failure | None) -> None:
+    def _end_fenced(self, state: TransferState, failure: Failure | None) -> None:
         """Call when the lease is revoked and the daemon writes no more."""
-        if not self.poll(transfer):
-            if failure is not None and self._device_copier_writes(transfer):
-                transfer._failure = failure
-                self._draining.add(transfer)  # the device copier wakes its waiters
+        if not self.poll(state):
+            if failure is not None and self._device_copier_writes(state):
+                state.failure = failure
+                self._draining.add(state)  # the device copier wakes its waiters
             else:
-                self._end(transfer, failure)
-        self.control_table.announce_end(transfer._control_entry)
+                self._end(state, failure)
+        self.control_table.announce_end(state.entry)
 
-    def _end(self, transfer: "Transfer", failure: Failure | None) -> None:
-        transfer._failure = failure
-        transfer._ended = True
-        transfer._on_end()
-        del self._open[transfer]
-        if self.requests.get(transfer.id) is transfer:
-            del self.requests[transfer.id]
-        self.awaited.discard(transfer)
-        self._draining.discard(transfer)
-        if transfer._handle and transfer._handle not in self._posted:
-            self._free_control_entries.append(transfer._control_entry)
-        self._finished.append(transfer)
+    def _end(self, state: TransferState, failure: Failure | None) -> None:
+        state.failure = failure
+        state.ended = True
+        if state.reads:  # `finished()` may keep it for long, so it keeps only what `restart` needs
+            if state.kind == "send":
+                state.first_blocks = array.array("i", state.tables[0][:_BLOCKS_KEPT])
+            if state.saves:
+                state.saves = [save for save in state.saves if not save.ended]
+            state.tables, state.loads = [[]], []
+            self.release_slot(state)
+        elif failure is None:
+            self.end_was_seen(state)
+        if self._requests.get(state.id) is state:
+            del self._requests[state.id]
+        self.awaited.discard(state)
+        self._draining.discard(state)
+        if state.handle and state.handle not in self._posted:
+            self._free_entries.append(state.entry)
+        self._finished.append((state, self._open.pop(state)))
+
+
+def loads_of(pending_loads: dict[int, TransferState], table: list[int]) -> list[TransferState]:
+    if not pending_loads:
+        return []
+    return [load for load in dict.fromkeys(map(pending_loads.get, table)) if load is not None]
+
+
+def _may_share_blocks(send: TransferState, save: TransferState) -> bool:
+    """In doubt they do: a cancelled save is only a miss."""
+    if not send.ended:
+        return not set(send.tables[0]).isdisjoint(save.tables[0])
+    beyond = save.first_block >= len(send.first_blocks) == _BLOCKS_KEPT
+    return beyond or not set(send.first_blocks).isdisjoint(save.tables[0])

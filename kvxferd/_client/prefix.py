@@ -1,4 +1,4 @@
-"""The client's side of the prefix pool: keys, saves, loads and lookups."""
+"""The client's side of the prefix pool: keys and lookups."""
 
 import hashlib
 import itertools
@@ -6,14 +6,8 @@ import threading
 from concurrent import futures
 from typing import Any
 
-from kvxferd._client.cache import Cache, by_group
 from kvxferd._client.connection import Connection
-from kvxferd._client.open_transfers import OpenTransfers
-from kvxferd._client.readers import Reader
-from kvxferd._client.transfer import Transfer
 from kvxferd._core import checks, limits
-from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.prefix.entry_plan import can_be_pooled
 from kvxferd._core.protocol import client as messages
 
 _LOOKUP_SECONDS = 0.25
@@ -50,85 +44,6 @@ def packed_keys(keys: Any, salt: bytes = b"") -> bytes:
     return b"".join(digests)
 
 
-def checked_blocks(
-    keys: bytes, blocks: Any, first_block: Any, cache: Cache
-) -> tuple[list[int], int]:
-    if not can_be_pooled(cache.layout):
-        raise ValueError("the prefix pool takes layouts of one group, without a window or a state")
-    (blocks,) = by_group(blocks, cache.layout)
-    table, count = checks.block_table(blocks, cache.blocks), len(keys) // limits.KEY_DIGEST_BYTES
-    if len(table) != count:
-        raise ValueError(f"give one block for each key, not {len(table)} for {count}")
-    if len(set(table)) < count:
-        raise ValueError("a block stands twice in the block table")
-    most = limits.INT32_MAX // cache.layout.block_size - count
-    return table, checks.integer("first_block", first_block, 0, most)
-
-
-class Save(Reader):
-    _side = "engine"
-
-    def __init__(
-        self,
-        open_transfers: OpenTransfers,
-        cache: Cache,
-        timeout: float | None,
-        table: list[int],
-        first_block: int,
-        slot: int | None,
-    ) -> None:
-        super().__init__(
-            open_transfers, f"save-{next(open_transfers.labels)}", cache, timeout, table, slot
-        )
-        self._first_block = first_block
-        self._first_token = first_block * cache.layout.block_size
-        self._tokens = len(table) * cache.layout.block_size
-        self._reached = 0  # in the request's tokens
-
-    def _enter_step(self, cached: int, new: int) -> int | None:
-        """How many of its tokens are final when the step has written a layer."""
-        if cached < self._reached:
-            # The blocks may be another request's by now, and a miss is better than a wrong hit.
-            self._open_transfers.abort(
-                self, Failure(Reason.CANCELLED, "its slot's request started over")
-            )
-            return None
-        self._reached = cached + new
-        tokens = min(self._reached - self._first_token, self._tokens)
-        if tokens == self._tokens:
-            self._release_slot()
-        return max(tokens, 0)
-
-    def _release_slot(self) -> None:
-        if self._slot is not None and self in (
-            saves := self._open_transfers.saves.get(self._slot, [])
-        ):
-            saves.remove(self)
-            if not saves:
-                del self._open_transfers.saves[self._slot]
-
-
-class Load(Transfer):
-    _side = "engine"
-    _gated = True
-
-    def __init__(
-        self, open_transfers: OpenTransfers, cache: Cache, timeout: float | None, table: list[int]
-    ) -> None:
-        super().__init__(
-            open_transfers, f"load-{next(open_transfers.labels)}", cache.layers, timeout
-        )
-        self._table = table
-
-    def _on_end(self) -> None:
-        if self._failure is None:
-            self._on_told()
-
-    def _on_told(self) -> None:
-        self._open_transfers.pending_loads.forget(self, self._table)
-        self._table = []
-
-
 class Lookups:
     def __init__(self, lock: threading.Lock, connection: Connection) -> None:
         self._lock = lock
@@ -138,6 +53,7 @@ class Lookups:
         self._overdue: int | None = None  # while it has no answer, nobody waits for another
 
     def ask(self, keys: bytes) -> tuple[int, int]:
+        """How many leading keys the pool holds, and how many of those are on this node."""
         answer: futures.Future[tuple[int, int]] = futures.Future()
         with self._lock:
             if not keys or not self._connection.up or self._overdue is not None:
@@ -155,7 +71,7 @@ class Lookups:
 
     # These need the lock.
 
-    def answer(self, number: int, found: int, remote: int = 0) -> None:
+    def answer(self, number: int, found: int, remote: int) -> None:
         if (asked := self._asked.pop(number, None)) is not None:
             asked.set_result((found, found - remote))
         if number == self._overdue:
@@ -163,4 +79,4 @@ class Lookups:
 
     def lost(self) -> None:
         for number in list(self._asked):
-            self.answer(number, 0)
+            self.answer(number, 0, 0)

@@ -1,81 +1,60 @@
-"""A rank's KV pool in the engine's own tensors, which the daemon reaches through a ring."""
+"""Takes the engine's own tensors as a rank's cache, which the daemon reaches through a ring."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kvxferd import _native
-from kvxferd._client.cache import Cache
+from kvxferd._client.block_tables import CacheShape
+from kvxferd._client.cache import AttachedCache, Cache, Tensors, shape_of_block
 from kvxferd._core import checks, limits
 from kvxferd._core.layout.layout import planes_of
 from kvxferd._core.layout.planes import Plane
-from kvxferd._core.layout.pool_map import arrange
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.layout.segments import axis_names
 from kvxferd._devices import Array, describe, open_device
 from kvxferd._memory import new_shared
 
-if TYPE_CHECKING:
-    import torch
+
+def register(
+    rank_desc: RankDescriptor,
+    given: Any,
+    control_table: _native.ControlTable,
+    ring_bytes: int,
+    numa_node: int | None,
+) -> AttachedCache:
+    tensors = _by_layer(rank_desc, given)
+    arrays, counts = _describe(rank_desc, tensors)
+    # A stage that has no plane of a group takes any table for it.
+    block_counts = [counts.get(group, limits.POOL_BLOCKS_MAX) for group in rank_desc.layout.groups]
+    shape = CacheShape(rank_desc, block_counts)
+    device = open_device(next(t for layer in tensors.values() for t in layer.values()))
+    file_bytes = _native.ring_file_bytes(ring_bytes, _native.RingUse.OWN)
+    fd, _ = new_shared("staging ring", file_bytes, numa_node)
+    view = Cache(shape, tensors, None)
+    return AttachedCache(view, shape, fd, control_table, device, arrays, ring_bytes)
 
 
-class Registered(Cache):
-    def __init__(
-        self, rank_desc: RankDescriptor, tensors: Any, ring_bytes: int, numa_node: int | None
-    ) -> None:
-        self._rank_desc = rank_desc
-        self._tensors = _by_layer(rank_desc, tensors)
-        self._arrays: list[Array] = []  # layer after layer, plane after plane
-        counts = self._describe()
-        # A stage that has no plane of a group takes any table for it.
-        self._block_counts = [
-            counts.get(group, limits.POOL_BLOCKS_MAX) for group in rank_desc.layout.groups
-        ]
-        self._device = open_device(next(t for layer in self for t in layer.values()))
-        self._ring_bytes = ring_bytes
-        self._fd, _ = new_shared(
-            "staging ring", _native.ring_file_bytes(ring_bytes, _native.RingUse.OWN), numa_node
-        )
-
-    def memory(self, layer: int, plane: str) -> memoryview:
-        raise ValueError("a registered cache has no memory of ours: use cache[layer][plane]")
-
-    def _start_device_copier(
-        self, control_table: _native.ControlTable, device_progress: _native.DeviceProgress
-    ) -> _native.DeviceCopier:
-        sites, _ = arrange(self._rank_desc, self._block_counts)
-        offsets = [site.offset for layer in sites.values() for site in layer.values()]
-        rows = [
-            (
-                offset,
-                array.address,
-                array.item_bytes,
-                list(zip(array.shape, array.strides, strict=True)),
-            )
-            for offset, array in zip(offsets, self._arrays, strict=True)
-        ]
-        assert self._ring_bytes is not None
-        ring = _native.Ring(self._fd, self._ring_bytes, _native.RingUse.OWN)
-        return _native.DeviceCopier(self._device.native, control_table, device_progress, ring, rows)
-
-    def _describe(self) -> dict[str, int]:
-        """Returns the number of blocks in each group that the rank has a plane of."""
-        counts: dict[str, int] = {}
-        # Groups may be views of the same memory: the engine gives a block to one at a time.
-        owners: dict[tuple[str, int], str] = {}
-        for layer, planes in self._tensors.items():
-            for plane in planes_of(self.layout, layer):
-                name = f"layer {layer}, plane {plane.name}"
-                try:
-                    self._arrays.append(array := describe(planes[plane.name]))
-                    blocks = counts.setdefault(plane.group, array.shape[0] if array.shape else 1)
-                    _check(array, plane, (blocks, *self._block_shape(plane)), self._arrays[0])
-                except ValueError as error:
-                    raise ValueError(f"{name}: {error}") from None
-                if (owner := owners.setdefault((plane.group, array.address), name)) != name:
-                    raise ValueError(f"{name}: the tensor has the memory of {owner}")
-        return counts
+def _describe(rank_desc: RankDescriptor, tensors: Tensors) -> tuple[list[Array], dict[str, int]]:
+    """Each tensor's memory, and the number of blocks in each group that the rank has a plane of."""
+    arrays: list[Array] = []
+    counts: dict[str, int] = {}
+    # Groups may be views of the same memory: the engine gives a block to one at a time.
+    owners: dict[tuple[str, int], str] = {}
+    for layer, planes in tensors.items():
+        for plane in planes_of(rank_desc.layout, layer):
+            name = f"layer {layer}, plane {plane.name}"
+            try:
+                arrays.append(array := describe(planes[plane.name]))
+                blocks = counts.setdefault(plane.group, array.shape[0] if array.shape else 1)
+                _check(array, plane, (blocks, *shape_of_block(rank_desc, plane)), arrays[0])
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+            if (owner := owners.setdefault((plane.group, array.address), name)) != name:
+                raise ValueError(f"{name}: the tensor has the memory of {owner}")
+    return arrays, counts
 
 
-def _by_layer(rank_desc: RankDescriptor, tensors: Any) -> "dict[int, dict[str, torch.Tensor]]":
+def _by_layer(rank_desc: RankDescriptor, tensors: Any) -> Tensors:
     if isinstance(tensors, Cache):
         tensors = list(tensors)
     if not isinstance(tensors, Sequence) or isinstance(tensors, str | bytes):
@@ -100,8 +79,7 @@ def _by_layer(rank_desc: RankDescriptor, tensors: Any) -> "dict[int, dict[str, t
 
 def _check(array: Array, plane: Plane, shape: tuple[int, ...], first: Array) -> None:
     if (array.shape, array.dtype) != (shape, plane.dtype):
-        grid = "tokens, heads" if plane._order == "NHD" else "heads, tokens"
-        axes = f", as [blocks, {grid}, head_dim]" if plane._form == "tokens" else ""
+        axes = f", as [{names}]" if (names := axis_names(plane)) else ""
         raise ValueError(
             f"the tensor is {array.dtype} {list(array.shape)}, and the layout needs "
             f"{plane.dtype} {list(shape)}{axes}"

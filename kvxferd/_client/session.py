@@ -1,4 +1,4 @@
-"""One rank's standing with its daemon, which outlives any one connection to it."""
+"""One rank's state at its daemon. It outlives any one connection, and handles what comes back."""
 
 import contextlib
 import os
@@ -6,10 +6,9 @@ import threading
 from concurrent import futures
 
 from kvxferd import _native
-from kvxferd._client.cache import Cache
+from kvxferd._client.cache import AttachedCache
 from kvxferd._client.connection import Connection, log, refusal
-from kvxferd._client.device_threads import DeviceThreads
-from kvxferd._client.metadata.handover import Handover
+from kvxferd._client.metadata.readback import Readback
 from kvxferd._client.open_transfers import OpenTransfers
 from kvxferd._client.prefix import Lookups
 from kvxferd._client.signals import Counters, KeyedQueue, OwnQueue, Signals
@@ -19,32 +18,31 @@ from kvxferd._core.protocol.framing import Message, Refused, unexpected
 from kvxferd._memory import sealed_memfd
 
 _MAP_SECONDS = 30.0
-_NO_LOAN = "this rank goes without the daemon's shared staging memory: %s"
+_NO_SHARED_STAGING = "this rank goes without the daemon's shared staging memory: %s"
 
 
 class Session:
     def __init__(
-        self, path: str, hello: messages.Attach, counter_suffix: str, wait_seconds: float = 0
+        self, path: str, hello: messages.Attach, counter_suffix: str, wait_seconds: float
     ) -> None:
         self.lock = threading.Lock()
-        self.cache: Cache | None = None
-        self.device_threads: DeviceThreads | None = None  # comes and goes with the cache
+        self.cache: AttachedCache | None = None
         self.address = ""
         self.ring_bytes = 0
         self.ring_node: int | None = None
         self.has_prefix_pool = False
         self.closed = False
         self._mapping: futures.Future[None] | None = None
-        self._daemon = 0  # counts those that it has lost
-        self._borrowing: threading.Thread | None = None
+        self._daemons_lost = 0
+        self._pinning: threading.Thread | None = None
         self._connection = Connection(path, self.lock)
         self.signals = Signals(self._connection)
         self.lookups = Lookups(self.lock, self._connection)
+        self.readback = Readback(self.lock)
         self._control_table_fd = sealed_memfd("kvxferd-board", _native.CONTROL_TABLE_BYTES)
         try:
             control_table = _native.ControlTable(self._control_table_fd)
-            self.open_transfers = OpenTransfers(self.lock, self._connection, control_table)
-            self.handover = Handover(self.open_transfers)
+            self.transfers = OpenTransfers(self.lock, self._connection, control_table)
             if hello.rank is None:
                 pass  # it only looks up
             elif hello.signals == "client":
@@ -66,22 +64,18 @@ class Session:
         if self.cache is not None:
             raise ValueError("this rank has its cache already; a connection holds one")
 
-    def map(self, cache: Cache) -> None:
-        """Hands the pool to the daemon and waits for its answer. Owns the pool's descriptor."""
+    def map(self, cache: AttachedCache) -> None:
+        """Hands the cache to the daemon and waits for its answer. If it raises, that is closed."""
         mapping: futures.Future[None] = futures.Future()
         with contextlib.ExitStack() as undo:
-            undo.callback(os.close, cache._fd)
-            device_threads = DeviceThreads(cache, self.open_transfers.control_table)
-            undo.callback(device_threads.close)
+            undo.callback(cache.close)
             with self.lock:
                 self.check_can_map()
-                self._post_map(cache, device_threads)
+                self._post_map(cache)
                 undo.pop_all()
-                self.cache, self.device_threads = cache, device_threads
-                self.open_transfers.device_progress, self.open_transfers.device_copier = (
-                    device_threads.device_progress,
-                    device_threads.device_copier,
-                )
+                self.cache = cache
+                self.transfers.device_progress = cache.progress
+                self.transfers.device_copier = cache.copier
                 if not self._connection.up:
                     return  # it goes to the daemon when that is back
                 self._mapping = mapping
@@ -95,10 +89,8 @@ class Session:
             return
         with self.lock:
             self.closed = True
-            self.open_transfers.abort_all(
-                Failure(Reason.CANCELLED, "an engine closed its connection")
-            )
-        self.handover.close()
+            self.transfers.abort_all(Failure(Reason.CANCELLED, "an engine closed its connection"))
+        self.readback.close()
         self._connection.close()
 
     # What the connection calls.
@@ -108,43 +100,41 @@ class Session:
         self.address, self.ring_bytes = attached.address, attached.ring_bytes
         self.ring_node = attached.ring_node
         self.has_prefix_pool = attached.pool_bytes > 0
-        if self.cache is not None and self.device_threads is not None:
+        if self.cache is not None:
             try:
-                self._post_map(self.cache, self.device_threads)
+                self._post_map(self.cache)
             except BaseException:
                 self.signals.lost()
                 raise
 
     def on_message(self, message: Message) -> None:
         if isinstance(message, messages.Ended):
-            self.open_transfers.release(message.handle, message.failure)
+            self.transfers.release(message.handle, message.failure)
         elif isinstance(message, messages.Found):
             self.lookups.answer(message.number, message.blocks, message.remote_blocks)
         elif isinstance(message, messages.Mapped):
             if message.shared_staging_bytes is None:
                 self._answer_map(None)
             else:
-                self._start_borrowing(message.shared_staging_bytes)
+                self._start_pinning(message.shared_staging_bytes)
         elif isinstance(message, Refused):
             self._answer_map(refusal(message))
         else:
             raise unexpected(message)
 
     def on_silent(self, detail: str) -> None:
-        self.open_transfers.abort_all(Failure(Reason.DAEMON_LOST, detail))
+        self.transfers.abort_all(Failure(Reason.DAEMON_LOST, detail))
 
     def on_lost(self, detail: str) -> None:
-        self._daemon += 1
-        self.open_transfers.release_all(
-            Failure(Reason.DAEMON_LOST, f"the daemon is gone: {detail}")
-        )
+        self._daemons_lost += 1
+        self.transfers.release_all(Failure(Reason.DAEMON_LOST, f"the daemon is gone: {detail}"))
         self.lookups.lost()
         self.signals.lost()
         self._answer_map(DaemonError("the connection is closed") if self.closed else None)
 
     def on_tick(self, now: float) -> float:
         self.signals.tick(now)
-        return self.open_transfers.expire(now)
+        return self.transfers.expire(now)
 
     def on_closed(self) -> None:
         self.signals.close()
@@ -152,49 +142,45 @@ class Session:
         self._drop_cache()
 
     def is_waiting(self) -> bool:
-        return bool(self.open_transfers)
+        return bool(self.transfers)
 
-    def _post_map(self, cache: Cache, device_threads: DeviceThreads) -> None:
-        first, *others = cache._block_counts
-        call = messages.Map(cache._rank_desc, first, cache._ring_bytes, others)
-        self._connection.post(call, [cache._fd, device_threads.device_progress_fd])
-        self.signals.mapped(device_threads)
+    def _post_map(self, cache: AttachedCache) -> None:
+        first, *others = cache.shape.block_counts
+        call = messages.Map(cache.shape.rank_desc, first, cache.ring_bytes, others)
+        self._connection.post(call, [cache.fd, cache.progress_fd])
+        self.signals.mapped(cache)
 
-    def _start_borrowing(self, size: int) -> None:
-        """Pinning is slow and may wait for the device, so a thread does it, without the lock."""
-        assert self.device_threads is not None
+    def _start_pinning(self, size: int) -> None:
+        """Lets the device copier use the daemon's shared staging. Pinning is slow and may wait for
+        the device, so a thread does it, without the lock."""
         fd = self._connection.take_fd()
-        loan = (self._borrowing, self._daemon, self.device_threads, fd, size)
-        thread = threading.Thread(target=self._borrow, args=loan, daemon=True)
+        arguments = self._pinning, self._daemons_lost, self.cache, fd, size
+        thread = threading.Thread(target=self._pin, args=arguments, daemon=True)
         try:
             thread.start()
         except RuntimeError as error:
             os.close(fd)
-            log.warning(_NO_LOAN, error)
+            log.warning(_NO_SHARED_STAGING, error)
             self._answer_map(None)
         else:
-            self._borrowing = thread
+            self._pinning = thread
 
-    def _borrow(
-        self,
-        earlier: threading.Thread | None,
-        daemon: int,
-        device_threads: DeviceThreads,
-        fd: int,
-        size: int,
+    def _pin(
+        self, earlier: threading.Thread | None, lost: int, cache: AttachedCache, fd: int, size: int
     ) -> None:
         if earlier is not None:
             earlier.join()  # the device copier keeps the last shared staging that it is given
-        loan = None
+        number = None
         try:
-            loan = device_threads.borrow(fd, size)
+            if (copier := cache.copier) is not None:
+                number = copier.borrow(_native.Ring(fd, size, _native.RingUse.SHARED_STAGING))
         except Exception as error:  # noqa: BLE001
-            log.warning(_NO_LOAN, error)
+            log.warning(_NO_SHARED_STAGING, error)
         os.close(fd)
         with self.lock:
-            if daemon == self._daemon:
-                if loan is not None:
-                    self._connection.post(messages.Borrow(loan))
+            if lost == self._daemons_lost:
+                if number is not None:
+                    self._connection.post(messages.Borrow(number))
                 self._answer_map(None)
 
     def _answer_map(self, error: Exception | None) -> None:
@@ -209,10 +195,7 @@ class Session:
             mapping.set_exception(error)
 
     def _drop_cache(self) -> None:
-        if self.cache is not None and self.device_threads is not None:
-            self.device_threads.close()
-            self.open_transfers.device_copier = (
-                self.device_threads.device_copier
-            )  # still there if the device hangs in a copy
-            os.close(self.cache._fd)
-            self.cache = self.device_threads = None
+        if self.cache is not None:
+            self.cache.close()
+            self.transfers.device_copier = self.cache.copier  # still there if a copy hangs
+            self.cache = None

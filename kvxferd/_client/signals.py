@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import sysv_ipc
 
 from kvxferd import _native
+from kvxferd._client.cache import AttachedCache
 from kvxferd._client.connection import Connection
-from kvxferd._client.device_threads import DeviceThreads
 from kvxferd._core import checks, limits
 from kvxferd._core.errors import DaemonError
 from kvxferd._core.protocol import client as messages
@@ -40,16 +40,16 @@ class Signals:
         self._attachment = 0
         self._last_step = 0
         self._open_steps = 0
-        self._last_mark = 0  # of the end of a step
+        self._last_sequence = 0  # of the end of a step
         self._only_signalled: deque[int] = deque(maxlen=_UNREAD_STEPS_MAX)  # with no StepEnd
         self._last_unsure_step = 0  # its queue was removed, perhaps with its signals
 
     def attached(self, attached: messages.Attached) -> None:
         self._attachment = attached.attachment
 
-    def mapped(self, device_threads: DeviceThreads) -> None:
-        """The daemon has been given the pool, so steps may follow."""
-        self._device_threads = device_threads
+    def mapped(self, cache: AttachedCache) -> None:
+        """The daemon has been given the cache, so steps may follow."""
+        self._cache = cache
 
     def lost(self) -> None:
         self._attachment = 0
@@ -75,22 +75,20 @@ class Signals:
         self._open_steps += 1
         return step
 
-    def end(self, step: OpenStep, mark: int) -> None:
-        """The step's writes are finished when the device has passed `mark`."""
+    def end(self, step: OpenStep, sequence: int) -> None:
+        """The step's writes are finished when the device progress has passed `sequence`."""
         self._open_steps -= 1
-        self._last_mark = max(self._last_mark, mark)
+        self._last_sequence = max(self._last_sequence, sequence)
         # When every layer's signal went, the daemon needs no message, and its Python stays asleep.
         # On a device, that is not known yet.
         signaller = step.signaller
-        all_signalled = (
-            signaller is not None and self._device_threads.synchronous and signaller.finish()
-        )
+        all_signalled = signaller is not None and self._cache.synchronous and signaller.finish()
         if not step.attachment or step.attachment != self._attachment:
             return
         if all_signalled and step.number > self._last_unsure_step:
             self._only_signalled.append(step.number)
         else:
-            self._connection.post(messages.StepEnd(step.number, mark))
+            self._connection.post(messages.StepEnd(step.number, sequence))
 
     def _declare(
         self, step: OpenStep, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int
@@ -164,27 +162,25 @@ class KeyedQueue(_Queued):
         super().attached(attached)
 
     def _replace(self, queue: sysv_ipc.MessageQueue) -> None:
-        guard = _native.QueueGuard(
-            self._control_table, queue.id
-        )  # if this fails, the old one stays
+        guard = _native.QueueGuard(self._control_table, queue.id)  # if it fails, the old one stays
         self.close()
         self._queue, self._guard = queue, guard
 
-    def mapped(self, device_threads: DeviceThreads) -> None:
-        super().mapped(device_threads)
-        self._mark_if_idle()
+    def mapped(self, cache: AttachedCache) -> None:
+        super().mapped(cache)
+        self._send_barrier_if_idle()
 
     def close(self) -> None:
         if self._guard is not None:
             self._guard.close()
 
-    def end(self, step: OpenStep, mark: int) -> None:
-        super().end(step, mark)
-        self._mark_if_idle()
+    def end(self, step: OpenStep, sequence: int) -> None:
+        super().end(step, sequence)
+        self._send_barrier_if_idle()
 
-    def _mark_if_idle(self) -> None:
+    def _send_barrier_if_idle(self) -> None:
         if self._attachment and not self._open_steps:
-            self._device_threads.timeline.barrier(self._queue.id, self._attachment, self._runs)
+            self._cache.timeline.barrier(self._queue.id, self._attachment, self._runs)
 
     def _declare(
         self, step: OpenStep, chunks: list[Chunk], reaches: list[tuple[int, int]], layers: int
@@ -219,9 +215,7 @@ class Counters(Signals):
         if not reaches:
             return None
         # The next forward pass is this step's, unless an earlier step may still be running.
-        idle = not self._open_steps and self._device_threads.device_progress.has_passed(
-            self._last_mark
-        )
+        idle = not self._open_steps and self._cache.progress.has_passed(self._last_sequence)
         raw = os.pread(self.fds[0], _COUNTER.size, 0)
         known = chunks and idle and len(raw) == _COUNTER.size
         counter = (_COUNTER.unpack(raw)[0] + 1) % _STEP_COUNTER_MODULUS if known else None

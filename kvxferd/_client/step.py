@@ -1,68 +1,73 @@
 """One forward pass of the engine."""
 
+import os
+import threading
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from kvxferd._client import open_steps
-from kvxferd._client.device_threads import DeviceThreads
+from kvxferd import _native
+from kvxferd._client.cache import AttachedCache
 from kvxferd._client.metadata.batch import Batch
-from kvxferd._client.metadata.handover import Handover
-from kvxferd._client.open_transfers import OpenTransfers
-from kvxferd._client.readers import Reader
-from kvxferd._client.signals import OpenStep, Signals
+from kvxferd._client.metadata.extend import extend_sends
+from kvxferd._client.open_transfers import TransferState
+from kvxferd._client.session import Session
+from kvxferd._client.signals import OpenStep
 from kvxferd._core import checks
 from kvxferd._core.errors import Failure, Reason
 
+# For each open step in this process: its listener for the gate, and the thread that entered it.
+_listeners: dict[Callable[[object | None], None], int] = {}
+os.register_at_fork(after_in_child=_listeners.clear)
 
-class Step:
+
+class Step(_native.LayerHooks):
     """A context manager around a forward pass; `Engine.step` makes one.
 
     Leaving the block marks every layer as written, so leave it only when the step's writes are
     finished or queued on the current stream. Leaving it by an exception fails the step's transfers.
+
+    It has three calls for each layer. They never block, and take effect when the current stream has
+    got this far. For speed they are in C, in native/bindings/layer_hooks.h.
+
+    - `layer_written(layer)`: tokens [0, cached + new) of this layer are final. Layers may come in
+      any order, and may be left out. Where the engine's own code signals, it only checks `layer`.
+    - `attention_start(layer, *, written=False)` opens this layer's window for gated copies.
+    - `attention_end(layer, *, written=False)` closes that window, ahead of a collective. Without
+      it, the window lasts until the next one.
+
+    `written=True` is `layer_written` first, for the price of one call.
     """
 
-    def __init__(
-        self,
-        open_transfers: OpenTransfers,
-        signals: Signals,
-        device_threads: DeviceThreads,
-        handover: Handover,
-        layers: range,
-        batch: Batch,
-    ) -> None:
-        self._open_transfers = open_transfers
-        self._signals = signals
-        self._device_threads = device_threads
-        self._layers = layers
-        self._handover = handover
-        self._chunks = batch.chunks
-        self._tables = batch.tables
+    def __init__(self, session: Session, cache: AttachedCache, batch: Batch) -> None:
+        self._transfers, self._signals = session.transfers, session.signals
+        self._readback = session.readback
+        self._cache, self._layers = cache, cache.shape.layers
+        self._chunks, self._tables = batch.chunks, batch.tables
         self._dp_counts = batch.dp_tokens, batch.dp_is_decode
-        self._readers: list[Reader] = []
+        self._readers: list[TransferState] = []  # its sends and saves
         self._open: OpenStep | None = None
         self._used = False
-        # For record_attention_compute_start(), which names no layer.
-        self._gates: list[object | None] = []
-        self._named_by_engine = False
+        self._gates: list[object | None] = []  # from record_attention_compute_start(), by layer
 
     def __enter__(self) -> "Step":
-        with self._open_transfers.lock:
+        cache, first, count = self._cache, self._layers.start, len(self._layers)
+        with self._transfers.lock:
             if self._used:
                 raise RuntimeError("a step can be entered only once")
             self._signals.check_room()
-            reached = self._reach()
-            self._used = True
+            reached = self._reach_sends() + self._reach_saves()
+            self._used, self._tables = True, None  # they hold the engine's tensors
             self._readers = [reader for reader, _ in reached]
-            reaches = [(reader._handle, tokens) for reader, tokens in reached]
+            reaches = [(reader.handle, tokens) for reader, tokens in reached]
             computed = [chunk for chunk in self._chunks if chunk[2] > 0]
-            self._open = step = self._signals.begin(computed, reaches, len(self._layers))
+            self._open = step = self._signals.begin(computed, reaches, count)
             tokens = sum(new for _, _, new in computed)
-            self._device_threads.timeline.begin_step(step.number, tokens, *self._dp_counts)
-        open_steps.add(self._attention_recorded)
-        if step.signaller is not None and self._device_threads.synchronous:
-            fast = step.signaller.fast_layer_written(self._layers.start, self.layer_written)
-            vars(self)["layer_written"] = fast
+            cache.timeline.begin_step(step.number, tokens, *self._dp_counts)
+        _listeners[self._gate_recorded] = threading.get_ident()
+        _native.open_hooks(
+            self, cache.timeline, step.signaller, step.number, first, count, cache.current_stream
+        )
         return self
 
     def __exit__(
@@ -71,106 +76,91 @@ class Step:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        vars(self).pop("layer_written", None)
-        open_steps.discard(self._attention_recorded)
+        _native.close_hooks(self)
+        _listeners.pop(self._gate_recorded, None)
         step, self._open = self._open, None
-        if step is None or self._open_transfers.connection.inherited:
+        if step is None or self._transfers.connection.inherited:
             return
         # An exception's text may quote a prompt, so only its type travels.
         problem = None if kind is None else f"raised {kind.__name__}"
         stream = 0
         try:
-            stream = self._device_threads.current_stream()
+            stream = self._cache.current_stream()
         except BaseException as raised:
             problem = f"raised {type(raised).__name__}"
             raise
         finally:
-            mark = self._device_threads.timeline.end_step(stream, step.number)
-            self._end(step, mark or 0, "was only captured" if mark is None else problem)
+            sequence = self._cache.timeline.end_step(stream, step.number)
+            self._end(step, sequence or 0, "was only captured" if sequence is None else problem)
 
-    def layer_written(self, layer: int) -> None:
-        """Says that tokens [0, cached + new) of this layer are final once the current stream has
-        got this far. Never blocks.
-
-        Layers may come in any order, and may be left out. Where the engine's own code signals, this
-        only checks its argument.
-        """
-        index, step = self._checked(layer)
-        if step.signaller is not None:
-            self._device_threads.timeline.layer_written(
-                self._device_threads.current_stream(), step.signaller, index
-            )
-
-    def attention_start(self, layer: int) -> None:
-        """Opens this layer's window for gated copies when the current stream gets here."""
-        index, step = self._checked(layer)
-        self._named_by_engine = True
-        self._device_threads.timeline.attention(
-            self._device_threads.current_stream(), step.number, index, True
-        )
-
-    def attention_end(self, layer: int) -> None:
-        """Closes that window, ahead of a collective. Without it, it lasts until the next one."""
-        index, step = self._checked(layer)
-        self._device_threads.timeline.attention(
-            self._device_threads.current_stream(), step.number, index, False
-        )
-
-    def _hints(self) -> Callable[[int], None]:
-        """The three calls above in one, unchecked: give it `index * HINTS_PER_LAYER` plus hints."""
-        _, step = self._checked(self._layers[0])
-        self._named_by_engine, device_threads = True, self._device_threads
-        return device_threads.timeline.fast_hints(
-            step.signaller, step.number, device_threads.current_stream
-        )
-
-    def _attention_recorded(self, gate: object | None) -> None:
-        """Each record stands for the next layer. But an engine that resets its gate for each layer
-        may record on it twice."""
-        step, gates = self._open, self._gates
-        repeated = len(gates) > 1 and gate is gates[-1] and gate is not gates[0]
-        if step is None or self._named_by_engine or repeated or len(gates) == len(self._layers):
-            return
-        gates.append(gate)
-        stream = self._device_threads.current_stream()
-        self._device_threads.timeline.attention(stream, step.number, len(gates) - 1, True)
-
-    def _reach(self) -> list[tuple[Reader, int]]:
-        """The sends and saves in this step, and how many tokens of each it makes final."""
-        open_transfers = self._open_transfers
-        sends = [
-            (slot, send, min(cached + new, send._tokens))
-            for slot, cached, new in self._chunks
-            if (send := open_transfers.slots.get(slot)) is not None
-        ]
-        for slot, cached, new in self._chunks if sends else ():
-            if slot in open_transfers.slots:
-                open_transfers.slots[slot]._check_step(cached + new)
-        if sends:
-            self._handover.cover(sends, self._tables)
-        self._tables = None  # which holds the engine's tensors
-        for _, send, tokens in sends:
-            if tokens == send._tokens:
-                send._release_slot()
-        reached: list[tuple[Reader, int]] = [(send, tokens) for _, send, tokens in sends]
-        if open_transfers.saves:
-            for slot, cached, new in self._chunks:
-                for save in list(open_transfers.saves.get(slot, ())):
-                    if (final := save._enter_step(cached, new)) is not None:
-                        reached.append((save, final))
+    def _reach_sends(self) -> list[tuple[TransferState, int]]:
+        """The sends in this step, and how many tokens of each it makes final."""
+        transfers, shape, reached = self._transfers, self._cache.shape, []
+        for slot, cached, new in self._chunks:
+            if (send := transfers.sends.get(slot)) is not None:
+                if shape.has_state and cached + new > send.tokens:
+                    raise ValueError(
+                        f"the step takes {send.id!r} to {cached + new} tokens, and its send needs "
+                        f"the recurrent state at {send.tokens}"
+                    )
+                reached.append((send, min(cached + new, send.tokens)))
+        if self._tables is not None:
+            extend_sends(transfers, self._readback, reached, self._tables)
+        else:
+            for send, tokens in reached:
+                shape.check_covers(send.tables, tokens, send.tokens, send.id, send.promised_blocks)
+        for send, tokens in reached:
+            if tokens == send.tokens:
+                transfers.release_slot(send)
         return reached
 
-    def _end(self, step: OpenStep, mark: int, problem: str | None) -> None:
-        with self._open_transfers.lock:
+    def _reach_saves(self) -> list[tuple[TransferState, int]]:
+        transfers, block_size, reached = self._transfers, self._cache.shape.layout.block_size, []
+        for slot, cached, new in self._chunks if transfers.saves else ():
+            for save in list(transfers.saves.get(slot, ())):
+                if cached < save.reached:
+                    # The blocks may be another request's by now, and a miss beats a wrong hit.
+                    failure = Failure(Reason.CANCELLED, "its slot's request started over")
+                    transfers.abort(save, failure)
+                    continue
+                save.reached = cached + new
+                tokens = min(save.reached - save.first_block * block_size, save.tokens)
+                if tokens == save.tokens:
+                    transfers.release_slot(save)
+                reached.append((save, max(tokens, 0)))
+        return reached
+
+    def _end(self, step: OpenStep, sequence: int, problem: str | None) -> None:
+        with self._transfers.lock:
             if problem is not None:
                 failure = Failure(Reason.STEP_FAILED, f"the sender's step {problem}")
                 for reader in self._readers:
-                    self._open_transfers.abort(reader, failure)
-            self._signals.end(step, mark)
+                    self._transfers.abort(reader, failure)
+            self._signals.end(step, sequence)
 
-    def _checked(self, layer: Any) -> tuple[int, OpenStep]:
-        """The layer's number from the rank's first."""
-        step, layers = self._open, self._layers
-        if step is None:
+    def _gate_recorded(self, gate: object | None) -> None:
+        """Each record stands for the next layer, unless the engine names its layers itself. But an
+        engine that resets its gate for each layer may record on it twice."""
+        step, gates = self._open, self._gates
+        repeated = len(gates) > 1 and gate is gates[-1] and gate is not gates[0]
+        if step is None or repeated or len(gates) == len(self._layers):
+            return
+        if not _native.attention_has_started(self):
+            gates.append(gate)
+            stream = self._cache.current_stream()
+            self._cache.timeline.attention(stream, step.number, len(gates) - 1, True)
+
+    def _checked(self, layer: Any, *, written: Any = False) -> tuple[int, bool]:
+        """The calls for each layer come here with anything but an open step's plain int."""
+        if self._open is None:
             raise RuntimeError("the step is not open: call this inside its `with` block")
-        return checks.integer("layer", layer, layers[0], layers[-1]) - layers[0], step
+        if not isinstance(written, bool):
+            raise ValueError(f"written must be True or False, not {checks.brief(written)}")
+        return checks.integer("layer", layer, self._layers[0], self._layers[-1]), written
+
+
+def attention_started(gate: object | None) -> None:
+    """Tells the steps that this thread entered. If it entered none, it computes for all of them."""
+    known, thread = _listeners.copy(), threading.get_ident()
+    for listener in [step for step, owner in known.items() if owner == thread] or known:
+        listener(gate)

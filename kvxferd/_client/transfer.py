@@ -1,48 +1,35 @@
-"""The handle that `send`, `receive`, `save` and `load` return."""
+"""What `send`, `receive`, `save` and `load` return, and how a caller waits for it."""
 
 import math
 import time
 
-from kvxferd._client.open_transfers import OpenTransfers
-from kvxferd._core import checks
+from kvxferd._client.block_tables import Blocks
+from kvxferd._client.open_transfers import OpenTransfers, TransferState
+from kvxferd._core import checks, limits
 from kvxferd._core.errors import Failure, Reason, TransferError
+from kvxferd._core.protocol import client as messages
 
 # Python runs signal handlers between two waits, also those for signals that another thread took.
 _WAIT_SLICE_SECONDS = 0.5
+_SIDES = {"send": "sender", "receive": "receiver", "save": "engine", "load": "engine"}
 
 
 class Transfer:
     """One rank's part in moving one request. It ends exactly once. All methods are thread-safe."""
 
-    _public_name = "Transfer"
-    _side = "receiver"
-    _writes = True  # to its blocks
-    _gated = False  # whether the daemon should hear of waits for it
-
-    def __init__(
-        self, open_transfers: OpenTransfers, id: str, layers: range, timeout: float | None
-    ) -> None:
-        self._open_transfers = open_transfers
-        self._id = id
-        self._layers = layers
-        self._timeout = timeout
-        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
-        self._handle = 0
-        self._control_entry = 0
-        self._ended = False
-        self._failure: Failure | None = None  # set before the end while the fence is awaited
-        self._waits: list[int] = []  # how many leading layers each waiting thread needs
+    def __init__(self, transfers: OpenTransfers, state: TransferState) -> None:
+        self._transfers, self._state = transfers, state
 
     @property
     def id(self) -> str:
         """The request's id. A save or load has a label, such as "load-3"."""
-        return self._id
+        return self._state.id
 
     def done(self) -> bool:
         """True once it has ended, in success or failure, and the blocks are the caller's again."""
-        with self._open_transfers.lock:
-            if ended := self._open_transfers.poll(self):
-                self._on_told()
+        with self._transfers.lock:
+            if ended := self._transfers.poll(self._state):
+                self._transfers.end_was_seen(self._state)
             return ended
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -52,7 +39,7 @@ class Transfer:
     def result(self, timeout: float | None = None) -> None:
         """Returns on success. Raises TransferError on failure, TimeoutError while it is open."""
         if not self._wait(None, timeout, raising=True):
-            raise TimeoutError(f"request {self._id!r} is still open after {timeout} s")
+            raise TimeoutError(f"request {self.id!r} is still open after {timeout} s")
 
     def wait_layer(self, layer: int, timeout: float | None = None) -> bool:
         """True once that layer has arrived and been checked; False if `timeout` passes first.
@@ -60,90 +47,93 @@ class Transfer:
         Raises TransferError on failure. A send or save learns of no single layer, so it waits
         for its end.
         """
-        layer = checks.integer("layer", layer, self._layers[0], self._layers[-1])
-        return self._wait(layer - self._layers[0], timeout, raising=True)
+        layers = self._state.shape.layers
+        layer = checks.integer("layer", layer, layers[0], layers[-1])
+        return self._wait(layer - layers[0], timeout, raising=True)
 
     def cancel(self) -> None:
         """Asks for the end. Safe at any time, and twice. The blocks stay held until `done()`."""
-        with self._open_transfers.lock:
-            self._open_transfers.abort(
-                self, Failure(Reason.CANCELLED, f"the {self._side} cancelled it")
-            )
-            if self._ended:
-                self._on_told()
+        state = self._state
+        failure = Failure(Reason.CANCELLED, f"the {_SIDES[state.kind]} cancelled it")
+        with self._transfers.lock:
+            self._transfers.abort(state, failure)
+            if state.ended:
+                self._transfers.end_was_seen(state)
 
     def __repr__(self) -> str:
-        if not self._ended:
-            state = (
-                "succeeded"
-                if self._open_transfers.control_table.complete(self._control_entry)
-                else "open"
-            )
+        state = self._state
+        if state.ended:
+            outcome = "succeeded" if state.failure is None else state.failure.reason.value
         else:
-            state = "succeeded" if self._failure is None else self._failure.reason.value
-        return f"<kvxferd.{self._public_name} {self._id!r} {state}>"
+            outcome = "succeeded" if self._transfers.control_table.complete(state.entry) else "open"
+        return f"<kvxferd.{type(self).__name__} {state.id!r} {outcome}>"
 
     def _wait(self, layer_index: int | None, timeout: float | None, raising: bool) -> bool:
         deadline = math.inf
         if timeout is not None:
             deadline = time.monotonic() + (checks.seconds("timeout", timeout) or 0.0)
-        open_transfers, control_table, per_layer = (
-            self._open_transfers,
-            self._open_transfers.control_table,
-            layer_index is not None,
-        )
-        # What has arrived stays awaited, so only a wait that gives up has anything to take back.
-        needed = len(self._layers) if layer_index is None else layer_index + 1
-        urged = not self._gated
+        transfers, state, table = self._transfers, self._state, self._transfers.control_table
+        per_layer = layer_index is not None
+        needed = len(state.shape.layers) if layer_index is None else layer_index + 1
+        shown = False  # to the daemon, which gates every kind but a receive
         while True:
-            with open_transfers.lock:
-                seen = control_table.changes(self._control_entry, per_layer)
-                if open_transfers.poll(self):
-                    self._on_told()
+            with transfers.lock:
+                seen = table.changes(state.entry, per_layer)
+                if transfers.poll(state):
+                    transfers.end_was_seen(state)
                     break
-                if layer_index is not None and control_table.has_layer(
-                    self._control_entry, layer_index
-                ):
+                if layer_index is not None and table.has_layer(state.entry, layer_index):
                     return True
-                if open_transfers.connection.inherited:
+                if transfers.connection.inherited:
                     raise RuntimeError("a forked child cannot wait for its parent's transfer")
                 left = deadline - time.monotonic()
                 if left <= 0:
-                    if urged and self._gated:
-                        self._stop_urging(needed)
+                    if shown:  # a wait that succeeds takes nothing back: its layers have arrived
+                        transfers.give_up_wait(state, needed)
                     return False
-                if not urged:
-                    self._urge(needed)
-                    urged = True
-                open_transfers.awaited.add(self)
-            # What follows a wake-up is exposed time, and runs on cold caches. So the ledger's work
-            # is left for later. Until the transfer has ended there, the control entry is still its
-            # own.
-            complete = control_table.wait(
-                self._control_entry, per_layer, seen, min(left, _WAIT_SLICE_SECONDS)
-            )
-            # And a failure is noted before the ledger looks at the control entry for the last time.
-            if complete and not self._ended and self._failure is None:
+                if not shown and state.kind != "receive":
+                    transfers.begin_wait(state, needed)
+                    shown = True
+                transfers.awaited.add(state)
+            # What follows a wake-up is exposed time, and runs on cold caches, so the bookkeeping is
+            # left for later. Until that has ended the transfer, the control entry is still its own.
+            complete = table.wait(state.entry, per_layer, seen, min(left, _WAIT_SLICE_SECONDS))
+            # And a failure is recorded before the control entry is read for the last time.
+            if complete and not state.ended and state.failure is None:
                 return True
-        if raising and self._failure is not None:
-            raise TransferError(self._failure.reason.value, self._failure.detail)
+        if raising and state.failure is not None:
+            raise TransferError(state.failure.reason.value, state.failure.detail)
         return True
 
-    def _urge(self, layers: int) -> None:
-        """A copy that the engine is blocked on is never gated."""
-        self._waits.append(layers)
-        self._show_waits()
 
-    def _stop_urging(self, layers: int) -> None:
-        self._waits.remove(layers)
-        self._show_waits()
+class Send(Transfer):
+    """A transfer whose block table may grow, and which can start over after a preemption."""
 
-    def _show_waits(self) -> None:
-        if not self._ended:
-            self._open_transfers.show_awaited(self, max(self._waits, default=0))
+    def extend(self, blocks: Blocks) -> None:
+        """Appends to the table, or to those of some groups. Does nothing once it has ended."""
+        send = self._state
+        with self._transfers.lock:
+            if not send.ended:
+                added = send.shape.added_to_send(blocks, send.tables, send.tokens)
+                self._transfers.extend(send, added)
 
-    def _on_end(self) -> None:
-        pass
+    def restart(self, slot: int | None = None) -> None:
+        """Starts over: the blocks are the engine's again at once, and the receiver stays open.
 
-    def _on_told(self) -> None:
-        """The engine has seen that it has ended."""
+        `extend` gives the new table, and later steps send everything again. They name the request
+        by `slot`, by default the one that it had. The request's saves in that slot are cancelled.
+        """
+        send = self._state
+        slot = send.slot if slot is None else checks.integer("slot", slot, 0, limits.INT32_MAX)
+        with self._transfers.lock:
+            self._transfers.restart(send, slot)
+
+    def withdraw(self) -> None:
+        """Cancels it as `evicted`, on all its ranks, unless a receiver has asked for it.
+
+        For an engine that is short of blocks. They stay held until `done()`.
+        """
+        connection = self._transfers.connection
+        with self._transfers.lock:
+            if not self._state.ended and connection.version >= 4:
+                connection.post(messages.Withdraw(self._state.handle))

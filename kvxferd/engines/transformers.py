@@ -129,7 +129,7 @@ class Request:
         if self._keys is None:
             self._reserve()
             engine, self._keys = self._owner._engine, self._block_keys()
-            hits, local = engine._lookup(self._keys)
+            hits, local = engine.locate(self._keys)
             if hits:
                 self._load = engine.load(self._keys[:hits], blocks=self.blocks[:hits])
                 self._reused_blocks, self._from_store = hits, local < hits
@@ -229,7 +229,7 @@ class Request:
     def _block_keys(self) -> list[bytes]:
         """There are none where the KV depends on the whole prompt's length."""
         owner, size = self._owner, self._owner.cache.layout.block_size
-        if not (owner._reuse_prefixes and owner._engine._has_prefix_pool and self._in_chunks):
+        if not (owner._reuse_prefixes and owner._engine.has_prefix_pool and self._in_chunks):
             return []
         keys, key = [], self._weights
         for end in range(size, self._tokens + 1, size):

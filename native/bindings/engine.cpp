@@ -1,6 +1,6 @@
 // The native threads in an engine's process.
 #include "bindings/common.h"
-#include "bindings/hints.h"
+#include "bindings/layer_hooks.h"
 #include "engine/device_copier.h"
 #include "engine/timeline.h"
 
@@ -39,11 +39,10 @@ void bind_engine(py::module_& m) {
              timeline.begin_step(step, {tokens, std::move(dp_tokens), std::move(dp_is_decode)});
            })
       .def("end_step", recording(&Timeline::end_step))
-      .def("layer_written", recording(&Timeline::layer_written))
       .def("attention", recording(&Timeline::attention))
-      .def("fast_hints", &fast_hints)
       .def("barrier", &Timeline::barrier)
       .def("close", &close_within<Timeline>, WithoutGil());
+  layer_hooks::bind(m);
   py::class_<DeviceCopier>(m, "DeviceCopier")
       .def(py::init([](std::shared_ptr<Device> device, std::shared_ptr<ControlTable> control_table,
                        std::shared_ptr<DeviceProgress> device_progress, std::shared_ptr<Ring> ring,

@@ -4,7 +4,6 @@
 
 #include "base/unmapper.h"
 #include "bindings/common.h"
-#include "bindings/layer_written.h"
 #include "dataplane/link.h"
 #include "dataplane/outbound.h"
 #include "signals/client.h"
@@ -203,7 +202,6 @@ void bind_signals(py::module_& m) {
         return std::make_shared<Signaller>(queue, step, layers, records<Chunk>(chunks));
       }))
       .def("signal", &Signaller::signal)
-      .def("fast_layer_written", &fast_layer_written)
       .def("finish", &Signaller::finish);
   py::class_<QueueGuard>(m, "QueueGuard")
       .def(py::init<std::shared_ptr<ControlTable>, int>())

@@ -241,3 +241,38 @@ def test_past_the_limit_of_open_transfers_comes_a_refusal_that_names_it(prefill)
 def test_a_transfer_error_survives_a_process_pool():
     error = pickle.loads(pickle.dumps(kvxferd.TransferError("timeout", "why")))
     assert (error.reason, str(error)) == ("timeout", "timeout: why")
+
+
+@pytest.mark.parametrize("call", ["attention_start", "attention_end"])
+def test_an_attention_call_can_say_that_its_layer_is_written(prefill, decode, call):
+    prefill.write("r", SOURCE)
+    out = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0)
+    into = decode.fetch("r", prefill)
+    with prefill.step([(0, 0, TOKENS)]) as step:
+        attention = getattr(step, call)
+        attention(0)
+        attention(1, written=False)
+        attention(2, written=True)
+        attention(layer=np.int64(3), written=True)
+        assert all(into.wait_layer(layer, WAIT_SECONDS) for layer in (2, 3))
+        assert not any(into.wait_layer(layer, 0) for layer in (0, 1))
+        with pytest.raises(ValueError, match="written must be True or False, not 1"):
+            attention(0, written=1)
+        for wrong in (lambda: attention(0, True), lambda: step.layer_written(0, written=True)):
+            with pytest.raises(TypeError):
+                wrong()
+    succeed(out, into)
+
+
+def test_the_public_classes_have_no_name_by_accident():
+    def names(kind):
+        return " ".join(name for name in dir(kind) if not name.startswith("_"))
+
+    assert names(kvxferd.Step) == "attention_end attention_start layer_written"
+    assert names(kvxferd.Transfer) == "cancel done id result wait wait_layer"
+    assert names(kvxferd.Send) == "cancel done extend id restart result wait wait_layer withdraw"
+    assert names(kvxferd.Cache) == "blocks layers layout memory"
+    assert names(kvxferd.Engine) == (
+        "address allocate close finished has_prefix_pool load locate lookup receive register save "
+        "send step"
+    )

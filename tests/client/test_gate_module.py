@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvxferd import _devices, gate
-from kvxferd._client import open_steps
+from kvxferd._client import step
 from kvxferd.gate import AttentionComputeStartGate
 
 
@@ -120,7 +120,7 @@ def test_earlier_work_keeps_its_gate(device):
 
 def test_the_open_steps_hear_of_every_call(monkeypatch):
     heard = []
-    monkeypatch.setattr(open_steps, "attention_started", heard.append)
+    monkeypatch.setattr(step, "attention_started", heard.append)
     gate.record_attention_compute_start()
     current = gate.reset_attention_compute_start_gate()
     gate.record_attention_compute_start()

@@ -148,7 +148,7 @@ def test_an_engine_out_of_threads_keeps_no_device_copier_and_can_register_later(
 ):
     daemon = cluster.daemon(staging={"ring_bytes": "64KiB"})
     engine = cleanup.enter_context(
-        Child("test_shortages:Registering", daemon.socket, env=preloaded)
+        Child(f"{__name__}:Registering", daemon.socket, env=preloaded)
     )
     engine.result()
     before = holdings(engine.process.pid)

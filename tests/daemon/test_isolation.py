@@ -76,7 +76,10 @@ def test_an_engines_handles_steps_and_blocks_mean_only_its_own(cluster, cleanup)
     out, into = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0), decode.fetch("r", daemon)
     daemon.await_metric("open_transfers", 2)
 
-    neighbour, numbers = Neighbour(daemon, cleanup), [out._handle, into._handle, *range(1, 20)]
+    neighbour, numbers = (
+        Neighbour(daemon, cleanup),
+        [out._state.handle, into._state.handle, *range(1, 20)],
+    )
     say(neighbour.socket, type="stepbegin", step=1, reaches=[[n, TOKENS] for n in numbers])
     say(neighbour.socket, type="stepend", step=1)
     for handle in numbers:

@@ -16,7 +16,7 @@ daemon_settings = fixed(SETTINGS)
 
 
 def await_write_in_flight(worker, transfer):
-    eventually(lambda: worker._open_transfers.device_copier.writes(transfer._control_entry))
+    eventually(lambda: worker._transfers.device_copier.writes(transfer._state.entry))
 
 
 def assert_stays_untouched(worker):

@@ -61,14 +61,14 @@ def test_a_prefix_that_vanishes_after_the_lookup_is_computed(daemon, attach, mon
     model = tiny("llama")
     prefill, decode = attach(model), attach(model, "decode")
     generated(prefill, PROMPT)
-    lookup, hits = kvxferd.Engine._lookup, []
+    lookup, hits = kvxferd.Engine.locate, []
 
     def lookup_then_flush(engine, keys):
         hits.append(lookup(engine, keys))
         run_flush(daemon.socket, "m")
         return hits[-1]
 
-    monkeypatch.setattr(kvxferd.Engine, "_lookup", lookup_then_flush)
+    monkeypatch.setattr(kvxferd.Engine, "locate", lookup_then_flush)
     assert disaggregated(daemon, prefill, decode, PROMPT) == (alone(model, PROMPT), 0)
     assert generated(prefill, PROMPT) == (alone(model, PROMPT), 0)
     assert hits == [(3, 3), (3, 3)]
@@ -96,13 +96,13 @@ def test_a_prefix_whose_last_layer_is_damaged_in_the_store_is_computed(
     for name in store.names():
         data = store.get(name)
         store.put(name, data[:-1] + bytes([data[-1] ^ 1]))
-    lookup = prefill._engine._lookup
+    lookup = prefill._engine.locate
 
     def lookup_until_it_hits(keys):
         """A store that answers late counts as a miss."""
         return eventually(lambda: (found := lookup(keys))[0] and found, "a hit")
 
-    monkeypatch.setattr(prefill._engine, "_lookup", lookup_until_it_hits)
+    monkeypatch.setattr(prefill._engine, "locate", lookup_until_it_hits)
     if sent:
         outcome = disaggregated(second, prefill, attach(model, "decode"), PROMPT)
     else:

@@ -333,7 +333,7 @@ def test_the_conversations_are_valid_before_they_are_mutated(target):
     with target.example():
         out, talk = play_receiver(target, RECEIVER)
         assert out.wait(WAIT_SECONDS)
-        assert "why" in out._failure.detail
+        assert "why" in out._state.failure.detail
         assert set(talk.heard) >= {"welcome", "heard", "offer"}
     with target.example():
         (source := Source(target)).play(SOURCE)

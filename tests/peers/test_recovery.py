@@ -233,7 +233,7 @@ def test_a_restarted_source_is_told_from_the_old_one(cluster, proxy_to):
     near.kill()
     near.start()
     fail("peer_lost", into, naming="has restarted")
-    eventually(lambda: prefill._open_transfers.connection.up)
+    eventually(lambda: prefill._transfers.connection.up)
     succeed(prefill.offer("r"), decode.fetch("r", proxy))
 
 

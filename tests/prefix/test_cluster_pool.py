@@ -138,7 +138,7 @@ def test_a_load_takes_from_the_store_only_what_the_node_lacks(nodes, prefill, de
     succeed(decode.keep("r", TARGET[:3]))
     decode.reset()
     read = nodes.far.growth("store_bytes_total", direction="load")
-    eventually(lambda: decode.engine._lookup(keys("r")) == (7, 3))
+    eventually(lambda: decode.engine.locate(keys("r")) == (7, 3))
     succeed(decode.recall("r"))
     decode.assert_holds(WHOLE)
     assert read() == 4 * 4 * RECORD_BYTES
@@ -214,7 +214,7 @@ def test_a_failed_load_leaves_no_hits_while_its_reads_go_on(nodes, store, prefil
     store.put(name, DAMAGE["another version"](store.get(name), None))
     with store.holding_later_layers():
         fail("evicted", decode.recall("r"), naming="damaged")
-        assert decode.engine._lookup(keys("r"))[1] == 0
+        assert decode.engine.locate(keys("r"))[1] == 0
         await_hits(decode, 4)
         again = decode.recall("r", TARGET[:4])
         assert not again.wait(SETTLE)

@@ -48,6 +48,7 @@ def test_a_prefix_outlives_its_engine_and_serves_other_dp_ranks(nodes):
         rank = nodes.prefill(rank=Rank(dp=dp, dp_size=2), blocks=32)
         assert rank.hits("r", 9) == 7
         assert rank.lookup([*keys("r", 2), b"another way", keys("r")[3]]) == 2
+        assert rank.locate(keys("r", 9)) == (7, 7)
         assert_recalls(rank, "r")
 
 
@@ -261,13 +262,14 @@ def test_the_pools_metrics_and_a_daemon_that_does_not_answer(cluster, daemon_set
     fail("daemon_lost", load, rank.keep("r"))
     assert rank.hits("r") == 0
     daemon.start()
-    eventually(lambda: rank._open_transfers.connection.up)
+    eventually(lambda: rank._transfers.connection.up)
     succeed(rank.keep("r"))
     assert (rank.hits("r"), rank.hits("old")) == (7, 0)
 
 
-def test_a_daemon_without_a_pool_says_so(cluster):
+def test_a_daemon_without_a_pool_says_so(cluster, prefill):
     rank = cluster.worker(cluster.daemon())
+    assert (rank.has_prefix_pool, prefill.has_prefix_pool) == (False, True)
     fail("pool_full", rank.keep("r"), naming="pool.host_bytes is 0")
     fail("evicted", rank.recall("r"), naming="pool.host_bytes is 0")
     assert rank.hits("r") == 0

@@ -195,7 +195,7 @@ def test_the_sender_never_stalls_whatever_its_daemon_does(cluster, queue, sender
         near.kill()
         run_steps()
         near.start()
-        eventually(lambda: prefill._open_transfers.connection.up)
+        eventually(lambda: prefill._transfers.connection.up)
     # Signals that were lost or left over may delay a step, but never let one go early.
     assert_waits_for_the_end_of_the_step(prefill, decode, lambda: sender.signal(0, 0, (0, 0, 1)))
     assert_streams_layer_by_layer(prefill, decode, sender)

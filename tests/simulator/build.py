@@ -44,7 +44,7 @@ MUTATIONS = {
     ),
     "mover-fence": Mutation(
         "kvxferd/_client/open_transfers.py",
-        "self.device_copier.writes(transfer._control_entry)",
+        "copier.writes(state.entry)",
         "False",
     ),
     "whole-entry": Mutation(

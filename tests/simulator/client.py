@@ -10,8 +10,8 @@ import sysv_ipc
 
 import kvxferd
 from kvxferd import _native
-from kvxferd._client import connection, device_threads, session, signals
-from kvxferd._client.cache import Cache
+from kvxferd._client import cache, connection, session, signals
+from kvxferd._client.block_tables import CacheShape
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import client as messages
 from kvxferd._core.protocol.framing import Ping, Pong
@@ -28,7 +28,7 @@ def redirect():
     _native.CONTROL_ENTRY_COUNT = CONTROL_ENTRIES
     replace(connection, dial=lambda wire: wire, Wire=lambda wire, grammar: wire, log=Nothing())
     replace(session, Connection=Connection)
-    replace(device_threads, atexit=Nothing())
+    replace(cache, atexit=Nothing())
     replace(signals, sysv_ipc=Module(sysv_ipc, MessageQueue=_open_queue))
 
 
@@ -39,11 +39,11 @@ def _open_queue(key):
 def connect(memory, device, external):
     """An engine that has its cache, and no daemon yet."""
     rank_desc, seat = memory.rank_desc, memory.seat
-    session.sealed_memfd = device_threads.sealed_memfd = lambda name, size: -1
+    session.sealed_memfd = cache.sealed_memfd = lambda name, size: -1
     session._native = SimpleNamespace(
         ControlTable=lambda fd: seat.control_table, CONTROL_TABLE_BYTES=0
     )
-    device_threads._native = SimpleNamespace(
+    cache._native = SimpleNamespace(
         DeviceProgress=lambda fd: seat.device_progress,
         DEVICE_PROGRESS_BYTES=0,
         Timeline=device.start_timeline,
@@ -59,11 +59,13 @@ def connect(memory, device, external):
     return engine
 
 
-class _Cache(Cache):
+class _Cache(cache.AttachedCache):
     def __init__(self, memory, device):
-        self._rank_desc, self._block_counts = memory.rank_desc, [memory.blocks]
-        self._fd, self._ring_bytes = -1, None
-        self._device, self._start_device_copier = device, device.start_device_copier
+        shape = CacheShape(memory.rank_desc, [memory.blocks])
+        super().__init__(None, shape, -1, memory.seat.control_table, device)
+
+    def _start_copier(self, device, control_table):
+        return device.start_device_copier(control_table, self.progress)
 
 
 class _Asleep(BaseException):

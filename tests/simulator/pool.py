@@ -153,7 +153,8 @@ class Pool:
         table = load.blocks.table[numbers.start : numbers.stop]
         handle = rank.engine.load(keys, blocks=table, first_block=numbers.start)
         if self._rng.random() < 0.3:  # as `wait_layer` does before it blocks
-            handle._urge(self._rng.randint(1, rank.memory.rank_desc.layer_count))
+            layers = self._rng.randint(1, rank.memory.rank_desc.layer_count)
+            rank.engine._transfers.begin_wait(handle._state, layers)
         if self._opened(load, handle, disturbed):
             load.excuse(Reason.CANCELLED)
 

@@ -59,7 +59,7 @@ class PrefillRank(Rank):
         self._in_step = False
 
     def restart(self, send):
-        if not send.open or self.engine._open_transfers.poll(send.handle):
+        if not send.open or self.engine._transfers.poll(send.handle._state):
             return
         self._world.note("restart", rank=self.name, request=send.request)
         old = send.sequence

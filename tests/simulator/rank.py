@@ -87,12 +87,12 @@ class Rank:
         """The client has returned this handle."""
         transfer.handle, transfer.open = handle, True
         transfer.blocks.holders.add(transfer)
-        self.open[handle] = self._by_generation[handle._handle] = transfer
+        self.open[handle] = self._by_generation[handle._state.handle] = transfer
         self._world.note("call", rank=self.name, what=handle.id, request=transfer.request)
         if (
-            transfer.target is not None and handle._handle
+            transfer.target is not None and handle._state.handle
         ):  # as a waiter is woken by the control table
-            futex = _threads.watch_control_entry(self.memory.control_table, handle._control_entry)
+            futex = _threads.watch_control_entry(self.memory.control_table, handle._state.entry)
             self._world.kernel.sleepers[futex] = partial(self.process.wake, self._poll, transfer)
 
     def let_go(self, transfer):
@@ -131,9 +131,7 @@ class Rank:
 
     def hear(self, message):
         if isinstance(message, messages.Ended):
-            assert message.handle in self.engine._open_transfers._posted, (
-                f"{self.name}: it ended twice"
-            )
+            assert message.handle in self.engine._transfers._posted, f"{self.name}: it ended twice"
 
     def witness(self, daemon, message):
         """The daemon reads or writes this message now."""
@@ -159,14 +157,14 @@ class Rank:
 
     def _end(self, handle):
         transfer, control_table = self.open.pop(handle), self.memory.control_table
-        transfer.open, transfer.failure = False, handle._failure
+        transfer.open, transfer.failure = False, handle._state.failure
         self._world.note("end", rank=self.name, what=handle.id, failure=transfer.failure)
         if transfer.failure is None:  # which must be fenced without a revocation
             transfer.check(slice(None))
-        elif handle._handle:
-            assert control_table.revoke(handle._control_entry), f"{self.name}: a pin was left"
+        elif handle._state.handle:
+            assert control_table.revoke(handle._state.entry), f"{self.name}: a pin was left"
             for layer in range(self.memory.rank_desc.layer_count):
-                if control_table.has_layer(handle._control_entry, layer):
+                if control_table.has_layer(handle._state.entry, layer):
                     transfer.check(layer)
         self.let_go(transfer)
         self._world.clock.pending -= 1

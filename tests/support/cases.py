@@ -53,7 +53,7 @@ class Record:
     def _expected(self, found, layer, plane):
         expected = np.full_like(found, CANARY)
         for grant, into in self._grants.items():
-            if into._failure is None:
+            if into._state.failure is None:
                 self._worker._put(expected, into.id, *grant, layer, plane)
             else:
                 rows = self._worker._rows(*grant)
@@ -104,7 +104,7 @@ def begin(prefill, decode, request, layers, table=TARGET, source=None):
 
 
 def await_attached(worker):
-    eventually(lambda: worker._open_transfers.connection.up)
+    eventually(lambda: worker._transfers.connection.up)
 
 
 @pytest.fixture(scope="session")

@@ -295,7 +295,7 @@ def test_a_restarted_daemon_finds_the_gate_as_it_is(cluster):
     with rank.step([CHUNK]) as step:
         daemon.kill()
         daemon.start()
-        eventually(lambda: daemon.metric("ranks") and rank._open_transfers.connection.up)
+        eventually(lambda: daemon.metric("ranks") and rank._transfers.connection.up)
         save = rank.keep("r")
         settles(save.done, False)
         step.attention_start(0)

@@ -152,15 +152,11 @@ class Tables:
             and slot in self._table_rows
         )
 
-    def room(self, tokens: int) -> int:
-        """How many tokens fit into the blocks that these need."""
-        return tokens + -tokens % self._block_size
-
     def take(
         self, reading: Reading, slot: int, tokens: int, with_state: bool
     ) -> Callable[[], Entry]:
         """For the slot's first `tokens` tokens. Call the result once the reading is on the host."""
-        row, count = self._table_rows[slot], self.room(tokens) // self._block_size
+        row, count = self._table_rows[slot], -(-tokens // self._block_size)
         parts = [(form.name, form.take(reading, row, count)) for form in self._forms]
         states = reading.whole(self._states) if with_state and self._states is not None else None
         number = self._rows[slot].number

@@ -42,6 +42,12 @@ class Segment(NamedTuple):
         return self.plane._order == "HND" and self.plane._form != "interleaved"
 
 
+def axis_names(plane: Plane) -> str | None:
+    """Of a plain per-token plane's tensor, for error messages."""
+    grid = "tokens, heads" if plane._order == "NHD" else "heads, tokens"
+    return f"blocks, {grid}, head_dim" if plane._form == "tokens" else None
+
+
 def block_shape(plane: Plane, rank: Rank, block_size: int) -> tuple[int, ...]:
     """The shape of the rank's tensor, without its first axis."""
     heads, sections = len(heads_of(rank, plane._kv_heads)), plane._sections

@@ -6,21 +6,9 @@ from types import SimpleNamespace
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
 import kvxferd
-from kvxferd._core.hints import ATTENTION_END, ATTENTION_START, HINTS_PER_LAYER, WRITTEN
 
-
-class Hints:
-    """What a layer's hooks give the step."""
-
-    __slots__ = "end", "start", "written"
-
-    def __init__(self, number: int, written_before_hook: bool) -> None:
-        layer = number * HINTS_PER_LAYER
-        self.written, self.end = layer | WRITTEN, layer | ATTENTION_END
-        self.start = (self.written if written_before_hook else layer) | ATTENTION_START
-
-
-Layers = Mapping[str, Hints]
+# By vLLM's name: the layer's number, and whether its KV is written before its attention starts.
+Layers = Mapping[str, tuple[int, bool]]
 
 
 class Forward:
@@ -31,26 +19,26 @@ class Forward:
     ) -> None:
         self._layers = layers
         self._step = engine.step(chunks, metadata=_dp_counts()).__enter__()
-        self._give = self._step._hints()
-        self._unwritten: Hints | None = None  # the layer between its hooks, until it is signalled
+        self._unwritten: tuple[int, bool] | None = None  # between its hooks, until it is signalled
 
     def before_attention(self, name: str) -> None:
         self._unwritten = None
         if (layer := self._layers.get(name)) is not None:
-            self._give(layer.start)
-            if not layer.start & WRITTEN:
+            number, written = layer
+            self._step.attention_start(number, written=written)
+            if not written:
                 self._unwritten = layer
 
     def cache_written(self, name: str) -> None:
         """vllm-ascend's hook. Some backends give no name, and mean the layer that they are in."""
         if (layer := self._layers.get(name) if name else self._unwritten) is not None:
-            self._give(layer.written)
+            self._step.layer_written(layer[0])
             if layer is self._unwritten:
                 self._unwritten = None
 
     def after_attention(self, name: str) -> None:
         if (layer := self._layers.get(name)) is not None:
-            self._give(layer.end | WRITTEN if layer is self._unwritten else layer.end)
+            self._step.attention_end(layer[0], written=layer is self._unwritten)
         self._unwritten = None
 
     def end(self, finished: bool) -> None:

@@ -40,7 +40,7 @@ class Prefixes:
 
     def missing(self, request: Request, have: int) -> int:
         """How many tokens beyond `have` the pool holds."""
-        if self._engine is None or not self._engine._has_prefix_pool:
+        if self._engine is None or not self._engine.has_prefix_pool:
             return 0
         size = self._group.block_size
         prompt = self.prompts.get(request.request_id)

@@ -71,7 +71,8 @@ class Updates:
             self.adapters.removed(lora_id)
             return remove(lora_id)
 
-        for wrapper in (collective_rpc, set_weight_version, add_lora, remove_lora):
+        wrappers: list[Any] = [collective_rpc, set_weight_version, add_lora, remove_lora]
+        for wrapper in wrappers:
             # vLLM decodes a call's arguments by the signature, so that has to stay the method's.
             functools.update_wrapper(wrapper, getattr(core, wrapper.__name__))
             setattr(core, wrapper.__name__, wrapper)

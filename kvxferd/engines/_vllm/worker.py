@@ -11,7 +11,7 @@ from vllm.logger import init_logger
 
 import kvxferd
 from kvxferd.engines._vllm import caches, orders
-from kvxferd.engines._vllm.forward import Forward, Hints, Layers
+from kvxferd.engines._vllm.forward import Forward, Layers
 from kvxferd.engines._vllm.settings import Settings
 from kvxferd.engines._vllm.stats import Stats
 
@@ -42,7 +42,7 @@ class WorkerHalf:
             raise
         # With micro-batches a layer's hooks fire once for each, so none of them says it is whole.
         self._layers: Layers = {
-            layer.name: Hints(number, layer.written_before_hook)
+            layer.name: (number, layer.written_before_hook)
             for number, layer in enumerate(layers)
             if not settings.config.parallel_config.use_ubatching
         }
