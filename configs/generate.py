@@ -1,4 +1,4 @@
-"""Writes schema.json, and the table of keys in docs/configuration.md, from config.py."""
+"""Writes schema.json, and the table of keys in docs/configuration.md, from the keys."""
 
 import dataclasses
 import json

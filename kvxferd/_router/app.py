@@ -1,4 +1,4 @@
-"""The router's HTTP server, and its life."""
+"""The router's HTTP server: its routes and limits, its start and its drain."""
 
 import asyncio
 from collections.abc import Sequence
@@ -61,9 +61,8 @@ class _Router:
             return error.response()
         except web.HTTPException as error:
             routes = "POST /v1/completions, POST /v1/chat/completions and GET /v1/models"
-            return RouterError(
-                error.status, f"{error.reason}: the router serves {routes}"
-            ).response()
+            message = f"{error.reason}: the router serves {routes}"
+            return RouterError(error.status, message).response()
         finally:
             self._open -= 1
 

@@ -26,9 +26,8 @@ class Body:
     @property
     def needs_prefill(self) -> bool:
         """Beam search takes no KV, and a prompt that is cut to fit depends on `max_tokens`."""
-        return not self._is("use_beam_search", b"true") and not self._is(
-            "truncate_prompt_tokens", b"-1"
-        )
+        beams = self._is("use_beam_search", b"true")
+        return not beams and not self._is("truncate_prompt_tokens", b"-1")
 
     def for_prefill(self, transfer_id: str) -> bytes:
         fields = {key: value for key, value in self._fields.items() if key not in _ONLY_FOR_DECODE}

@@ -101,5 +101,5 @@ def _distance(sender: RankDescriptor, receiver: RankDescriptor) -> tuple[bool, b
     )
 
 
-def _title(rank_desc: RankDescriptor) -> str:
-    return f"{rank_desc.model!r} ({rank_desc.name!r})"
+def _title(desc: RankDescriptor) -> str:
+    return f"{desc.model!r} ({desc.name!r})"

@@ -63,10 +63,6 @@ class TorchMemory:
         self._api.synchronize()
 
 
-class _WrongError(Exception):
-    pass
-
-
 def examine(config: Config, kind: str) -> Iterator[Finding]:
     try:
         device = TorchMemory(kind)
@@ -122,7 +118,7 @@ class _Rank:
             for at, data in _blocks(layer, table):
                 self._expected[at : at + len(data)] = data
         if self.device.read(self._memory) != self._expected:
-            raise _WrongError("the cache holds other bytes than were written")
+            raise RuntimeError("the cache holds other bytes than were written")
 
 
 def _offset(layer: int, plane: int, block: int) -> int:
@@ -144,7 +140,7 @@ def _transfer(prefill: _Rank, decode: _Rank) -> None:
             prefill.write(layer, _SOURCE)
             step.layer_written(layer)
             if not into.wait_layer(layer, _TIMEOUT_SECONDS):
-                raise _WrongError(f"layer {layer} did not arrive after its signal")
+                raise RuntimeError(f"layer {layer} did not arrive after its signal")
     out.result(_TIMEOUT_SECONDS)
     into.result(_TIMEOUT_SECONDS)
     decode.verify(_TARGET)
@@ -159,7 +155,7 @@ def _save_and_load(rank: _Rank) -> None:
             rank.device.synchronize()
             time.sleep(_SETTLE_SECONDS)
             if load.wait_layer(layer, 0):
-                raise _WrongError(f"layer {layer} was loaded before its window")
+                raise RuntimeError(f"layer {layer} was loaded before its window")
             step.attention_start(layer)
             _await_ungated(load, layer)
             step.attention_end(layer)
@@ -172,5 +168,5 @@ def _await_ungated(load: kvxferd.Transfer, layer: int) -> None:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not load.wait_layer(layer, 0):
         if time.monotonic() > deadline:
-            raise _WrongError(f"the window of layer {layer} did not open")
+            raise RuntimeError(f"the window of layer {layer} did not open")
         time.sleep(0.001)

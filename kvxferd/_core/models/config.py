@@ -62,6 +62,9 @@ class ModelConfig:
             raise missing(key)
         return checks.integer(key, value, 1, high)
 
+    def layer_count(self) -> int:
+        return self.size("num_hidden_layers", limits.LAYERS_MAX)
+
     def size_or_none(self, key: str) -> int | None:
         """Only a null counts as None, or a key that the model's type lets its configs omit."""
         if self.get(key) is None and (key in self._keys or key in types.IMPLIED[self.type]):

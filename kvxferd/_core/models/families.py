@@ -18,13 +18,9 @@ def in_usual_keys(config: ModelConfig) -> ModelConfig:
     return config
 
 
-def _count(config: ModelConfig) -> int:
-    return config.size("num_hidden_layers", limits.LAYERS_MAX)
-
-
 def _full_at(config: ModelConfig, key: str, others: str, first: int = 0) -> list[str]:
     """From a list of the layers with attention, which are numbered from `first`."""
-    numbers = range(first, first + _count(config))
+    numbers = range(first, first + config.layer_count())
     if (full := config.get(key)) is None:
         raise missing("layer_types")
     if not isinstance(full, list | tuple) or any(layer not in numbers for layer in full):
@@ -34,9 +30,9 @@ def _full_at(config: ModelConfig, key: str, others: str, first: int = 0) -> list
 
 def _has_rope(config: ModelConfig) -> list[bool]:
     if config.get("no_rope_layers"):  # despite its name, 1 is a layer that has it
-        return config.per_layer("no_rope_layers", _count(config), {0: False, 1: True})
+        return config.per_layer("no_rope_layers", config.layer_count(), {0: False, 1: True})
     period = config.size("no_rope_layer_interval")
-    return [(layer + 1) % period > 0 for layer in range(_count(config))]
+    return [(layer + 1) % period > 0 for layer in range(config.layer_count())]
 
 
 def _llama4(config: ModelConfig) -> list[str]:
@@ -53,7 +49,7 @@ def _mimo_v2(config: ModelConfig) -> list[str]:
     if config.get("hybrid_layer_pattern") is None:
         raise missing("layer_types")
     kinds = {0: _FULL, 1: "sliding_attention"}
-    return config.per_layer("hybrid_layer_pattern", _count(config), kinds)
+    return config.per_layer("hybrid_layer_pattern", config.layer_count(), kinds)
 
 
 def _jamba(config: ModelConfig) -> list[str]:
@@ -61,7 +57,7 @@ def _jamba(config: ModelConfig) -> list[str]:
     if (offset := config.get("attn_layer_offset")) is None:
         raise missing("attn_layer_offset")
     offset = checks.integer("attn_layer_offset", offset, 0, period - 1)
-    return [_FULL if layer % period == offset else "mamba" for layer in range(_count(config))]
+    return [_FULL if layer % period == offset else "mamba" for layer in range(config.layer_count())]
 
 
 def _chatglm(config: ModelConfig) -> _Keys:
@@ -97,7 +93,7 @@ def _longcat(config: ModelConfig) -> _Keys:
 
 def _step3p5(config: ModelConfig) -> _Keys:
     """Its list may go on with the draft layers."""
-    listed, count = config.get("layer_types"), _count(config)
+    listed, count = config.get("layer_types"), config.layer_count()
     drafts = config.get("num_nextn_predict_layers")
     padded = isinstance(listed, list) and len(listed) - count == drafts
     return {"layer_types": listed[:count]} if padded else {}
@@ -106,8 +102,8 @@ def _step3p5(config: ModelConfig) -> _Keys:
 def _nemotron_nas(config: ModelConfig) -> _Keys:
     """Each layer has its own number of KV heads, or no attention."""
     blocks, heads = config.get("block_configs"), config.size("num_attention_heads")
-    if not isinstance(blocks, list) or len(blocks) != _count(config):
-        config.refuse("block_configs", f"and the model has {_count(config)} layers")
+    if not isinstance(blocks, list) or len(blocks) != config.layer_count():
+        config.refuse("block_configs", f"and the model has {config.layer_count()} layers")
     own = {}
     for layer, block in enumerate(blocks):
         attention = block.get("attention") if isinstance(block, Mapping) else None

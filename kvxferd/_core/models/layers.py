@@ -64,7 +64,7 @@ def _kinds(config: ModelConfig) -> list[Kind]:
     listed = config.get("layer_types")
     if config.type == "nemotron_h" and isinstance(listed, list) and listed:
         return config.per_layer("layer_types", len(listed), _NAMES)
-    count = config.size("num_hidden_layers", limits.LAYERS_MAX)
+    count = config.layer_count()
     if listed is not None:
         return config.per_layer("layer_types", count, _NAMES)
     if config.type == "nemotron_h" or config.get("hybrid_override_pattern") is not None:

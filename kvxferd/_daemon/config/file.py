@@ -88,9 +88,6 @@ class _Reader:
         self._path = path
 
     def read(self, data: bytes) -> None:
-        self._section(Config, self._compose(data), "")
-
-    def _compose(self, data: bytes) -> yaml.Node | None:
         try:
             depth = 0
             for event in yaml.parse(data, yaml.SafeLoader):
@@ -108,7 +105,8 @@ class _Reader:
             ) from None
         if len(documents) > 1:
             raise self._error(documents[1], "", "a second YAML document; remove the --- before it")
-        return documents[0] if documents else None
+        if documents:
+            self._section(Config, documents[0], "")
 
     def _syntax_error(self, error: yaml.MarkedYAMLError, data: bytes) -> ConfigError:
         for number, line in enumerate(data.splitlines(), start=1):
@@ -121,8 +119,8 @@ class _Reader:
             hint = "check the indentation, and quote a value that starts with [ or holds ': '"
         return ConfigError(f"{self._path}:{mark.line + 1 if mark else 1}: {error.problem}; {hint}")
 
-    def _section(self, kind: Any, node: yaml.Node | None, prefix: str) -> None:
-        if node is None or node.tag == _NULL:
+    def _section(self, kind: Any, node: yaml.Node, prefix: str) -> None:
+        if node.tag == _NULL:
             return
         fields = {field.name: field.metadata for field in dataclasses.fields(kind)}
         if not isinstance(node, yaml.MappingNode):
@@ -170,11 +168,10 @@ def _shown(name: str) -> str:
 
 def _unknown(name: str, siblings: list[str]) -> str:
     """Also spots a key that is right but stands in the wrong section."""
-    for field in dataclasses.fields(Config):
-        if field.name == name:
+    for key in KEYS:
+        outer, _, inner = key.partition(".")
+        if name == outer:
             return "unknown key; it belongs at the top level, without indentation"
-        section = field.metadata.get("section")
-        for inner in dataclasses.fields(section) if section else ():
-            if name in (inner.name, f"{field.name}.{inner.name}"):
-                return f"unknown key; write `{inner.name}:` indented under `{field.name}:`"
+        if inner and name in (inner, key):
+            return f"unknown key; write `{inner}:` indented under `{outer}:`"
     return f"unknown key; {suggestion(name, siblings)}"

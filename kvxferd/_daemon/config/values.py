@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from kvxferd._core.checks import brief
 
+_Units = dict[str, int | Decimal]
+
 _DIGITS = r"\+?((?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?) *"
 _SECONDS = {
     "": 1,
@@ -18,7 +20,7 @@ _SECONDS = {
     "min": 60,
     "h": 3600,
 }
-_BYTES: dict[str, int | Decimal] = {"": 1, "B": 1, "kB": 1000}
+_BYTES: _Units = {"": 1, "B": 1, "kB": 1000}
 for _power, _prefix in enumerate("KMGT", start=1):
     _BYTES |= {_prefix: 1000**_power, f"{_prefix}B": 1000**_power}
     _BYTES |= {f"{_prefix}i": 1024**_power, f"{_prefix}iB": 1024**_power}
@@ -67,11 +69,7 @@ def seconds(low: float, high: float = 1e6) -> Kind:
     return _quantity(_SECONDS, example, (low, high), f"{low:g} to {high:.7g} seconds", float)
 
 
-def size(low: str, high: str = "1024TiB", or_zero: bool = False) -> Kind:
-    return _bytes(_BYTES, low, high, or_zero)
-
-
-def _bytes(units: dict[str, Any], low: str, high: str, or_zero: bool) -> Kind:
+def size(low: str, high: str = "1024TiB", or_zero: bool = False, units: _Units = _BYTES) -> Kind:
     example = "bytes, such as 1048576, 2GiB or 500MB"
     read = _quantity(_BYTES, example, (0, 1 << 50), "", int).parse
     return _quantity(units, example, (read(low), read(high)), f"{low} to {high}", int, or_zero)
@@ -138,7 +136,7 @@ def _cpus(text: str) -> range:
 
 
 BOOLEAN = Kind(_boolean, {"enum": [True, False, *_TRUE, *_FALSE]})
-RATE = _bytes(_RATES, "4KiB", "1024TiB", or_zero=True)
+RATE = size("4KiB", or_zero=True, units=_RATES)
 SHARE = _quantity(_SHARES, "a share, such as 0.5 or 50%", (0, 1), "0 to 1", float)
 MODE = word(r"(0o?)?[67][0-7]{2}", "an octal mode such as 0660 or 0600", lambda text: int(text, 8))
 CPUS = word(r"\d{1,4}(-\d{1,4})?", "a list of CPUs and ranges, such as [0-3, 8]", _cpus)
