@@ -42,8 +42,8 @@ def memory(config: Config, running: bool) -> Iterator[Finding]:
 
 def _own_bytes(config: Config) -> int:
     store = config.store.staging_bytes * (config.store.kind != "none")
-    fabric = config.mooncake.staging_bytes * (config.transport == "mooncake")
-    return config.pool.host_bytes + config.staging.shared_bytes + store + fabric
+    transport = config.mooncake.staging_bytes * (config.transport == "mooncake")
+    return config.pool.host_bytes + config.staging.shared_bytes + store + transport
 
 
 def descriptors(details: Details | None) -> Iterator[Finding]:
