@@ -21,7 +21,7 @@ import kvxferd
 from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.child import Child
 from kvxferd._cli.launch import LocalDaemon
-from kvxferd._core.layout.planes import DTYPE_BYTES
+from kvxferd._core.planes import DTYPE_BYTES
 
 BLOCK_TOKENS = 16
 _Words = npt.NDArray[np.uint64]

@@ -11,8 +11,8 @@ from kvxferd._client.step import Step
 from kvxferd._client.transfer import Send, Transfer
 from kvxferd._core.errors import DaemonError, TransferError
 from kvxferd._core.layout.layout import Layout
-from kvxferd._core.layout.planes import Plane
 from kvxferd._core.layout.rank import Rank
+from kvxferd._core.planes import Plane
 from kvxferd._native import AttentionMetadataView, ExpandedDecodeMetadataView
 
 __all__ = [

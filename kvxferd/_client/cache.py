@@ -10,10 +10,10 @@ from kvxferd import _native
 from kvxferd._client.block_tables import CacheShape, by_group
 from kvxferd._core import checks, limits
 from kvxferd._core.layout.layout import Layout, group_of, planes_of
-from kvxferd._core.layout.planes import Plane
 from kvxferd._core.layout.pool_map import arrange
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.layout.segments import block_shape
+from kvxferd._core.planes import Plane
 from kvxferd._devices import CPU, Array, Device
 from kvxferd._memory import new_shared, sealed_memfd
 

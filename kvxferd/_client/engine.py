@@ -22,7 +22,6 @@ from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol import client as messages
 
 _SINGLE_RANK = Rank()
-_VERSIONS = tuple(version for version in messages.CLIENT_VERSIONS if version >= 3)
 
 
 def connect(
@@ -80,7 +79,7 @@ def connect(
         raise ValueError(f"announces must be True or False, not {checks.brief(announces)}")
     described = checks.settings({} if settings is None else settings)
     wait_seconds = checks.seconds("wait_seconds", wait_seconds) or 0.0
-    hello = messages.Attach(_VERSIONS, model, name, rank, source, queue_key, renamed)
+    hello = messages.Attach(messages.CLIENT_VERSIONS, model, name, rank, source, queue_key, renamed)
     session = Session(os.fspath(socket), hello, counter_suffix, wait_seconds)
     return Engine(session, hello, described, announces)
 

@@ -8,9 +8,9 @@ from kvxferd._client.block_tables import CacheShape
 from kvxferd._client.cache import AttachedCache, Cache, Tensors, shape_of_block
 from kvxferd._core import checks, limits
 from kvxferd._core.layout.layout import planes_of
-from kvxferd._core.layout.planes import Plane
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.layout.segments import axis_names
+from kvxferd._core.planes import Plane
 from kvxferd._devices import Array, describe, open_device
 from kvxferd._memory import new_shared
 

@@ -34,6 +34,7 @@ READBACK_BYTES_MAX = 64 << 20  # pinned by one rank, for block tables that lie o
 TRACE_SECONDS_MAX = 600
 CANCEL_IDS_MAX = 1024  # in one `kvxferd cancel`
 
+TRANSFERS_PER_TURN = 128  # that are started or ended before the event loop serves others
 ENGINE_CONNECTIONS_MAX = 1024
 PEERS_MAX = 4096  # in each direction
 GREETINGS_MAX = 1024  # on each socket, connections that have not yet said what they are

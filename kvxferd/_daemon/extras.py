@@ -1,29 +1,20 @@
-"""Starts what the config asks for of Mooncake and the cluster store."""
+"""Starts Mooncake, if the config asks for it."""
 
 import contextlib
 
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.fabric import Fabric
 from kvxferd._daemon.node import Node
-from kvxferd._daemon.prefix.pool import PrefixPool
 from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.helper import HelperError
 from kvxferd._daemon.runtime.sockets import StartError, memory_for
 
 
-async def start(node: Node, pool: PrefixPool, stack: contextlib.AsyncExitStack) -> None:
+async def start(node: Node, stack: contextlib.AsyncExitStack) -> None:
     """Raises StartError."""
     node.why_no_fabric = _why_no_fabric(node.config)
     if not node.why_no_fabric:
         await _start_fabric(node, stack)
-    if (kind := node.config.store.kind) != "none":
-        with memory_for("store.staging_bytes"):
-            tier = pool.add_tier()
-        stack.push_async_callback(tier.close)
-        try:
-            await tier.start()
-        except HelperError as error:
-            raise StartError(f"store.kind is {kind}, but {error}") from None
 
 
 def _why_no_fabric(config: Config) -> str:

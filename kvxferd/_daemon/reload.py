@@ -1,51 +1,55 @@
 """Takes up a changed config on SIGHUP: all of it, or nothing."""
 
 import asyncio
-from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from kvxferd._daemon.config.file import ConfigError
 from kvxferd._daemon.config.keys import KEYS, Config
 from kvxferd._daemon.config.source import ConfigSource
-from kvxferd._daemon.node import Node
-from kvxferd._daemon.ranks.attached_rank import AttachedRank
+from kvxferd._daemon.daemon import Daemon
 from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.runtime.supervisor import Supervisor
 from kvxferd._daemon.runtime.tasks import in_thread
 
 _READ_SECONDS = 10.0
 
 
 class Reloader:
-    def __init__(self, node: Node, attached_ranks: Callable[[], Iterable[AttachedRank]]) -> None:
-        self.problem: str | None = None  # with the latest reload
-        self._node = node
-        self._attached_ranks = attached_ranks
+    def __init__(self, daemon: Daemon, source: ConfigSource, supervisor: Supervisor) -> None:
+        self.asked = asyncio.Event()
+        self._daemon, self._source, self._supervisor = daemon, source, supervisor
         self._reading: asyncio.Task[Config] | None = None
 
-    async def reload(self, source: ConfigSource) -> None:
+    async def run(self) -> None:
+        daemon = self._daemon
+        while await self.asked.wait() and not daemon.draining:
+            self.asked.clear()
+            self._supervisor.reloading()
+            daemon.reload_problem = await self._reload()
+            if not daemon.draining:
+                self._supervisor.ready(daemon.reload_problem)
+
+    async def _reload(self) -> str | None:
+        """Returns why it kept the running config, if it did."""
         try:
-            config = await self._read(source)
-            changed = _live_changes(self._node.config, config)
+            config = await self._read()
+            changed = _live_changes(self._daemon.config, config)
         except (ConfigError, RuntimeError) as error:  # the second: no thread could be started
-            self.problem = str(error)
             logs.warning("kept the running config", detail=error)
-            return
-        self.problem = None
-        self._node.reconfigure(config)
-        for attached in self._attached_ranks():
-            attached.scheduler.set_rules(self._node.gate_rules)
+            return str(error)
+        self._daemon.reconfigure(config)
         logs.configure(config.log)
         logs.info("reloaded the config", changed=",".join(changed) or "nothing")
+        return None
 
-    async def _read(self, source: ConfigSource) -> Config:
+    async def _read(self) -> Config:
         """A read that hangs is left to itself, and no second one joins it."""
         if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(in_thread(source.load_again))
+            self._reading = asyncio.create_task(in_thread(self._source.load_again))
             if (await asyncio.wait([self._reading], timeout=_READ_SECONDS))[0]:
                 return self._reading.result()
-        raise ConfigError(
-            f"{source.path}: reading it has taken over {_READ_SECONDS:g} s; check its file system"
-        )
+        problem = f"reading it has taken over {_READ_SECONDS:g} s; check its file system"
+        raise ConfigError(f"{self._source.path}: {problem}")
 
 
 def _live_changes(old: Config, new: Config) -> list[str]:

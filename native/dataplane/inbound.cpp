@@ -138,7 +138,7 @@ std::pair<bool, std::optional<uint32_t>> Inbound::obstacle() const {
   return {landing, lacking - missing_bytes_.begin()};
 }
 
-std::vector<std::pair<uint64_t, Inbound::Part*>> Inbound::all_parts() {
+std::vector<std::pair<uint64_t, Inbound::Part*>> Inbound::all_head_bits() {
   std::vector<std::pair<uint64_t, Part*>> all{{id_, &whole_}};
   for (auto& [stream, part] : parts_) all.emplace_back(stream, &part);
   return all;
@@ -148,7 +148,7 @@ std::vector<Repeat> Inbound::take_dropped() {
   std::vector<Repeat> repeats;
   std::lock_guard lock(data_plane_->mutex);
   if (!accepting()) return repeats;
-  for (const auto& [stream, part] : all_parts()) {
+  for (const auto& [stream, part] : all_head_bits()) {
     if (std::exchange(part->dropped_attempt, 0) == 0) continue;
     resumed_ = true;
     repeats.push_back({part->link, gaps_of(*part, stream)});
@@ -160,7 +160,7 @@ std::vector<Repeat> Inbound::last_bytes() {
   std::vector<Repeat> repeats;
   std::lock_guard lock(data_plane_->mutex);
   if (!accepting()) return repeats;
-  for (const auto& [stream, part] : all_parts()) {
+  for (const auto& [stream, part] : all_head_bits()) {
     if (!part->repeatable || !part->waits_for_device_copier()) continue;
     resumed_ = true;
     const uint64_t attempt = std::max(part->attempt, part->dropped_attempt);

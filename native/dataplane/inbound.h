@@ -97,7 +97,7 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   };
 
   Part& part_of(uint64_t transfer);
-  std::vector<std::pair<uint64_t, Part*>> all_parts();
+  std::vector<std::pair<uint64_t, Part*>> all_head_bits();
   Unfinished gaps_of(const Part& part, uint64_t stream) const;
   ControlEntry& control_entry() const {
     return attached_->pool->control_table().control_entry(control_entry_);

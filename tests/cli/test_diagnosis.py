@@ -19,7 +19,7 @@ from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import overview
 from kvxferd._daemon.config.keys import AuthConfig, Config
-from kvxferd._daemon.observe.outcomes import Outcomes
+from kvxferd._daemon.transfers.outcomes import Outcomes
 
 MANUAL = Path(__file__).parents[2] / "docs/diagnosis.md"
 
@@ -117,7 +117,7 @@ def test_failures_weigh_less_once_transfers_succeed_and_are_forgotten_in_time(mo
     def verdicts_after(seconds, *reasons):
         for reason in reasons:
             now[0] += 0.001
-            outcomes.note("send", "m", reason and Failure(reason, "why"))
+            outcomes.remember("send", "m", reason and Failure(reason, "why"))
         now[0] += seconds
         return [finding.verdict for finding in failures.examine(outcomes.failures())]
 

@@ -147,9 +147,7 @@ def test_an_engine_out_of_threads_keeps_no_device_copier_and_can_register_later(
     cluster, preloaded, threads_left, cleanup
 ):
     daemon = cluster.daemon(staging={"ring_bytes": "64KiB"})
-    engine = cleanup.enter_context(
-        Child(f"{__name__}:Registering", daemon.socket, env=preloaded)
-    )
+    engine = cleanup.enter_context(Child(f"{__name__}:Registering", daemon.socket, env=preloaded))
     engine.result()
     before = holdings(engine.process.pid)
     for left, thread in enumerate(["kvxferd-gather", "kvxferd-scatter"]):

@@ -9,8 +9,7 @@ from support.shapes import Shape, kv, random_pair, recurrent, scale
 
 from kvxferd import _native
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
-from kvxferd._core.planning.parts import held_by, part_between
-from kvxferd._core.planning.plan import is_plain, plan, plan_part
+from kvxferd._core.planner import held_by, is_plain, part_between, plan, plan_part
 
 
 def rank_descs(shape):

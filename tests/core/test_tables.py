@@ -49,7 +49,7 @@ class Bench:
                 True
             ] * 2
 
-    def refuse(self, pull, failure):
+    def refuse(self, pull, failure, met_a_send=False):
         assert pull.transfer not in self.refusals
         self.refusals[pull.transfer] = failure
 
@@ -126,7 +126,7 @@ def test_in_any_order_of_events_everything_ends_once_and_is_forgotten(data):
     for link in (1, 2):
         table.link_lost(link, CANCELLED, bench.now)
     bench.advance(301)
-    assert (len(table.rendezvous_table), table.sends) == (0, {})
+    assert (len(table.rendezvous), table.sends) == (0, {})
 
 
 def test_a_request_that_all_ranks_saw_to_its_end_leaves_nothing_behind():
@@ -135,7 +135,7 @@ def test_a_request_that_all_ranks_saw_to_its_end_leaves_nothing_behind():
     for pull in pulls:
         bench.table.acknowledge(pull.link, pull.transfer, 0)
     assert bench.ends == {send.id: None for send in sends}
-    assert len(bench.table.rendezvous_table) == 0
+    assert len(bench.table.rendezvous) == 0
 
 
 def test_an_ended_transfer_takes_no_further_event():
@@ -189,11 +189,11 @@ def test_kept_outcomes_are_bounded_in_number_and_in_time(monkeypatch):
     bench = Bench()
     for index in range(30):
         bench.table.cancel(bench.send(0, f"r{index}"), CANCELLED, 0)
-    assert len(bench.table.rendezvous_table) == 10
+    assert len(bench.table.rendezvous) == 10
     bench.advance(299)
     assert bench.refusals[bench.pull(0, "r29").transfer] == CANCELLED
     bench.advance(1)
-    assert len(bench.table.rendezvous_table) == 0
+    assert len(bench.table.rendezvous) == 0
 
 
 @pytest.mark.parametrize("cause", ["a lost link", "a deadline"])

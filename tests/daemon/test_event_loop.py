@@ -152,10 +152,10 @@ def test_a_signal_during_a_slow_reload_is_not_lost(cluster, monkeypatch):
 @pytest.mark.parametrize(
     ("module", "victim"),
     [
-        ("vitals", "Vitals._check"),
-        ("attachments", "Attachments.adopt"),
-        ("config_source", "ConfigSource.load_again"),
-        ("auth.credentials", "Credentials.tick"),
+        ("runtime.watchdog", "Watchdog._check"),
+        ("clients.connections", "ClientPort.adopt"),
+        ("config.source", "ConfigSource.load_again"),
+        ("peers.auth.credentials", "Credentials.tick"),
     ],
 )
 def test_a_fault_in_a_task_or_thread_ends_the_daemon(cluster, cleanup, monkeypatch, module, victim):
@@ -163,7 +163,7 @@ def test_a_fault_in_a_task_or_thread_ends_the_daemon(cluster, cleanup, monkeypat
 import os
 import kvxferd._daemon.{module} as module
 sound = module.{victim}
-module.{victim} = lambda *arguments: 1 / 0 if os.path.exists("fault") else sound(*arguments)
+module.{victim} = lambda *a, **k: 1 / 0 if os.path.exists("fault") else sound(*a, **k)
 """
     (cluster.folder / "secret").touch(0o600)
     (cluster.folder / "secret").write_text("a" * 32)

@@ -1,7 +1,6 @@
 """What the users and engines of one node can reach, and what a daemon leaves on disk."""
 
 import base64
-import fcntl
 import grp
 import json
 import os
@@ -23,6 +22,7 @@ from support.wire import RANK_DESC, hear, say
 from kvxferd import _native
 from kvxferd._core.address import Address
 from kvxferd._daemon.config.file import ConfigError, load_config
+from kvxferd._memory import sealed_memfd
 
 
 def test_the_socket_gets_its_mode_and_group(cluster):
@@ -54,17 +54,17 @@ class Neighbour:
         self.socket.settimeout(WAIT_SECONDS)
         self.socket.connect(daemon.socket)
         who = {"model": RANK_DESC["model"], "name": "neighbour", "rank": RANK_DESC["rank"]}
-        attach = {"versions": [1], "signals": "client", "queue_key": None, **who}
-        self.ask(_native.CONTROL_TABLE_BYTES, type="attach", **attach)
-        assert self.ask(4 * 4096, type="map", party=RANK_DESC | who, blocks=8) == {"type": "mapped"}
+        attach = {"versions": [3], "signals": "client", "queue_key": None, **who}
+        self.ask([_native.CONTROL_TABLE_BYTES], type="attach", **attach)
+        sizes = [4 * 4096, _native.DEVICE_PROGRESS_BYTES]
+        assert self.ask(sizes, type="map", party=RANK_DESC | who, blocks=8) == {"type": "mapped"}
 
-    def ask(self, memory_bytes, **message):
+    def ask(self, sizes, **message):
         """Also checks that the answer brings no descriptor."""
-        with open(os.memfd_create("test", os.MFD_ALLOW_SEALING), "wb") as memory:
-            memory.truncate(memory_bytes)
-            fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-            body = json.dumps(message).encode()
-            socket.send_fds(self.socket, [struct.pack("<I", len(body)) + body], [memory.fileno()])
+        fds, body = [sealed_memfd("test", size) for size in sizes], json.dumps(message).encode()
+        socket.send_fds(self.socket, [struct.pack("<I", len(body)) + body], fds)
+        for fd in fds:
+            os.close(fd)
         answer, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 16, 4)
         assert descriptors == []
         return json.loads(answer[4:])
@@ -87,7 +87,7 @@ def test_an_engines_handles_steps_and_blocks_mean_only_its_own(cluster, cleanup)
         say(neighbour.socket, type="restart", handle=handle, ticket=99)
         failure = {"reason": "cancelled", "detail": ""}
         say(neighbour.socket, type="cancel", handle=handle, failure=failure)
-    assert neighbour.ask(0, type="ping") == {"type": "pong"}
+    assert neighbour.ask([0], type="ping") == {"type": "pong"}
 
     call = {"handle": 1, "cell": 0, "request": "x", "tokens": 2, "tag": None, "timeout": None}
     say(neighbour.socket, type="send", blocks=[BLOCKS - 1], written=2, **call)

@@ -20,7 +20,7 @@ from support.late_device.rig import PIECES, SIZE, noise, open_rig
 from support.late_device.vendor import NEWEST
 
 from kvxferd import _native
-from kvxferd._core.layout.planes import DTYPE_BYTES
+from kvxferd._core.planes import DTYPE_BYTES
 from kvxferd._devices import CPU, describe, open_device, resolve_stream
 
 DATA = noise(4096)

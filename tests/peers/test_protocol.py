@@ -16,6 +16,7 @@ from support.waiting import SETTLE, WAIT_SECONDS, fail, succeed
 from support.wire import PLANE, RANK_DESC, SHAPE, STREAMS, Source, frame, hear, read, say
 
 import kvxferd
+from kvxferd import _native
 
 
 def test_a_version_1_receiver_gets_these_bytes(cluster, dial):
@@ -243,27 +244,41 @@ def test_a_reused_number_or_an_impossible_party_ends_only_the_link(cluster, dial
     succeed(decode.fetch("other", daemon, [3], 2), bystander)
 
 
-def test_a_version_1_client_is_served(cluster, cleanup):
+@pytest.mark.parametrize("versions", [[1], [1, 2]])
+def test_a_client_before_version_3_is_refused_with_both_lists(cluster, versions):
+    with socket.socket(socket.AF_UNIX) as client:
+        client.settimeout(WAIT_SECONDS)
+        client.connect(cluster.daemon().socket)
+        who = {"model": RANK_DESC["model"], "name": "old", "rank": RANK_DESC["rank"]}
+        say(client, type="attach", versions=versions, signals="client", queue_key=None, **who)
+        assert f"the daemon speaks [3, 4], its caller {versions}" in hear(client)["detail"]
+
+
+def test_a_version_3_client_is_served(cluster, cleanup):
     daemon = cluster.daemon()
     client = cleanup.enter_context(socket.socket(socket.AF_UNIX))
     client.settimeout(WAIT_SECONDS)
     client.connect(daemon.socket)
 
-    def say_with_memory(content, **message):
+    def memory(content):
         fd = os.memfd_create("test", os.MFD_ALLOW_SEALING)
         cleanup.callback(os.close, fd)
         os.write(fd, content)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-        body = json.dumps(message).encode()
-        socket.send_fds(client, [struct.pack("<I", len(body)) + body], [fd])
+        return fd
+
+    def say_with_memory(*contents, **message):
+        body, fds = json.dumps(message).encode(), list(map(memory, contents))
+        socket.send_fds(client, [struct.pack("<I", len(body)) + body], fds)
 
     control_table = (bytes(128) + struct.pack("<Q", 9 << 12)).ljust(128 + 16384 * 128, b"\0")
     who = {"model": RANK_DESC["model"], "name": "old", "rank": RANK_DESC["rank"]}
     say_with_memory(
-        control_table, type="attach", versions=[1], signals="client", queue_key=None, **who
+        control_table, type="attach", versions=[3], signals="client", queue_key=None, **who
     )
-    assert hear(client)["version"] == 1
-    say_with_memory(b"\x07" * 4 * 4096, type="map", party={**RANK_DESC, **who}, blocks=8)
+    assert hear(client)["version"] == 3
+    pool, progress = b"\x07" * 4 * 4096, bytes(_native.DEVICE_PROGRESS_BYTES)
+    say_with_memory(pool, progress, type="map", party={**RANK_DESC, **who}, blocks=8)
     assert hear(client) == {"type": "mapped"}
     call = {"request": "r", "blocks": [5, 2], "tokens": 3, "tag": None, "timeout": None}
     say(client, type="send", handle=9, cell=0, written=0, **call)

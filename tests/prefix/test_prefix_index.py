@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kvxferd import Layout, Rank
 from kvxferd._core import limits
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.prefix.entry_plan import all_parts, entry_bytes, entry_plan, parts_of
+from kvxferd._core.prefix.entry_plan import all_head_bits, entry_bytes, entry_plan, head_bits
 from kvxferd._core.prefix.extents import Extents
 from kvxferd._core.prefix.index import PrefixIndex
 
@@ -193,7 +193,7 @@ def test_every_tp_size_finds_its_heads(order, saved_at, loaded_at):
     for who, its_blocks in itertools.groupby(blocks(saved_at), key=lambda row: row[0]):
         for _, at, block in its_blocks:
             entry[at] = block
-        parts |= parts_of(who)
-        assert (parts == all_parts(layout)) == ((entry >= 0).sum() == whole.size)
-    assert parts == all_parts(layout)
+        parts |= head_bits(who)
+        assert (parts == all_head_bits(layout)) == ((entry >= 0).sum() == whole.size)
+    assert parts == all_head_bits(layout)
     assert all((entry[at] == block).all() for _, at, block in blocks(loaded_at))

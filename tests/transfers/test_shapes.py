@@ -14,7 +14,7 @@ from support.shapes import Shape, Spec, joined, kv, mla, random_pair, recurrent,
 from support.staged import TINY_RING
 from support.waiting import SETTLE, WAIT_SECONDS, fail, succeed
 
-from kvxferd._core.layout.planes import DTYPE_BYTES
+from kvxferd._core.planes import DTYPE_BYTES
 
 HYBRID = [recurrent(), kv(), kv(window=24), recurrent()]
 PACKED = Spec("opaque", "kv", 2, shape=(2, 4, 16, 16), format="NZ")

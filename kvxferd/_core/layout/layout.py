@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from kvxferd._core import checks, limits
-from kvxferd._core.layout.planes import Plane, checked_planes
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.segments import Segment, block_bytes, segments_in
 from kvxferd._core.models.planes import planes_from
+from kvxferd._core.planes import Plane, checked_planes
 
 _BLOCK_SIZE_MAX = 1 << 20
 _BASIC_HEAD_DIM_MAX = 1 << 20

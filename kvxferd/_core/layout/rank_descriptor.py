@@ -74,6 +74,17 @@ class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults
         return self.rank.pp_size * self.rank.tp_size
 
 
+@functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
+def token_bytes(rank_desc: RankDescriptor) -> int:
+    """In all of the rank's layers. It is an estimate: windows count in full, and states not."""
+    segments = [segment for layer in rank_desc.layers for segment in rank_desc.segments[layer]]
+    return sum(
+        len(segment.heads) * segment.head_bytes // (segment.traits.block_size or 1)
+        for segment in segments
+        if segment.traits.per != "request"
+    )
+
+
 @functools.lru_cache(maxsize=limits.PAIRS_KEPT)
 def difference(sender: RankDescriptor, receiver: RankDescriptor) -> str | None:
     """Names the first field that keeps these two from exchanging KV, with both values."""

@@ -8,8 +8,8 @@ knows nothing of forms, and two sides fit if their segments do.
 import math
 from typing import Literal, NamedTuple
 
-from kvxferd._core.layout.planes import DTYPE_BYTES, Plane, Section
 from kvxferd._core.layout.rank import Rank, heads_of
+from kvxferd._core.planes import DTYPE_BYTES, Plane, Section
 
 
 class Traits(NamedTuple):

@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-from kvxferd._core.layout.planes import DTYPE_BYTES, Plane
 from kvxferd._core.models.config import ModelConfig
 from kvxferd._core.models.layers import Kind, layers_of
 from kvxferd._core.models.types import MAMBA_KEYS, ONLY_EVEN, ONLY_MHA
+from kvxferd._core.planes import DTYPE_BYTES, Plane
 
 _ATTENTION = Kind.FULL | Kind.SLIDING | Kind.CHUNKED
 

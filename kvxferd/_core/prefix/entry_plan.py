@@ -40,28 +40,28 @@ def entry_bytes(layout: Layout) -> int:
 
 
 @functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
-def parts_of(rank_desc: RankDescriptor) -> int:
+def head_bits(desc: RankDescriptor) -> int:
     """A bit for each head of each segment of each layer that the rank holds."""
     bits = width = 0
-    for layer, segments in enumerate(rank_desc.segments):
+    for layer, segments in enumerate(desc.segments):
         for segment in segments:
-            if layer in rank_desc.layers:
+            if layer in desc.layers:
                 bits |= (1 << len(segment.heads)) - 1 << width + segment.heads.start
             width += segment.traits.kv_heads
     return bits
 
 
-def all_parts(layout: Layout) -> int:
+def all_head_bits(layout: Layout) -> int:
     return (1 << sum(s.traits.kv_heads for layer in segments_of(layout, Rank()) for s in layer)) - 1
 
 
 @functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
-def entry_plan(rank_desc: RankDescriptor, tp_size: int) -> EntryPlan:
-    return _entry_plan(rank_desc.segments, rank_desc.layers, tp_size)
+def entry_plan(desc: RankDescriptor, tp_size: int) -> EntryPlan:
+    return _entry_plan(desc.segments, desc.layers, tp_size)
 
 
 @functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
-def whole_shelving(layout: Layout, tp_size: int) -> EntryPlan:
+def whole_entry_plan(layout: Layout, tp_size: int) -> EntryPlan:
     """For a rank that had every head and layer."""
     return _entry_plan(segments_of(layout, Rank()), range(layout.layers), tp_size)
 

@@ -11,20 +11,20 @@ from dataclasses import dataclass, field
 from kvxferd._core import limits
 from kvxferd._core.layout.layout import Layout
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.prefix.entry_plan import all_parts, entry_bytes, parts_of
+from kvxferd._core.prefix.entry_plan import all_head_bits, entry_bytes, head_bits
 from kvxferd._core.prefix.extents import Extents, Run
 
 _HINTS_MAX = 4096
 
 
 class Scope:
-    """The entries of one model and layout. `tp_size` arranges their heads; see prefix_plan."""
+    """The entries of one model and layout. `tp_size` arranges their heads; see entry_plan.py."""
 
-    def __init__(self, rank_desc: RankDescriptor) -> None:
-        self.name = rank_desc.model, rank_desc.layout
-        self.tp_size = rank_desc.rank.tp_size
-        self.entry_bytes = entry_bytes(rank_desc.layout)
-        self.whole = all_parts(rank_desc.layout)
+    def __init__(self, desc: RankDescriptor) -> None:
+        self.name = desc.model, desc.layout
+        self.tp_size = desc.rank.tp_size
+        self.entry_bytes = entry_bytes(desc.layout)
+        self.whole = all_head_bits(desc.layout)
         self.entries: dict[bytes, Entry] = {}
 
 
@@ -34,7 +34,7 @@ class Entry:
     key: bytes
     depth: int  # its block's number in a request
     runs: list[Run]
-    stored: int = 0  # bits, as in parts_of
+    stored: int = 0  # bits, as in head_bits
     writing: int = 0
     users: int = 0
     parent: "Entry | None" = None
@@ -48,12 +48,12 @@ class Entry:
 
 
 @dataclass(eq=False)
-class Lease:
+class Reservation:
     """The entries that one save or load uses. None of them is evicted until it is released."""
 
     scope: Scope
     entries: list[Entry] = field(default_factory=list)  # for the leading keys
-    parts: int = 0
+    heads: int = 0  # bits, as in head_bits
     written: list[int] = field(default_factory=list)  # which of them a save has to fill
 
 
@@ -81,18 +81,18 @@ class PrefixIndex:
             self._hint((found[-1].scope, keys[len(found)]), found[-1])
         return len(found)
 
-    def begin_load(self, rank_desc: RankDescriptor, keys: Sequence[bytes]) -> Lease | int:
-        """The lease, or the position of the first key that the pool lacks."""
-        found = self._leading(self._scopes.get((rank_desc.model, rank_desc.layout)), keys)
+    def begin_load(self, desc: RankDescriptor, keys: Sequence[bytes]) -> Reservation | int:
+        """The reservation, or the position of the first key that the pool lacks."""
+        found = self._leading(self._scopes.get((desc.model, desc.layout)), keys)
         if len(found) < len(keys):
             return len(found)
         self._touch(found)
         return self.hold(found)
 
-    def hold(self, entries: list[Entry]) -> Lease:
+    def hold(self, entries: list[Entry]) -> Reservation:
         for entry in entries:
             entry.users += 1
-        return Lease(entries[0].scope, entries)
+        return Reservation(entries[0].scope, entries)
 
     def survey(self, model: str, layout: Layout, keys: Sequence[bytes]) -> list[bool]:
         """For each leading key that `begin_fetch` could take: whether it is here, or coming."""
@@ -105,69 +105,69 @@ class PrefixIndex:
         return here
 
     def begin_fetch(
-        self, rank_desc: RankDescriptor, keys: Sequence[bytes], first_block: int
-    ) -> tuple[Lease, Lease] | None:
-        """A load's lease, and one on those of its entries that the caller is to fill. None if a
-        save is writing one, or there is no room."""
-        if len(self.survey(rank_desc.model, rank_desc.layout, keys)) < len(keys):
+        self, desc: RankDescriptor, keys: Sequence[bytes], first_block: int
+    ) -> tuple[Reservation, Reservation] | None:
+        """A load's reservation, and one on those of its entries that the caller is to fill. None
+        if a save is writing one, or there is no room."""
+        if len(self.survey(desc.model, desc.layout, keys)) < len(keys):
             return None
-        scope = self._scopes.get((rank_desc.model, rank_desc.layout)) or Scope(rank_desc)
+        scope = self._scopes.get((desc.model, desc.layout)) or Scope(desc)
         known = [entry for key in keys if (entry := scope.entries.get(key))]
         self._make_room(len(keys) - len(known), scope.entry_bytes, spared={*known})
-        lease, filling = Lease(scope), Lease(scope, parts=scope.whole)
+        held, filling = Reservation(scope), Reservation(scope, heads=scope.whole)
         for position, key in enumerate(keys):
             entry = scope.entries.get(key) or self._add(scope, key, first_block + position)
             if entry is None:
-                self.release(lease, False)
+                self.release(held, False)
                 return None
             entry.users += 1
-            lease.entries.append(entry)
-        for entry in lease.entries:
+            held.entries.append(entry)
+        for entry in held.entries:
             if not (entry.coming or entry.whole):
                 entry.stored, entry.writing, entry.coming = 0, scope.whole, True
                 entry.users += 1
                 filling.written.append(len(filling.entries))
                 filling.entries.append(entry)
-        self._touch(lease.entries)
-        return lease, filling
+        self._touch(held.entries)
+        return held, filling
 
     def begin_save(
-        self, rank_desc: RankDescriptor, keys: Sequence[bytes], first_block: int, slot: int | None
-    ) -> Lease:
+        self, desc: RankDescriptor, keys: Sequence[bytes], first_block: int, slot: int | None
+    ) -> Reservation:
         """Covers as many leading keys as there is room for."""
-        scope = self._scopes.get((rank_desc.model, rank_desc.layout)) or Scope(rank_desc)
-        label = rank_desc.engine, slot
+        scope = self._scopes.get((desc.model, desc.layout)) or Scope(desc)
+        label = desc.engine, slot
         hinted = map(self._hints.get, [(scope, keys[0]), (label, first_block)])
         before = next((entry for entry in hinted if entry is not None and entry.listed), None)
         known = [entry for key in keys if (entry := scope.entries.get(key))]
         self._make_room(len(keys) - len(known), scope.entry_bytes, spared={*known, before})
-        lease = Lease(scope, parts=parts_of(rank_desc))
+        held = Reservation(scope, heads=head_bits(desc))
         for position, key in enumerate(keys):
             entry = scope.entries.get(key) or self._add(scope, key, first_block + position)
             if entry is None:
                 break
             entry.users += 1
-            lease.entries.append(entry)
+            held.entries.append(entry)
             # Only a whole entry is ever read, so parts of any other may be written again.
-            if lease.parts & ~entry.stored and not lease.parts & entry.writing:
-                entry.stored &= ~lease.parts
-                entry.writing |= lease.parts
-                lease.written.append(position)
-        if lease.entries:
-            if before is not None and lease.entries[0].parent is None:
-                _link(lease.entries[0], before)
-            self._touch(lease.entries)
-            self._hint((label, first_block + len(lease.entries)), lease.entries[-1])
-        return lease
+            if held.heads & ~entry.stored and not held.heads & entry.writing:
+                entry.stored &= ~held.heads
+                entry.writing |= held.heads
+                held.written.append(position)
+        if held.entries:
+            if before is not None and held.entries[0].parent is None:
+                _link(held.entries[0], before)
+            self._touch(held.entries)
+            self._hint((label, first_block + len(held.entries)), held.entries[-1])
+        return held
 
-    def release(self, lease: Lease, succeeded: bool) -> None:
-        for position in lease.written:
-            entry = lease.entries[position]
-            entry.writing &= ~lease.parts
+    def release(self, held: Reservation, succeeded: bool) -> None:
+        for position in held.written:
+            entry = held.entries[position]
+            entry.writing &= ~held.heads
             entry.coming = False
             if succeeded:
-                entry.stored |= lease.parts
-        for entry in lease.entries:
+                entry.stored |= held.heads
+        for entry in held.entries:
             entry.users -= 1
             if entry.users:
                 continue

@@ -17,10 +17,10 @@ from kvxferd._core.prefix.entry_plan import layer_sizes
 
 FORMAT = 1
 RECORD_HEADER_BYTES = 64
-_BAND_BYTES_MAX = 2 << 20  # of one object, unless a layer has more
+_READ_BYTES_MAX = 2 << 20  # of one object, unless a layer has more
 
 
-class Band(NamedTuple):
+class LayerRange(NamedTuple):
     """Layers that are read together."""
 
     layers: range
@@ -28,7 +28,7 @@ class Band(NamedTuple):
     size: int
 
 
-class Series(NamedTuple):
+class ObjectFormat(NamedTuple):
     """The objects of one model and layout."""
 
     prefix: str  # of their names
@@ -42,17 +42,18 @@ class Series(NamedTuple):
     def record_names(self, keys: Iterable[bytes]) -> bytes:
         return b"".join(self.digest + key for key in keys)
 
-    def bands(self) -> list[Band]:
-        """Each read has a fixed cost. So the first layer comes alone, and then each band has
+    def layer_ranges(self) -> list[LayerRange]:
+        """Each read has a fixed cost. So the first layer comes alone, and then each range has
         three times as many as have come before it, up to a size."""
-        bands, first, offsets = [], 0, self.offsets
+        ranges, first, offsets = [], 0, self.offsets
         while first < len(offsets) - 1:
             ends = range(first + 1, min(4 * first + 1, len(offsets)))
-            fitting = (end for end in ends if offsets[end] - offsets[first] <= _BAND_BYTES_MAX)
+            fitting = (end for end in ends if offsets[end] - offsets[first] <= _READ_BYTES_MAX)
             end = max(fitting, default=first + 1)
-            bands.append(Band(range(first, end), offsets[first], offsets[end] - offsets[first]))
+            size = offsets[end] - offsets[first]
+            ranges.append(LayerRange(range(first, end), offsets[first], size))
             first = end
-        return bands
+        return ranges
 
 
 def model_prefix(namespace: str, model: str) -> str:
@@ -60,11 +61,11 @@ def model_prefix(namespace: str, model: str) -> str:
 
 
 @functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
-def series_of(namespace: str, model: str, layout: Layout) -> Series:
+def object_format(namespace: str, model: str, layout: Layout) -> ObjectFormat:
     digest = _digest(namespace, model, layout)
     sizes = (RECORD_HEADER_BYTES + size for size in layer_sizes(layout))
     offsets = 0, *itertools.accumulate(sizes)
-    return Series(f"{model_prefix(namespace, model)}{digest.hex()}-", digest, offsets)
+    return ObjectFormat(f"{model_prefix(namespace, model)}{digest.hex()}-", digest, offsets)
 
 
 def _digest(*fields: object) -> bytes:

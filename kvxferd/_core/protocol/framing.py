@@ -16,8 +16,8 @@ import msgspec
 from msgspec import Meta
 
 from kvxferd._core import limits
-from kvxferd._core.layout.descriptor_cache import DescriptorCache
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.protocol.descriptor_cache import DescriptorCache
 
 Int32 = Annotated[int, Meta(ge=0, le=limits.INT32_MAX)]
 Int62 = Annotated[int, Meta(ge=0, lt=1 << 62)]

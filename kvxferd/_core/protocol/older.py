@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.layout import Layout, is_basic
-from kvxferd._core.layout.planes import Plane
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.planes import Plane
 from kvxferd._core.protocol.framing import Message, pack_rank_desc, unpack_rank_desc
 from kvxferd._core.protocol.peer import Detached, Pull
 

@@ -1,15 +1,15 @@
-"""A transfer's life, the same for a send and a receive: its states, and its deadlines."""
+"""A transfer's states and deadlines, the same for a send, a receive, a save and a load."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
+from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 
 _T = TypeVar("_T")
-_ENDS_PER_TURN = 128
 
 
 class State(Enum):
@@ -52,12 +52,12 @@ class Progress(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Life:
+class TransferRecord:
     id: int
     rank_desc: RankDescriptor
-    request: str
+    request: str = ""  # a save or a load has none
     tokens: int
-    tag: bytes | None
+    tag: bytes | None = None
     opened_at: float
     timeout: float | None
     inputs: dict[str, bytes] | None = None
@@ -95,10 +95,15 @@ def timed_out(timeout: float) -> Failure:
 
 
 def in_turns(
-    items: list[_T], end: Callable[[_T], None], soon: Callable[[Callable[[], None]], object]
+    items: list[_T],
+    end: Callable[[_T], None],
+    soon: Callable[[Callable[[], None]], object],
+    then: Callable[[], None] = lambda: None,
 ) -> None:
     """Ends the first few now and the others `soon`: thousands at once would hold up the daemon."""
-    for item in items[:_ENDS_PER_TURN]:
+    for item in items[: limits.TRANSFERS_PER_TURN]:
         end(item)
-    if rest := items[_ENDS_PER_TURN:]:
-        soon(lambda: in_turns(rest, end, soon))
+    if rest := items[limits.TRANSFERS_PER_TURN :]:
+        soon(lambda: in_turns(rest, end, soon, then))
+    else:
+        then()

@@ -10,22 +10,20 @@ from typing import Protocol
 
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
-from kvxferd._core.planning.parts import Part, part_between
-from kvxferd._core.protocol import peer as messages
+from kvxferd._core.planner import Part, part_between
+from kvxferd._core.protocol import peer
 from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_desc
-from kvxferd._core.transfer.lifecycle import Event, Life, Progress, Timeouts, in_turns
+from kvxferd._core.transfer.lifecycle import Event, Progress, Timeouts, TransferRecord, in_turns
 
 
 @dataclass(eq=False, kw_only=True)
-class Receive(Life):
+class Receive(TransferRecord):
     have: int
     links: list[int]
     sender_timeout: float | None = None
     unsent_at: frozenset[int] = frozenset()  # the links whose source has seen no send in that time
     asked: bool = False  # whether its sources have heard of it
-    parts: list[tuple[RankDescriptor, Part]] = field(
-        default_factory=list
-    )  # accepted, with their senders
+    parts: list[tuple[RankDescriptor, Part]] = field(default_factory=list)  # accepted, by sender
 
 
 class ReceiveEffects(Protocol):
@@ -52,7 +50,7 @@ class ReceiveTable:
         self._timeouts = timeouts
         self.receives: dict[int, Receive] = {}
         self._by_link: dict[int, dict[int, Receive]] = {}
-        self._refusal: Failure | None = None
+        self.refusal: Failure | None = None  # for new receives
 
     def open(self, receive: Receive) -> None:
         """Nothing comes until `ask`, so that nothing is written before the device allows it."""
@@ -61,8 +59,8 @@ class ReceiveTable:
             self._by_link.setdefault(link, {})[receive.id] = receive
         if receive.have == receive.tokens:
             self._end(receive, None)
-        elif self._refusal is not None:
-            self.settle(receive.id, self._refusal)
+        elif self.refusal is not None:
+            self.settle(receive.id, self.refusal)
         else:
             receive.advance(Event.PAIR)
 
@@ -73,7 +71,7 @@ class ReceiveTable:
         receive.asked = True
         rank_desc = pack_rank_desc(receive.rank_desc)
         asked = receive.have, receive.tokens, receive.tag, receive.inputs, receive.sender_timeout
-        pull = messages.Pull(id, receive.request, rank_desc, *asked)
+        pull = peer.Pull(id, receive.request, rank_desc, *asked)
         for link in receive.links:
             if link in self._by_link:
                 self._effects.tell(link, pull)
@@ -84,11 +82,8 @@ class ReceiveTable:
         receive = self._by_link.get(link, {}).get(id)
         if receive is None:
             return
-        part = (
-            None
-            if difference(sender, receive.rank_desc)
-            else part_between(sender, receive.rank_desc)
-        )
+        own = receive.rank_desc
+        part = None if difference(sender, own) else part_between(sender, own)
         if part is None or not receive.asked:
             raise ProtocolError("a rank was offered what it had not asked for")
         for other, taken in receive.parts:
@@ -96,10 +91,16 @@ class ReceiveTable:
                 return
         if stream := self._effects.expect(receive, link, sender, part):
             receive.parts.append((sender, part))
-            self._effects.tell(link, messages.Accept(id, offer, stream))
+            self._effects.tell(link, peer.Accept(id, offer, stream))
+
+    def complete(self, id: int) -> None:
+        """Its stream has counted every byte."""
+        if receive := self.receives.get(id):
+            self._effects.fence(receive)
+            self._end(receive, None)
 
     def settle(self, id: int, failure: Failure) -> None:
-        """Ends a receive: in success if it has every byte, whatever prompted the call."""
+        """Fails a receive, unless its last byte has arrived in the meantime."""
         receive = self.receives.get(id)
         if receive is not None:
             self._end(receive, None if self._effects.fence(receive) else failure)
@@ -142,18 +143,11 @@ class ReceiveTable:
             if failure := receive.overdue(now, progress, self._timeouts, awaited):
                 self.settle(receive.id, failure)
 
-    def refuse_new(self, failure: Failure) -> None:
-        self._refusal = failure
-
-    def fail_all(self, failure: Failure) -> None:
-        for id in list(self.receives):
-            self.settle(id, failure)
-
     def _end(self, receive: Receive, failure: Failure | None) -> None:
         self.ask(receive.id)  # a source must hear of it in order to let go
         receive.advance(Event.COMPLETE if failure is None else Event.FAIL)
         del self.receives[receive.id]
-        answer = messages.Ack(receive.id) if failure is None else messages.Fail(receive.id, failure)
+        answer = peer.Ack(receive.id) if failure is None else peer.Fail(receive.id, failure)
         for link in receive.links:
             if self._by_link.get(link, {}).pop(receive.id, None):
                 self._effects.tell(link, answer)

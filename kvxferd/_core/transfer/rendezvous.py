@@ -13,12 +13,12 @@ from typing import Generic, TypeVar
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
 from kvxferd._core.layout.rank_descriptor import EngineKey, RankDescriptor, Shard, difference
-from kvxferd._core.planning.parts import part_between
-from kvxferd._core.transfer.lifecycle import Life
+from kvxferd._core.planner import part_between
+from kvxferd._core.transfer.lifecycle import TransferRecord
 
 
 @dataclass(eq=False, kw_only=True)
-class Send(Life):
+class Send(TransferRecord):
     rendezvous: "Rendezvous" = field(init=False)
 
 
@@ -95,16 +95,12 @@ class RendezvousTable:
         return sum(map(len, self._by_request.values()))
 
     def all(self) -> list[Rendezvous]:
-        return [
-            rendezvous
-            for rendezvous_table in self._by_request.values()
-            for rendezvous in rendezvous_table
-        ]
+        return list(itertools.chain.from_iterable(self._by_request.values()))
 
     def open_on(self, link: int) -> list[Rendezvous]:
         return [rendezvous for rendezvous in self._by_link.get(link, ()) if not rendezvous.ended]
 
-    def seat(self, pull: Pull, rendezvous: Rendezvous) -> None:
+    def add_pull(self, pull: Pull, rendezvous: Rendezvous) -> None:
         pull.rendezvous = rendezvous
         rendezvous.receivers.engine = pull.rank_desc.engine
         rendezvous.receivers.members[pull.rank_desc.shard] = pull
@@ -119,34 +115,24 @@ class RendezvousTable:
             del self._local_ranks[rank_desc.engine]
 
     def could_be_unneeded(self, pulls: list[Pull]) -> bool:
-        """Whether some engine has ranks here that fit these wants, none with bytes for them."""
+        """Whether some engine has ranks here that fit these pulls, none with bytes for them."""
         pairs = (itertools.product(ranks, pulls) for ranks in self._local_ranks.values())
-        return any(
-            all(
-                not difference(p, w.rank_desc) and not part_between(p, w.rank_desc)
-                for p, w in of_engine
-            )
-            for of_engine in pairs
-        )
+        return any(not any(_needs(*pair) for pair in of_engine) for of_engine in pairs)
 
     def find(self, caller: Send | Pull) -> Rendezvous | None:
         """The rendezvous that this rank's call belongs to, if there is one already."""
         rank_desc, sending = caller.rank_desc, isinstance(caller, Send)
-        rendezvous_table = self._by_request.get(caller.request, [])
-        for rendezvous in list(rendezvous_table):
+        uses = self._by_request.get(caller.request, [])
+        for rendezvous in list(uses):
             mine, other = rendezvous.sides(sending)
             if mine.admits(rank_desc) and (mine.engine or other.shares_ids_with(rank_desc)):
                 if not rendezvous.ended or mine.members or _is_owed(rendezvous, caller):
                     return rendezvous
-            elif (
-                rendezvous.failure is not None
-                and not other.members
-                and mine.shares_ids_with(rank_desc)
-            ):
+            elif rendezvous.failure and not other.members and mine.shares_ids_with(rank_desc):
                 # A retry. The other side never heard of that failure, and now it should not.
                 other.closed = True
                 self._forget_if_told(rendezvous)
-        strays = (m for m in rendezvous_table if self._is_wrong_model(m, rank_desc, sending))
+        strays = (r for r in uses if self._is_wrong_model(r, rank_desc, sending))
         return next(strays, None)
 
     def _is_wrong_model(
@@ -161,7 +147,7 @@ class RendezvousTable:
         return wanted is not None and not self.local_engines_of(wanted)
 
     def local_engines_of(self, rank_desc: RankDescriptor) -> list[RankDescriptor]:
-        """A rank of each engine on this node that serves that rank descriptor's model."""
+        """A rank of each engine on this node that serves the same model."""
         ranks = (next(iter(ranks)) for ranks in self._local_ranks.values())
         return [rank for rank in ranks if rank.shares_ids_with(rank_desc)]
 
@@ -182,8 +168,7 @@ class RendezvousTable:
         return rendezvous
 
     def review(self, rendezvous: Rendezvous, now: float) -> None:
-        """Call after each change: forgets a rendezvous that is of no more use, or starts its
-        time."""
+        """Call after each change: forgets one that is of no more use, or starts its time."""
         if self._forget_if_told(rendezvous):
             return
         waiting = not rendezvous.ended and (
@@ -202,28 +187,21 @@ class RendezvousTable:
             self._forget(next(iter(self._idle)))
 
     def _forget_if_told(self, rendezvous: Rendezvous) -> bool:
-        senders, receivers = rendezvous.senders, rendezvous.receivers
-        told = (
-            rendezvous.ended
-            and (
-                senders.closed
-                or (
-                    senders.engine is not None
-                    and len(senders.members) >= len(self._local_ranks.get(senders.engine, ()))
-                )
-            )
-            and (receivers.closed or all_present(receivers))
-        )
+        if not rendezvous.ended:
+            return False
+        senders, receivers, local = rendezvous.senders, rendezvous.receivers, self._local_ranks
+        all_sent = senders.engine and len(senders.members) >= len(local.get(senders.engine, ()))
+        told = bool(senders.closed or all_sent) and (receivers.closed or all_present(receivers))
         if told:
             self._forget(rendezvous)
         return told
 
     def _forget(self, rendezvous: Rendezvous) -> None:
         self._idle.pop(rendezvous, None)
-        rendezvous_table = self._by_request.get(rendezvous.request, [])
-        if rendezvous in rendezvous_table:
-            rendezvous_table.remove(rendezvous)
-            if not rendezvous_table:
+        uses = self._by_request.get(rendezvous.request, [])
+        if rendezvous in uses:
+            uses.remove(rendezvous)
+            if not uses:
                 del self._by_request[rendezvous.request]
         for link in {pull.link for pull in rendezvous.receivers.members.values()}:
             del self._by_link[link][rendezvous]
@@ -238,14 +216,13 @@ def _is_owed(rendezvous: Rendezvous, caller: Send | Pull) -> bool:
     success that would have needed this rank's bytes."""
     sending = isinstance(caller, Send)
     pulls = rendezvous.receivers.members.values() if sending and rendezvous.delivered else ()
-    needed = any(
-        w.have < w.tokens
-        and (
-            difference(caller.rank_desc, w.rank_desc) or part_between(caller.rank_desc, w.rank_desc)
-        )
-        for w in pulls
-    )
+    needed = any(pull.have < pull.tokens and _needs(caller.rank_desc, pull) for pull in pulls)
     return not needed and rendezvous.sides(sending)[1].fits(caller.tag)
+
+
+def _needs(sender: RankDescriptor, pull: Pull) -> bool:
+    """False only if the two fit, and the sender has no bytes for that rank."""
+    return bool(difference(sender, pull.rank_desc) or part_between(sender, pull.rank_desc))
 
 
 def all_present(receivers: Side[Pull]) -> bool:

@@ -14,7 +14,7 @@ from kvxferd._core.layout.rank_descriptor import (
     inputs_problem,
     tokens_problem,
 )
-from kvxferd._core.planning.parts import held_by, part_between, stage_problem
+from kvxferd._core.planner import held_by, part_between, stage_problem
 from kvxferd._core.protocol.framing import ProtocolError
 from kvxferd._core.transfer.lifecycle import Event, Progress, State, Timeouts, in_turns
 from kvxferd._core.transfer.rendezvous import Pull, Rendezvous, RendezvousTable, Send, all_present
@@ -25,7 +25,7 @@ _WITHDRAWN = Failure(Reason.EVICTED, "the sender needed its blocks before any re
 
 class SendEffects(Protocol):
     def stream(self, send: Send, pull: Pull) -> None:
-        """Moves its part of the wanted tokens, each layer once this attempt has written it."""
+        """Moves its part of the pulled tokens, each layer once this attempt has written it."""
 
     def progress(self, send: Send, pull: Pull | None) -> Progress:
         """Of its stream to that pull, if it has one."""
@@ -33,7 +33,7 @@ class SendEffects(Protocol):
     def end(self, send: Send, failure: Failure | None) -> None:
         """Fences the send's blocks, and only then tells its engine."""
 
-    def refuse(self, pull: Pull, failure: Failure) -> None:
+    def refuse(self, pull: Pull, failure: Failure, met_a_send: bool = False) -> None:
         """Tells the receiver."""
 
     def report_unsent(self, pull: Pull) -> None:
@@ -50,36 +50,33 @@ class SendTable:
     def __init__(self, effects: SendEffects, timeouts: Timeouts) -> None:
         self._effects = effects
         self._timeouts = timeouts
-        self.rendezvous_table = RendezvousTable(keep_seconds=timeouts.wait_seconds)
+        self.rendezvous = RendezvousTable(keep_seconds=timeouts.wait_seconds)
         self.sends: dict[int, Send] = {}
         self._pulls: dict[int, dict[int, Pull]] = {}  # unanswered ones, by link and transfer
-        self._refusal: Failure | None = None
-        # Wants that came before any send, and how long each has left of its `sender_timeout`.
+        self.refusal: Failure | None = None  # for requests that are not known here yet
+        # Pulls that came before any send, and how long each has left of its `sender_timeout`.
         self._early: dict[Pull, float] = {}
         self._ticked_at = 0.0
 
     # From this node's engines.
 
     def attach(self, rank_desc: RankDescriptor) -> None:
-        self.rendezvous_table.rank_attached(rank_desc)
+        self.rendezvous.rank_attached(rank_desc)
 
     def detach(self, rank_desc: RankDescriptor, failure: Failure, now: float) -> None:
         """The rank is gone, and with it every request of its engine."""
-        self.rendezvous_table.rank_detached(rank_desc)
-        for rendezvous in self.rendezvous_table.all():
+        self.rendezvous.rank_detached(rank_desc)
+        for rendezvous in self.rendezvous.all():
             if rendezvous.senders.engine == rank_desc.engine:
                 rendezvous.senders.closed = True
                 self._fail(rendezvous, failure, now)
 
     def open(self, send: Send, now: float) -> None:
-        rendezvous = self.rendezvous_table.find(send)
-        send.rendezvous = rendezvous = rendezvous or self._start(send.request)
+        send.rendezvous = rendezvous = self.rendezvous.find(send) or self._start(send.request)
         rendezvous.senders.engine = send.rank_desc.engine
         rendezvous.senders.members[send.rank_desc.shard] = send
         self.sends[send.id] = send
-        self._proceed(
-            rendezvous, [(send, pull) for pull in rendezvous.receivers.members.values()], now
-        )
+        self._proceed(rendezvous, [(send, p) for p in rendezvous.receivers.members.values()], now)
 
     def restart(self, send: Send) -> None:
         """The send has a new attempt. Its receiver stays open and gets everything again."""
@@ -104,8 +101,8 @@ class SendTable:
             detail = f"a peer may have {limits.PULLS_PER_PEER_MAX} receives open at one source"
             self._effects.refuse(pull, Failure(Reason.OVERLOADED, detail))
             return
-        rendezvous = self.rendezvous_table.find(pull)
-        if rendezvous is None and self.rendezvous_table.is_taken(pull):
+        rendezvous = self.rendezvous.find(pull)
+        if rendezvous is None and self.rendezvous.is_taken(pull):
             detail = "another engine is already receiving this request"
             self._effects.refuse(pull, Failure(Reason.TAKEN, detail))
             return
@@ -115,14 +112,12 @@ class SendTable:
         ):
             raise ProtocolError("a transfer was asked for twice")
         rendezvous = rendezvous or self._start(pull.request)
-        self.rendezvous_table.seat(pull, rendezvous)
+        self.rendezvous.add_pull(pull, rendezvous)
         unanswered[pull.transfer] = pull
         if pull.sender_timeout is not None and not rendezvous.senders.members:
             # The next tick counts from the last one, which was before the pull came.
             self._early[pull] = pull.sender_timeout + min(now - self._ticked_at, _TICK_SECONDS_MAX)
-        self._proceed(
-            rendezvous, [(send, pull) for send in rendezvous.senders.members.values()], now
-        )
+        self._proceed(rendezvous, [(s, pull) for s in rendezvous.senders.members.values()], now)
 
     def acknowledge(self, link: int, transfer: int, now: float) -> None:
         pull = self._pulls.get(link, {}).pop(transfer, None)
@@ -130,14 +125,14 @@ class SendTable:
             return  # it crossed a failure
         pull.acknowledged = True
         receivers = pull.rendezvous.receivers
-        if all_present(receivers) and all(w.acknowledged for w in receivers.members.values()):
+        if all_present(receivers) and all(p.acknowledged for p in receivers.members.values()):
             pull.rendezvous.delivered = True
             # Bytes came, and none from here: this daemon was listed as a source and was not one.
             # But it may be one whose ranks hold only copies of heads, and have yet to call.
             if (
                 pull.have < pull.tokens
                 and not pull.rendezvous.senders.members
-                and not self.rendezvous_table.could_be_unneeded(list(receivers.members.values()))
+                and not self.rendezvous.could_be_unneeded(list(receivers.members.values()))
             ):
                 pull.rendezvous.senders.closed = True
         self._proceed(pull.rendezvous, [], now)
@@ -150,26 +145,26 @@ class SendTable:
     def receiver_detached(
         self, link: int, rank_desc: RankDescriptor, failure: Failure, now: float
     ) -> None:
-        for rendezvous in self.rendezvous_table.open_on(link):
+        for rendezvous in self.rendezvous.open_on(link):
             receivers = rendezvous.receivers
             if receivers.engine == rank_desc.engine and rank_desc.shard not in receivers.members:
                 self._abandon(rendezvous, failure, now)
 
     def link_lost(self, link: int, failure: Failure, now: float) -> None:
         unanswered = {pull.rendezvous for pull in self._pulls.pop(link, {}).values()}
-        on_link = self.rendezvous_table.open_on(link)
-        lost = [m for m in on_link if m in unanswered or not all_present(m.receivers)]
+        on_link = self.rendezvous.open_on(link)
+        lost = [r for r in on_link if r in unanswered or not all_present(r.receivers)]
         for rendezvous in lost:
             rendezvous.receivers.closed, rendezvous.failure = True, failure
         in_turns(lost, lambda rendezvous: self._proceed(rendezvous, [], now), self._effects.soon)
 
     def serving(self, link: int, transfer: int) -> list[Send]:
-        """The sends that an unanswered want has met."""
+        """The sends that an unanswered pull has met."""
         pull = self._pulls.get(link, {}).get(transfer)
         return list(pull.rendezvous.senders.members.values()) if pull else []
 
     def waiting_on(self, link: int) -> dict[int, float | None]:
-        """For each unanswered want, since when bytes have been ready for it, if any are."""
+        """For each unanswered pull, since when bytes have been ready for it, if any are."""
         found: dict[int, float | None] = {}
         for transfer, pull in self._pulls.get(link, {}).items():
             streams = (self._towards(send, pull) for send in self.serving(link, transfer))
@@ -182,7 +177,7 @@ class SendTable:
     # From the daemon itself.
 
     def tick(self, now: float) -> None:
-        self.rendezvous_table.expire(now)
+        self.rendezvous.expire(now)
         self._watch_early_pulls(min(now - self._ticked_at, _TICK_SECONDS_MAX))
         self._ticked_at = now
         due = [send for send in self.sends.values() if send.check_at <= now]
@@ -190,18 +185,14 @@ class SendTable:
 
     def _check(self, send: Send, now: float) -> None:
         if send.open and not send.rendezvous.ended:
-            progress, awaited, pull = self._standing(send)
+            progress, awaited, pull = self._progress(send)
             if failure := send.overdue(now, progress, self._timeouts, awaited):
                 if failure.reason is Reason.STALLED and pull is not None:
                     self._effects.distrust(pull.link, failure)
                 self._fail(send.rendezvous, failure, now)
 
-    def refuse_new(self, failure: Failure) -> None:
-        """Requests that are known here go on; any other fails at once."""
-        self._refusal = failure
-
     def fail_all(self, failure: Failure, now: float) -> None:
-        for rendezvous in self.rendezvous_table.all():
+        for rendezvous in self.rendezvous.all():
             self._fail(rendezvous, failure, now)
 
     def _watch_early_pulls(self, elapsed: float) -> None:
@@ -214,10 +205,7 @@ class SendTable:
             else:
                 del self._early[pull]
                 # An engine that does not announce may have the request in its queue.
-                if all(
-                    rank.announces
-                    for rank in self.rendezvous_table.local_engines_of(pull.rank_desc)
-                ):
+                if all(desc.announces for desc in self.rendezvous.local_engines_of(pull.rank_desc)):
                     self._effects.report_unsent(pull)
 
     def _abandon(self, rendezvous: Rendezvous, failure: Failure, now: float) -> None:
@@ -226,11 +214,11 @@ class SendTable:
         self._fail(rendezvous, failure, now)
 
     def _start(self, request: str) -> Rendezvous:
-        rendezvous = self.rendezvous_table.start(request)
-        rendezvous.failure = self._refusal
+        rendezvous = self.rendezvous.start(request)
+        rendezvous.failure = self.refusal
         return rendezvous
 
-    def _standing(self, send: Send) -> tuple[Progress, str, Pull | None]:
+    def _progress(self, send: Send) -> tuple[Progress, str, Pull | None]:
         """How the send gets on, what it waits for, and the pull whose bytes have waited longest."""
         progress_of, served = self._effects.progress, _served_by(send)
         streams = [(self._towards(send, pull), pull) for pull in served if not pull.acknowledged]
@@ -249,20 +237,13 @@ class SendTable:
 
     def _towards(self, send: Send, pull: Pull) -> Progress:
         """A rank that has sent its part is owed an answer only when all parts have gone."""
-        own = self._effects.progress(send, pull)
-        if not own.drained or part_between(send.rank_desc, pull.rank_desc) == held_by(
-            pull.rank_desc
-        ):
+        own, receiver = self._effects.progress(send, pull), pull.rank_desc
+        if not own.drained or part_between(send.rank_desc, receiver) == held_by(receiver):
             return own
         senders = send.rendezvous.senders.members.values()
-        parts = [
-            self._effects.progress(s, pull)
-            for s in senders
-            if part_between(s.rank_desc, pull.rank_desc)
-        ]
-        all_gone = len(senders) == send.rank_desc.shard_count and all(
-            part.drained for part in parts
-        )
+        serving = (other for other in senders if part_between(other.rank_desc, receiver))
+        parts = [self._effects.progress(other, pull) for other in serving]
+        all_gone = len(senders) == send.rank_desc.shard_count and all(p.drained for p in parts)
         return Progress(all_gone, max(part.at for part in parts))
 
     def _fail(self, rendezvous: Rendezvous, failure: Failure, now: float) -> None:
@@ -282,7 +263,7 @@ class SendTable:
             for send, pull in new_pairs:
                 if part_between(send.rank_desc, pull.rank_desc):
                     self._pair(send, pull)
-        self.rendezvous_table.review(rendezvous, now)
+        self.rendezvous.review(rendezvous, now)
 
     def _pair(self, send: Send, pull: Pull) -> None:
         if pull.have < pull.tokens and not pull.acknowledged:
@@ -300,7 +281,7 @@ class SendTable:
             unanswered = self._pulls.get(pull.link, {})
             if failure is not None and unanswered.get(pull.transfer) is pull:
                 del unanswered[pull.transfer]
-                self._effects.refuse(pull, failure)
+                self._effects.refuse(pull, failure, bool(rendezvous.senders.members))
 
 
 def _served_by(send: Send) -> list[Pull]:
@@ -309,30 +290,21 @@ def _served_by(send: Send) -> list[Pull]:
 
 
 def _misfit(send: Send, pull: Pull) -> str | None:
-    if problem := difference(send.rank_desc, pull.rank_desc):
+    sender, receiver = send.rank_desc, pull.rank_desc
+    if problem := difference(sender, receiver):
         return problem
-    senders = send.rendezvous.senders.members
-    first_send = next(iter(senders.values()))
-    first_pull = next(iter(send.rendezvous.receivers.members.values()))
-    for one, other in (
-        (first_send.rank_desc, send.rank_desc),
-        (first_pull.rank_desc, pull.rank_desc),
-    ):
+    senders, receivers = send.rendezvous.senders.members, send.rendezvous.receivers.members
+    first_send, first_pull = next(iter(senders.values())), next(iter(receivers.values()))
+    for one, other in (first_send.rank_desc, sender), (first_pull.rank_desc, receiver):
         if (one.rank.tp_size, one.rank.pp_size) != (other.rank.tp_size, other.rank.pp_size):
             return f"tp_size or pp_size differs between two ranks of the engine {one.name!r}"
-    plain = send.rank_desc.rank.pp_size == 1 and send.rank_desc.layers == pull.rank_desc.layers
-    if (
-        len(senders) == send.rank_desc.shard_count
-        and not plain
-        and (
-            problem := stage_problem(
-                (other.rank_desc for other in senders.values()), pull.rank_desc
-            )
-        )
-    ):
-        return problem
+    one_stage = sender.rank.pp_size == 1 and sender.layers == receiver.layers
+    if len(senders) == sender.shard_count and not one_stage:
+        descs = (other.rank_desc for other in senders.values())
+        if problem := stage_problem(descs, receiver):
+            return problem
     if send.tag is not None and pull.tag is not None and send.tag != pull.tag:
         return "tag differs: the two sides mean different prompts"
     if problem := inputs_problem(send.inputs, pull.inputs):
         return problem
-    return tokens_problem(send.rank_desc.layout, send.tokens, pull.have, pull.tokens)
+    return tokens_problem(sender.layout, send.tokens, pull.have, pull.tokens)

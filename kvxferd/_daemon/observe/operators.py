@@ -1,80 +1,59 @@
 """What an operator's commands ask for over the Unix socket: a flush, cancel, status or trace."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Coroutine
 from typing import Any
 
-from kvxferd._core.protocol import operator as messages
+from kvxferd._core.protocol import operator
 from kvxferd._core.protocol.framing import Message, Refused, agree
-from kvxferd._core.protocol.overview import Cancelled, Details, Overview
-from kvxferd._daemon.node import Node
-from kvxferd._daemon.observe import listings
-from kvxferd._daemon.observe.dp_statistics import dp_ranks
-from kvxferd._daemon.prefix.pool import PrefixPool
+from kvxferd._daemon.daemon import Daemon
+from kvxferd._daemon.observe.cancel import MODELS_SHOWN_MAX, cancel_matching
+from kvxferd._daemon.observe.status import status
 from kvxferd._daemon.ranks.attached_rank import AttachedRank
 from kvxferd._daemon.runtime import logs, sockets
 from kvxferd._daemon.runtime.channel import Channel
 from kvxferd._daemon.runtime.tasks import Tasks
 
 _TAKE_SECONDS = 0.05
-_MODELS_SHOWN_MAX = 20
 _COMMANDS_MAX = 16
 
 
 class Operators:
-    def __init__(
-        self, node: Node, pool: PrefixPool, attached_ranks: Callable[[], Iterable[AttachedRank]]
-    ) -> None:
-        self.details: Callable[[int], Details | None] = lambda uid: None
-        self.cancel: Callable[[messages.CancelMatching, int], Coroutine[Any, Any, Cancelled]]
-        self._node = node
-        self._pool = pool
-        self._attached_ranks = attached_ranks
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
         self._tasks = Tasks()
         self._working = 0  # flushes and cancels
-        self._recorder: Channel | None = None
+        self._recording = False
 
-    def serve(self, call: messages.Command, channel: Channel) -> None:
-        agree(messages.OPERATOR_VERSIONS, call.versions)
+    def serve(self, call: operator.Command, channel: Channel) -> None:
+        agree(operator.OPERATOR_VERSIONS, call.versions)
         uid = sockets.peer_uid(channel.wire.socket)
-        if isinstance(call, messages.Status):
-            rank_descs = listings.rank_descs(self._attached_ranks())
-            channel.send(Overview(dp_ranks(self._attached_ranks()), self.details(uid), rank_descs))
-        elif isinstance(call, messages.Flush):
-            self._start(channel, self._flush(call.model))
-        elif isinstance(call, messages.CancelMatching):
-            self._start(channel, self.cancel(call, uid))
-        elif self._recorder is not None:
+        if isinstance(call, operator.Status):
+            channel.send(status(self._daemon, uid))
+        elif isinstance(call, operator.Record) and self._recording:
             channel.send(Refused("another trace is being recorded"))
-        else:
-            self._recorder = channel
+        elif isinstance(call, operator.Record):
+            self._recording = True
             self._tasks.start(self._record(channel, call.seconds))
-
-    def introduce(self, attached: AttachedRank) -> None:
-        """Call for each new attached rank, so that a trace that is running can name it."""
-        if self._recorder is not None:
-            self._recorder.send(messages.Traced(attached.id, attached.rank_desc))
-
-    def _start(self, channel: Channel, work: Coroutine[Any, Any, Message]) -> None:
-        async def answer() -> None:
-            try:
-                channel.send(await work)
-            finally:
-                self._working -= 1
-
-        if self._working == _COMMANDS_MAX:
-            work.close()
+        elif self._working == _COMMANDS_MAX:
             detail = f"a daemon works on {_COMMANDS_MAX} flushes and cancels at a time"
             channel.send(Refused(detail))
         else:
             self._working += 1
-            self._tasks.start(answer())
+            if isinstance(call, operator.Flush):
+                self._tasks.start(self._answer(channel, self._flush(call.model)))
+            else:
+                self._tasks.start(self._answer(channel, cancel_matching(self._daemon, call, uid)))
+
+    async def _answer(self, channel: Channel, work: Coroutine[Any, Any, Message]) -> None:
+        channel.send(await work)
+        self._working -= 1
 
     async def _flush(self, name: str) -> Message:
         """Also flushes the attached engines that had this name in an earlier release."""
-        rank_descs = (attached.rank_desc for attached in self._attached_ranks())
-        renamed = sorted({p.model for p in rank_descs if p.former_model == name} - {name})
-        index, tier, models = self._pool.index, self._pool.tier, [name, *renamed]
+        descs = (attached.rank_desc for attached in self._daemon.ranks)
+        renamed = sorted({desc.model for desc in descs if desc.former_model == name} - {name})
+        index, tier, models = self._daemon.pool.index, self._daemon.pool.tier, [name, *renamed]
         dropped, problems = [index.flush(model) for model in models], []
         if tier is not None:
             problems = [problem for model in models if (problem := await tier.flush(model))]
@@ -83,23 +62,27 @@ class Operators:
             return Refused(f"this node's pool is flushed, but {problems[0]}")
         entries, size = map(sum, zip(*dropped, strict=True))
         logs.info("flushed the prefix pool", model=name, blocks=entries, bytes=size)
-        return messages.Flushed(entries, size, index.models()[:_MODELS_SHOWN_MAX], renamed)
+        return operator.Flushed(entries, size, index.models()[:MODELS_SHOWN_MAX], renamed)
 
     async def _record(self, channel: Channel, seconds: float) -> None:
-        data_plane, loop = self._node.data_plane, asyncio.get_running_loop()
+        def introduce(attached: AttachedRank) -> None:
+            channel.send(operator.Traced(attached.id, attached.rank_desc))
+
+        data_plane, ranks = self._daemon.data_plane, self._daemon.ranks
         data_plane.take_spans()
         data_plane.trace(True)
-        began = loop.time()
+        began = (loop := asyncio.get_running_loop()).time()
         try:
-            channel.send(messages.Recording(began))
-            for attached in self._attached_ranks():
-                self.introduce(attached)
+            channel.send(operator.Recording(began))
+            ranks.on_added = introduce
+            for attached in ranks:
+                introduce(attached)
                 attached.device_progress.wake()  # from now on its thread follows every window
             while not channel.closed and (left := began + seconds - loop.time()) > 0:
                 await asyncio.sleep(min(left, _TAKE_SECONDS))
                 elapsed = loop.time() - began
-                channel.send(messages.Spans(*data_plane.take_spans(), elapsed))
-            channel.send(messages.Recorded())
+                channel.send(operator.Spans(*data_plane.take_spans(), elapsed))
+            channel.send(operator.Recorded())
         finally:
             data_plane.trace(False)
-            self._recorder = None
+            ranks.on_added, self._recording = None, False

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
@@ -12,7 +13,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-REQUEST_BYTES_MAX = 16 << 10
+_REQUEST_BYTES_MAX = 16 << 10
 _CONNECTIONS_MAX = 64
 _REQUEST_SECONDS = 10.0
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -54,7 +55,12 @@ class Probes:
         self._state = state
         self._open: dict[asyncio.StreamWriter, None] = {}
 
-    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def start(self, listener: socket.socket, stack: contextlib.AsyncExitStack) -> None:
+        stack.callback(self._close)
+        server = await asyncio.start_server(self._serve, sock=listener, limit=_REQUEST_BYTES_MAX)
+        stack.callback(server.close)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Answers one request and closes."""
         if len(self._open) >= _CONNECTIONS_MAX:
             oldest = next(iter(self._open))  # idle callers must not lock a probe out
@@ -71,7 +77,7 @@ class Probes:
             self._open.pop(writer, None)
             writer.close()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         for writer in self._open:
             writer.close()
 

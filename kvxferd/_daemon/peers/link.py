@@ -15,7 +15,6 @@ from kvxferd._core.protocol.framing import Message, Ping, Pong
 from kvxferd._core.protocol.liveness import SILENT_SHARE, Liveness, Verdict
 from kvxferd._core.protocol.replay_log import ReplayLog
 from kvxferd._daemon.node import Node
-from kvxferd._daemon.ranks.attached_rank import CALLS_PER_TURN
 from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.channel import Channel
 from kvxferd._daemon.runtime.deadline import Deadline
@@ -122,7 +121,7 @@ class PeerLink:
         """Thousands at once would hold up the event loop."""
         if self._closed or not self._is_silent:
             self._to_fail.clear()
-        for _ in range(min(len(self._to_fail), CALLS_PER_TURN)):
+        for _ in range(min(len(self._to_fail), limits.TRANSFERS_PER_TURN)):
             self._fail(*self._to_fail.popleft())
         if self._to_fail:
             asyncio.get_running_loop().call_soon(self._fail_some)

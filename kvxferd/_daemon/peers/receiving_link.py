@@ -194,7 +194,7 @@ class ReceivingLink(PeerLink):
         for message in unheard:
             self._channel.send(message)
         self._close_old_connections()
-        self._node.metrics.resumptions.inc()
+        self._node.resumptions += 1
         logs.info("resumed a link", peer=self.peer)
         step = limits.GAPS_PER_MESSAGE_MAX
         for transfer, stream, attempt, gaps in self._native.find_gaps():

@@ -8,6 +8,7 @@ import socket
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from kvxferd import _native
 from kvxferd._core import limits
@@ -24,16 +25,15 @@ from kvxferd._core.protocol.framing import (
 )
 from kvxferd._core.protocol.replay_log import ReplayLog
 from kvxferd._core.transfer.rendezvous import Pull
+from kvxferd._core.transfer.send_table import SendTable
 from kvxferd._daemon.node import Node
 from kvxferd._daemon.peers.auth.handshake_limiter import HandshakeLimiter
 from kvxferd._daemon.peers.auth.peer_socket import method_of, tls_of
 from kvxferd._daemon.peers.link import PeerLink
 from kvxferd._daemon.ranks.attached_rank import AttachedRank
-from kvxferd._daemon.ranks.pattern_rank import PatternRank
 from kvxferd._daemon.runtime import logs, sockets
 from kvxferd._daemon.runtime.channel import Channel
 from kvxferd._daemon.runtime.deadline import Deadline
-from kvxferd._daemon.transfers.sends import Sends
 from kvxferd._wire import explain
 
 _GREETING_SECONDS = 10.0  # or the heartbeat time, if that is more
@@ -45,12 +45,32 @@ _TOGETHER_SECONDS = 1.0  # a presence connection that closes earlier was only to
 _Waiting = weakref.WeakKeyDictionary[_native.Outbound, tuple[int, _native.Plan]]
 
 
+class Sends(Protocol):
+    """Where a link takes what the receiver says."""
+
+    table: SendTable
+    links: "dict[int, SendingLink]"
+
+    def refuse(self, pull: Pull, failure: Failure) -> None: ...
+
+    def accepted(self, id: int, link: int, transfer: int, number: int) -> None: ...
+
+    def rewind(self, link: int, missing: messages.Missing) -> None: ...
+
+
 class PeerPort:
     """A new connection says whether it opens a link or is a data connection of one."""
 
-    def __init__(self, node: Node, sends: Sends, local_socket: str | None) -> None:
-        self.links: dict[int, SendingLink] = {}
-        self.pattern = PatternRank(node, sends)
+    def __init__(
+        self,
+        node: Node,
+        sends: Sends,
+        local_socket: str | None,
+        offer_pattern: Callable[[Pull], Failure | None],
+        describe: Callable[[str], Message],
+    ) -> None:
+        self.links = sends.links
+        self.offer_pattern = offer_pattern
         self.incarnation = secrets.token_hex(messages.INCARNATION_CHARS // 2)
         self._node = node
         self._sends = sends
@@ -64,7 +84,7 @@ class PeerPort:
         self._handshake_limiter = HandshakeLimiter(
             node.credentials, self._greeting_seconds, self.adopt
         )
-        self.describe: Callable[[str], Message]  # given how the caller authenticated
+        self.describe = describe  # given how the caller authenticated
 
     def adopt(self, sock: socket.socket) -> None:
         if len(self._greeting) >= limits.GREETINGS_MAX:
@@ -78,7 +98,7 @@ class PeerPort:
         self._greeting[channel] = Deadline(self._greeting_seconds, lambda: self._drop(channel))
 
     def forget(self, link: "SendingLink", failure: Failure) -> None:
-        del self.links[link.id], self._by_token[link.token], self._sends.outlets[link.id]
+        del self.links[link.id], self._by_token[link.token]
         if failure.reason is Reason.STALLED:
             self._stalls[link.token] = failure
             if len(self._stalls) > limits.PEERS_MAX:
@@ -154,7 +174,7 @@ class PeerPort:
         link = SendingLink(
             self._node, self._sends, self, peer, channel, transport, checksums and plain
         )
-        self.links[link.id] = self._by_token[link.token] = self._sends.outlets[link.id] = link
+        self.links[link.id] = self._by_token[link.token] = link
         link.welcome(self._local_socket)
 
     def _link_to_resume(self, token: str) -> "SendingLink":
@@ -321,7 +341,7 @@ class SendingLink(PeerLink):
                     inputs=message.inputs,
                     sender_timeout=message.sender_timeout,
                 )
-                if pull.rank_desc.model == pattern.MODEL and (no := self._port.pattern.offer(pull)):
+                if pull.rank_desc.model == pattern.MODEL and (no := self._port.offer_pattern(pull)):
                     self._sends.refuse(pull, no)
                 else:
                     self._table.pull(pull, now)

@@ -1,1 +1,1 @@
-"""The engine ranks that are attached to this daemon, and their calls."""
+"""What the daemon keeps for an attached rank: its memory, its thread and its signals."""

@@ -1,120 +1,115 @@
-"""An attached rank that has a cache, and what each of its transfers holds."""
+"""An attached rank that has a cache, and its open transfers."""
 
 import asyncio
 import contextlib
 import heapq
 import itertools
-import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from kvxferd import _native
-from kvxferd._core.errors import Failure, Reason
+from kvxferd._core import limits
+from kvxferd._core.errors import Failure
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.protocol import client as messages
+from kvxferd._core.protocol.client import Ended
 from kvxferd._core.protocol.framing import Message
-from kvxferd._core.transfer.lifecycle import Life
-from kvxferd._daemon.node import Node
-from kvxferd._daemon.ranks.loads import Loads
-from kvxferd._daemon.runtime import logs
-from kvxferd._daemon.runtime.affinity import threads_on
+from kvxferd._core.transfer.lifecycle import TransferRecord, in_turns
 
-# How many of one rank's transfers are started or ended before the event loop serves others.
-CALLS_PER_TURN = 128
 _POPULATE_BYTES = 32 << 20
-_ROUTINE = (Reason.CANCELLED, Reason.EVICTED, Reason.POOL_FULL)
+
+
+class RankMemory(NamedTuple):
+    """What a rank shares with the daemon."""
+
+    pool: _native.Pool
+    device_progress: _native.DeviceProgress
+    ring: _native.Ring | None  # if its cache is staged
+    read_only_fds: list[int]  # of a mapped pool and the control table, for daemons on this host
+
+
+@dataclass(eq=False)
+class Transfer:
+    """An open send, receive, save or load: its state, and what it holds of its rank."""
+
+    direction: ClassVar[str]
+
+    record: TransferRecord
+    attached: "AttachedRank"
+    handle: int  # by which the client names it
+    blocks: int
+    cancel: Callable[[Failure], None]  # does nothing once it has ended
+    stream: _native.Outbound | _native.Inbound | None
+
+    def release(self, failure: Failure | None) -> None:
+        """Gives the blocks back to the engine. Call it behind the fence."""
+        del self.attached.transfers[self.handle]
+        self.attached.tell(Ended(self.handle, failure))
 
 
 class AttachedRank:
     def __init__(
         self,
-        node: Node,
+        data_plane: _native.DataPlane,
+        gate_rules: _native.GateRules,
+        id: int,
         rank_desc: RankDescriptor,
         uid: int,
-        pool: _native.Pool,
-        device_progress: _native.DeviceProgress,
-        ring: _native.Ring | None,
-        read_only_fds: list[int],
+        memory: RankMemory,
         tell: Callable[[Message], None],
     ) -> None:
-        self.id = next(node.ids)
+        self.id = id
         self.rank_desc = rank_desc
         self.uid = uid
-        self.device_progress = device_progress
-        self.staged = ring is not None
-        self.read_only_fds = (
-            read_only_fds  # of a mapped pool and the control table, for daemons on this host
-        )
         self.tell = tell
-        self.transfers: dict[int, int] = {}  # its handle for each, and our id
-        self.loads = Loads()
+        self.device_progress = memory.device_progress
+        self.staged = memory.ring is not None
+        self.read_only_fds = memory.read_only_fds
+        self.transfers: dict[int, Transfer] = {}  # by handle
         self.native = _native.AttachedRank(
-            node.data_plane, self.id, pool, device_progress, node.gate_rules, ring
+            data_plane, id, memory.pool, memory.device_progress, gate_rules, memory.ring
         )
-        with threads_on(node.cpus):
-            self.scheduler = _native.RankThread(self.native)
-        self.on_resumed: Callable[[AttachedRank], None] = lambda _: (
-            None
-        )  # after a device copier's pause
-        self.sources_reassured_at = 0.0
-        self._deferred: list[tuple[int, int, Callable[[], None]]] = []  # a heap, by mark
-        self._order = itertools.count()
+        self.thread = _native.RankThread(self.native)
+        self.deferred: list[tuple[int, int, Callable[[], None]]] = []  # a heap; see `after`
+        self._arrivals = itertools.count()
 
-    def after(self, mark: int, action: Callable[[], None]) -> None:
-        if self.device_progress.has_passed(mark):
+    def reader(self, handle: int) -> _native.Outbound | None:
+        """The stream of an open send or save."""
+        stream = transfer.stream if (transfer := self.transfers.get(handle)) else None
+        return stream if isinstance(stream, _native.Outbound) else None
+
+    def after(self, sequence: int, action: Callable[[], None]) -> None:
+        """Acts once the device progress has passed that sequence number, which may be now."""
+        if self.device_progress.has_passed(sequence):
             action()
         else:
-            heapq.heappush(self._deferred, (mark, next(self._order), action))
-            self.scheduler.watch(self._deferred[0][0])
+            heapq.heappush(self.deferred, (sequence, next(self._arrivals), action))
+            self.thread.watch(self.deferred[0][0])
 
     def catch_up(self) -> None:
         """The device has got further. Does what waited for that."""
-        for _ in range(CALLS_PER_TURN):
-            if not self._deferred or not self.device_progress.has_passed(self._deferred[0][0]):
+        for _ in range(limits.TRANSFERS_PER_TURN):
+            if not self.deferred or not self.device_progress.has_passed(self.deferred[0][0]):
                 break
-            heapq.heappop(self._deferred)[2]()
-        if self._deferred:
-            self.scheduler.watch(self._deferred[0][0])
-        if self.scheduler.take_resumed():
-            self.on_resumed(self)
+            heapq.heappop(self.deferred)[2]()
+        if self.deferred:
+            self.thread.watch(self.deferred[0][0])
 
-    @property
-    def deferred_count(self) -> int:
-        return len(self._deferred)
+    def cancel_in_turns(self, failure: Failure, then: Callable[[], None]) -> None:
+        """Calls `then` when those that are open now have ended, which may be at once."""
+        soon = asyncio.get_running_loop().call_soon
+        in_turns(list(self.transfers), lambda handle: self.cancel(handle, failure), soon, then)
 
-    def close(self) -> None:
-        """Call when its transfers have ended."""
-        self._deferred.clear()
-        self.scheduler.close()
+    def cancel(self, handle: int, failure: Failure) -> None:
+        if transfer := self.transfers.get(handle):
+            transfer.cancel(failure)
 
-
-@dataclass(eq=False)
-class Holding:
-    """The blocks that one transfer holds, and whose they are."""
-
-    attached: AttachedRank
-    handle: int
-    blocks: int
-
-    def release(self, node: Node, direction: str, life: Life, failure: Failure | None) -> None:
-        """Call behind the fence."""
-        del self.attached.transfers[self.handle]
-        self.attached.tell(messages.Ended(self.handle, failure))
-        # One of no tokens only releases or probes the other side, as for a rejected request.
-        if life.tokens or (failure is not None and failure.reason is not Reason.CANCELLED):
-            node.metrics.count_end(direction, failure)
-            node.outcomes.note(direction, life.rank_desc.model, failure)
-        if failure is not None:
-            log = logs.debug if failure.reason in _ROUTINE else logs.warning
-            log(
-                f"{direction} failed",
-                **({"request": life.request} if life.request else {}),
-                model=life.rank_desc.model,
-                reason=failure.reason.value,
-                detail=failure.detail,
-                seconds=round(time.monotonic() - life.opened_at, 3),
-            )
+    def close(self, failure: Failure) -> None:
+        for handle in list(self.transfers):
+            self.cancel(handle, failure)
+        self.deferred.clear()
+        self.thread.close()
 
 
 async def populate(memory: _native.Pool | _native.Ring | _native.Share) -> None:

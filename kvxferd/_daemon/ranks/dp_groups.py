@@ -1,5 +1,4 @@
-"""The DP groups: for each data-parallel engine, its ranks on this node. See
-native/dp/dp_group.h."""
+"""For each data-parallel engine, its ranks on this node. See native/dp/dp_group.h."""
 
 import os
 from collections.abc import Callable
@@ -7,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvxferd import _native
-from kvxferd._core.layout.sizing import token_bytes
+from kvxferd._core.layout.rank_descriptor import token_bytes
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.ranks.attached_rank import AttachedRank
 from kvxferd._daemon.runtime import logs
@@ -15,16 +14,15 @@ from kvxferd._daemon.runtime.tasks import Tasks, in_thread
 from kvxferd._memory import fill, new_unfilled
 from kvxferd._wire import explain
 
-_Key = tuple[str, str, int, bool]
 _WHAT = "shared staging"
 
 
 @dataclass(eq=False)
-class _DpGroup:
+class _Group:
     native: _native.DpGroup
-    shared_staging_fd: int | None
+    staging_fd: int | None  # of its shared staging
     members: int = 0
-    filled: bool = False
+    filled: bool = False  # the shared staging has its pages
     waiting: list[Callable[[int | None], None]] = field(default_factory=list)  # for that
 
 
@@ -33,75 +31,68 @@ class DpGroups:
         self._config = config
         self._data_plane = data_plane
         self._filling = Tasks()
-        self._dp_groups: dict[_Key, _DpGroup] = {}
+        self._groups: dict[tuple[str, str, int, bool], _Group] = {}
 
-    def join(self, attached: AttachedRank) -> int | None:
-        """Returns the descriptor of the shared staging, if the rank can use them. It stays ours."""
-        rank_desc = attached.rank_desc
-        if rank_desc.rank.dp_size == 1:
-            return None
-        key = _key(attached)
-        dp_group = self._dp_groups[key] = self._dp_groups.get(key) or self._form(attached.staged)
-        dp_group.members += 1
-        attached.scheduler.join(
-            dp_group.native, rank_desc.rank.dp, token_bytes(rank_desc) // rank_desc.layer_count
-        )
-        return dp_group.shared_staging_fd
+    def join(self, attached: AttachedRank) -> None:
+        desc, key = attached.rank_desc, _key(attached)
+        if desc.rank.dp_size > 1:
+            group = self._groups[key] = self._groups.get(key) or self._form(attached.staged)
+            group.members += 1
+            attached.thread.join(group.native, desc.rank.dp, token_bytes(desc) // desc.layer_count)
 
-    def lend(self, attached: AttachedRank, take: Callable[[int | None], None]) -> None:
-        """Gives `take` that descriptor once the shared staging have their pages, or None."""
-        dp_group = self._dp_groups[_key(attached)]
-        if dp_group.filled:
-            take(dp_group.shared_staging_fd)
+    def share_staging(self, attached: AttachedRank, take: Callable[[int | None], None]) -> None:
+        """Calls `take` with the descriptor of the rank's shared staging once that has its pages,
+        or with None. The descriptor stays ours."""
+        group = self._group_of(attached)
+        if group is None or group.staging_fd is None or group.filled:
+            take(group.staging_fd if group else None)
             return
-        dp_group.waiting.append(take)
-        if len(dp_group.waiting) == 1:
-            self._filling.start(self._fill(dp_group))
+        group.waiting.append(take)
+        if len(group.waiting) == 1:
+            self._filling.start(self._fill(group, group.staging_fd))
 
     def leave(self, attached: AttachedRank) -> None:
-        if attached.rank_desc.rank.dp_size == 1:
-            return
-        dp_group = self._dp_groups[_key(attached)]
-        dp_group.members -= 1
-        if not dp_group.members:
-            del self._dp_groups[_key(attached)]
-            if not dp_group.waiting:
-                self._drop_shared_staging(dp_group)
+        if group := self._group_of(attached):
+            group.members -= 1
+            if not group.members:
+                del self._groups[_key(attached)]
+                if not group.waiting:
+                    self._drop_staging(group)
 
     def tick(self) -> None:
-        for dp_group in self._dp_groups.values():
-            dp_group.native.reclaim(self._data_plane)
+        for group in self._groups.values():
+            group.native.reclaim(self._data_plane)
 
-    async def _fill(self, dp_group: _DpGroup) -> None:
-        assert dp_group.shared_staging_fd is not None
+    def _group_of(self, attached: AttachedRank) -> _Group | None:
+        return self._groups[_key(attached)] if attached.rank_desc.rank.dp_size > 1 else None
+
+    async def _fill(self, group: _Group, fd: int) -> None:
         try:
-            await in_thread(partial(fill, _WHAT, dp_group.shared_staging_fd))
+            await in_thread(partial(fill, _WHAT, fd))
         except (MemoryError, OSError, RuntimeError) as error:
             _warn(error)
-            self._drop_shared_staging(dp_group)
-        if not dp_group.members:
-            self._drop_shared_staging(dp_group)
-        dp_group.filled = True
-        while dp_group.waiting:
-            dp_group.waiting.pop(0)(dp_group.shared_staging_fd)
+            self._drop_staging(group)
+        if not group.members:
+            self._drop_staging(group)
+        group.filled = True
+        while group.waiting:
+            group.waiting.pop(0)(group.staging_fd)
 
-    def _drop_shared_staging(self, dp_group: _DpGroup) -> None:
+    def _drop_staging(self, group: _Group) -> None:
         """The mapping goes last, since that frees the pages away from the event loop."""
-        if dp_group.shared_staging_fd is not None:
-            os.close(dp_group.shared_staging_fd)
-            dp_group.shared_staging_fd = None
-            dp_group.native.drop_shared_staging(self._data_plane)
+        if group.staging_fd is not None:
+            os.close(group.staging_fd)
+            group.staging_fd = None
+            group.native.drop_shared_staging(self._data_plane)
 
-    def _form(self, staged: bool) -> _DpGroup:
-        equal, size = self._config.dp.sizing == "equal", self._config.staging.shared_bytes
-        if staged and size:
+    def _form(self, staged: bool) -> _Group:
+        fd, ring = None, None
+        if staged and (size := self._config.staging.shared_bytes):
             try:
                 fd, ring = _new_shared_staging(size)
             except (MemoryError, OSError, RuntimeError) as error:
                 _warn(error)
-            else:
-                return _DpGroup(_native.DpGroup(equal, ring), fd)
-        return _DpGroup(_native.DpGroup(equal, None), None)
+        return _Group(_native.DpGroup(self._config.dp.sizing == "equal", ring), fd)
 
 
 def _warn(error: Exception) -> None:
@@ -109,8 +100,8 @@ def _warn(error: Exception) -> None:
     logs.warning("an engine goes without staging.shared_bytes", detail=detail)
 
 
-def _key(attached: AttachedRank) -> _Key:
-    """Another user must not see the shared staging, and mapped ranks have no use for them."""
+def _key(attached: AttachedRank) -> tuple[str, str, int, bool]:
+    """Another user must not see the shared staging, and mapped ranks have no use for it."""
     return attached.rank_desc.model, attached.rank_desc.name, attached.uid, attached.staged
 
 

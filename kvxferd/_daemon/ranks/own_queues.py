@@ -1,6 +1,6 @@
 """Makes the private signal queues, and removes those that a killed daemon left behind.
 
-A queue outlives its processes. So a daemon draws all its keys at start, and notes them beside its
+A queue outlives its processes. So a daemon draws all its keys at start, and lists them beside its
 socket: a line with the format's version, then a key on each line.
 """
 
@@ -24,11 +24,11 @@ class OwnQueues:
 
     def __init__(self, socket: str) -> None:
         self._path = Path(f"{socket}.queues")
-        if removed := sum(map(_remove_left_behind, self._noted())):
+        if removed := sum(map(_remove_left_behind, self._read_keys())):
             logs.info("removed the signal queues of a killed daemon", queues=removed)
         # sysv_ipc's own random keys have 15 bits, which an engine's key could easily hit.
         self._free = deque(secrets.SystemRandom().sample(range(1 << 30, 1 << 31), _KEYS))
-        self._note()
+        self._write_keys()
 
     def create(self) -> sysv_ipc.MessageQueue:
         for _ in range(len(self._free)):
@@ -53,7 +53,7 @@ class OwnQueues:
             with contextlib.suppress(OSError):
                 self._path.unlink()
 
-    def _noted(self) -> list[int]:
+    def _read_keys(self) -> list[int]:
         try:
             with open(os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
                 ours = os.fstat(file.fileno()).st_uid == os.geteuid()
@@ -62,7 +62,7 @@ class OwnQueues:
         except (OSError, ValueError):
             return []
 
-    def _note(self) -> None:
+    def _write_keys(self) -> None:
         fresh = self._path.with_suffix(".queues-new")
         try:
             fresh.unlink(missing_ok=True)

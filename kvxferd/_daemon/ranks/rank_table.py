@@ -1,75 +1,93 @@
 """The attached ranks that have a cache."""
 
 import operator
+from collections.abc import Callable, Iterator
 
+import msgspec
+
+from kvxferd import _native
 from kvxferd._core import limits
-from kvxferd._core.errors import Failure
 from kvxferd._core.layout.layout import Layout
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.prefix.entry_plan import can_be_pooled, entry_bytes
-from kvxferd._daemon.node import Node
-from kvxferd._daemon.ranks.attached_rank import AttachedRank
-from kvxferd._daemon.ranks.calls import Calls
-from kvxferd._daemon.ranks.device_copiers import DeviceCopiers
+from kvxferd._core.protocol import overview
+from kvxferd._core.protocol.framing import Message, pack_rank_desc
+from kvxferd._daemon.config.keys import Config, GateConfig
+from kvxferd._daemon.ranks.attached_rank import AttachedRank, RankMemory
 from kvxferd._daemon.ranks.dp_groups import DpGroups
-from kvxferd._daemon.ranks.signal_sources import SignalSource
-from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.runtime.affinity import threads_on
 
 
 class RankTable:
-    def __init__(self, node: Node, device_copiers: DeviceCopiers) -> None:
-        config = node.config
-        self.served: dict[int, Calls] = {}  # by attached rank
+    def __init__(
+        self, config: Config, data_plane: _native.DataPlane, cpus: set[int], ids: Iterator[int]
+    ) -> None:
+        self.by_id: dict[int, AttachedRank] = {}
         # By model and name, for lookups without a cache. They outlast a restart of the ranks.
         self.layouts: dict[tuple[str, str], Layout] = {}
-        self.dp_groups = DpGroups(config, node.data_plane)
-        self.signal_sources: set[SignalSource] = set()  # of all ranks, with a cache or not
-        self._device_copiers = device_copiers
+        self.dp_groups = DpGroups(config, data_plane)
         # By DP rank, what ranks that have left had moved, so that the metrics never fall.
         self.moved_before: dict[int, list[int]] = {}
-        self._pool_bytes = config.pool.host_bytes
+        self.on_added: Callable[[AttachedRank], None] | None = None
+        self._data_plane, self._cpus, self._ids = data_plane, cpus, ids
+        self.set_gate(config.gate)
 
-    def attached_ranks(self) -> list[AttachedRank]:
-        return [calls.attached for calls in self.served.values()]
+    def __iter__(self) -> Iterator[AttachedRank]:
+        return iter(self.by_id.values())
 
-    def admit(self, calls: Calls) -> int | None:
-        """Returns what `DpGroups.join` does."""
-        rank_desc = calls.attached.rank_desc
-        self.served[calls.attached.id] = calls
-        calls.attached.on_resumed = self._device_copiers.ask_again
-        self.layouts.pop((rank_desc.model, rank_desc.name), None)
-        self.layouts[rank_desc.model, rank_desc.name] = rank_desc.layout
+    def set_gate(self, gate: GateConfig) -> None:
+        self._gate_rules = _native.GateRules(
+            (gate.loads, gate.saves, gate.sends),
+            gate.window_bytes,
+            gate.prefetch_layers,
+            gate.prefetch_share,
+            gate.stagger_seconds,
+            gate.deadline_seconds,
+        )
+        for attached in self:
+            attached.thread.set_rules(self._gate_rules)
+
+    def create(
+        self, desc: RankDescriptor, uid: int, memory: RankMemory, tell: Callable[[Message], None]
+    ) -> AttachedRank:
+        """Starts a rank's thread. The rank is not in the table until it is added."""
+        with threads_on(self._cpus):
+            id = next(self._ids)
+            return AttachedRank(self._data_plane, self._gate_rules, id, desc, uid, memory, tell)
+
+    def add(self, attached: AttachedRank) -> None:
+        desc = attached.rank_desc
+        self.by_id[attached.id] = attached
+        self.layouts.pop((desc.model, desc.name), None)
+        self.layouts[desc.model, desc.name] = desc.layout
         if len(self.layouts) > 2 * limits.ENGINE_CONNECTIONS_MAX:
             del self.layouts[next(iter(self.layouts))]
-        self._seat(rank_desc)
-        size, block = self._pool_bytes, entry_bytes(rank_desc.layout)
-        if 0 < size < block and can_be_pooled(rank_desc.layout):
-            logs.warning("pool.host_bytes has no room for one block", bytes=size, block_bytes=block)
-        return self.dp_groups.join(calls.attached)
+        self._stagger(desc)
+        self.dp_groups.join(attached)
+        if self.on_added is not None:
+            self.on_added(attached)
 
-    def dismiss(self, calls: Calls, failure: Failure) -> None:
-        attached = calls.attached
-        del self.served[attached.id]
-        calls.close(failure)
+    def remove(self, attached: AttachedRank) -> None:
+        """Call it when the rank is closed."""
+        del self.by_id[attached.id]
         self.dp_groups.leave(attached)
-        self._seat(attached.rank_desc)
-        dp, moved = attached.rank_desc.rank.dp, attached.scheduler.standing().moved_bytes
+        self._stagger(attached.rank_desc)
+        dp, moved = attached.rank_desc.rank.dp, attached.thread.standing().moved_bytes
         before = self.moved_before.get(dp, [0] * len(moved))
         self.moved_before[dp] = list(map(operator.add, before, moved))
 
-    def tick(self) -> None:
-        self.dp_groups.tick()
-        for source in self.signal_sources:
-            source.tick()
-        for calls in self.served.values():
-            if calls.attached.staged and calls.attached.transfers:
-                self._device_copiers.check(calls)
+    def engines(self) -> list[msgspec.Raw]:
+        """One packed rank descriptor of each engine, which tells what it can pair with."""
+        engines = {attached.rank_desc.engine[:2]: attached.rank_desc for attached in self}
+        found, room = [], overview.RANK_DESCS_BYTES_MAX
+        for desc in list(engines.values())[: overview.RANK_DESCS_MAX]:
+            if (room := room - len(packed := pack_rank_desc(desc))) < 0:
+                break
+            found.append(packed)
+        return found
 
-    def _seat(self, rank_desc: RankDescriptor) -> None:
-        """Numbers this engine's ranks on this node, for the stagger of their windows."""
-        fellows = [
-            r for r in self.attached_ranks() if r.rank_desc.engine[:2] == rank_desc.engine[:2]
-        ]
-        fellows.sort(key=lambda fellow: (fellow.rank_desc.rank.dp, fellow.rank_desc.shard))
-        for seat, fellow in enumerate(fellows):
-            fellow.scheduler.seat(seat, len(fellows))
+    def _stagger(self, desc: RankDescriptor) -> None:
+        """Numbers this engine's ranks on this node, so that their windows open one by one."""
+        ranks = [attached for attached in self if attached.rank_desc.engine[:2] == desc.engine[:2]]
+        ranks.sort(key=lambda attached: (attached.rank_desc.rank.dp, attached.rank_desc.shard))
+        for index, attached in enumerate(ranks):
+            attached.thread.seat(index, len(ranks))

@@ -8,7 +8,8 @@ from pathlib import Path
 import sysv_ipc
 
 from kvxferd import _native
-from kvxferd._core.protocol import client as messages
+from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.protocol.client import StepBegin
 from kvxferd._daemon.ranks.own_queues import OwnQueues
 from kvxferd._daemon.ranks.queue_keys import shown
 from kvxferd._daemon.runtime import logs
@@ -18,15 +19,26 @@ _REMOVED = (
     "set RemoveIPC=no in logind.conf, or use a system user"
 )
 
+_Reaches = list[tuple[_native.Outbound, int]]  # a step's streams, and how many tokens each gets to
+
 
 class SignalSource:
+    """Pairs the signals with the steps that the rank declares."""
+
     key: int | None = None
 
-    def begin(self, step: messages.StepBegin, first_layer: int) -> None:
-        pass
+    def __init__(self, steps: _native.Steps) -> None:
+        self._steps = steps
+
+    def begin(self, step: StepBegin, desc: RankDescriptor, reaches: _Reaches) -> None:
+        self._steps.declare(step.step, desc.layer_count, reaches, step.run or 0, step.chunks)
 
     def end(self, step: int) -> None:
-        pass
+        self._steps.end(step)
+
+    def in_doubt(self) -> bool:
+        """Whether its signals are ignored until the open steps end."""
+        return False
 
     def tick(self) -> None:
         pass
@@ -49,8 +61,8 @@ class _Queue(SignalSource):
         attachment: int,
         queue: sysv_ipc.MessageQueue,
     ) -> None:
-        self.key = queue.key
-        self._steps, self._control_table, self._attachment = steps, control_table, attachment
+        super().__init__(steps)
+        self.key, self._control_table, self._attachment = queue.key, control_table, attachment
         self._lost = False
         self._read(queue)
 
@@ -142,6 +154,9 @@ class KeyedQueue(_Queue):
         self.key = key
         super().__init__(steps, control_table, attachment, self._open_again())
 
+    def in_doubt(self) -> bool:
+        return self._steps.in_doubt()
+
     def _open_again(self) -> sysv_ipc.MessageQueue:
         try:
             return sysv_ipc.MessageQueue(self.key, sysv_ipc.IPC_CREAT, 0o666)
@@ -153,13 +168,16 @@ class Counters(SignalSource):
     """The step and layer counters. The client opens them, so /dev/shm need not be shared."""
 
     def __init__(self, steps: _native.Steps, step_fd: int, layer_fd: int) -> None:
+        super().__init__(steps)
         self._reader = _native.CounterReader(steps, step_fd, layer_fd)
 
-    def begin(self, step: messages.StepBegin, first_layer: int) -> None:
+    def begin(self, step: StepBegin, desc: RankDescriptor, reaches: _Reaches) -> None:
+        super().begin(step, desc, reaches)
         if step.counter is not None:
-            self._reader.follow(step.step, step.counter, first_layer)
+            self._reader.follow(step.step, step.counter, desc.first_layer)
 
     def end(self, step: int) -> None:
+        super().end(step)
         self._reader.unfollow(step)
 
     def close(self) -> None:

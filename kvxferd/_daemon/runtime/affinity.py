@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvxferd import _native
-from kvxferd._core.layout.rank import Rank
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.config.values import CPUS
-from kvxferd._daemon.ranks.queue_keys import local_index
 from kvxferd._daemon.runtime.sockets import StartError
 
 _NODES = Path("/sys/devices/system/node")
@@ -59,8 +57,9 @@ def threads_on(cpus: set[int]) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def ring_node(config: Config, rank: Rank) -> int | None:
-    nodes, index = config.affinity.ring_nodes, local_index(config.queue, rank)
+def ring_node(config: Config, index: int) -> int | None:
+    """For the ring of the rank with that number on this host."""
+    nodes = config.affinity.ring_nodes
     return nodes[index] if index < len(nodes) else config.affinity.numa_node
 
 

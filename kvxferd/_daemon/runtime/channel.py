@@ -16,7 +16,7 @@ class Channel:
     """Calls `on_message` for each message, and `on_broken` once if the other end fails.
 
     `on_broken` must close the channel. A handler's ProtocolError or ValueError breaks it too, so
-    that one rank descriptor's nonsense costs only that rank descriptor.
+    that one caller's nonsense costs only that caller.
     """
 
     def __init__(

@@ -1,8 +1,9 @@
-"""Carries out the receive table's decisions on native streams, and keeps the links to sources."""
+"""Opens a rank's receives in the receive table, and carries out its decisions on native streams.
+It keeps one link to each source."""
 
 import asyncio
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,48 +12,53 @@ from kvxferd._core import limits
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.planning.parts import Part
-from kvxferd._core.planning.plan import plan, plan_part
-from kvxferd._core.protocol import client as messages
+from kvxferd._core.planner import Part, plan, plan_part
+from kvxferd._core.protocol import client, peer
 from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_desc
-from kvxferd._core.protocol.peer import Detached
-from kvxferd._core.sources import is_allowed
-from kvxferd._core.transfer.lifecycle import Progress
+from kvxferd._core.sources import SourceRule, is_allowed
+from kvxferd._core.transfer.lifecycle import Progress, Timeouts
 from kvxferd._core.transfer.receive_table import Receive, ReceiveTable
-from kvxferd._daemon.node import Node
 from kvxferd._daemon.peers.receiving_link import ReceivingLink
-from kvxferd._daemon.ranks.attached_rank import AttachedRank, Holding
+from kvxferd._daemon.ranks.attached_rank import AttachedRank, Transfer
+from kvxferd._daemon.transfers.outcomes import Outcomes
+
+# Opens a link to a source. The link calls the last argument when it has ended.
+Dial = Callable[[ReceiveTable, Address, Callable[[ReceivingLink], None]], ReceivingLink]
 
 
 @dataclass(eq=False)
-class _Incoming(Holding):
+class Incoming(Transfer):
+    direction = "receive"
+
+    record: Receive
     stream: _native.Inbound | None  # None if nothing is to be fetched
 
 
 class Receives:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self.table = ReceiveTable(self, node.timeouts)
+    def __init__(
+        self, ids: Iterator[int], timeouts: Timeouts, outcomes: Outcomes, dial: Dial
+    ) -> None:
+        self.table = ReceiveTable(self, timeouts)
+        self.transfers: dict[int, Incoming] = {}  # by id
         self.links: dict[int, ReceivingLink] = {}
-        self.holdings: dict[int, _Incoming] = {}
+        self.allowed_sources: Sequence[SourceRule] = ()
+        self._ids, self._outcomes, self._dial = ids, outcomes, dial
         self._by_source: dict[str, ReceivingLink] = {}
 
-    def open(self, attached: AttachedRank, call: messages.Receive) -> None:
-        rank_desc, id = attached.rank_desc, next(self._node.ids)
+    def open(self, attached: AttachedRank, call: client.Receive) -> None:
         if call.have > call.tokens:
             raise ProtocolError("a receive has more tokens than it asks for")
-        stream, tables = None, [call.blocks, *call.more_blocks]
+        id, stream, tables = next(self._ids), None, [call.blocks, *call.more_blocks]
         if call.have < call.tokens:
-            native_plan = _native.Plan(*plan(rank_desc, call.have, call.tokens))
-            stream = _native.Inbound(
-                attached.native, id, call.control_entry, call.handle, tables, native_plan
-            )
+            whole = _native.Plan(*plan(attached.rank_desc, call.have, call.tokens))
+            entry = call.control_entry
+            stream = _native.Inbound(attached.native, id, entry, call.handle, tables, whole)
         sources = dict.fromkeys(call.sources).keys()
         refusal = self._refusal_of(sources)
         links = [] if refusal else [self._link_to(source) for source in sources]
         receive = Receive(
             id=id,
-            rank_desc=rank_desc,
+            rank_desc=attached.rank_desc,
             request=call.request,
             tokens=call.tokens,
             tag=call.tag,
@@ -63,26 +69,28 @@ class Receives:
             have=call.have,
             links=[link.id for link in links],
         )
-        attached.transfers[call.handle] = id
-        self.holdings[id] = _Incoming(attached, call.handle, sum(map(len, tables)), stream)
+        cancel, blocks = partial(self.table.settle, id), sum(map(len, tables))
+        into = Incoming(receive, attached, call.handle, blocks, cancel, stream)
+        attached.transfers[call.handle] = self.transfers[id] = into
         if stream is not None:
             for link in links:
                 link.listen(id, stream)
         self.table.open(receive)
         attached.after(call.after, partial(self.table.ask, id))
         if refusal:
-            self.table.settle(id, refusal)
+            cancel(refusal)
 
     def detach(self, attached: AttachedRank, failure: Failure) -> None:
-        for id in list(attached.transfers.values()):
-            self.table.settle(id, failure)
+        for transfer in list(attached.transfers.values()):
+            if isinstance(transfer, Incoming):
+                transfer.cancel(failure)
         if attached.rank_desc.shard_count > 1:
             for link in self.links.values():
-                link.tell(Detached(pack_rank_desc(attached.rank_desc), failure))
+                link.tell(peer.Detached(pack_rank_desc(attached.rank_desc), failure))
 
     def _refusal_of(self, sources: Set[str]) -> Failure | None:
         for source in sources:  # linked ones too, since a reload may have changed the rules
-            if not is_allowed(source, self._node.config.allowed_sources):
+            if not is_allowed(source, self.allowed_sources):
                 return Failure(Reason.UNREACHABLE, f"allowed_sources does not list {source}")
         if len(self.links) + len(sources - self._by_source.keys()) > limits.PEERS_MAX:
             return Failure(Reason.OVERLOADED, f"a daemon may fetch from {limits.PEERS_MAX} sources")
@@ -91,7 +99,7 @@ class Receives:
     def _link_to(self, source: str) -> ReceivingLink:
         if source not in self._by_source:
             address, forget = Address.parse_dialable(source), partial(self._forget, source)
-            link = ReceivingLink(self._node, self.table, address, forget)
+            link = self._dial(self.table, address, forget)
             self._by_source[source] = self.links[link.id] = link
         return self._by_source[source]
 
@@ -105,23 +113,24 @@ class Receives:
             self.links[link].tell(message)
 
     def progress(self, receive: Receive) -> Progress:
-        stream = self.holdings[receive.id].stream
+        stream = self.transfers[receive.id].stream
         assert stream is not None
         return Progress(*stream.progress())
 
     def expect(self, receive: Receive, link: int, sender: RankDescriptor, part: Part) -> int | None:
-        stream, id = self.holdings[receive.id].stream, next(self._node.ids)
+        stream, id = self.transfers[receive.id].stream, next(self._ids)
         assert stream is not None
         its_plan = plan_part(receive.rank_desc, sender, part, receive.have, receive.tokens)
         return id if self.links[link].expect(stream, id, _native.Plan(*its_plan)) else None
 
     def fence(self, receive: Receive) -> bool:
-        stream = self.holdings[receive.id].stream
-        assert stream is not None
-        return stream.close()
+        stream = self.transfers[receive.id].stream
+        return stream is None or stream.close()
 
     def end(self, receive: Receive, failure: Failure | None) -> None:
-        self.holdings.pop(receive.id).release(self._node, "receive", receive, failure)
+        into = self.transfers.pop(receive.id)
+        into.release(failure)
+        self._outcomes.count(into, failure)
 
     def soon(self, work: Callable[[], None]) -> None:
         asyncio.get_running_loop().call_soon(work)

@@ -1,49 +1,35 @@
-"""Carries out the send table's decisions on native streams."""
+"""Opens a rank's sends in the send table, and carries out its decisions: plans each send's part,
+and starts a native stream for it on the receiver's link."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import partial
+
+from prometheus_client import Histogram
 
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.layout import is_basic
-from kvxferd._core.planning.parts import Part, part_between
-from kvxferd._core.planning.plan import is_plain, plan_part
-from kvxferd._core.protocol import client
-from kvxferd._core.protocol import peer as messages
-from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_desc
-from kvxferd._core.transfer.lifecycle import Progress
+from kvxferd._core.planner import Part, is_plain, part_between, plan_part
+from kvxferd._core.protocol import client, peer
+from kvxferd._core.protocol.framing import ProtocolError, pack_rank_desc
+from kvxferd._core.transfer.lifecycle import Progress, Timeouts
 from kvxferd._core.transfer.rendezvous import Pull, Send
 from kvxferd._core.transfer.send_table import SendTable
-from kvxferd._daemon.node import Node
-from kvxferd._daemon.ranks.attached_rank import AttachedRank, Holding
+from kvxferd._daemon.peers.sending_link import SendingLink
+from kvxferd._daemon.ranks.attached_rank import AttachedRank, Transfer
+from kvxferd._daemon.transfers.outcomes import Outcomes
 
 _SEND = _native.Traffic.SEND
-
-
-class Outlet(Protocol):
-    """The link to one receiving daemon."""
-
-    version: int | None
-    transport: str | None
-
-    def stream(
-        self, attached: AttachedRank, stream: _native.Outbound, transfer: int, plan: _native.Plan
-    ) -> None: ...
-
-    def tell(self, message: Message) -> None: ...
-
-    def unshare(self, attached: AttachedRank) -> None: ...
-
-    def break_off(self, failure: Failure) -> None: ...
+_EXPOSED_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
 @dataclass(eq=False)
-class _Leg:
-    """A send's way to one receiving rank."""
+class _Branch:
+    """What a send moves to one receiving rank."""
 
     pull: Pull
     part: Part
@@ -52,31 +38,38 @@ class _Leg:
 
 
 @dataclass(eq=False)
-class _Outgoing(Holding):
-    control_entry: int
+class Outgoing(Transfer):
+    direction = "send"
+
+    record: Send
     stream: _native.Outbound  # of the current attempt
-    legs: dict[tuple[int, int], _Leg] = field(default_factory=dict)  # by link and transfer
+    control_entry: int
+    branches: dict[tuple[int, int], _Branch] = field(default_factory=dict)  # by link and transfer
 
 
 class Sends:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self.table = SendTable(self, node.timeouts)
-        self.outlets: dict[int, Outlet] = {}
-        self.holdings: dict[int, _Outgoing] = {}
+    def __init__(self, ids: Iterator[int], timeouts: Timeouts, outcomes: Outcomes) -> None:
+        self.table = SendTable(self, timeouts)
+        self.transfers: dict[int, Outgoing] = {}  # by id
+        self.links: dict[int, SendingLink] = {}
+        self.exposed = Histogram(
+            "kvxferd_exposed_seconds",
+            "From a send's last written layer to its receiver's acknowledgement.",
+            buckets=_EXPOSED_BOUNDS,
+            registry=None,
+        )
+        self._ids, self._outcomes = ids, outcomes
 
-    # From an engine. A message about a send that has ended meanwhile means nothing.
+    # From an engine.
 
     def open(self, attached: AttachedRank, call: client.Send, held: bool) -> None:
         """Nothing of a `held` stream is read until the caller releases it."""
-        node, now, tables = self._node, time.monotonic(), [call.blocks, *call.more_blocks]
-        stream = _native.Outbound(
-            attached.native, _SEND, call.control_entry, call.handle, tables, call.written
-        )
+        now, tables, entry = time.monotonic(), [call.blocks, *call.more_blocks], call.control_entry
+        stream = _native.Outbound(attached.native, _SEND, entry, call.handle, tables, call.written)
         if held:
             stream.hold()
         send = Send(
-            id=next(node.ids),
+            id=next(self._ids),
             rank_desc=attached.rank_desc,
             request=call.request,
             tokens=call.tokens,
@@ -85,126 +78,114 @@ class Sends:
             timeout=call.timeout,
             inputs=call.inputs,
         )
-        attached.transfers[call.handle] = send.id
-        self.holdings[send.id] = _Outgoing(
-            attached, call.handle, sum(map(len, tables)), call.control_entry, stream
-        )
+        cancel, blocks = partial(self._cancel, send.id), sum(map(len, tables))
+        out = Outgoing(send, attached, call.handle, blocks, cancel, stream, entry)
+        attached.transfers[call.handle] = self.transfers[send.id] = out
         self.table.open(send, now)
 
-    def extend(self, id: int, tables: list[list[int]]) -> None:
-        if held := self.holdings.get(id):
-            held.blocks += sum(map(len, tables))
-            if held.blocks > limits.TABLE_BLOCKS_MAX * len(tables):
-                raise ProtocolError(f"a block table holds at most {limits.TABLE_BLOCKS_MAX} blocks")
-            held.stream.extend(tables)
+    def extend(self, out: Outgoing, tables: list[list[int]]) -> None:
+        out.blocks += sum(map(len, tables))
+        if out.blocks > limits.TABLE_BLOCKS_MAX * len(tables):
+            raise ProtocolError(f"a block table holds at most {limits.TABLE_BLOCKS_MAX} blocks")
+        out.stream.extend(tables)
 
-    def restart(self, id: int, generation: int) -> None:
-        if held := self.holdings.get(id):
-            held.stream.close()
-            tables: list[list[int]] = [[] for _ in held.attached.rank_desc.layout.groups]
-            held.stream = _native.Outbound(
-                held.attached.native, _SEND, held.control_entry, generation, tables, 0
-            )
-            held.blocks = 0
-            for leg in held.legs.values():
-                leg.stream = None
-            self.table.restart(self.table.sends[id])
+    def restart(self, out: Outgoing, generation: int) -> None:
+        out.stream.close()
+        native, entry = out.attached.native, out.control_entry
+        tables: list[list[int]] = [[] for _ in out.record.rank_desc.layout.groups]
+        out.stream, out.blocks = _native.Outbound(native, _SEND, entry, generation, tables, 0), 0
+        for branch in out.branches.values():
+            branch.stream = None
+        self.table.restart(out.record)
 
-    def cancel(self, id: int, failure: Failure) -> None:
-        if send := self.table.sends.get(id):
-            self.table.cancel(send, failure, time.monotonic())
-
-    def withdraw(self, id: int) -> None:
-        if send := self.table.sends.get(id):
-            self.table.withdraw(send, time.monotonic())
+    def withdraw(self, out: Outgoing) -> None:
+        self.table.withdraw(out.record, time.monotonic())
 
     def detach(self, attached: AttachedRank, failure: Failure) -> None:
         self.table.detach(attached.rank_desc, failure, time.monotonic())
-        for outlet in self.outlets.values():
-            outlet.unshare(attached)
+        for link in self.links.values():
+            link.unshare(attached)
 
-    # From a receiving daemon.
+    def _cancel(self, id: int, failure: Failure) -> None:
+        if send := self.table.sends.get(id):
+            self.table.cancel(send, failure, time.monotonic())
+
+    # From a receiving daemon. Its other messages go straight to the table.
 
     def accepted(self, id: int, link: int, transfer: int, number: int) -> None:
-        held = self.holdings.get(id)
-        leg = held.legs.get((link, transfer)) if held else None
-        if leg is not None and leg.number is None:
-            leg.number = number
-            self._start(self.table.sends[id], leg)
+        out = self.transfers.get(id)
+        if out and (branch := out.branches.get((link, transfer))) and branch.number is None:
+            branch.number = number
+            self._start(out, branch)
 
-    def rewind(self, link: int, missing: messages.Missing) -> None:
+    def rewind(self, link: int, missing: peer.Missing) -> None:
         for send in self.table.serving(link, missing.transfer):
-            leg = self.holdings[send.id].legs.get((link, missing.transfer))
-            if leg is not None and leg.stream is not None and leg.number == missing.stream:
-                leg.stream.rewind(missing.attempt, missing.gaps)
+            branch = self.transfers[send.id].branches.get((link, missing.transfer))
+            if branch and branch.stream is not None and branch.number == missing.stream:
+                branch.stream.rewind(missing.attempt, missing.gaps)
 
     # The table's effects.
 
     def stream(self, send: Send, pull: Pull) -> None:
-        held, outlet = self.holdings[send.id], self.outlets[pull.link]
-        leg = held.legs.get((pull.link, pull.transfer))
-        if leg is None:
+        out, link, key = self.transfers[send.id], self.links[pull.link], (pull.link, pull.transfer)
+        if key not in out.branches:
             part = part_between(send.rank_desc, pull.rank_desc)
             assert part is not None
             plain = is_plain(send.rank_desc, pull.rank_desc, part)
-            if lack := _beyond_its_version(held.attached, outlet, plain):
-                daemon = f"the receiving daemon speaks protocol {outlet.version}"
+            if lack := _beyond_its_version(out.attached, link, plain):
+                daemon = f"the receiving daemon speaks protocol {link.version}"
                 failure = Failure(Reason.MISMATCH, f"{daemon}, which cannot take {lack}")
-                asyncio.get_running_loop().call_soon(self.cancel, send.id, failure)
+                asyncio.get_running_loop().call_soon(out.cancel, failure)
                 return
-            leg = held.legs[pull.link, pull.transfer] = _Leg(
-                pull, part, pull.transfer if plain else None
-            )
+            out.branches[key] = _Branch(pull, part, pull.transfer if plain else None)
             if not plain:
-                outlet.tell(messages.Offer(pull.transfer, send.id, pack_rank_desc(send.rank_desc)))
-        self._start(send, leg)
+                link.tell(peer.Offer(pull.transfer, send.id, pack_rank_desc(send.rank_desc)))
+        self._start(out, out.branches[key])
 
-    def _start(self, send: Send, leg: _Leg) -> None:
-        held, pull = self.holdings[send.id], leg.pull
-        if leg.number is None:
+    def _start(self, out: Outgoing, branch: _Branch) -> None:
+        if branch.number is None:
             return
-        first = leg is next(iter(held.legs.values()))
-        leg.stream = held.stream if first else held.stream.branch()
-        plan = plan_part(
-            send.rank_desc, pull.rank_desc, leg.part, pull.have, pull.tokens, send.tokens
-        )
-        self.outlets[pull.link].stream(held.attached, leg.stream, leg.number, _native.Plan(*plan))
+        send, pull, part = out.record, branch.pull, branch.part
+        first = branch is next(iter(out.branches.values()))
+        branch.stream = stream = out.stream if first else out.stream.branch()
+        plan = plan_part(send.rank_desc, pull.rank_desc, part, pull.have, pull.tokens, send.tokens)
+        self.links[pull.link].stream(out.attached, stream, branch.number, _native.Plan(*plan))
 
     def progress(self, send: Send, pull: Pull | None) -> Progress:
-        held = self.holdings[send.id]
-        leg = held.legs.get((pull.link, pull.transfer)) if pull else None
-        if leg is None or leg.stream is None:
-            return Progress(ready=False, at=held.stream.written_at())
-        return Progress(*leg.stream.progress(), leg.stream.drained())
+        out = self.transfers[send.id]
+        branch = out.branches.get((pull.link, pull.transfer)) if pull else None
+        if branch is None or branch.stream is None:
+            return Progress(ready=False, at=out.stream.written_at())
+        return Progress(*branch.stream.progress(), branch.stream.drained())
 
     def end(self, send: Send, failure: Failure | None) -> None:
-        held = self.holdings.pop(send.id)
-        held.stream.close()
+        out = self.transfers.pop(send.id)
+        out.stream.close()
         if failure is None:
-            self._node.metrics.exposed.observe(time.monotonic() - held.stream.written_at())
-        held.release(self._node, "send", send, failure)
+            self.exposed.observe(time.monotonic() - out.stream.written_at())
+        out.release(failure)
+        self._outcomes.count(out, failure)
 
-    def refuse(self, pull: Pull, failure: Failure) -> None:
-        self.outlets[pull.link].tell(messages.Fail(pull.transfer, failure))
-        # One that was turned away at once has no rendezvous. Otherwise a send's end tells of it.
-        if not (hasattr(pull, "rendezvous") and pull.rendezvous.senders.members):
-            self._node.outcomes.note("fetch", pull.rank_desc.model, failure)
+    def refuse(self, pull: Pull, failure: Failure, met_a_send: bool = False) -> None:
+        self.links[pull.link].tell(peer.Fail(pull.transfer, failure))
+        if not met_a_send:  # or else that send's end is counted
+            self._outcomes.remember("fetch", pull.rank_desc.model, failure)
 
     def report_unsent(self, pull: Pull) -> None:
-        self.outlets[pull.link].tell(messages.Unsent(pull.transfer))
+        self.links[pull.link].tell(peer.Unsent(pull.transfer))
 
     def distrust(self, link: int, failure: Failure) -> None:
-        asyncio.get_running_loop().call_soon(self.outlets[link].break_off, failure)
+        self.soon(partial(self.links[link].break_off, failure))
 
     def soon(self, work: Callable[[], None]) -> None:
         asyncio.get_running_loop().call_soon(work)
 
 
-def _beyond_its_version(attached: AttachedRank, outlet: Outlet, plain: bool) -> str | None:
-    if outlet.version == 1 and not plain:
+def _beyond_its_version(attached: AttachedRank, link: SendingLink, plain: bool) -> str | None:
+    if link.version == 1 and not plain:
         return "KV from another tp_size, stage, block_size or order: upgrade it"
-    if outlet.version == 1 and attached.staged and outlet.transport == "shm":
+    if link.version == 1 and attached.staged and link.transport == "shm":
         return "a registered cache's KV on one host: upgrade it, or set transport: tcp"
-    if outlet.version == 2 and not plain and not is_basic(attached.rank_desc.layout):
+    if link.version == 2 and not plain and not is_basic(attached.rank_desc.layout):
         return "a part of this cache shape: upgrade it"
     return None

@@ -10,9 +10,9 @@ from typing import Any
 
 from kvxferd import _native
 from kvxferd._core.layout.layout import Layout
-from kvxferd._core.prefix.entry_plan import can_be_pooled, whole_shelving
+from kvxferd._core.prefix.entry_plan import can_be_pooled, whole_entry_plan
 from kvxferd._core.prefix.index import Entry
-from kvxferd._core.prefix.store_plan import Series, series_of
+from kvxferd._core.prefix.store_plan import ObjectFormat, object_format
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.fabric import mooncake_settings
 from kvxferd._daemon.runtime import logs
@@ -46,26 +46,26 @@ class StoreClient:
         # The other cores are left to the reads.
         self.checkers = ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 2, 1))
 
-    def series(self, model: str, layout: Layout) -> Series | None:
+    def format_of(self, model: str, layout: Layout) -> ObjectFormat | None:
         """None if its blocks cannot go to the store."""
-        series = series_of(self.config.namespace, model, layout)
-        if (needed := _area_bytes_for(series)) > self._area_bytes:
+        fmt = object_format(self.config.namespace, model, layout)
+        if (needed := _area_bytes_for(fmt)) > self._area_bytes:
             _warn_of_size(model, _AREAS * (needed + 64))
             return None
-        return series if can_be_pooled(layout) else None
+        return fmt if can_be_pooled(layout) else None
 
     def batches(self, count: int, size: int) -> list[range]:
         """Divides so many ranges of that size among calls."""
         step = max(min(min(_CALL_BYTES, self._area_bytes) // size, _CALL_OBJECTS), 1)
         return [range(count)[at : at + step] for at in range(0, count, step)]
 
-    def store_objects(self, series: Series, entries: Sequence[Entry]) -> _native.StoreObjects:
+    def store_objects(self, fmt: ObjectFormat, entries: Sequence[Entry]) -> _native.StoreObjects:
         scope, places = entries[0].scope, [entry.runs for entry in entries]
         pool_entries = _native.PoolEntries(
-            self._pool_memory, places, *whole_shelving(scope.name[1], scope.tp_size)
+            self._pool_memory, places, *whole_entry_plan(scope.name[1], scope.tp_size)
         )
         return _native.StoreObjects(
-            pool_entries, series.record_names(e.key for e in entries), self._staging
+            pool_entries, fmt.record_names(e.key for e in entries), self._staging
         )
 
     async def call(self, method: str, prefix: str, keys: Sequence[bytes], *more: int) -> Any:
@@ -80,8 +80,8 @@ class StoreClient:
 
 
 @functools.lru_cache(maxsize=256)
-def _area_bytes_for(series: Series) -> int:
-    return max(-(-series.object_bytes // _WRITE_AREAS), *(band.size for band in series.bands()))
+def _area_bytes_for(fmt: ObjectFormat) -> int:
+    return max(-(-fmt.object_bytes // _WRITE_AREAS), *(read.size for read in fmt.layer_ranges()))
 
 
 def _settings(config: Config) -> dict[str, Any]:

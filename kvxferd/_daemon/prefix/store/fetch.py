@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.prefix.index import Entry
-from kvxferd._core.prefix.store_plan import Band, Series
+from kvxferd._core.prefix.store_plan import LayerRange, ObjectFormat
 from kvxferd._daemon.prefix.store.client import READ_AREAS, StoreClient
 from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.deadline import Deadline
@@ -19,14 +19,14 @@ _GRACE_SECONDS = 0.25  # so that a store which answers nothing counts as down, n
 class Fetch:
     """Any number of loads may follow it: each is called when `layers` or `failure` changes."""
 
-    def __init__(self, client: StoreClient, series: Series, entries: list[Entry]) -> None:
+    def __init__(self, client: StoreClient, fmt: ObjectFormat, entries: list[Entry]) -> None:
         self.layers = 0  # so many leading ones are in every entry, and have been checked
         self.failure: Failure | None = None
         self.followers: list[Callable[[], None]] = []
-        self._client, self._series = client, series
+        self._client, self._fmt = client, fmt
         self._keys = [entry.key for entry in entries]
-        self._store_objects = client.store_objects(series, entries)
-        self._lacking = dict.fromkeys(series.bands(), len(entries))
+        self._store_objects = client.store_objects(fmt, entries)
+        self._lacking = dict.fromkeys(fmt.layer_ranges(), len(entries))
         self._unpacking = 0  # batches that are being written to the entries
         self._problem: str | None = None  # becomes the failure once none is
 
@@ -36,7 +36,7 @@ class Fetch:
         count, client = len(self._keys), self._client
         reads = ((b, batch) for b in list(self._lacking) for batch in client.batches(count, b.size))
         self.followers.append(lambda: ended() if self.failure or not self._lacking else None)
-        seconds = count * self._series.object_bytes / client.config.min_read_bytes_per_second
+        seconds = count * self._fmt.object_bytes / client.config.min_read_bytes_per_second
         seconds += client.config.timeout_seconds + _GRACE_SECONDS
         timer = Deadline(seconds, self._give_up)
         try:
@@ -45,39 +45,39 @@ class Fetch:
             timer.cancel()
             self.followers.clear()
 
-    async def _work(self, reads: Iterator[tuple[Band, range]]) -> None:
-        for band, batch in reads:
+    async def _work(self, reads: Iterator[tuple[LayerRange, range]]) -> None:
+        for read, batch in reads:
             area = await self._client.read_areas.get()
             try:
                 if self._problem is not None:
                     return
-                await self._bring(band, batch, area)
+                await self._bring(read, batch, area)
             except HelperError as error:
                 self._fail(f"the cluster store is down: {error}")
             finally:
                 self._client.read_areas.put_nowait(area)
             await asyncio.sleep(0)  # or this would take the area back before a fetch that waits
 
-    async def _bring(self, band: Band, batch: range, area: int) -> None:
+    async def _bring(self, read: LayerRange, batch: range, area: int) -> None:
         client, keys = self._client, self._keys[batch.start : batch.stop]
-        prefix = self._series.prefix
+        prefix = self._fmt.prefix
         async with client.reading:
             if self._problem is not None:
                 return
-            found = await client.call("read", prefix, keys, area, band.offset, band.size)
+            found = await client.call("read", prefix, keys, area, read.offset, read.size)
         if not found:
             client.counts["missing"] += 1
             self._fail("neither the pool nor the cluster store holds every key")
         elif self._problem is None:
             self._unpacking += 1
             try:
-                await self._unpack(band, batch, area)
+                await self._unpack(read, batch, area)
             finally:
                 self._unpacking -= 1
             self._fail_once_idle()
 
-    async def _unpack(self, band: Band, batch: range, area: int) -> None:
-        client, prefix, layers = self._client, self._series.prefix, band.layers
+    async def _unpack(self, read: LayerRange, batch: range, area: int) -> None:
+        client, prefix, layers = self._client, self._fmt.prefix, read.layers
         damaged = await asyncio.wrap_future(
             client.checkers.submit(
                 self._store_objects.unpack, batch.start, batch.stop, layers.start, layers.stop, area
@@ -90,8 +90,8 @@ class Fetch:
             self._fail("a block in the cluster store was damaged")
             await client.call("remove", prefix, [key])
             return
-        client.counts["read_bytes"] += len(batch) * band.size
-        self._lacking[band] -= len(batch)
+        client.counts["read_bytes"] += len(batch) * read.size
+        self._lacking[read] -= len(batch)
         while self._lacking and not self._lacking[first := next(iter(self._lacking))]:
             del self._lacking[first]
             self.layers = first.layers.stop

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.prefix.index import Entry, PrefixIndex
-from kvxferd._core.prefix.store_plan import Series
+from kvxferd._core.prefix.store_plan import ObjectFormat
 from kvxferd._daemon.prefix.store.client import StoreClient
 from kvxferd._daemon.runtime.helper import HelperError
 
@@ -50,8 +50,8 @@ class Uploads:
             scope, alike = next(itertools.groupby(oldest, lambda entry: entry.scope))
             entries, refused = list(alike), counts["refused"]
             try:
-                if series := self._client.series(*scope.name):
-                    await self._upload(series, entries)
+                if fmt := self._client.format_of(*scope.name):
+                    await self._upload(fmt, entries)
             except HelperError:
                 continue  # they wait for its return
             if counts["refused"] > refused and time.monotonic() < helper.since + _SETTLING_SECONDS:
@@ -60,26 +60,24 @@ class Uploads:
             for entry in entries:
                 self.waiting.pop(entry, None)
 
-    async def _upload(self, series: Series, entries: list[Entry]) -> None:
+    async def _upload(self, fmt: ObjectFormat, entries: list[Entry]) -> None:
         client = self._client
-        held = await client.call("exists", series.prefix, [entry.key for entry in entries])
-        new = [entry for entry, there in zip(entries, held, strict=True) if not there]
-        for batch in client.batches(len(new), series.object_bytes):
+        stored = await client.call("exists", fmt.prefix, [entry.key for entry in entries])
+        new = [entry for entry, there in zip(entries, stored, strict=True) if not there]
+        for batch in client.batches(len(new), fmt.object_bytes):
             async with self.writing:
                 listed = [entry for entry in new[batch.start : batch.stop] if entry.listed]
                 client.counts["dropped"] += len(batch) - len(listed)
                 if listed:
-                    await self._write(series, listed)
+                    await self._write(fmt, listed)
 
-    async def _write(self, series: Series, entries: list[Entry]) -> None:
-        client, size = self._client, series.object_bytes
-        lease = self._index.hold(entries)
-        await asyncio.to_thread(
-            self._pack, client.store_objects(series, entries), len(entries), size
-        )
-        self._index.release(lease, True)
+    async def _write(self, fmt: ObjectFormat, entries: list[Entry]) -> None:
+        client, size = self._client, fmt.object_bytes
+        held = self._index.hold(entries)
+        await asyncio.to_thread(self._pack, client.store_objects(fmt, entries), len(entries), size)
+        self._index.release(held, True)
         keys = [entry.key for entry in entries]
-        taken = await client.call("write", series.prefix, keys, client.write_area, size)
+        taken = await client.call("write", fmt.prefix, keys, client.write_area, size)
         client.counts.update(stored=taken, refused=len(keys) - taken, write_bytes=taken * size)
 
     def _pack(self, store_objects: _native.StoreObjects, count: int, size: int) -> None:

@@ -1,4 +1,4 @@
-"""The tensors of a layer, as descriptions. strands.py works out where their bytes lie."""
+"""The tensors of a layer, as descriptions. layout/segments.py finds where their bytes lie."""
 
 import math
 from collections.abc import Sequence

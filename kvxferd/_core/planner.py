@@ -1,4 +1,7 @@
-"""The planner: where a request's bytes lie in its blocks.
+"""The planner: which rank sends what to which, and where those bytes lie in a request's blocks.
+
+Between any two ways of splitting one model's KV, each pair of ranks has a part: the layers and
+heads that one sends the other.
 
 A segment of a layer travels from one rank to another as one byte stream, with the heads that the
 two have in common. It goes row by row, unless both keep each head's tokens side by side. Then it
@@ -11,15 +14,31 @@ kind and costs the same for any number of blocks.
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvxferd._core import limits
 from kvxferd._core.layout.layout import Group, group_of
+from kvxferd._core.layout.rank import Rank, heads_of
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.layout.segments import Segment
-from kvxferd._core.planning.parts import Part, held_by
 
 _Cut = tuple[int, int, int, int]  # first block, blocks, first row in the block, rows per block
+
+
+class Part(NamedTuple):
+    """Some heads of some layers, by their global numbers.
+
+    Segments with equally many heads are split alike, so `heads` goes by that number.
+    """
+
+    layers: range
+    heads: tuple[tuple[int, range], ...]
+
+    def overlaps(self, other: "Part") -> bool:
+        theirs = dict(other.heads)
+        heads = (_common(mine, theirs.get(total, range(0))) for total, mine in self.heads)
+        return bool(_common(self.layers, other.layers)) and any(heads)
 
 
 class Span(NamedTuple):
@@ -52,20 +71,67 @@ class Plan(NamedTuple):
     kinds: list[list[SegmentPlan]]  # one for each segment of such a layer
 
 
-class _Share(NamedTuple):
+class _Slice(NamedTuple):
+    """What moves of one segment."""
+
     segment: Segment
     group: Group
     heads: range  # counted from the rank's first
     tile: int
 
 
-def plan(rank_desc: RankDescriptor, have: int, tokens: int) -> Plan:
+@functools.lru_cache(maxsize=limits.PAIRS_KEPT)
+def held_by(desc: RankDescriptor) -> Part:
+    totals = _head_counts(desc, desc.layers)
+    return Part(desc.layers, tuple((n, heads_of(desc.rank, n)) for n in totals))
+
+
+@functools.lru_cache(maxsize=limits.PAIRS_KEPT)
+def part_between(sender: RankDescriptor, receiver: RankDescriptor) -> Part | None:
+    """Over all of a sending engine's ranks, these cover the receiver once. The layouts must fit."""
+    layers = _common(sender.layers, receiver.layers)
+    heads = tuple(
+        (total, sent)
+        for total in _head_counts(sender, layers)
+        if (sent := _heads_between(sender.rank, receiver.rank, total))
+    )
+    return Part(layers, heads) if heads else None
+
+
+def stage_problem(senders: Iterable[RankDescriptor], receiver: RankDescriptor) -> str | None:
+    """For all the ranks of a sending engine: a layer that they do not hold exactly once."""
+    stages = {sender.rank.pp: sender.layers for sender in senders}
+    for layer in receiver.layers:
+        if (count := sum(layer in layers for layers in stages.values())) != 1:
+            return f"the stage's layers differ: {count} of the sender's stages hold layer {layer}"
+    return None
+
+
+def _heads_between(sender: Rank, receiver: Rank, total: int) -> range:
+    """The ranks that hold copies of one head take the receivers in turn."""
+    heads = _common(heads_of(sender, total), heads_of(receiver, total))
+    if not heads or sender.tp_size <= total:
+        return heads
+    first, end = (-(-head * sender.tp_size // total) for head in (heads.start, heads.stop))
+    return heads if sender.tp == first + (receiver.tp - first) % (end - first) else range(0)
+
+
+def _head_counts(desc: RankDescriptor, layers: range) -> list[int]:
+    segments = desc.segments
+    return sorted({segment.traits.kv_heads for layer in layers for segment in segments[layer]})
+
+
+def _common(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def plan(desc: RankDescriptor, have: int, tokens: int) -> Plan:
     """Covers the rank's tokens [have, tokens), in memory order."""
-    return plan_part(rank_desc, rank_desc, held_by(rank_desc), have, tokens)
+    return plan_part(desc, desc, held_by(desc), have, tokens)
 
 
 def plan_part(
-    rank_desc: RankDescriptor,
+    desc: RankDescriptor,
     other: RankDescriptor,
     part: Part,
     have: int,
@@ -77,44 +143,42 @@ def plan_part(
     It is compact: a partial block gives only its valid tokens. The exceptions are segments that
     cannot be cut. The engine may be about to compute more than `tokens`, up to `computed`.
     """
-    layer_kinds, kinds = _shares(rank_desc, other, part)
-    segment_plans = [
-        [_segment_plan(share, have, tokens, computed) for share in kind] for kind in kinds
-    ]
-    return Plan(part.layers.start - rank_desc.first_layer, layer_kinds, segment_plans)
+    layer_kinds, kinds = _slices(desc, other, part)
+    plans = [[_segment_plan(moved, have, tokens, computed) for moved in kind] for kind in kinds]
+    return Plan(part.layers.start - desc.first_layer, layer_kinds, plans)
 
 
 @functools.lru_cache(maxsize=limits.PAIRS_KEPT)
 def is_plain(sender: RankDescriptor, receiver: RankDescriptor, part: Part) -> bool:
     """Whether the part comes as `plan` has it, so that the receiver need not be told about it."""
     whole = held_by(receiver)
-    return _shares(receiver, sender, part) == _shares(receiver, receiver, whole) and part == whole
+    return _slices(receiver, sender, part) == _slices(receiver, receiver, whole) and part == whole
 
 
 @functools.lru_cache(maxsize=limits.PAIRS_KEPT)
-def _shares(
-    rank_desc: RankDescriptor, other: RankDescriptor, part: Part
-) -> tuple[list[int], list[tuple[_Share, ...]]]:
+def _slices(
+    desc: RankDescriptor, other: RankDescriptor, part: Part
+) -> tuple[list[int], list[tuple[_Slice, ...]]]:
     """The kind of each of the part's layers, and what moves of each kind's segments."""
     heads = dict(part.heads)
 
-    def share(mine: Segment, theirs: Segment) -> _Share:
+    def slice_of(mine: Segment, theirs: Segment) -> _Slice:
         sent, first = heads.get(mine.traits.kv_heads, range(0)), mine.heads.start
         tile = math.gcd(mine.rows, theirs.rows) if mine.tiled and theirs.tiled else 1
-        group = group_of(rank_desc.layout, mine.plane)
-        return _Share(mine, group, range(sent.start - first, sent.stop - first), tile)
+        group = group_of(desc.layout, mine.plane)
+        return _Slice(mine, group, range(sent.start - first, sent.stop - first), tile)
 
-    mine, theirs = rank_desc.segments, other.segments
-    kinds: dict[tuple[_Share, ...], int] = {}
+    mine, theirs = desc.segments, other.segments
+    kinds: dict[tuple[_Slice, ...], int] = {}
     by_segments = {
-        pair: kinds.setdefault(tuple(map(share, *pair)), len(kinds))
+        pair: kinds.setdefault(tuple(map(slice_of, *pair)), len(kinds))
         for pair in dict.fromkeys((mine[layer], theirs[layer]) for layer in part.layers)
     }
     return [by_segments[mine[layer], theirs[layer]] for layer in part.layers], list(kinds)
 
 
-def _segment_plan(share: _Share, have: int, tokens: int, computed: int) -> SegmentPlan:
-    segment, group, heads, tile = share
+def _segment_plan(moved: _Slice, have: int, tokens: int, computed: int) -> SegmentPlan:
+    segment, group, heads, tile = moved
     size, per = group.block_size, segment.traits.per
     if per == "token":
         cuts = _cut(group.first_token(have, tokens), tokens, size)

@@ -1,22 +1,21 @@
 """Bounds what the caches keep of peers' rank descriptors. They count entries, and one may be
 megabytes."""
 
-from kvxferd._core import limits
+from kvxferd._core import limits, planner
 from kvxferd._core.layout import layout
 from kvxferd._core.layout import rank_descriptor as rank_desc
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.planning import parts, plan
 
 # Rough bytes, over all the caches, for each of these in a rank descriptor.
 _PER_PACKED_BYTE, _PER_LAYER, _PER_SEGMENT = 8, 32, 1000
 _CACHES = (
     layout.groups_of,
     layout.segments_of,
-    parts.held_by,
-    parts.part_between,
+    planner.held_by,
+    planner.part_between,
     rank_desc.difference,
-    plan.is_plain,
-    plan._shares,
+    planner.is_plain,
+    planner._slices,
 )
 
 

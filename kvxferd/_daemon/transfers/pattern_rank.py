@@ -10,74 +10,63 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.pool_map import arrange, segment_sites
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.protocol import client as messages
-from kvxferd._core.protocol import pattern
+from kvxferd._core.protocol import client, pattern
 from kvxferd._core.protocol.framing import Message
 from kvxferd._core.transfer.rendezvous import Pull
-from kvxferd._daemon.node import Node
-from kvxferd._daemon.ranks.attached_rank import AttachedRank
+from kvxferd._daemon.ranks.attached_rank import AttachedRank, RankMemory
+from kvxferd._daemon.ranks.rank_table import RankTable
 from kvxferd._daemon.transfers.sends import Sends
 from kvxferd._memory import reopen_read_only, sealed_memfd
 
 _SENDS_MAX = 4
 _SEND_SECONDS = 30.0
 _LINGER_SECONDS = 2.0
-_RANK_DESC = RankDescriptor(
-    pattern.MODEL, "pattern", Rank(), pattern.LAYOUT, 0, pattern.LAYOUT.layers
-)
+_DESC = RankDescriptor(pattern.MODEL, "pattern", Rank(), pattern.LAYOUT, 0, pattern.LAYOUT.layers)
+_GONE = Failure(Reason.ENGINE_LOST, "the test pattern is gone")
 
 
 class PatternRank:
-    def __init__(self, node: Node, sends: Sends) -> None:
-        self._node = node
-        self._sends = sends
+    def __init__(self, ranks: RankTable, sends: Sends) -> None:
+        self._ranks, self._sends = ranks, sends
         self._attached: AttachedRank | None = None
         self._held = contextlib.ExitStack()
-        self._generations = itertools.count(1)
-        self._control_entries: dict[int, int] = {}  # by generation
+        self._handles = itertools.count(1)
+        self._entries: dict[int, int] = {}  # the control entry of each open send, by handle
         self._leaving: asyncio.TimerHandle | None = None
 
     def offer(self, pull: Pull) -> Failure | None:
         """Opens the send that this pull asks for, or returns why not."""
-        if len(self._control_entries) == _SENDS_MAX:
+        if len(self._entries) == _SENDS_MAX:
             detail = f"a daemon sends its test pattern to {_SENDS_MAX} peers at a time"
             return Failure(Reason.OVERLOADED, detail)
         try:
-            self._attached = self._attached or self._arrive()
+            self._attached = self._attached or self._attach()
         except (OSError, RuntimeError) as error:
             self._held.close()
             return Failure(Reason.OVERLOADED, f"cannot make the test pattern: {error}")
-        generation = next(self._generations)
-        control_entry = self._control_entries[generation] = min(
-            set(range(_SENDS_MAX)) - set(self._control_entries.values())
-        )
-        self._control_table.open(control_entry, generation)
+        handle = next(self._handles)
+        entry = self._entries[handle] = min(set(range(_SENDS_MAX)) - set(self._entries.values()))
+        self._control_table.open(entry, handle)
         table = [block % pattern.PERIOD for block in range(pattern.BLOCKS_MAX)]
         tokens = len(table) * pattern.LAYOUT.block_size
-        call = messages.Send(
-            generation, control_entry, pull.request, table, tokens, tokens, None, _SEND_SECONDS
-        )
+        call = client.Send(handle, entry, pull.request, table, tokens, tokens, None, _SEND_SECONDS)
         self._sends.open(self._attached, call, held=False)
         return None
 
-    def _arrive(self) -> AttachedRank:
-        places = arrange(_RANK_DESC, [pattern.PERIOD])
-        pool_fd, control_table_fd, device_progress_fd = (
+    def _attach(self) -> AttachedRank:
+        places = arrange(_DESC, [pattern.PERIOD])
+        pool_fd, table_fd, progress_fd = (
             self._keep(sealed_memfd("kvxferd-pattern", size))
             for size in (places.size, _native.CONTROL_TABLE_BYTES, _native.DEVICE_PROGRESS_BYTES)
         )
         for layer, plane in pattern.PLANES:
             os.pwrite(pool_fd, pattern.content(layer, plane), places.sites[layer][plane].offset)
-        self._control_table = _native.ControlTable(control_table_fd)
-        pool = _native.Pool(
-            pool_fd, self._control_table, [pattern.PERIOD], segment_sites(_RANK_DESC, places)
-        )
-        lent = [self._keep(reopen_read_only(fd)) for fd in (pool_fd, control_table_fd)]
-        device_progress, uid = _native.DeviceProgress(device_progress_fd), os.geteuid()
-        attached = AttachedRank(
-            self._node, _RANK_DESC, uid, pool, device_progress, None, lent, self._hear
-        )
-        self._sends.table.attach(_RANK_DESC)
+        self._control_table = table = _native.ControlTable(table_fd)
+        pool = _native.Pool(pool_fd, table, [pattern.PERIOD], segment_sites(_DESC, places))
+        read_only = [self._keep(reopen_read_only(fd)) for fd in (pool_fd, table_fd)]
+        memory = RankMemory(pool, _native.DeviceProgress(progress_fd), None, read_only)
+        attached = self._ranks.create(_DESC, os.geteuid(), memory, self._hear)
+        self._sends.table.attach(_DESC)
         return attached
 
     def _keep(self, fd: int) -> int:
@@ -85,16 +74,16 @@ class PatternRank:
         return fd
 
     def _hear(self, message: Message) -> None:
-        assert isinstance(message, messages.Ended)
-        del self._control_entries[message.handle]
+        assert isinstance(message, client.Ended)
+        del self._entries[message.handle]
         if self._leaving is not None:
             self._leaving.cancel()
-        self._leaving = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._leave)
+        self._leaving = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._detach)
 
-    def _leave(self) -> None:
-        if self._attached is not None and not self._control_entries:
+    def _detach(self) -> None:
+        if self._attached is not None and not self._entries:
             attached, self._attached = self._attached, None
-            self._sends.detach(attached, Failure(Reason.ENGINE_LOST, "the test pattern is gone"))
-            attached.close()
+            self._sends.detach(attached, _GONE)
+            attached.close(_GONE)
             del self._control_table
             self._held.close()

@@ -1,14 +1,17 @@
-"""How transfers have ended lately, for `kvxferd status` and `doctor`."""
+"""How transfers have ended: for the log, the metrics, `kvxferd status` and `doctor`."""
 
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import overview, pattern
+from kvxferd._daemon.ranks.attached_rank import Transfer
+from kvxferd._daemon.runtime import logs
 
 _BUCKET_SECONDS = 10
 _BUCKETS = overview.RECENT_SECONDS // _BUCKET_SECONDS
+_ROUTINE = (Reason.CANCELLED, Reason.EVICTED, Reason.POOL_FULL)
 
 
 class _RecentCount:
@@ -42,11 +45,30 @@ class Outcomes:
     """It has one entry for each direction and reason, however many transfers fail."""
 
     def __init__(self) -> None:
+        self.totals = Counter[tuple[str, Reason | None]]()  # since the start
         self._causes: dict[tuple[str, Reason], _Cause] = defaultdict(_Cause)
         self._successes: dict[str, _RecentCount] = defaultdict(_RecentCount)
         self._succeeded_at: dict[str, float] = {}
 
-    def note(self, direction: str, model: str, failure: Failure | None) -> None:
+    def count(self, transfer: Transfer, failure: Failure | None) -> None:
+        record, direction = transfer.record, transfer.direction
+        # One of no tokens only releases or probes the other side, as for a rejected request.
+        if record.tokens or (failure is not None and failure.reason is not Reason.CANCELLED):
+            self.totals[direction, failure.reason if failure else None] += 1
+            self.remember(direction, record.rank_desc.model, failure)
+        if failure is not None:
+            log = logs.debug if failure.reason in _ROUTINE else logs.warning
+            log(
+                f"{direction} failed",
+                **({"request": record.request} if record.request else {}),
+                model=record.rank_desc.model,
+                reason=failure.reason.value,
+                detail=failure.detail,
+                seconds=round(time.monotonic() - record.opened_at, 3),
+            )
+
+    def remember(self, direction: str, model: str, failure: Failure | None) -> None:
+        """Among the recent outcomes only."""
         if model == pattern.MODEL:  # the doctor's own transfers would hide what it looks for
             return
         now = time.monotonic()

@@ -1,10 +1,8 @@
 """Finds native threads that have stopped, and feeds the watchdog while there is none."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 
-from kvxferd import _native
-from kvxferd._daemon.ranks.attached_rank import AttachedRank
 from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.supervisor import Supervisor
 
@@ -15,12 +13,10 @@ class Watchdog:
     """Wakes each data thread and each rank's thread, and expects it to go round its loop. Neither
     ever waits for a socket or a device, so this holds under any load."""
 
-    def __init__(
-        self, workers: _native.Workers, attached_ranks: Callable[[], Iterable[AttachedRank]]
-    ) -> None:
+    def __init__(self, poke: Callable[[], dict[Hashable, int]]) -> None:
+        """`poke` wakes them, and returns how many rounds each has made."""
         self.wedged = 0  # threads
-        self._workers = workers
-        self._attached_ranks = attached_ranks
+        self._poke = poke
         self._rounds: dict[Hashable, int] = {}
         # Counted in checks and not by the clock, which goes on while the whole process is stopped.
         self._missed: dict[Hashable, int] = {}
@@ -34,8 +30,7 @@ class Watchdog:
             await asyncio.sleep(seconds)
 
     def _check(self, missed_max: float) -> None:
-        rounds: dict[Hashable, int] = {("data", i): n for i, n in enumerate(self._workers.poke())}
-        rounds |= {("rank", r.id): r.scheduler.poke() for r in self._attached_ranks()}
+        rounds = self._poke()
         stopped = (thread for thread, count in rounds.items() if self._rounds.get(thread) == count)
         self._missed = {thread: self._missed.get(thread, 0) + 1 for thread in stopped}
         self._rounds = rounds
