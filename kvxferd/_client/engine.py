@@ -8,7 +8,7 @@ from typing import Any, get_args
 from kvxferd._client.block_tables import Blocks
 from kvxferd._client.cache import AttachedCache, Cache, allocate
 from kvxferd._client.metadata.batch import checked_batch
-from kvxferd._client.open_transfers import TransferState, loads_of
+from kvxferd._client.open_transfers import TransferState
 from kvxferd._client.prefix import key_salt, packed_keys
 from kvxferd._client.registered import register
 from kvxferd._client.session import Session
@@ -181,10 +181,9 @@ class Engine:
             if transfers.open_request(state, send):
                 if slot is not None and written < tokens:
                     transfers.take_slot(state, slot)
-                loads = transfers.follow_loads(state, loads_of(transfers.pending_loads, tables[0]))
-                call = id, tables[0], tokens, written, clean_tag, timeout, after, loads, tables[1:]
-                transfers.connection.post(messages.Send(state.handle, state.entry, *call, hashes))
-                transfers.fail_with_loads(state)
+                call = id, tables[0], tokens, written, clean_tag, timeout, after
+                message = messages.Send(state.handle, state.entry, *call, [], tables[1:], hashes)
+                transfers.post_read(state, message)
         return send
 
     def receive(
@@ -249,10 +248,8 @@ class Engine:
             if transfers.open(state, save, empty=not table):
                 if slot is not None:
                     transfers.take_slot(state, slot)
-                loads = transfers.follow_loads(state, loads_of(transfers.pending_loads, table))
-                call = packed, table, first_block, slot, timeout, after, loads
-                transfers.connection.post(messages.Save(state.handle, state.entry, *call))
-                transfers.fail_with_loads(state)
+                call = packed, table, first_block, slot, timeout, after
+                transfers.post_read(state, messages.Save(state.handle, state.entry, *call, []))
         return save
 
     def lookup(self, keys: Sequence[bytes]) -> int:
@@ -288,21 +285,10 @@ class Engine:
         packed, timeout = packed_keys(keys, self._salt), checks.seconds("timeout", timeout)
         table, first_block = cache.shape.for_prefix_pool(packed, blocks, first_block)
         state = TransferState("load", f"load-{next(self._labels)}", cache.shape, timeout, [table])
+        state.first_block = first_block
         load, after = Transfer(transfers, state), cache.record_progress()
         with transfers.lock:
-            for other in loads_of(transfers.pending_loads, table):
-                if not transfers.poll(other):
-                    raise ValueError(f"some of these blocks are still being filled, by {other.id}")
-            transfers.pending_loads.update(dict.fromkeys(table, state))
-            readers = transfers.readers_of(table)
-            if transfers.open(state, load, empty=not table):
-                for reader in readers:
-                    transfers.control_table.expect_load(reader.entry)
-                call = packed, table, timeout, after, [r.handle for r in readers], first_block
-                transfers.connection.post(messages.Load(state.handle, state.entry, *call))
-            for reader in readers:
-                transfers.follow_loads(reader, [state])
-                transfers.fail_with_loads(reader)
+            transfers.open_load(state, load, packed, after)
         return load
 
     def step(

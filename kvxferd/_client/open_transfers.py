@@ -36,8 +36,9 @@ class TransferState:
     saves: Sequence["TransferState"] = ()  # that held its slot together with it
     first_blocks: Sequence[int] = ()  # of its table, once it has ended
 
+    first_block = 0  # of a save or a load: which of its request's blocks its table starts with
+
     # Of a save.
-    first_block = 0  # which of its request's blocks its table starts with
     reached = 0  # by its slot's steps, in the request's tokens
 
     def __init__(
@@ -58,6 +59,9 @@ class TransferState:
         self.loads: list[TransferState] = []  # that were filling the blocks that it reads
 
 
+PendingLoads = dict[int, TransferState]  # by block
+
+
 class OpenTransfers:
     def __init__(
         self, lock: threading.Lock, connection: Connection, control_table: _native.ControlTable
@@ -69,9 +73,9 @@ class OpenTransfers:
         self.device_copier: _native.DeviceCopier | None = None  # of a registered cache
         self.sends: dict[int, TransferState] = {}  # by slot
         self.saves: dict[int, list[TransferState]] = {}  # by slot
-        # By block. A load stays until it has succeeded. One that has failed stays until the engine
+        # A load stays until it has succeeded. One that has failed stays until the engine
         # has seen that, since until then the engine takes its blocks to be filling.
-        self.pending_loads: dict[int, TransferState] = {}
+        self.pending_loads: PendingLoads = {}
         self.awaited: set[TransferState] = set()  # a waiter may see these succeed before we do
         self._generations = itertools.count(1)
         self._open: dict[TransferState, Any] = {}  # to the object that the engine has for it
@@ -148,9 +152,13 @@ class OpenTransfers:
         for table, more in zip(send.tables, added, strict=True):
             table += more
         if any(added):
-            loads = self.follow_loads(send, loads_of(self.pending_loads, added[0]))
-            self.connection.post(messages.Extend(send.handle, added[0], loads, added[1:]))
-            self.fail_with_loads(send)
+            self.post_read(send, messages.Extend(send.handle, added[0], [], added[1:]))
+
+    def extend_late(self, send: TransferState, added: Tables, pending: PendingLoads) -> None:
+        """`pending` is `pending_loads` as it was when the engine gave these blocks."""
+        self._fail_with(send, _loads_of(pending, added[0]))
+        if not send.ended:
+            self.extend(send, added)
 
     def restart(self, send: TransferState, slot: int | None) -> None:
         self._cancel_saves(send)
@@ -174,12 +182,40 @@ class OpenTransfers:
             self.abort(save, Failure(Reason.CANCELLED, "its slot's send restarted"))
         send.saves = ()
 
-    # A send or save waits for the loads that fill its blocks, and fails with them. The daemon does
-    # the waiting. The client knows the blocks, so it tells the daemon which loads those are.
+    # A send or save waits for the loads that fill its blocks, and fails with them. The client only
+    # finds those pairs. _daemon/clients/pending_loads.py describes the whole mechanism.
 
-    def follow_loads(self, reader: TransferState, loads: list[TransferState]) -> list[int]:
-        """Returns the handles of the open ones. If one has failed, nothing may be read from now on:
-        the caller tells the daemon of the blocks, and then calls `fail_with_loads`."""
+    def post_read(
+        self, reader: TransferState, call: messages.Send | messages.Save | messages.Extend
+    ) -> None:
+        """Tells the daemon of blocks to read, and of the loads that are filling them."""
+        if loads := _loads_of(self.pending_loads, call.blocks):
+            call.loads = [load.handle for load in loads if not load.ended]
+            self._follow(reader, loads)
+        self.connection.post(call)
+        self._fail_with(reader, reader.loads)
+
+    def open_load(self, load: TransferState, public: object, keys: bytes, after: int) -> None:
+        """Tells the daemon of blocks to fill, and of their open readers. Raises ValueError if
+        another load is filling some."""
+        (table,) = load.tables  # a layout that can be loaded has one group
+        for other in _loads_of(self.pending_loads, table):
+            if not self.poll(other):
+                raise ValueError(f"some of these blocks are still being filled, by {other.id}")
+        self.pending_loads.update(dict.fromkeys(table, load))
+        blocks = set(table)
+        readers = [s for s in self._open if s.reads and not blocks.isdisjoint(s.tables[0])]
+        if self.open(load, public, empty=not table):
+            for reader in readers:
+                self.control_table.expect_load(reader.entry)
+            call = keys, table, load.timeout, after, [r.handle for r in readers], load.first_block
+            self.connection.post(messages.Load(load.handle, load.entry, *call))
+        for reader in readers:
+            self._follow(reader, [load])
+            self._fail_with(reader, reader.loads)
+
+    def _follow(self, reader: TransferState, loads: list[TransferState]) -> None:
+        """If one has failed, nothing is read from now on, even before `_fail_with` is called."""
         for load in loads:
             reader.loads.append(load)
             if load.failure is not None:
@@ -187,16 +223,11 @@ class OpenTransfers:
                     self.control_table.revoke(reader.entry)
             elif reader.waits:
                 self.begin_wait(load, len(reader.shape.layers))
-        return [load.handle for load in loads if not load.ended]
 
-    def fail_with_loads(self, reader: TransferState) -> None:
-        for load in reader.loads:
+    def _fail_with(self, reader: TransferState, loads: list[TransferState]) -> None:
+        for load in loads:
             if load.failure is not None:
                 self.abort(reader, failed_load(load.failure, load.id))
-
-    def readers_of(self, table: list[int]) -> list[TransferState]:
-        blocks = set(table)  # a layout that can be loaded has one group
-        return [s for s in self._open if s.reads and not blocks.isdisjoint(s.tables[0])]
 
     def end_was_seen(self, state: TransferState) -> None:
         if state.kind == "load":
@@ -329,7 +360,7 @@ class OpenTransfers:
         self._finished.append((state, self._open.pop(state)))
 
 
-def loads_of(pending_loads: dict[int, TransferState], table: list[int]) -> list[TransferState]:
+def _loads_of(pending_loads: PendingLoads, table: list[int]) -> list[TransferState]:
     if not pending_loads:
         return []
     return [load for load in dict.fromkeys(map(pending_loads.get, table)) if load is not None]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from kvxferd._client.metadata.readback import Readback
 from kvxferd._client.metadata.tables import Entry, Reading, Tables
-from kvxferd._client.open_transfers import OpenTransfers, TransferState, loads_of
+from kvxferd._client.open_transfers import OpenTransfers, PendingLoads, TransferState
 from kvxferd._core import checks
-from kvxferd._core.errors import Failure, Reason, failed_load
+from kvxferd._core.errors import Failure, Reason
 
 
 class _Extension(NamedTuple):
@@ -50,28 +50,22 @@ def extend_sends(
 def _deliver(
     transfers: OpenTransfers,
     extensions: list[_Extension],
-    pending_loads: dict[int, TransferState],
+    pending_loads: PendingLoads,
     failure: Failure | None,
 ) -> None:
     for extension in extensions:
-        if extension.attempt is extension.send.tables and (
-            problem := failure or _extend_late(transfers, extension, pending_loads)
-        ):
-            transfers.abort(extension.send, problem)
-
-
-def _extend_late(
-    transfers: OpenTransfers, extension: _Extension, pending_loads: dict[int, TransferState]
-) -> Failure | None:
-    try:
-        added = _lacking(extension)
-    except ValueError as error:
-        return Failure(Reason.STEP_FAILED, f"the sender's metadata is wrong: {error}")
-    for load in loads_of(pending_loads, added[0]):
-        if load.failure is not None:
-            return failed_load(load.failure, load.id)
-    transfers.extend(extension.send, added)
-    return None
+        if extension.attempt is not (send := extension.send).tables:
+            continue
+        if failure is not None:
+            transfers.abort(send, failure)
+            continue
+        try:
+            added = _lacking(extension)
+        except ValueError as error:
+            detail = f"the sender's metadata is wrong: {error}"
+            transfers.abort(send, Failure(Reason.STEP_FAILED, detail))
+        else:
+            transfers.extend_late(send, added, pending_loads)
 
 
 def _lacking(extension: _Extension) -> list[list[int]]:
