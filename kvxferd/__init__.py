@@ -6,7 +6,7 @@ Everything whose name, or whose package's name, starts with an underscore may ch
 
 from kvxferd import gate
 from kvxferd._client.cache import Cache
-from kvxferd._client.engine import Engine, connect
+from kvxferd._client.engine import Engine, connect, parse_sources
 from kvxferd._client.step import Step
 from kvxferd._client.transfer import Send, Transfer
 from kvxferd._core.errors import DaemonError, TransferError
@@ -30,4 +30,5 @@ __all__ = [
     "TransferError",
     "connect",
     "gate",
+    "parse_sources",
 ]

@@ -49,13 +49,13 @@ def new_shared(what: str, size: int, numa_node: int | None = None) -> tuple[int,
 
 
 def new_unfilled(what: str, size: int) -> int:
-    """The quick half of `new_shared`."""
+    """The quick part of `new_shared`."""
     check_room(what, size, available_bytes())
     return sealed_memfd(f"kvxferd-{what.replace(' ', '-')}", size)
 
 
 def fill(what: str, fd: int, numa_node: int | None = None) -> _native.Mapping:
-    """The slow half, during which other threads can run."""
+    """The slow part, during which other threads can run."""
     size, free = os.fstat(fd).st_size, available_bytes()
     try:
         mapping = _native.Mapping(fd)

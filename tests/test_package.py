@@ -30,8 +30,8 @@ ROOMS = {
     "_router": "_core aiohttp msgspec yarl",
     "_wire": "_core",
     "engines/naming": "huggingface_hub torch",
-    "engines/transformers": "kvxferd _core engines/naming ops torch transformers",
-    "engines/vllm": "kvxferd _core engines/naming aiohttp blake3 msgspec torch vllm vllm_ascend?",
+    "engines/transformers": "kvxferd engines/naming ops torch transformers",
+    "engines/vllm": "kvxferd engines/naming aiohttp blake3 msgspec torch vllm vllm_ascend?",
     "gate": "_client _core _devices _native",
     "ops": "_core _native torch torch_npu?",
 }

@@ -208,7 +208,7 @@ class Engine:
         id, clean_tag, hashes = checks.text("id", id), checks.tag(tag), checks.inputs(inputs)
         sender_timeout = checks.seconds("sender_timeout", sender_timeout)
         timeout = checks.seconds("timeout", timeout)
-        sources = _checked_sources(source)
+        sources = parse_sources(source)
         tokens = checks.integer("tokens", tokens, 0, limits.INT32_MAX)
         have = checks.integer("have", have, 0, tokens)
         table, *others = cache.shape.for_receive(blocks, have, tokens)
@@ -351,7 +351,11 @@ class Engine:
         return cache
 
 
-def _checked_sources(source: Any) -> list[str]:
+def parse_sources(source: str | Sequence[str]) -> list[str]:
+    """The different addresses in a `source` for `Engine.receive`, or the ValueError that it raises.
+
+    It needs no connection, so an engine's front end or scheduler can refuse a bad request early.
+    """
     texts = source if isinstance(source, list | tuple) else [source]
     if not 1 <= len(texts) <= limits.SOURCES_MAX:
         raise ValueError(f"source must list 1 to {limits.SOURCES_MAX} addresses, not {len(texts)}")

@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 from kvxferd import _native
-from kvxferd._devices.device import Device
+from kvxferd._devices.base import Device
 
 LIBRARY = "libcuda.so.1"
 

@@ -4,7 +4,7 @@ import ctypes
 import math
 from typing import Any
 
-from kvxferd._devices.array import Array
+from kvxferd._devices.base import Array
 
 _VERSION = (1, 1)
 _READ_ONLY, _COPIED = 1, 2

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from kvxferd import _native
-from kvxferd._devices.device import Device
+from kvxferd._devices.base import Device
 
 LIBRARY = "libascendcl.so"
 

@@ -7,6 +7,7 @@ import array
 import hashlib
 import inspect
 import itertools
+import reprlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,9 +16,14 @@ import torch
 from transformers import PreTrainedModel
 
 import kvxferd
-from kvxferd._core import checks, limits
 from kvxferd.engines._transformers.attention import PagedAttention
-from kvxferd.engines._transformers.cache import PagedCache, layout_of, own_tensors, portable_part
+from kvxferd.engines._transformers.cache import (
+    PagedCache,
+    checked_integer,
+    layout_of,
+    own_tensors,
+    portable_part,
+)
 from kvxferd.engines._transformers.naming import Edits, load_model
 
 __all__ = ["PagedModel", "Request", "load_model"]
@@ -43,46 +49,53 @@ class PagedModel:
         staged: bool | None = None,
         reuse_prefixes: bool = True,
     ) -> None:
-        self._model = model
-        self._engine = engine
-        self._edits = Edits(model)
-        self._reuse_prefixes = reuse_prefixes
         layout = layout_of(model, block_size)
         if staged or (staged is None and model.device.type in ("cuda", "npu")):
-            self._cache = engine.register(layout, own_tensors(layout, blocks, model.device))
+            cache = engine.register(layout, own_tensors(model, layout, blocks))
         else:
-            self._cache = engine.allocate(layout, blocks)
-        # Newer releases of transformers call it `cache`.
-        renamed = "cache" in inspect.signature(model.forward).parameters
-        self._cache_keyword = "cache" if renamed else "past_key_values"
-        self._lock = threading.Lock()
-        self._free = list(reversed(range(blocks)))
-        self._slots = itertools.cycle(range(1 << 20))
+            cache = engine.allocate(layout, blocks)
+        self._shared = _Shared(model, engine, cache, reuse_prefixes)
 
     @property
     def cache(self) -> kvxferd.Cache:
-        return self._cache
+        return self._shared.cache
 
     @property
     def free_blocks(self) -> int:
-        return len(self._free)
+        return len(self._shared.free)
 
     def request(self, id: str, prompt: Sequence[int]) -> "Request":
         """A request for these token ids. Use it in a `with`, which gives its blocks back."""
-        return Request(self, id, prompt)
+        return Request(self._shared, id, prompt)
 
-    def _take(self, count: int) -> list[int]:
+
+class _Shared:
+    """What a model's requests have in common."""
+
+    def __init__(
+        self, model: PreTrainedModel, engine: kvxferd.Engine, cache: kvxferd.Cache, reuse: bool
+    ) -> None:
+        self.model, self.engine, self.cache, self.reuse_prefixes = model, engine, cache, reuse
+        self.edits = Edits(model)
+        # Newer releases of transformers call it `cache`.
+        renamed = "cache" in inspect.signature(model.forward).parameters
+        self.cache_keyword = "cache" if renamed else "past_key_values"
+        self.slots = itertools.cycle(range(1 << 20))
+        self.free = list(reversed(range(cache.blocks)))
+        self._lock = threading.Lock()
+
+    def take(self, count: int) -> list[int]:
         with self._lock:
-            if count > len(self._free):
+            if count > len(self.free):
                 raise MemoryError(
-                    f"the request needs {count} more blocks, and {len(self._free)} of the pool's "
-                    f"{self._cache.blocks} are free"
+                    f"the request needs {count} more blocks, and {len(self.free)} of the pool's "
+                    f"{self.cache.blocks} are free"
                 )
-            return [self._free.pop() for _ in range(count)]
+            return [self.free.pop() for _ in range(count)]
 
-    def _give_back(self, blocks: list[int]) -> None:
+    def give_back(self, blocks: list[int]) -> None:
         with self._lock:
-            self._free.extend(reversed(blocks))
+            self.free.extend(reversed(blocks))
 
 
 class Request:
@@ -92,17 +105,17 @@ class Request:
     the logits for the first new one.
     """
 
-    def __init__(self, owner: PagedModel, id: str, prompt: Sequence[int]) -> None:
-        self._owner = owner
+    def __init__(self, shared: _Shared, id: str, prompt: Sequence[int]) -> None:
+        self._shared = shared
         self._id = id
-        self._prompt = _checked_prompt(prompt, owner._model)
-        self._tokens, self._in_chunks = portable_part(owner._model, len(self._prompt))
+        self._prompt = _checked_prompt(prompt, shared.model)
+        self._tokens, self._in_chunks = portable_part(shared.model, len(self._prompt))
         self._tag = hashlib.sha256(array.array("q", self._prompt)).digest()
-        self._weights = owner._edits.digest()
+        self._weights = shared.edits.digest()
         self._inputs = {"version of the weights": self._weights}
-        self._kv = PagedCache(owner.cache, owner._take, PagedAttention(owner._model))
-        self._using_kv: dict[str, Any] = {owner._cache_keyword: self._kv, "use_cache": True}
-        self._slot = next(owner._slots)
+        self._kv = PagedCache(shared.cache, shared.take, PagedAttention(shared.model))
+        self._using_kv: dict[str, Any] = {shared.cache_keyword: self._kv, "use_cache": True}
+        self._slot = next(shared.slots)
         self._transfer: kvxferd.Transfer | None = None
         self._load: kvxferd.Transfer | None = None
         self._save: kvxferd.Transfer | None = None
@@ -119,7 +132,7 @@ class Request:
     @property
     def reused_tokens(self) -> int:
         """How many of the prompt's tokens come from the prefix pool."""
-        return self._reused_blocks * self._owner.cache.layout.block_size
+        return self._reused_blocks * self._shared.cache.layout.block_size
 
     def load_prefix(self) -> kvxferd.Transfer | None:
         """Starts to load what the prefix pool has of the prompt. None if it has nothing.
@@ -128,7 +141,7 @@ class Request:
         """
         if self._keys is None:
             self._reserve()
-            engine, self._keys = self._owner._engine, self._block_keys()
+            engine, self._keys = self._shared.engine, self._block_keys()
             hits, local = engine.locate(self._keys)
             if hits:
                 self._load = engine.load(self._keys[:hits], blocks=self.blocks[:hits])
@@ -146,10 +159,10 @@ class Request:
 
         Returns when the computing is over. `on_layer(layer)` is called just before each signal.
         """
-        chunk_tokens = checks.integer("chunk_tokens", chunk_tokens, 1, limits.INT32_MAX)
+        chunk_tokens = checked_integer("chunk_tokens", chunk_tokens, 1, (1 << 31) - 1)
         self._reserve()
         self._secure_prefix()
-        self._transfer = send = self._owner._engine.send(
+        self._transfer = send = self._shared.engine.send(
             self._id,
             blocks=self.blocks,
             tokens=self._tokens,
@@ -169,7 +182,7 @@ class Request:
         self._reserve()
         if self._load is not None:
             self._secure_prefix()
-        self._transfer = self._owner._engine.receive(
+        self._transfer = self._shared.engine.receive(
             self._id,
             source=source,
             blocks=self.blocks,
@@ -200,7 +213,7 @@ class Request:
             for transfer in filter(None, (self._transfer, self._load)):
                 transfer.result()
             self._kv.set_length(self._tokens)
-        model: Any = self._owner._model
+        model: Any = self._shared.model
         ids = torch.tensor([self._prompt], device=model.device)
         options = {"attention_mask": torch.ones_like(ids), **options, **self._using_kv}
         output = model.generate(ids, **options | {"cache_implementation": None})
@@ -210,7 +223,7 @@ class Request:
         """Cancels its transfers that are open, and gives the blocks back."""
         self._closed = True
         _end(self._transfer, self._save, self._load)
-        self._owner._give_back(self._kv.release())
+        self._shared.give_back(self._kv.release())
 
     def __enter__(self) -> "Request":
         return self
@@ -228,8 +241,8 @@ class Request:
 
     def _block_keys(self) -> list[bytes]:
         """There are none where the KV depends on the whole prompt's length."""
-        owner, size = self._owner, self._owner.cache.layout.block_size
-        if not (owner._reuse_prefixes and owner._engine.has_prefix_pool and self._in_chunks):
+        shared, size = self._shared, self._shared.cache.layout.block_size
+        if not (shared.reuse_prefixes and shared.engine.has_prefix_pool and self._in_chunks):
             return []
         keys, key = [], self._weights
         for end in range(size, self._tokens + 1, size):
@@ -251,7 +264,7 @@ class Request:
 
     def _compute(self, chunk_tokens: int, on_layer: Callable[[int], None] | None = None) -> None:
         """Runs the tokens that the prefix pool did not have, and saves their full blocks to it."""
-        engine, model, first = self._owner._engine, self._owner._model, self._reused_blocks
+        engine, model, first = self._shared.engine, self._shared.model, self._reused_blocks
         if keys := (self._keys or [])[first:]:
             blocks = self.blocks[first : first + len(keys)]
             self._save = engine.save(keys, blocks=blocks, first_block=first, slot=self._slot)
@@ -307,7 +320,7 @@ class Request:
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("the request is closed")
-        if self._owner._edits.digest() != self._weights:
+        if self._shared.edits.digest() != self._weights:
             raise RuntimeError("the model's weights have changed since the request was made")
 
 
@@ -330,7 +343,7 @@ def _checked_prompt(prompt: Any, model: PreTrainedModel) -> list[int]:
     tokens = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(tokens, list | tuple) or not tokens:
         raise ValueError(
-            f"prompt must be a non-empty list of token ids, not {checks.brief(prompt)}"
+            f"prompt must be a non-empty list of token ids, not {reprlib.repr(prompt)}"
         )
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    return [checks.integer("a token id", token, 0, vocabulary - 1) for token in tokens]
+    return [checked_integer("a token id", token, 0, vocabulary - 1) for token in tokens]

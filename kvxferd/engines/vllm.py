@@ -6,37 +6,34 @@ public: its methods are vLLM's contract, and change with that.
 
 from typing import Any
 
-from kvxferd.engines._vllm import orders, stats  # first, since it checks vLLM's version
+# First, since the package checks vLLM's version.
+from kvxferd.engines._vllm import metadata, patches, refusals, stats
 
 # isort: split
 
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
 from kvxferd.engines._vllm.forward import Forward
-from kvxferd.engines._vllm.scheduler import SchedulerHalf
+from kvxferd.engines._vllm.scheduler import ConnectorScheduler
 from kvxferd.engines._vllm.settings import Settings, prepare
-from kvxferd.engines._vllm.worker import WorkerHalf
+from kvxferd.engines._vllm.worker import ConnectorWorker
 
 __all__ = ["KvxferdConnector"]
 
 
 class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
-    _scheduler: SchedulerHalf
-    _worker: WorkerHalf
+    _scheduler: ConnectorScheduler
+    _worker: ConnectorWorker
 
     def __init__(self, vllm_config: Any, role: base.KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings(vllm_config, kv_cache_config)
         self._drafts = vllm_config.speculative_config is not None
         self._forward: Forward | None = None
-
-    @classmethod
-    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        """The one call that vLLM always makes before the weights load."""
-        prepare()
-        return super().kv_cache_access(kv_transfer_config)
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
@@ -66,20 +63,24 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._scheduler = SchedulerHalf(self._settings, kv_cache_manager)
+        self._scheduler = ConnectorScheduler(self._settings, kv_cache_manager)
+        self._engine_core = patches.watch_engine_core()
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, orders.Greeting]) -> None:
-        self._settings.agree(greeting.name for greeting in metadata.values())
-        self._scheduler.prefixes.connect()
-        self._scheduler.greeted(greeting.address for greeting in metadata.values())
+    def set_xfer_handshake_metadata(
+        self, handshakes: dict[int, metadata.HandshakeMetadata]
+    ) -> None:
+        core, workers = self._engine_core(), handshakes.values()
+        refusals.refuse_scheduler(core.scheduler, self)
+        self._settings.agree((worker.name for worker in workers), core)
+        self._scheduler.start(core.scheduler, (worker.address for worker in workers))
 
     def on_new_request(self, request: Request) -> None:
-        self._scheduler.add(request)
+        self._scheduler.on_new_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        missing = self._scheduler.missing(request, num_computed_tokens)
+        missing = self._scheduler.num_matched_tokens(request, num_computed_tokens)
         return missing, bool(missing)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
@@ -94,24 +95,24 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: Any, num_external_tokens: int
     ) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens)
+        self._scheduler.update_state_after_alloc(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> orders.Orders:
-        return self._scheduler.step(scheduler_output)
+    def build_connector_meta(self, scheduler_output: Any) -> metadata.ConnectorMetadata:
+        return self._scheduler.build_connector_meta(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if connector_output.kv_connector_worker_meta is not None:
-            self._scheduler.reported(connector_output.kv_connector_worker_meta)
+            self._scheduler.update_connector_output(connector_output.kv_connector_worker_meta)
 
     def request_finished(
         self, request: Request, block_ids: Any
     ) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.finished(request)
+        return False, self._scheduler.request_finished(request)
 
     request_finished_all_groups = request_finished
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.needs_steps()
+        return self._scheduler.has_pending_push_work()
 
     def reset_cache(self) -> bool:
         self._scheduler.prefixes.reset()
@@ -124,12 +125,12 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return True
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._worker = WorkerHalf(self._settings, kv_caches)
+        self._worker = ConnectorWorker(self._settings, kv_caches)
 
-    def get_handshake_metadata(self) -> orders.Greeting:
-        return orders.Greeting(self._worker.engine.address, self._settings.name)
+    def get_handshake_metadata(self) -> metadata.HandshakeMetadata:
+        return metadata.HandshakeMetadata(self._worker.engine.address, self._settings.name)
 
-    def bind_connector_metadata(self, connector_metadata: orders.Orders) -> None:
+    def bind_connector_metadata(self, connector_metadata: metadata.ConnectorMetadata) -> None:
         self._connector_metadata = connector_metadata
         self._forward = self._worker.begin(connector_metadata)
 
@@ -168,7 +169,7 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
         return self._worker.results()
 
-    def build_connector_worker_meta(self) -> orders.Report | None:
+    def build_connector_worker_meta(self) -> metadata.WorkerMetadata | None:
         report, self._worker.report = self._worker.report, None
         return report
 
@@ -177,3 +178,17 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             return None
         taken, self._worker.stats = self._worker.stats, None
         return taken
+
+
+def _prepare_if_chosen(config: VllmConfig) -> None:
+    chosen = config.kv_transfer_config
+    if chosen is None or chosen.kv_connector is None:
+        return
+    if chosen.has_connector(KvxferdConnector.__name__) or issubclass(
+        KVConnectorFactory.get_connector_class(chosen), KvxferdConnector
+    ):
+        prepare(config)
+
+
+# vLLM imports this module while it builds an engine's config, a little before it calls this method.
+patches.before(VllmConfig, "_post_init_kv_transfer_config", _prepare_if_chosen)

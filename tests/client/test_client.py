@@ -276,3 +276,17 @@ def test_the_public_classes_have_no_name_by_accident():
         "address allocate close finished has_prefix_pool load locate lookup receive register save "
         "send step"
     )
+
+
+def test_sources_can_be_checked_without_a_connection():
+    assert kvxferd.parse_sources("Host:1") == ["host:1"]
+    assert kvxferd.parse_sources(["[0::1]:2", "a:1", "[::1]:2"]) == ["[::1]:2", "a:1"]
+    for wrong, problem in [
+        ("a", "not an address"),
+        (None, "not an address"),
+        ("0.0.0.0:1", "cannot be dialled"),
+        ([], "1 to 64 addresses"),
+        (["a:1"] * 65, "1 to 64 addresses"),
+    ]:
+        with pytest.raises(ValueError, match=problem):
+            kvxferd.parse_sources(wrong)

@@ -96,13 +96,13 @@ def test_a_prefix_whose_last_layer_is_damaged_in_the_store_is_computed(
     for name in store.names():
         data = store.get(name)
         store.put(name, data[:-1] + bytes([data[-1] ^ 1]))
-    lookup = prefill._engine.locate
+    lookup = prefill._shared.engine.locate
 
     def lookup_until_it_hits(keys):
         """A store that answers late counts as a miss."""
         return eventually(lambda: (found := lookup(keys))[0] and found, "a hit")
 
-    monkeypatch.setattr(prefill._engine, "locate", lookup_until_it_hits)
+    monkeypatch.setattr(prefill._shared.engine, "locate", lookup_until_it_hits)
     if sent:
         outcome = disaggregated(second, prefill, attach(model, "decode"), PROMPT)
     else:

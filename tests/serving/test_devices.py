@@ -1,6 +1,6 @@
 """The connector's workers over GPU and NPU caches, on the test device.
 
-No engine can run there, so the test gives the scheduler's orders and calls the hooks. The tensors'
+No engine can run there, so the test gives the scheduler's calls and runs the hooks. The tensors'
 shapes and strides come from vLLM's and vllm-ascend's own code.
 """
 
@@ -24,7 +24,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvxferd.engines import _vllm
-from kvxferd.engines._vllm import caches, orders, worker
+from kvxferd.engines._vllm import caches, metadata, worker
 from kvxferd.engines.vllm import KvxferdConnector
 from serving import ascend
 from serving.processes import connector
@@ -94,19 +94,19 @@ class Worker:
     @contextlib.contextmanager
     def step(self, *calls, chunks=None, dp=None):
         with override_forward_context(create_forward_context({}, self.config, dp)):
-            self.connector.bind_connector_metadata(orders.Orders(list(calls), chunks))
+            self.connector.bind_connector_metadata(metadata.ConnectorMetadata(list(calls), chunks))
             yield self.connector
             self.connector.finish_forward()
         self.connector.wait_for_save()
         self.connector.clear_connector_metadata()
 
     def prefilling(self, **options):
-        calls = orders.Send(0, "r", TOKENS, 0, None), orders.Extend(0, {"group 0": SENT})
+        calls = metadata.Send(0, "r", TOKENS, 0, None), metadata.Extend(0, {"group 0": SENT})
         return self.step(*calls, chunks=[(0, 0, TOKENS)], **options)
 
     def ask(self, source):
         table = {"group 0": RECEIVED}
-        with self.step(orders.Receive(0, "q", "r", (source.address,), table, 0, TOKENS, None)):
+        with self.step(metadata.Receive(0, "q", "r", (source.address,), table, 0, TOKENS, None)):
             pass
 
     def received(self):
@@ -202,7 +202,7 @@ def test_a_layer_leaves_when_the_device_reaches_its_attention_and_not_in_a_dummy
         make(PLAIN, as_on_a_gpu("LBNHC"), spec_of()) for make in (rig.prefill, rig.decode)
     )
     decode.ask(prefill)
-    calls = orders.Send(0, "r", TOKENS, 0, None), orders.Extend(0, {"group 0": SENT})
+    calls = metadata.Send(0, "r", TOKENS, 0, None), metadata.Extend(0, {"group 0": SENT})
     with prefill.step(*calls):
         pass
     prefill.connector.wait_for_layer_load(NAMES[0])
@@ -224,7 +224,7 @@ def test_a_step_that_the_client_refuses_fails_its_sends_and_not_the_worker(rig):
         make(PLAIN, as_on_a_gpu("LBNHC"), spec_of()) for make in (rig.prefill, rig.decode)
     )
     decode.ask(prefill)
-    with prefill.step(orders.Send(0, "r", TOKENS, 0, None), chunks=[(0, -1, TOKENS)]):
+    with prefill.step(metadata.Send(0, "r", TOKENS, 0, None), chunks=[(0, -1, TOKENS)]):
         pass
     assert not decode.received()
 

@@ -8,6 +8,8 @@ import json
 import pickle
 import pkgutil
 import shutil
+import subprocess
+import sys
 import types
 from pathlib import Path
 
@@ -25,7 +27,7 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu_worker import Worker
 
-from kvxferd.engines._vllm import ascend, naming, updates
+from kvxferd.engines._vllm import ascend, naming, weight_updates
 from serving.ascend import SOURCE
 from serving.processes import connector
 from serving.stepped import fine_tune, save_model
@@ -99,7 +101,7 @@ def test_every_load_format_and_call_about_weights_is_known():
     unseen = {"ipc_cache", "modelexpress", "tensorizer"}
     assert set(_LOAD_FORMAT_TO_MODEL_LOADER) == {*naming._KINDS, "dummy", *unseen}
     calls = {name for name in dir(Worker) if "weight" in name and not name.startswith("_")}
-    assert calls - updates.READS_WEIGHTS == {
+    assert calls - weight_updates.READS_WEIGHTS == {
         *("reload_weights", "reset_weights", "update_weights"),
         *("start_weight_update", "start_draft_weight_update", "finish_weight_update"),
     }
@@ -361,3 +363,24 @@ def test_kv_whose_dtype_follows_the_role_is_reported(on_ascend, kind):
 )
 def test_vllm_ascend_still_says_so(path, words):
     assert words in (SOURCE / path).read_text()
+
+
+def test_naming_begins_once_for_each_engine(folder, tmp_path):
+    config = config_of(folder)
+    begun, transfer = naming.Naming.of(config, None), config.kv_transfer_config
+    config.__post_init__()  # as the engine core does
+    config.with_hf_config(config.model_config.hf_config)
+    vllm.config.replace(config, cache_config=vllm.config.replace(config.cache_config))  # a draft's
+    assert naming.Naming.of(config, None) is begun
+    other = config_of(edited(folder, tmp_path / "model"), kv_transfer_config=transfer)
+    assert naming.Naming.of(other, None) is not begun
+
+
+def test_a_process_that_is_given_the_config_finds_its_worker(plain):
+    script = (
+        "import pickle, sys; config = pickle.load(sys.stdin.buffer);"
+        "from vllm.v1.worker.worker_base import WorkerBase;"
+        "worker = WorkerBase(config, 0, 0, '');"
+        "from kvxferd.engines._vllm import patches; assert patches.worker() is worker"
+    )
+    subprocess.run([sys.executable, "-c", script], input=pickle.dumps(plain), check=True)

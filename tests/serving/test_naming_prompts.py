@@ -16,7 +16,7 @@ from kvxferd._core import checks
 from kvxferd._core.layout.rank_descriptor import inputs_problem
 from kvxferd.engines._vllm.media import Media
 from kvxferd.engines._vllm.prompts import pool_keys, prompt_name
-from kvxferd.engines._vllm.updates import Updates
+from kvxferd.engines._vllm.weight_updates import WeightUpdates
 from serving.stepped import save_adapter
 
 BLOCK = 8
@@ -35,7 +35,7 @@ def engine(**lora):
     model = of(model="m", model_weights="", revision=None, multimodal_config=MultiModalConfig())
     config = of(model_config=model, lora_config=LoRAConfig(**lora), num_hash_lookahead_tokens=0)
     sizes = {"groups": [of(block_size=BLOCK)], "caches": of(hash_block_size=BLOCK)}
-    return of(config=config, updates=Updates(config), media=Media(), **sizes)
+    return of(config=config, updates=WeightUpdates(config), media=Media(), **sizes)
 
 
 def request(params=None, tokens=TOKENS, **fields):
@@ -146,7 +146,7 @@ def test_an_adapter_is_what_the_workers_have_loaded(tmp_path):
     first = keys(adapter(path), one)
     save_adapter(tmp_path / "a", 2)
     assert keys(adapter(path), one) == first != keys(adapter(path))
-    with one.updates.adapters.loading(adapter(path, load_inplace=True)["lora_request"]):
+    with one.updates.loras.loading(adapter(path, load_inplace=True)["lora_request"]):
         pass
     assert keys(adapter(path), one) == keys(adapter(path))
     assert keys(adapter(path), one, local_hit=True) == []  # vLLM's own cache may be stale

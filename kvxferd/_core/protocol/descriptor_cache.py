@@ -15,7 +15,7 @@ _CACHES = (
     planner.part_between,
     rank_desc.difference,
     planner.is_plain,
-    planner._slices,
+    planner._slices,  # noqa: SLF001
 )
 
 

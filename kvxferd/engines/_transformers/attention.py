@@ -39,7 +39,7 @@ class PagedAttention:
         if (
             torch.compiler.is_compiling()
             or not 1 < new.shape[2] < len(rows)
-            or self._config._attn_implementation != "sdpa"
+            or self._config._attn_implementation != "sdpa"  # noqa: SLF001
             or (new.device, new.dtype) != (planes[0].device, planes[0].dtype)
         ):
             return _read(planes[0], rows, new), _read(planes[1], rows, new)

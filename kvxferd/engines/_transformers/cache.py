@@ -1,5 +1,7 @@
 """A transformers Cache for one sequence, whose K and V live in blocks of a kvxferd pool."""
 
+import operator
+import reprlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +10,6 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 import kvxferd
-from kvxferd._core import checks, limits
-from kvxferd._core.layout.layout import planes_of
-from kvxferd._core.layout.rank import Rank
-from kvxferd._core.layout.segments import block_shape
 from kvxferd.engines._transformers.attention import PagedAttention
 
 _NOT_LLAMA_STYLE = "the adapter needs a decoder whose layers all keep K and V of one shape"
@@ -28,11 +26,11 @@ def layout_of(model: PreTrainedModel, block_size: int) -> kvxferd.Layout:
         or not getattr(config, "num_attention_heads", None)
     ):
         raise ValueError(f"{_NOT_LLAMA_STYLE}, and {config.model_type} is not one")
-    heads = config.num_attention_heads
+    kv_heads, head_dim = _heads(model)
     return kvxferd.Layout.attention(
         layers=config.num_hidden_layers,
-        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
         block_size=block_size,
         dtype=model.dtype,
     )
@@ -56,22 +54,32 @@ def portable_part(model: PreTrainedModel, prompt_tokens: int) -> tuple[int, bool
 
 
 def own_tensors(
-    layout: kvxferd.Layout, blocks: int, device: torch.device
+    model: PreTrainedModel, layout: kvxferd.Layout, blocks: int
 ) -> list[dict[str, torch.Tensor]]:
-    """A pool for `register`."""
-    blocks = checks.integer("blocks", blocks, 1, limits.POOL_BLOCKS_MAX)
+    """A cache for `register`, on the model's device."""
+    shape = checked_integer("blocks", blocks, 1, 1 << 28), layout.block_size, *_heads(model)
     with torch.inference_mode(False):  # they may be written in any mode
         return [
-            {
-                plane.name: torch.zeros(
-                    (blocks, *block_shape(plane, Rank(), layout.block_size)),
-                    dtype=getattr(torch, plane.dtype),
-                    device=device,
-                )
-                for plane in planes_of(layout, 0)
-            }
+            {name: torch.zeros(shape, dtype=model.dtype, device=model.device) for name in "kv"}
             for _ in range(layout.layers)
         ]
+
+
+def checked_integer(name: str, value: Any, low: int, high: int) -> int:
+    try:
+        if low <= (number := operator.index(value)) <= high and not isinstance(value, bool):
+            return number
+    except TypeError:
+        pass
+    raise ValueError(f"{name} must be an integer from {low} to {high}, not {reprlib.repr(value)}")
+
+
+def _heads(model: PreTrainedModel) -> tuple[int, int]:
+    """How many K and V have, and their size."""
+    config = model.config.get_text_config(decoder=True)
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
 
 
 class PagedCache(Cache):

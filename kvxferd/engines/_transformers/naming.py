@@ -47,7 +47,7 @@ class Edits:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        self._owners = [module._parameters for module in model.modules() if module._parameters]
+        self._owners = [own for module in model.modules() if (own := module._parameters)]  # noqa: SLF001
         self._known = self._writes(), b""
 
     def digest(self) -> bytes:
@@ -61,7 +61,7 @@ class Edits:
 
     def _writes(self) -> list[tuple[int, int]]:
         return [
-            (id(tensor), 0 if torch.is_inference(tensor) else tensor._version)
+            (id(tensor), 0 if torch.is_inference(tensor) else tensor._version)  # noqa: SLF001
             for owner in self._owners
             for tensor in owner.values()
             if tensor is not None

@@ -7,14 +7,14 @@ from concurrent.futures import Future
 from aiohttp import web
 from vllm.logger import init_logger
 
-from kvxferd._core.address import Address
+from kvxferd.engines._vllm.options import host_and_port
 
 log = init_logger("vllm.kvxferd")
 
 
 class Bootstrap:
     def __init__(self, listen: str, dp_ranks: range, engine_id: str) -> None:
-        self._address = address = Address.parse(listen)
+        self._address = listen
         self._page = {str(rank): {"engine_id": engine_id, "worker_addr": {}} for rank in dp_ranks}
         self._listening: Future[None] = Future()
         self._closing: Future[None] = Future()
@@ -23,7 +23,7 @@ class Bootstrap:
         try:
             self._listening.result()
         except OSError as error:
-            raise ValueError(f'kvxferd: cannot listen on "bootstrap", {address}: {error}') from None
+            raise ValueError(f'kvxferd: cannot listen on "bootstrap", {listen}: {error}') from None
 
     def close(self) -> None:
         if not self._closing.done():
@@ -45,7 +45,7 @@ class Bootstrap:
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         try:
-            await web.TCPSite(runner, *self._address).start()
+            await web.TCPSite(runner, *host_and_port(self._address)).start()
             self._closing.set_running_or_notify_cancel()
             self._listening.set_result(None)
             await asyncio.wrap_future(self._closing)

@@ -6,8 +6,8 @@ from functools import partial
 
 from vllm.v1.request import Request
 
-from kvxferd.engines._vllm import orders
-from kvxferd.engines._vllm.book import Book
+from kvxferd.engines._vllm import metadata
+from kvxferd.engines._vllm.open_transfers import OpenTransfers
 from kvxferd.engines._vllm.params import Handoff, claim_id
 from kvxferd.engines._vllm.settings import Group, Settings
 
@@ -17,10 +17,20 @@ Name = tuple[bytes | None, dict[str, bytes]]  # a prompt's tag and inputs
 
 class _Side:
     def __init__(
-        self, request: Request, handoff: Handoff, name: Name, settings: Settings, book: Book
+        self,
+        request: Request,
+        handoff: Handoff,
+        name: Name,
+        settings: Settings,
+        transfers: OpenTransfers,
     ) -> None:
         self.request, self.handoff = request, handoff
-        self._name, self._settings, self._groups, self._book = name, settings, settings.groups, book
+        self._name, self._settings, self._groups, self._transfers = (
+            name,
+            settings,
+            settings.groups,
+            transfers,
+        )
         self.tokens: int = max(0, request.num_prompt_tokens - settings.tokens_left_to_decode)
         if request.skip_reading_external_kv:  # as for the prompt's logprobs: decode computes it all
             self.tokens = 0
@@ -28,25 +38,25 @@ class _Side:
             self.tokens = 0
 
 
-class Outgoing(_Side):
+class SendingRequest(_Side):
     """Opens its send before the request is scheduled, so that decode knows that it is here."""
 
     computed = False  # every token that it sends is in a step by now
     held = 0  # blocks
     _cancelled = False
 
-    def start(self, ended: Callable[["Outgoing", bool], None]) -> None:
+    def start(self, ended: Callable[["SendingRequest", bool], None]) -> None:
         if self._settings.stops_short and self.tokens:
             _shorten(self.request, self.tokens, self._settings)
-        self._slot = self._book.new_slot()
+        self._slot = self._transfers.new_slot()
         self._given = [0] * len(self._groups)  # entries of each table
-        self._number = self._book.open(partial(ended, self), early=True)
-        call = self.handoff.id, self.tokens, self._slot, *self._name
-        self._book.order(orders.Send(self._number, *call))
+        self._number = self._transfers.open(partial(ended, self), early=True)
+        arguments = self.handoff.id, self.tokens, self._slot, *self._name
+        self._transfers.call(metadata.Send(self._number, *arguments))
 
     @property
     def is_open(self) -> bool:
-        return self._number in self._book
+        return self._number in self._transfers
 
     @property
     def serves(self) -> bool:
@@ -58,41 +68,41 @@ class Outgoing(_Side):
         of a request that this very step computes."""
         number, cached = self._number, self.request.num_computed_tokens
         self.computed = cached + new >= self.tokens
-        added: orders.Tables = {}
+        added: metadata.Tables = {}
         groups = self._groups if self.tokens else []
         for index, group in enumerate(groups):
             if self.computed or not group.state:
                 table = _table(group, block_ids, self.tokens)
                 added[group.name], self._given[index] = table[self._given[index] :], len(table)
         if any(added.values()):
-            self._book.order(orders.Extend(number, added))
+            self._transfers.call(metadata.Extend(number, added))
         if self.computed:
             # Until now the send could not succeed, whatever it read, so it needed no hold.
             tables = (_table(group, block_ids, self.tokens) for group in groups)
             blocks = [block for table in tables for block in table if block]
-            self._book.hold(number, blocks)
+            self._transfers.hold(number, blocks)
             self.held = len(blocks)
         return self._slot, cached, new
 
     def preempted(self) -> None:
         if any(self._given) and not self.computed:
-            self._book.order(orders.Restart(self._number))
+            self._transfers.call(metadata.Restart(self._number))
             self._given = [0] * len(self._groups)
 
     def cancel(self, outcome: str | None = None) -> None:
         self._cancelled = True
-        self._book.order(orders.Cancel(self._number, outcome))
+        self._transfers.call(metadata.Cancel(self._number, outcome))
 
     def withdraw(self) -> None:
-        self._book.order(orders.Withdraw(self._number))
+        self._transfers.call(metadata.Withdraw(self._number))
 
 
-class Incoming(_Side):
+class ReceivingRequest(_Side):
     _have = 0
     _number: int | None = None  # of the receive that the request waits for
     asked = False  # it asks once. After a failure or a preemption, the request is computed here
 
-    def start(self, ended: Callable[["Incoming", bool], None]) -> None:
+    def start(self, ended: Callable[["ReceivingRequest", bool], None]) -> None:
         self._ended, self.arrived_at = partial(ended, self), time.monotonic()
 
     def missing(self, have: int) -> int:
@@ -101,8 +111,8 @@ class Incoming(_Side):
 
     def claim(self) -> None:
         """Tells prefill that the request waits for its turn here; see unclaimed.py."""
-        number, id = self._book.open(), claim_id(self.handoff.id)
-        self._book.order(orders.Release(number, id, self.handoff.sources, None))
+        number, id = self._transfers.open(), claim_id(self.handoff.id)
+        self._transfers.call(metadata.Release(number, id, self.handoff.sources, None))
 
     def fetch(self, block_ids: BlockIds, missing: int) -> None:
         if not missing:
@@ -110,20 +120,20 @@ class Incoming(_Side):
             return
         tokens = self._have + missing
         tables = {group.name: _table(group, block_ids, tokens) for group in self._groups}
-        self.asked, self._number = True, self._book.open(self._ended)
-        call = self.request.request_id, *self.handoff, tables, self._have, tokens, *self._name
-        self._book.order(orders.Receive(self._number, *call))
+        self.asked, self._number = True, self._transfers.open(self._ended)
+        arguments = self.request.request_id, *self.handoff, tables, self._have, tokens, *self._name
+        self._transfers.call(metadata.Receive(self._number, *arguments))
 
     def release(self, outcome: str) -> None:
         """Takes nothing, so that prefill lets go."""
         self.asked = True
-        self._book.order(orders.Release(self._book.open(), *self.handoff, outcome))
+        self._transfers.call(metadata.Release(self._transfers.open(), *self.handoff, outcome))
 
     def cancel(self, outcome: str | None = None) -> None:
         if not self.asked:
             self.release(outcome or "cancelled")
         elif self._number is not None:
-            self._book.order(orders.Cancel(self._number, outcome))
+            self._transfers.call(metadata.Cancel(self._number, outcome))
 
 
 def _table(group: Group, block_ids: BlockIds, tokens: int) -> list[int | None]:
@@ -141,7 +151,7 @@ def _shorten(request: Request, tokens: int, settings: Settings) -> None:
         del request.prompt_token_ids[tokens:]
     if request.prompt_embeds is not None:
         request.prompt_embeds = request.prompt_embeds[:tokens]
-    del request._all_token_ids[tokens:]
+    del request._all_token_ids[tokens:]  # noqa: SLF001
     request.num_prompt_tokens, request.max_tokens = tokens, 1
     # With a drafter, vLLM pads a new request that has one token left, and a state would pass it.
     if settings.has_state and (tokens - 1) % settings.caches.hash_block_size == 0:

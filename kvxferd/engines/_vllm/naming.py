@@ -18,7 +18,7 @@ from vllm.config import VllmConfig
 from kvxferd.engines._naming.checkpoints import KINDS, Checkpoint
 from kvxferd.engines._naming.digests import ChangedError
 from kvxferd.engines._naming.names import config_contents, fingerprint, model_name, own_code
-from kvxferd.engines._vllm import ascend
+from kvxferd.engines._vllm import ascend, patches
 
 _SETTINGS = {
     "--dtype": "model_config.dtype",
@@ -46,6 +46,7 @@ _SETTINGS = {
 _OF_A_DRAFT = "method", "custom_method", "quantization", "kv_cache_dtype", "speculator_options"
 _OF_VLLM_ASCEND = "sfa_c8", "sfa_turboquant", "li_c8", "li_c4"
 
+_ATTRIBUTE = "_kvxferd_naming"  # of the KVTransferConfig
 _MISTRAL = "consolidated*.safetensors"
 # By --load-format. Any other gets its weights from somewhere that we cannot see.
 _KINDS: dict[str, Sequence[str]] = {
@@ -74,6 +75,7 @@ class Naming:
 
     def __init__(self, config: VllmConfig, by_hand: str | None) -> None:
         self.parts = dict(_parts(config))
+        self.device_config = config.device_config
         self._by_hand, self._host, self._began_ns = by_hand, socket.gethostname(), time.time_ns()
         self._model_type: str = config.model_config.hf_config.model_type or ""
         self._checkpoints = {} if by_hand else _checkpoints(config)
@@ -82,12 +84,19 @@ class Naming:
 
     @classmethod
     def begin(cls, config: VllmConfig, by_hand: str | None) -> "Naming":
-        config.kv_transfer_config._kvxferd_naming = naming = cls(config, by_hand)
+        setattr(config.kv_transfer_config, _ATTRIBUTE, naming := cls(config, by_hand))
         return naming
 
     @classmethod
+    def has_begun(cls, config: VllmConfig) -> bool:
+        """vLLM derives further configs from an engine's, as for a draft model. They share its
+        device config, unlike another engine that is given the same KVTransferConfig."""
+        begun = getattr(config.kv_transfer_config, _ATTRIBUTE, None)
+        return begun is not None and begun.device_config is config.device_config
+
+    @classmethod
     def of(cls, config: VllmConfig, by_hand: str | None) -> "Naming":
-        begun: Naming | None = getattr(config.kv_transfer_config, "_kvxferd_naming", None)
+        begun: Naming | None = getattr(config.kv_transfer_config, _ATTRIBUTE, None)
         return begun or cls.begin(config, by_hand)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -98,8 +107,14 @@ class Naming:
                 checkpoint.begin()
                 checkpoint.read_ahead()
 
+    def finish_in_worker(self, config: VllmConfig) -> ModelName:
+        """Without the worker's model, the name may lack a part."""
+        if (worker := patches.worker()) is not None:
+            return self.finish(config, worker.get_model())
+        return self.finish(config)._replace(is_certain=bool(self._by_hand))
+
     def finish(self, config: VllmConfig, model: Any = None) -> ModelName:
-        """In a worker, once it has loaded `model`."""
+        """Once `model` is loaded."""
         if self._by_hand:
             return ModelName(self._by_hand, None)
         former = former_name(config.model_config)
@@ -112,7 +127,7 @@ class Naming:
         return ModelName(name, former, digests.get("the weights' digest"), all(digests.values()))
 
     def _further_weights(self, config: VllmConfig, model: Any) -> dict[str, str | None]:
-        """Only the model itself knows of these, so they were not noted at the start."""
+        """Only the model itself knows of these, so they have no version from the start."""
         main, load, found = config.model_config, config.load_config, []
         if patterns := getattr(model, "allow_patterns_overrides", None):
             found.append(checkpoint_of(main.model, main.revision, load, kinds=patterns))

@@ -6,9 +6,9 @@ from typing import Any
 from vllm.v1.request import Request
 
 import kvxferd
-from kvxferd.engines._vllm import orders
-from kvxferd.engines._vllm.book import Book
+from kvxferd.engines._vllm import metadata
 from kvxferd.engines._vllm.handoffs import BlockIds
+from kvxferd.engines._vllm.open_transfers import OpenTransfers
 from kvxferd.engines._vllm.prompts import pool_keys
 from kvxferd.engines._vllm.settings import Settings
 
@@ -23,8 +23,8 @@ class _Prompt:
 
 
 class Prefixes:
-    def __init__(self, settings: Settings, book: Book, cache_manager: Any) -> None:
-        self._book = book
+    def __init__(self, settings: Settings, transfers: OpenTransfers, cache_manager: Any) -> None:
+        self._transfers = transfers
         self._cache_manager = cache_manager
         self._group = settings.groups[0]
         self._settings = settings
@@ -34,7 +34,6 @@ class Prefixes:
         settings.updates.on_change = self.prompts.clear
 
     def connect(self) -> None:
-        """Once the workers have told the model's name."""
         if self._engine is None and self._settings.uses_pool:
             self._engine = self._settings.connect(None)
 
@@ -46,7 +45,7 @@ class Prefixes:
         prompt = self.prompts.get(request.request_id)
         if prompt is None:
             keys = pool_keys(request, self._settings, local_hit=have > 0)
-            prompt = _Prompt(request, keys, self._engine.lookup(keys), self._book.new_slot())
+            prompt = _Prompt(request, keys, self._engine.lookup(keys), self._transfers.new_slot())
             self.prompts[request.request_id] = prompt
         prompt.have = have
         usable: int = min(prompt.pooled, (request.num_tokens - 1) // size)
@@ -55,9 +54,9 @@ class Prefixes:
     def load(self, request: Request, block_ids: BlockIds, missing: int) -> None:
         prompt, size = self.prompts[request.request_id], self._group.block_size
         part = slice(prompt.have // size, -(-(prompt.have + missing) // size))
-        self._loads[number := self._book.open()] = prompt
-        call = prompt.keys[part], block_ids[self._group.number][part], part.start
-        self._book.order(orders.Load(number, request.request_id, *call))
+        self._loads[number := self._transfers.open()] = prompt
+        arguments = prompt.keys[part], block_ids[self._group.number][part], part.start
+        self._transfers.call(metadata.Load(number, request.request_id, *arguments))
 
     def ended(self, number: int, succeeded: bool) -> None:
         """A failed load is only a miss, whatever `kv_load_failure_policy` says. So the workers
@@ -77,16 +76,18 @@ class Prefixes:
         if end <= prompt.pooled:
             return None
         part, prompt.pooled = slice(prompt.pooled, end), end
-        number, blocks = self._book.open(), block_ids[self._group.number][part]
-        self._book.order(orders.Save(number, prompt.slot, prompt.keys[part], blocks, part.start))
-        self._book.hold(number, blocks)
+        number, blocks = self._transfers.open(), block_ids[self._group.number][part]
+        self._transfers.call(
+            metadata.Save(number, prompt.slot, prompt.keys[part], blocks, part.start)
+        )
+        self._transfers.hold(number, blocks)
         return prompt.slot, cached, new
 
     def forget(self, request_id: str) -> None:
         self.prompts.pop(request_id, None)
         for number, prompt in self._loads.items():
             if prompt.request.request_id == request_id:
-                self._book.order(orders.Cancel(number))
+                self._transfers.call(metadata.Cancel(number))
 
     def reset(self) -> None:
         """After a weight update, nothing that was saved so far may be a hit."""

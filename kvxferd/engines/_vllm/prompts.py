@@ -21,7 +21,7 @@ def prompt_name(request: Request, settings: Settings) -> tuple[bytes, dict[str, 
     """A transfer's `tag` and `inputs`. Call it before the prompt is shortened."""
     inputs = {"version of the weights": settings.updates.weights}
     if request.lora_request is not None:  # the tag tells whether there is one
-        inputs["LoRA adapter"] = settings.updates.adapters.digest(request.lora_request)
+        inputs["LoRA adapter"] = settings.updates.loras.digest(request.lora_request)
     if request.prompt_embeds is not None:
         inputs["mask of the embeddings"] = _hash([bytes(request.prompt_is_token_ids or ())])
     if settings.config.model_config.multimodal_config is not None:
@@ -50,10 +50,10 @@ def _by_contents(
 ) -> list[bytes]:
     size, lora = settings.groups[0].block_size, request.lora_request
     reach = size + settings.config.num_hash_lookahead_tokens  # the tokens that a block depends on
-    adapters, adapter = settings.updates.adapters, b""
+    loras, adapter = settings.updates.loras, b""
     if lora is not None:
-        adapter = adapters.known_digest(lora) or b""
-        if not adapter or (local_hit and adapters.was_replaced(lora)):
+        adapter = loras.known_digest(lora) or b""
+        if not adapter or (local_hit and loras.was_replaced(lora)):
             return []
     embeds, mask = request.prompt_embeds, request.prompt_is_token_ids
     waiting = sorted(request.mm_features, key=lambda feature: -feature.mm_position.offset)

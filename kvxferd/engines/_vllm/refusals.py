@@ -1,13 +1,13 @@
 """What the connector cannot serve, as far as the engine's config tells before anything loads."""
 
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.platforms import current_platform
 
 from kvxferd.engines._vllm import ascend
-from kvxferd.engines._vllm.callers import calling
 from kvxferd.engines._vllm.options import Options
 
+_UNSUPPORTED = "kvxferd: the connector does not support {}; drop it"
+_OTHER_SCHEDULER = "kvxferd: --scheduler-cls must be a subclass of vLLM's own scheduler"
 NO_POOL = (
     "kvxferd: the prefix pool takes one cache group, without a window, a state or "
     'several draft modules; drop "prefix_pool" from kv_connector_extra_config'
@@ -29,29 +29,35 @@ def refuse_unsupported(config: VllmConfig) -> None:
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         # Another's load may land, or turn out to have failed, after we have sent those blocks.
-        "MultiConnector": roles.kv_connector == "MultiConnector" or calling(MultiConnector),
+        "MultiConnector": roles.kv_connector == "MultiConnector",
         "--enable-elastic-ep": parallel.enable_elastic_ep,
         "--enable-sleep-mode": config.model_config.enable_sleep_mode,
         "enable_kv_nz in --additional-config": ascend.additional(config).get("enable_kv_nz"),
     }
     for flag, is_set in flags.items():
         if is_set:
-            raise ValueError(f"kvxferd: the connector does not support {flag}; drop it")
+            raise ValueError(_UNSUPPORTED.format(flag))
     ascend.check(config)
+
+
+def refuse_scheduler(scheduler: object, connector: object) -> None:
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    if not isinstance(scheduler, Scheduler):
+        raise ValueError(_OTHER_SCHEDULER)
+    if scheduler.get_kv_connector() is not connector:
+        raise ValueError(_UNSUPPORTED.format("MultiConnector"))
 
 
 def refuse_foreseen(config: VllmConfig, options: Options) -> None:
     """For the whole server's config. Each engine checks these again, against its own cache."""
-    model, parallel, scheduler = (
-        config.model_config,
-        config.parallel_config,
-        config.scheduler_config,
-    )
+    model, parallel = config.model_config, config.parallel_config
+    scheduler = config.scheduler_config
     if scheduler.scheduler_cls is not None:
         from vllm.v1.core.sched.scheduler import Scheduler  # slow, and seldom needed here
 
         if not issubclass(scheduler.get_scheduler_cls(), Scheduler):
-            raise ValueError("kvxferd: --scheduler-cls must be a subclass of vLLM's own scheduler")
+            raise ValueError(_OTHER_SCHEDULER)
     has_window = (
         "sliding_attention" in (getattr(model.hf_text_config, "layer_types", None) or ())
         and model.get_sliding_window()

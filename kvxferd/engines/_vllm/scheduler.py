@@ -1,4 +1,4 @@
-"""The half of the connector that lives in vLLM's scheduler: it decides, and the workers call."""
+"""The connector in vLLM's scheduler. It decides which calls the workers make to their daemons."""
 
 import time
 from collections import OrderedDict
@@ -11,15 +11,13 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from kvxferd.engines._vllm import orders, params, siblings
-from kvxferd.engines._vllm.book import Book
+from kvxferd.engines._vllm import metadata, params
 from kvxferd.engines._vllm.bootstrap import Bootstrap
-from kvxferd.engines._vllm.callers import calling
-from kvxferd.engines._vllm.handoffs import Incoming, Name, Outgoing
+from kvxferd.engines._vllm.handoffs import Name, ReceivingRequest, SendingRequest
+from kvxferd.engines._vllm.open_transfers import OpenTransfers
 from kvxferd.engines._vllm.prefixes import Prefixes
 from kvxferd.engines._vllm.prompts import prompt_name
 from kvxferd.engines._vllm.settings import Settings
-from kvxferd.engines._vllm.shortage import Shortage
 from kvxferd.engines._vllm.unclaimed import CLAIM_AFTER_SECONDS, Unclaimed
 
 log = init_logger("vllm.kvxferd")
@@ -32,37 +30,44 @@ _CANNOT_PREFILL = (
 )
 
 
-class SchedulerHalf:
+class ConnectorScheduler:
     def __init__(self, settings: Settings, cache_manager: Any) -> None:
         self._settings = settings
-        self._scheduler = calling(Scheduler)
-        if self._scheduler is None:
-            raise ValueError("kvxferd: --scheduler-cls must be a subclass of vLLM's own scheduler")
-        self.book = Book(cache_manager.block_pool, settings.config.parallel_config.world_size)
-        self.prefixes = Prefixes(settings, self.book, cache_manager)
-        self._shortage = Shortage(cache_manager, settings.groups[0].block_size)
-        self._unclaimed = Unclaimed(self.book, settings.options.receiver_timeout_seconds)
+        self._transfers = OpenTransfers(
+            cache_manager.block_pool, settings.config.parallel_config.world_size
+        )
+        self.prefixes = Prefixes(settings, self._transfers, cache_manager)
+        timeout, block_size = (
+            settings.options.receiver_timeout_seconds,
+            settings.groups[0].block_size,
+        )
+        self._unclaimed = Unclaimed(self._transfers, timeout, cache_manager, block_size)
         # By vLLM's id, for unfinished requests.
-        self._outgoing: dict[str, Outgoing] = {}
-        self._incoming: dict[str, Incoming] = {}
-        self._queued: OrderedDict[str, Incoming] = OrderedDict()  # neither asked nor claimed
+        self._sending: dict[str, SendingRequest] = {}
+        self._receiving: dict[str, ReceivingRequest] = {}
+        self._queued: OrderedDict[str, ReceivingRequest] = (
+            OrderedDict()
+        )  # neither asked nor claimed
         self._replies: dict[str, str] = {}  # the transfer id that a prefill's reply gives
         self._first_samples: dict[str, str] = {}  # of the later ones, on decode
         self._refused: set[str] = set()
         # By transfer id.
-        self._sends: dict[str, Outgoing] = {}  # until it has ended, and its request too
-        self._receives: dict[str, Incoming] = {}  # until its request has
+        self._sends: dict[str, SendingRequest] = {}  # until it has ended, and its request too
+        self._receives: dict[str, ReceivingRequest] = {}  # until its request has
         self._unserved: OrderedDict[str, None] = OrderedDict()  # decode's failed or aborted ones
         self._engine_id = ""
         self._bootstrap: Bootstrap | None = None
 
-    def greeted(self, addresses: Iterable[str]) -> None:
+    def start(self, scheduler: Scheduler, addresses: Iterable[str]) -> None:
+        """Once the workers have told the model's name, and the addresses of their daemons."""
+        self._scheduler = scheduler
+        self.prefixes.connect()
         options, ranks = self._settings.options, self._settings.bootstrap_ranks
         self._engine_id = params.engine_id(options.sources or addresses)
         if options.bootstrap and ranks and self._bootstrap is None:
             self._bootstrap = Bootstrap(options.bootstrap, ranks, self._engine_id)
 
-    def add(self, request: Request) -> None:
+    def on_new_request(self, request: Request) -> None:
         id, roles = request.request_id, self._settings.config.kv_transfer_config
         if request.kv_transfer_params is None:
             return
@@ -79,88 +84,90 @@ class SchedulerHalf:
             self._refuse(request, _CANNOT_PREFILL)
         if handoff.sources and request.abort_immediately and request.prompt_token_ids == [0]:
             self._rejected(handoff)
-        elif siblings.is_later_prompt(id):
+        elif params.is_later_prompt(id):
             pass
         elif handoff.sources and request.abort_immediately:  # the engine is paused
-            if siblings.first_sample(id) is None:
+            if params.first_sample(id) is None:
                 self._unserved.pop(handoff.id, None)
                 self._rejected(handoff)
-                self._note_unserved(handoff.id)
+                self._remember_unserved(handoff.id)
         elif not handoff.sources:
             self._replies[id] = handoff.id
-            if siblings.first_sample(id) is None:
+            if params.first_sample(id) is None:
                 self._add_prefill(request, handoff)
-        elif first := siblings.first_sample(id):
+        elif first := params.first_sample(id):
             if self._settings.config.cache_config.enable_prefix_caching:
                 self._first_samples[id] = first
         else:
             self._add_decode(request, handoff)
 
     def from_peer(self, request: Request) -> bool:
-        """Whether the tokens that `missing` counts would come from prefill, not from the pool."""
-        incoming = self._incoming.get(request.request_id)
-        return incoming is not None and request.request_id not in self.prefixes.prompts
+        """Whether its matched tokens would come from prefill, not from the pool."""
+        receiving = self._receiving.get(request.request_id)
+        return receiving is not None and request.request_id not in self.prefixes.prompts
 
-    def missing(self, request: Request, have: int) -> int | None:
+    def num_matched_tokens(self, request: Request, have: int) -> int | None:
         """How many tokens beyond `have` can be fetched. None keeps the request waiting."""
         id = request.request_id
         if id in self._refused or self._awaits_first_sample(id):
             return None
-        incoming = self._incoming.get(id)
-        if incoming is not None and not incoming.asked:
-            return incoming.missing(have)
+        receiving = self._receiving.get(id)
+        if receiving is not None and not receiving.asked:
+            return receiving.missing(have)
         return self.prefixes.missing(request, have)
 
-    def allocated(self, request: Request, blocks: Any, missing: int) -> None:
-        incoming = self._incoming.get(request.request_id)
-        if incoming is not None and not incoming.asked:
+    def update_state_after_alloc(self, request: Request, blocks: Any, missing: int) -> None:
+        receiving = self._receiving.get(request.request_id)
+        if receiving is not None and not receiving.asked:
             self._queued.pop(request.request_id, None)
-            incoming.fetch(blocks.get_block_ids(), missing)
+            receiving.fetch(blocks.get_block_ids(), missing)
         elif missing:
             self.prefixes.load(request, blocks.get_block_ids(), missing)
 
-    def step(self, output: SchedulerOutput) -> orders.Orders:
+    def build_connector_meta(self, output: SchedulerOutput) -> metadata.ConnectorMetadata:
         for id in output.preempted_req_ids or ():
-            if id in self._outgoing:
-                self._outgoing[id].preempted()
+            if id in self._sending:
+                self._sending[id].preempted()
             if id not in output.num_scheduled_tokens:
                 self.prefixes.prompts.pop(id, None)
         chunks = []
         scheduled, tables = output.num_scheduled_tokens, output.kv_connector_block_state
-        for id, new in scheduled.items() if self._outgoing or self.prefixes.prompts else ():
-            if (outgoing := self._outgoing.get(id)) and not outgoing.computed:
-                chunks.append(outgoing.step(tables.get_block_ids(id), new))
-                if outgoing.computed:
-                    self._unclaimed.add(outgoing)
+        for id, new in scheduled.items() if self._sending or self.prefixes.prompts else ():
+            if (sending := self._sending.get(id)) and not sending.computed:
+                chunks.append(sending.step(tables.get_block_ids(id), new))
+                if sending.computed:
+                    self._unclaimed.add(sending)
             if id in self.prefixes.prompts and (
                 chunk := self.prefixes.step(id, tables.get_block_ids(id), new)
             ):
                 chunks.append(chunk)
         self._claim_queued()
-        self._unclaimed.review(self._shortage.take(), receiving=bool(self._incoming))
-        return orders.Orders(self.book.take_orders(), chunks if scheduled else None)
+        self._unclaimed.review(receiving=bool(self._receiving))
+        return metadata.ConnectorMetadata(
+            self._transfers.take_calls(), chunks if scheduled else None
+        )
 
-    def needs_steps(self) -> bool:
-        return bool(self.book or self._queued)
+    def has_pending_push_work(self) -> bool:
+        return bool(self._transfers or self._queued)
 
-    def reported(self, report: orders.Report) -> None:
-        for number, succeeded in self.book.settle(report).items():
+    def update_connector_output(self, report: metadata.WorkerMetadata) -> None:
+        for number, succeeded in self._transfers.update(report).items():
             self.prefixes.ended(number, succeeded)
 
-    def finished(self, request: Request) -> dict[str, Any] | None:
+    def request_finished(self, request: Request) -> dict[str, Any] | None:
         """Returns the params for the request to decode, if this was its prefill."""
         id, normal = request.request_id, request.status in _NORMAL_ENDS
         self._refused.discard(id)
         self._first_samples.pop(id, None)
         self.prefixes.forget(id)
-        if incoming := self._incoming.pop(id, None):
-            self._finish_decode(incoming, normal)
-        if outgoing := self._outgoing.pop(id, None):
-            if normal := normal and outgoing.computed:
-                self._unclaimed.add(outgoing)
+        if receiving := self._receiving.pop(id, None):
+            self._finish_decode(receiving, normal)
+        if sending := self._sending.pop(id, None):
+            if normal := normal and sending.computed:
+                self._unclaimed.add(sending)
             else:
-                outgoing.cancel()
-            self._forget_if_done(outgoing)
+                sending.cancel()
+            self._forget_if_done(sending)
         transfer_id = self._replies.pop(id, None)
         return params.for_decode(transfer_id, self._engine_id) if transfer_id and normal else None
 
@@ -172,43 +179,47 @@ class SchedulerHalf:
     # Prefill.
 
     def _add_prefill(self, request: Request, handoff: params.Handoff) -> None:
-        if incoming := self._receives.get(handoff.id):  # this engine is its decode too
-            self._queued.pop(incoming.request.request_id, None)
-            incoming.cancel(orders.LOCAL)
+        if receiving := self._receives.get(handoff.id):  # this engine is its decode too
+            self._queued.pop(receiving.request.request_id, None)
+            receiving.cancel(metadata.LOCAL)
             return
-        outgoing = Outgoing(request, handoff, self._name(request), self._settings, self.book)
-        self._outgoing[request.request_id] = outgoing
+        sending = SendingRequest(
+            request, handoff, self._name(request), self._settings, self._transfers
+        )
+        self._sending[request.request_id] = sending
         earlier = self._sends.get(handoff.id)
         if earlier is None or not earlier.serves:
-            self._sends[handoff.id] = outgoing
-        outgoing.start(self._send_ended)
+            self._sends[handoff.id] = sending
+        sending.start(self._send_ended)
         lora = request.lora_request
-        if lora is not None and self._settings.updates.adapters.was_replaced(lora):
+        if lora is not None and self._settings.updates.loras.was_replaced(lora):
             request.prefix_cache_hit_limit = 0  # a hit could be the former adapter's KV
 
-    def _send_ended(self, outgoing: Outgoing, succeeded: bool) -> None:
-        self._unclaimed.ended(outgoing, succeeded)
-        self._forget_if_done(outgoing)
+    def _send_ended(self, sending: SendingRequest, succeeded: bool) -> None:
+        self._unclaimed.ended(sending, succeeded)
+        self._forget_if_done(sending)
 
-    def _forget_if_done(self, outgoing: Outgoing) -> None:
-        done = outgoing.request.is_finished() and not outgoing.is_open
-        if done and self._sends.get(outgoing.handoff.id) is outgoing:
-            del self._sends[outgoing.handoff.id]
+    def _forget_if_done(self, sending: SendingRequest) -> None:
+        done = sending.request.is_finished() and not sending.is_open
+        if done and self._sends.get(sending.handoff.id) is sending:
+            del self._sends[sending.handoff.id]
 
     # Decode.
 
     def _add_decode(self, request: Request, handoff: params.Handoff) -> None:
-        incoming = Incoming(request, handoff, self._name(request), self._settings, self.book)
-        self._incoming[request.request_id] = incoming
-        self._receives.setdefault(handoff.id, incoming)
+        receiving = ReceivingRequest(
+            request, handoff, self._name(request), self._settings, self._transfers
+        )
+        self._receiving[request.request_id] = receiving
+        self._receives.setdefault(handoff.id, receiving)
         self._unserved.pop(handoff.id, None)
-        incoming.start(self._receive_ended)
-        if outgoing := self._sends.get(handoff.id):
+        receiving.start(self._receive_ended)
+        if sending := self._sends.get(handoff.id):
             # This engine is its prefill too, and has the KV in its own prefix cache.
-            outgoing.cancel(orders.LOCAL)
-            incoming.release(orders.LOCAL)
+            sending.cancel(metadata.LOCAL)
+            receiving.release(metadata.LOCAL)
         else:
-            self._queued[request.request_id] = incoming
+            self._queued[request.request_id] = receiving
 
     def _rejected(self, handoff: params.Handoff) -> None:
         """vLLM makes up a request to tell us of each that got no answer, whether or not it had
@@ -216,42 +227,40 @@ class SchedulerHalf:
         if handoff.id in self._unserved:
             del self._unserved[handoff.id]
         elif handoff.id not in self._receives:
-            if outgoing := self._sends.get(handoff.id):
-                outgoing.cancel()
-            self.book.order(orders.Release(self.book.open(), *handoff, "rejected"))
+            if sending := self._sends.get(handoff.id):
+                sending.cancel()
+            self._transfers.call(metadata.Release(self._transfers.open(), *handoff, "rejected"))
 
     def _awaits_first_sample(self, request_id: str) -> bool:
         """Once that one's KV has come, the later samples find it in vLLM's prefix cache."""
-        first = self._incoming.get(self._first_samples.get(request_id, ""))
+        first = self._receiving.get(self._first_samples.get(request_id, ""))
         return first is not None and first.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
 
     def _claim_queued(self) -> None:
         while self._queued:
-            if (
-                time.monotonic()
-                < next(iter(self._queued.values())).arrived_at + CLAIM_AFTER_SECONDS
-            ):
+            oldest = next(iter(self._queued.values()))
+            if time.monotonic() < oldest.arrived_at + CLAIM_AFTER_SECONDS:
                 return
             self._queued.popitem(last=False)[1].claim()
 
-    def _receive_ended(self, incoming: Incoming, succeeded: bool) -> None:
+    def _receive_ended(self, receiving: ReceivingRequest, succeeded: bool) -> None:
         """Workers keep from vLLM the failures that `kv_load_failure_policy` is not to judge. This
         does for them what its `recompute` does."""
-        request = incoming.request
+        request = receiving.request
         if not succeeded and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
             request.num_computed_tokens = 0
-            self._scheduler._refresh_queued_workload(request)
+            self._scheduler._refresh_queued_workload(request)  # noqa: SLF001
             self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
-    def _finish_decode(self, incoming: Incoming, normal: bool) -> None:
-        self._queued.pop(incoming.request.request_id, None)
-        incoming.cancel()
-        if self._receives.get(id := incoming.handoff.id) is incoming:
+    def _finish_decode(self, receiving: ReceivingRequest, normal: bool) -> None:
+        self._queued.pop(receiving.request.request_id, None)
+        receiving.cancel()
+        if self._receives.get(id := receiving.handoff.id) is receiving:
             del self._receives[id]
         if not normal:
-            self._note_unserved(id)
+            self._remember_unserved(id)
 
-    def _note_unserved(self, transfer_id: str) -> None:
+    def _remember_unserved(self, transfer_id: str) -> None:
         self._unserved[transfer_id] = None
         if len(self._unserved) > _UNSERVED_MAX:
             self._unserved.popitem(last=False)
@@ -278,5 +287,5 @@ class SchedulerHalf:
 
 def _is_left_to_decode(request: Request) -> bool:
     id = request.request_id
-    is_later = siblings.is_later_prompt(id) or siblings.first_sample(id) is not None
+    is_later = params.is_later_prompt(id) or params.first_sample(id) is not None
     return is_later or bool(request.skip_reading_external_kv)

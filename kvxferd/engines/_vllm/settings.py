@@ -9,33 +9,25 @@ from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import kvxferd
-from kvxferd._core import limits
 from kvxferd.engines._naming.names import as_text, fingerprint
 from kvxferd.engines._vllm import ascend, refusals
-from kvxferd.engines._vllm.callers import calling
 from kvxferd.engines._vllm.media import Media
 from kvxferd.engines._vllm.naming import ModelName, Naming
 from kvxferd.engines._vllm.options import parse_options
-from kvxferd.engines._vllm.updates import Updates
+from kvxferd.engines._vllm.weight_updates import WeightUpdates
 
 log = init_logger("vllm.kvxferd")
 
+_SETTING_CHARS_MAX = 200  # that `kvxferd.connect` takes in a value
 
-def prepare() -> None:
-    """Refuses what it can, and begins to name the model, if vLLM is making an engine's config."""
-    config = calling(VllmConfig)
-    # A worker makes a config only for a draft model, from a copy of its engine's.
-    if config is not None and config.model_config is not None and not _in_a_worker():
+
+def prepare(config: VllmConfig) -> None:
+    """Refuses what it can, and begins to name the model, while vLLM builds an engine's config."""
+    if config.model_config is not None and not Naming.has_begun(config):
         refusals.refuse_unsupported(config)
         options = parse_options(config.kv_transfer_config.kv_connector_extra_config)
         refusals.refuse_foreseen(config, options)
         Naming.begin(config, options.model)
-
-
-def _in_a_worker() -> bool:
-    from vllm.v1.worker.worker_base import WorkerBase  # which needs the config's module whole
-
-    return calling(WorkerBase) is not None
 
 
 class Group(NamedTuple):
@@ -74,22 +66,20 @@ class Settings:
         self.uses_pool = self._uses_pool()
         self.bootstrap_ranks = self._bootstrap_ranks()
         self.name: ModelName | None = None  # a worker finds it, and tells the scheduler
-        self.updates, self.media = Updates(config), Media()
+        self.updates, self.media = WeightUpdates(config), Media()
 
-    def agree(self, names: Iterable[ModelName]) -> None:
+    def agree(self, names: Iterable[ModelName], engine_core: Any) -> None:
         """In the scheduler, with each worker's name for the model."""
-        from vllm.v1.engine.core import EngineCore
-
         name, *others = set(names)
         if others:
             raise ValueError(
                 f"kvxferd: the workers have loaded different weights, {name.model} and "
                 f"{others[0].model}; give every node the same files"
             )
-        if self.name is not None:  # vLLM greets again after restoring a checkpoint
+        if self.name is not None:  # vLLM repeats the handshake after restoring a checkpoint
             return
         self.name = name
-        self.updates.follow(calling(EngineCore), name.weights)
+        self.updates.follow(engine_core, name.weights)
         log.info("kvxferd calls this model %s", name.model)
         if not name.is_certain:
             self.uses_pool = False
@@ -107,7 +97,7 @@ class Settings:
             tp_size, dp = parallel.tensor_parallel_size, parallel.data_parallel_rank
             rank = kvxferd.Rank(tp=tp, tp_size=tp_size, dp=dp, dp_size=dp_size)
         if self.name is None:
-            self.name = Naming.of(self.config, self.options.model).finish(self.config, _model())
+            self.name = Naming.of(self.config, self.options.model).finish_in_worker(self.config)
         name = self.config.kv_transfer_config.engine_id
         return kvxferd.connect(
             self.options.socket,
@@ -161,16 +151,9 @@ class Settings:
         return range(first, first + (options.bootstrap_ranks or count))
 
 
-def _model() -> Any:
-    from vllm.v1.worker.worker_base import WorkerBase  # which a server's front end does without
-
-    worker = calling(WorkerBase)
-    return worker and worker.get_model()
-
-
 def _brief(value: Any) -> str:
     text = "not set" if value is None else as_text(value).strip('"')
-    fits = len(text) <= limits.SETTING_VALUE_CHARS_MAX and not re.fullmatch("[0-9a-f]{64}", text)
+    fits = len(text) <= _SETTING_CHARS_MAX and not re.fullmatch("[0-9a-f]{64}", text)
     return text if fits else f"#{fingerprint(value)[:12]}"
 
 

@@ -8,17 +8,20 @@ under that id, which succeeds if there is a claim. So a busy decode still holds 
 import time
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from kvxferd.engines._vllm import orders
-from kvxferd.engines._vllm.book import Book
-from kvxferd.engines._vllm.handoffs import Outgoing
+from vllm.v1.request import Request
+
+from kvxferd.engines._vllm import metadata
+from kvxferd.engines._vllm.handoffs import SendingRequest
+from kvxferd.engines._vllm.open_transfers import OpenTransfers
 from kvxferd.engines._vllm.params import claim_id
 
 CLAIM_AFTER_SECONDS = 0.25  # in decode's queue
 
 _REVIEW_SECONDS = 0.05
 _GRACE_SECONDS = 1  # before it looks for a claim, and again for the claim to come
-_ANSWER_REVIEWS = 3  # however long steps take, the workers have answered an order by then
+_ANSWER_REVIEWS = 3  # however long steps take, the workers have answered a call by then
 _CLAIM_SECONDS = 10  # claims count for nothing once no send has succeeded for this long
 
 
@@ -33,35 +36,42 @@ class _Held:
 
 
 class Unclaimed:
-    def __init__(self, book: Book, timeout: float | None) -> None:
-        self._book, self._timeout = book, timeout
-        self._held: dict[Outgoing, _Held] = {}  # oldest first
+    def __init__(
+        self, transfers: OpenTransfers, timeout: float | None, cache_manager: Any, block_size: int
+    ) -> None:
+        self._transfers, self._timeout = transfers, timeout
+        self._block_pool, self._block_size = cache_manager.block_pool, block_size
+        self._blocks_short = 0  # about how many this step lacked
+        # vLLM's own hook for a shortage misses requests with a prefix hit.
+        self._allocate, cache_manager.allocate_slots = cache_manager.allocate_slots, self._watch
+        self._held: dict[SendingRequest, _Held] = {}  # oldest first
         self._reviews = 0
         self._reviewed_at = self._sent_at = 0.0
 
-    def add(self, send: Outgoing) -> None:
+    def add(self, send: SendingRequest) -> None:
         """When its KV is computed, and again when its reply leaves, which starts its time anew."""
         if send.is_open:
             held = self._held.pop(send, None) or _Held(0)
             held.since = time.monotonic()
             self._held[send] = held
 
-    def ended(self, send: Outgoing, succeeded: bool) -> None:
+    def ended(self, send: SendingRequest, succeeded: bool) -> None:
         if (held := self._held.pop(send, None)) and held.probe is not None:
-            self._book.order(orders.Cancel(held.probe))
+            self._transfers.call(metadata.Cancel(held.probe))
         if succeeded:
             self._sent_at = time.monotonic()
 
-    def review(self, short: int, receiving: bool) -> None:
-        """The engine is `short` of that many blocks. If it is `receiving` too, the engine that has
-        claimed its sends may be waiting for it in turn, so claims count only briefly."""
+    def review(self, receiving: bool) -> None:
+        """Once a step. If the engine is `receiving` too, the engine that has claimed its sends may
+        be waiting for it in turn, so claims count only briefly."""
+        short, self._blocks_short = self._blocks_short, 0
         if not self._held or not (short or self._timeout):
             return
         if (now := time.monotonic()) < self._reviewed_at + _REVIEW_SECONDS:
             return
         self._reviews, self._reviewed_at = self._reviews + 1, now
         timeout = self._timeout or float("inf")
-        timeouts = 2 * _GRACE_SECONDS if receiving else _CLAIM_SECONDS
+        claim_seconds = 2 * _GRACE_SECONDS if receiving else _CLAIM_SECONDS
         look_after = _GRACE_SECONDS if short else timeout - _GRACE_SECONDS
         for send, held in self._held.items():
             age = now - held.since
@@ -72,7 +82,7 @@ class Unclaimed:
                 continue
             needed = short > 0 and send.held > 0
             if held.claimed:
-                due = needed and min(age, now - self._sent_at) >= timeouts
+                due = needed and min(age, now - self._sent_at) >= claim_seconds
             else:
                 due = self._has_no_claim(send, held, now) and (needed or age >= timeout)
             if due:
@@ -80,11 +90,20 @@ class Unclaimed:
                 held.withdrawn_in = self._reviews
                 short -= send.held
 
-    def _has_no_claim(self, send: Outgoing, held: _Held, now: float) -> bool:
+    def _watch(self, request: Request, *arguments: Any, **options: Any) -> Any:
+        blocks = self._allocate(request, *arguments, **options)
+        if blocks is None:
+            have = request.num_computed_tokens + options.get("num_new_computed_tokens", 0)
+            needed = -(-(request.num_tokens - have) // self._block_size)
+            short = needed - self._block_pool.get_num_free_blocks()
+            self._blocks_short = max(self._blocks_short, 1, short)
+        return blocks
+
+    def _has_no_claim(self, send: SendingRequest, held: _Held, now: float) -> bool:
         if held.probe is None:
-            held.probe = self._book.open(partial(_answered, held))
+            held.probe = self._transfers.open(partial(_answered, held))
             held.probed_at, held.probed_in = now, self._reviews
-            self._book.order(orders.Probe(held.probe, claim_id(send.handoff.id)))
+            self._transfers.call(metadata.Probe(held.probe, claim_id(send.handoff.id)))
         answered = self._reviews >= held.probed_in + _ANSWER_REVIEWS
         return answered and now >= held.probed_at + _GRACE_SECONDS
 

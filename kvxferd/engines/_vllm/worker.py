@@ -1,4 +1,4 @@
-"""The half of the connector that lives in each of vLLM's workers, and calls the daemon."""
+"""The connector in each of vLLM's workers. It makes the scheduler's calls to the daemon."""
 
 import time
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.logger import init_logger
 
 import kvxferd
-from kvxferd.engines._vllm import caches, orders
+from kvxferd.engines._vllm import caches, metadata
 from kvxferd.engines._vllm.forward import Forward, Layers
 from kvxferd.engines._vllm.settings import Settings
 from kvxferd.engines._vllm.stats import Stats
@@ -18,7 +18,7 @@ from kvxferd.engines._vllm.stats import Stats
 log = init_logger("vllm.kvxferd")
 
 _SENDER_TIMEOUT_SECONDS = 5
-_GATED = orders.Send, orders.Save, orders.Load
+_GATED = metadata.Send, metadata.Save, metadata.Load
 # Prefill took its blocks back or never had the request. Neither is a fault, so decode computes the
 # prompt whatever `kv_load_failure_policy` says.
 _COMPUTED_HERE = "evicted", "timeout"
@@ -26,13 +26,13 @@ _COMPUTED_HERE = "evicted", "timeout"
 
 @dataclass
 class _Job:
-    order: orders.Opening
+    call: metadata.Opening
     opened_at: float = field(default_factory=time.monotonic)
     early: bool = False  # a send whose request has yet to run
     outcome: str | None = None  # from its `Cancel`
 
 
-class WorkerHalf:
+class ConnectorWorker:
     def __init__(self, settings: Settings, tensors: Mapping[str, Any]) -> None:
         self.engine = settings.connect(get_tensor_model_parallel_rank())
         try:
@@ -50,28 +50,28 @@ class WorkerHalf:
         self._sender_timeout = settings.options.sender_timeout_seconds or (
             _SENDER_TIMEOUT_SECONDS if self._can_prefill else None
         )
-        self._no_blocks: orders.Tables = {group.name: [] for group in settings.groups}
+        self._no_blocks: metadata.Tables = {group.name: [] for group in settings.groups}
         self._transfers: dict[int, kvxferd.Transfer] = {}
         self._jobs: dict[kvxferd.Transfer, _Job] = {}
         self._postponed: dict[int, _Job] = {}  # early sends that failed, to be opened again
         self._gated = 0  # open transfers that may wait for a window
         self._forward: Forward | None = None
         self._results = KVConnectorTransferResults()
-        self.report: orders.Report | None = None
+        self.report: metadata.WorkerMetadata | None = None
         self.stats: Stats | None = None
 
-    def begin(self, given: orders.Orders) -> Forward | None:
+    def begin(self, given: metadata.ConnectorMetadata) -> Forward | None:
         """Returns what the layers' hooks go to, if anything depends on them."""
         self.end(finished=False)  # the last one raised
-        for order in given.calls:
-            if isinstance(order, orders.Opening):
-                self._start(_Job(order, early=isinstance(order, orders.Send) and order.tokens > 0))
+        for call in given.calls:
+            if isinstance(call, metadata.Opening):
+                self._start(_Job(call, early=isinstance(call, metadata.Send) and call.tokens > 0))
                 continue
             try:
-                self._change(order)
+                self._change(call)
             except ValueError as error:
                 log.error("A send is cancelled: %s", error)
-                self._transfers[order.number].cancel()
+                self._transfers[call.number].cancel()
         if given.chunks is not None and self._gated:
             try:
                 self._forward = Forward(self.engine, self._layers, given.chunks)
@@ -92,13 +92,13 @@ class WorkerHalf:
     def _collect(self) -> None:
         for transfer in self.engine.finished() if self._jobs else ():
             job = self._jobs.pop(transfer)
-            del self._transfers[job.order.number]
-            self._gated -= isinstance(job.order, _GATED)
+            del self._transfers[job.call.number]
+            self._gated -= isinstance(job.call, _GATED)
             try:
                 transfer.result(0)
             except kvxferd.TransferError as error:
                 if job.early and _may_pass(error):
-                    self._postponed[job.order.number] = job
+                    self._postponed[job.call.number] = job
                 else:
                     self._ended(job, error)
             else:
@@ -106,44 +106,44 @@ class WorkerHalf:
 
     def _start(self, job: _Job) -> None:
         try:
-            self._transfers[job.order.number] = transfer = self._open(job.order)
+            self._transfers[job.call.number] = transfer = self._open(job.call)
         except ValueError as error:  # such as an id that another open request has
             self._ended(job, kvxferd.TransferError("refused", str(error)))
         else:
             self._jobs[transfer] = job
-            self._gated += isinstance(job.order, _GATED)
+            self._gated += isinstance(job.call, _GATED)
 
-    def _change(self, order: orders.Change) -> None:
-        if (known := self._transfers.get(order.number)) is not None and known.done():
+    def _change(self, call: metadata.Change) -> None:
+        if (known := self._transfers.get(call.number)) is not None and known.done():
             self._collect()
-        if postponed := self._postponed.pop(order.number, None):
+        if postponed := self._postponed.pop(call.number, None):
             self._start(postponed)
-        if (known := self._transfers.get(order.number)) is None:
+        if (known := self._transfers.get(call.number)) is None:
             return  # it has ended here, and the scheduler had yet to hear
         job = self._jobs[known]
         job.early = False
-        if isinstance(order, orders.Cancel):
-            job.outcome = job.outcome or order.outcome
+        if isinstance(call, metadata.Cancel):
+            job.outcome = job.outcome or call.outcome
             known.cancel()
         elif isinstance(known, kvxferd.Send):
-            match order:
-                case orders.Extend(_, blocks):
+            match call:
+                case metadata.Extend(_, blocks):
                     known.extend(blocks)
-                case orders.Restart():
+                case metadata.Restart():
                     known.restart()
-                case orders.Withdraw():
+                case metadata.Withdraw():
                     known.withdraw()
 
-    def _open(self, order: orders.Opening) -> kvxferd.Transfer:
+    def _open(self, call: metadata.Opening) -> kvxferd.Transfer:
         engine, none = self.engine, self._no_blocks
-        match order:
-            case orders.Send(_, id, tokens, slot, tag, inputs):
+        match call:
+            case metadata.Send(_, id, tokens, slot, tag, inputs):
                 return engine.send(
                     id, blocks=none, tokens=tokens, slot=slot, tag=tag, inputs=inputs
                 )
-            case orders.Probe(_, id):
+            case metadata.Probe(_, id):
                 return engine.send(id, blocks=none, tokens=0)
-            case orders.Receive(_, _, id, source, table, have, tokens, tag, inputs):
+            case metadata.Receive(_, _, id, source, table, have, tokens, tag, inputs):
                 return engine.receive(
                     id,
                     source=source,
@@ -154,49 +154,49 @@ class WorkerHalf:
                     inputs=inputs,
                     sender_timeout=self._sender_timeout,
                 )
-            case orders.Release(_, id, source):
+            case metadata.Release(_, id, source):
                 return engine.receive(id, source=source, blocks=none, tokens=0)
-            case orders.Load(_, _, keys, blocks, first):
+            case metadata.Load(_, _, keys, blocks, first):
                 return engine.load(keys, blocks=blocks, first_block=first)
-            case orders.Save(_, slot, keys, blocks, first):
+            case metadata.Save(_, slot, keys, blocks, first):
                 return engine.save(keys, blocks=blocks, first_block=first, slot=slot)
 
     def _cancel_slots(self, slots: set[int], error: ValueError) -> None:
         log.error("A step's transfers are cancelled: %s", error)
         for transfer, job in self._jobs.items():
-            if isinstance(job.order, orders.Send | orders.Save) and job.order.slot in slots:
+            if isinstance(job.call, metadata.Send | metadata.Save) and job.call.slot in slots:
                 transfer.cancel()
 
     def _ended(self, job: _Job, error: kvxferd.TransferError | None) -> None:
-        order = job.order
-        report = self.report = self.report or orders.Report()
-        report.ended[order.number] += 1
+        call = job.call
+        report = self.report = self.report or metadata.WorkerMetadata()
+        report.ended[call.number] += 1
         if error is not None:
-            report.failed.add(order.number)
+            report.failed.add(call.number)
         self._count(job, error)
-        if isinstance(order, orders.Receive | orders.Load):
-            self._results.finished_recving.add(order.request)
-        if isinstance(order, orders.Receive) and error is not None:
+        if isinstance(call, metadata.Receive | metadata.Load):
+            self._results.finished_recving.add(call.request)
+        if isinstance(call, metadata.Receive) and error is not None:
             computed_here = self._can_prefill and error.reason in _COMPUTED_HERE
             if not (computed_here or job.outcome):
-                self._results.failed_recving.add(order.request)
+                self._results.failed_recving.add(call.request)
 
     def _count(self, job: _Job, error: kvxferd.TransferError | None) -> None:
-        order, kind = job.order, type(job.order).__name__.lower()
+        call, kind = job.call, type(job.call).__name__.lower()
         outcome = (job.outcome or error.reason) if error else "ok"
-        if isinstance(order, orders.Probe):
+        if isinstance(call, metadata.Probe):
             return
-        if isinstance(order, orders.Release):
-            if order.outcome is None:
+        if isinstance(call, metadata.Release):
+            if call.outcome is None:
                 return
-            kind, outcome = "receive", order.outcome
+            kind, outcome = "receive", call.outcome
         self.stats = self.stats or Stats()
         self.stats.add(kind, outcome, time.monotonic() - job.opened_at)
         if error is not None:
-            if isinstance(order, orders.Load | orders.Save):
+            if isinstance(call, metadata.Load | metadata.Save):
                 name, routine = "blocks", error.reason in ("cancelled", "evicted", "pool_full")
             else:
-                name, routine = order.id, outcome in ("cancelled", orders.LOCAL)
+                name, routine = call.id, outcome in ("cancelled", metadata.LOCAL)
             (log.debug if routine else log.warning)("The %s of %r failed: %s", kind, name, error)
 
 

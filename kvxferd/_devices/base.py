@@ -1,9 +1,23 @@
-"""A device as the engine's Python sees it."""
+"""Memory and devices, as the rest of the client sees them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvxferd import _native
+
+
+class Array(NamedTuple):
+    """A tensor's memory, whichever library made it."""
+
+    address: int  # of element 0
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: str  # by torch's name, such as "bfloat16"
+    item_bytes: int
+    place: str  # "cpu", "cuda:0", "npu:1"
+    writable: bool
+    owner: object  # keeps the memory alive
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 Tables = dict[str, list[int | None]]  # by group
 LOCAL = "local"  # the outcome where one engine is both prefill and decode
 
-# Each order names its transfer by a number from the scheduler.
+# Each call names its transfer by a number from the scheduler.
 
 
 class Send(NamedTuple):
@@ -85,25 +85,25 @@ class Save(NamedTuple):
 
 Opening = Send | Probe | Receive | Release | Load | Save
 Change = Extend | Restart | Cancel | Withdraw
-Order = Opening | Change
+Call = Opening | Change
 
 
 @dataclass
-class Orders(base.KVConnectorMetadata):
-    calls: list[Order]
+class ConnectorMetadata(base.KVConnectorMetadata):
+    calls: list[Call]
     chunks: list[tuple[int, int, int]] | None  # None if the model does not run
 
 
 @dataclass
-class Report(base.KVConnectorWorkerMetadata):
+class WorkerMetadata(base.KVConnectorWorkerMetadata):
     ended: Counter[int] = field(default_factory=Counter)  # on how many ranks
     failed: set[int] = field(default_factory=set)
 
-    def aggregate(self, other: "Report") -> "Report":
-        return Report(self.ended + other.ended, self.failed | other.failed)
+    def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
+        return WorkerMetadata(self.ended + other.ended, self.failed | other.failed)
 
 
 @dataclass
-class Greeting(base.KVConnectorHandshakeMetadata):
+class HandshakeMetadata(base.KVConnectorHandshakeMetadata):
     address: str  # of the worker's daemon
     name: Any  # its name for the model

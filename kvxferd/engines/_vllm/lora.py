@@ -29,7 +29,7 @@ class _Loaded(NamedTuple):
     digest: bytes | None
 
 
-class Adapters:
+class LoraDigests:
     def __init__(self, config: VllmConfig) -> None:
         self._config = config.lora_config
         self._loaded: OrderedDict[int, _Loaded] = OrderedDict()  # by vLLM's id

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvxferd._core import limits
-from kvxferd.engines._vllm import orders
+from kvxferd.engines._vllm import metadata
 
 
 @dataclass
@@ -21,13 +20,13 @@ class _Entry:
     failed: bool = False
 
 
-class Book:
+class OpenTransfers:
     def __init__(self, block_pool: Any, ranks: int) -> None:
         self._block_pool = block_pool
         self._ranks = ranks
         self._numbers = itertools.count()
         self._open: dict[int, _Entry] = {}
-        self._calls: list[orders.Order] = []
+        self._calls: list[metadata.Call] = []
         self._early: set[int] = set()  # sends whose requests have yet to run
 
     def __bool__(self) -> bool:
@@ -39,20 +38,20 @@ class Book:
         return number in self._open
 
     def new_slot(self) -> int:
-        return next(self._numbers) & limits.INT32_MAX
+        return next(self._numbers) % (1 << 31)  # the most that the client takes
 
     def open(self, ended: Callable[[bool], None] | None = None, early: bool = False) -> int:
-        """The number for the order that opens a transfer. `ended` hears whether it succeeded."""
+        """The number for the call that opens a transfer. `ended` hears whether it succeeded."""
         self._open[number := next(self._numbers)] = _Entry(self._ranks, ended)
         if early:
             self._early.add(number)
         return number
 
-    def order(self, order: orders.Order) -> None:
-        if order.number in self._open:
-            self._calls.append(order)
-            if not isinstance(order, orders.Send):
-                self._early.discard(order.number)
+    def call(self, call: metadata.Call) -> None:
+        if call.number in self._open:
+            self._calls.append(call)
+            if not isinstance(call, metadata.Send):
+                self._early.discard(call.number)
 
     def hold(self, number: int, block_ids: Iterable[int]) -> None:
         self._early.discard(number)
@@ -60,11 +59,11 @@ class Book:
             entry.blocks = [self._block_pool.blocks[id] for id in block_ids]
             self._block_pool.touch(entry.blocks)
 
-    def take_orders(self) -> list[orders.Order]:
+    def take_calls(self) -> list[metadata.Call]:
         calls, self._calls = self._calls, []
         return calls
 
-    def settle(self, report: orders.Report) -> dict[int, bool]:
+    def update(self, report: metadata.WorkerMetadata) -> dict[int, bool]:
         """The transfers that have now ended on every rank, and whether each succeeded on all."""
         outcomes = {}
         for number, ranks in report.ended.items():

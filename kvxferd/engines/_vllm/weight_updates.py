@@ -14,7 +14,7 @@ from vllm.config import VllmConfig
 
 from kvxferd.engines._naming.checkpoints import Checkpoint
 from kvxferd.engines._naming.names import fingerprint
-from kvxferd.engines._vllm.adapters import Adapters
+from kvxferd.engines._vllm.lora import LoraDigests
 from kvxferd.engines._vllm.naming import checkpoint_of, files_beside
 
 # Any other call with "weight" in its name counts as an update, for the sake of worker extensions.
@@ -25,9 +25,9 @@ READS_WEIGHTS = {
 _CONTINUES_AN_UPDATE = "update_weights", "finish_weight_update"
 
 
-class Updates:
+class WeightUpdates:
     def __init__(self, config: VllmConfig) -> None:
-        self.adapters = Adapters(config)
+        self.loras = LoraDigests(config)
         self.weights = b""  # equal on two engines that have had the same updates
         self.pool_salt = b""
         self.on_change: Callable[[], None] = lambda: None  # after it, pool keys are out of date
@@ -64,11 +64,11 @@ class Updates:
         def add_lora(lora_request: Any) -> Any:
             if lora_request.load_inplace:
                 self.on_change()
-            with self.adapters.loading(lora_request):
+            with self.loras.loading(lora_request):
                 return add(lora_request)
 
         def remove_lora(lora_id: int) -> Any:
-            self.adapters.removed(lora_id)
+            self.loras.removed(lora_id)
             return remove(lora_id)
 
         wrappers: list[Any] = [collective_rpc, set_weight_version, add_lora, remove_lora]
