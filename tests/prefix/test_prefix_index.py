@@ -28,9 +28,9 @@ def chain(name, length):
 
 
 def save(index, keys, first_block=0, slot=None, by=None):
-    lease = index.begin_save(by or rank_desc(), keys, first_block, slot)
-    index.release(lease, succeeded=True)
-    return len(lease.entries)
+    held = index.begin_save(by or rank_desc(), keys, first_block, slot)
+    index.release(held, succeeded=True)
+    return len(held.entries)
 
 
 def held(index, keys):
@@ -105,45 +105,41 @@ STEPS = st.tuples(
 @given(st.lists(STEPS, min_size=10, max_size=60))
 def test_a_load_finds_only_what_whole_saves_put_there_and_nothing_leaks(steps):
     index = PrefixIndex(9 * ENTRY)
-    memory, leases, era = {}, [], dict.fromkeys(["m", "other"], 0)
+    memory, reservations, era = {}, [], dict.fromkeys(["m", "other"], 0)
 
-    def control_entries(entry, parts):
+    def places(entry, parts):
         bits = [bit for bit in range(8) if parts >> bit & 1]
         pages = [at for start, size in entry.runs for at in range(start, start + size, 4096)]
         return itertools.product(pages, bits)
 
-    def check(lease, content):
-        for entry, wanted in zip(lease.entries, content, strict=True):
-            assert {
-                memory.get(control_entry) for control_entry in control_entries(entry, 0xFF)
-            } == {wanted}
+    def check(held, content):
+        for entry, wanted in zip(held.entries, content, strict=True):
+            assert {memory.get(control_entry) for control_entry in places(entry, 0xFF)} == {wanted}
 
     for action, who, name, first, count in steps:
         keys = chain(name, first + count)[first:]
         content = [(who.model, era[who.model], who.layout, key) for key in keys]
         if action == "save":
-            leases.append((lease := index.begin_save(who, keys, first, None), content))
-            for position in lease.written:  # until it ends, its part may hold anything
-                memory |= dict.fromkeys(
-                    control_entries(lease.entries[position], lease.parts), "half"
-                )
-        elif action == "load" and not isinstance(lease := index.begin_load(who, keys), int):
-            leases.append((lease, content))
+            reservations.append((held := index.begin_save(who, keys, first, None), content))
+            for position in held.written:  # until it ends, its part may hold anything
+                memory |= dict.fromkeys(places(held.entries[position], held.heads), "half")
+        elif action == "load" and not isinstance(held := index.begin_load(who, keys), int):
+            reservations.append((held, content))
         elif action == "flush":
             index.flush(who.model)
             era[who.model] += 1
-        elif action in ("succeed", "fail") and leases:
-            lease, content = leases.pop(first % len(leases))
-            for position in lease.written if action == "succeed" else ():
+        elif action in ("succeed", "fail") and reservations:
+            held, content = reservations.pop(first % len(reservations))
+            for position in held.written if action == "succeed" else ():
                 memory |= dict.fromkeys(
-                    control_entries(lease.entries[position], lease.parts), content[position]
+                    places(held.entries[position], held.heads), content[position]
                 )
-            index.release(lease, action == "succeed")
-        for lease, content in leases:
-            if not lease.parts:
-                check(lease, content)
-    for lease, _ in leases:
-        index.release(lease, succeeded=False)
+            index.release(held, action == "succeed")
+        for held, content in reservations:
+            if not held.heads:
+                check(held, content)
+    for held, _ in reservations:
+        index.release(held, succeeded=False)
     assert save(index, chain("z", 9)) == 9
     index.flush("m")
     assert (index.used_bytes, len(index), index.models()) == (0, 0, [])

@@ -154,7 +154,7 @@ def test_an_engine_pauses_while_it_computes_sends_and_receives(cluster, cleanup)
     seconds = 5
     limits = {"stall_timeout_seconds": seconds, "wait_timeout_seconds": seconds, **TINY_RING}
     daemon = cluster.daemon(**limits)
-    engine = cleanup.enter_context(Child("test_pauses:Engine", daemon.socket))
+    engine = cleanup.enter_context(Child(f"{__name__}:Engine", daemon.socket))
     peer = cluster.daemon(transport="tcp", **limits)
     ranks = [cluster.worker(peer, model=f"test/{k}", shape=HALF) for k in ("mapped", "staged")]
     engine.result()
