@@ -38,4 +38,16 @@ if(SKBUILD)
   set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                         DISABLE_PRECOMPILE_HEADERS ON)
   install(TARGETS _native DESTINATION kvxferd)
+
+  # The type stub. Only a build without isolation can lack the generator, and then goes without.
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import pybind11_stubgen" RESULT_VARIABLE absent
+                  ERROR_QUIET)
+  if(NOT absent AND NOT CMAKE_CROSSCOMPILING)
+    set(stub ${PROJECT_BINARY_DIR}/kvxferd/_native.pyi)
+    set(script ${PROJECT_SOURCE_DIR}/native/bindings/stub.py)
+    add_custom_command(OUTPUT ${stub} COMMAND ${Python_EXECUTABLE} ${script} $<TARGET_FILE:_native>
+                       DEPENDS _native ${script})
+    add_custom_target(stub ALL DEPENDS ${stub})
+    install(FILES ${stub} DESTINATION kvxferd)
+  endif()
 endif()

@@ -138,8 +138,9 @@ endef
 	$(INSTALL) -r requirements-dev.txt
 	touch $@
 
-.venv/kvxferd: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE)
+.venv/kvxferd: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE) native/bindings/stub.py
 	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/wheel --editable .
+	cp build/wheel/kvxferd/_native.pyi kvxferd/
 	touch $@
 
 .venv-vllm/tools: tests/serving/install.py

@@ -1,4 +1,4 @@
-"""The package's shape: who may import whom, and that the stub tells the truth."""
+"""The package's shape: who may import whom, and what is public."""
 
 import ast
 import graphlib
@@ -93,24 +93,7 @@ def test_no_module_is_public_by_accident():
     assert {name for name in names if "._" not in f".{name}"} <= PUBLIC_MODULES
 
 
-def public(names):
-    return {name for name in names if not name.startswith("_")}
-
-
-def named(body):
-    constants = {node.target.id: node for node in body if isinstance(node, ast.AnnAssign)}
-    return constants | {node.name: node for node in body if hasattr(node, "name")}
-
-
-def test_the_stub_lists_what_the_extension_has():
-    stub = named(ast.parse((PACKAGE / "_native.pyi").read_text()).body)
-    assert set(stub) == public(dir(_native))
-    for name, node in stub.items():
-        if isinstance(node, ast.ClassDef):
-            assert public(named(node.body)) == public(dir(getattr(_native, name))) - {
-                "name",
-                "value",
-            }
+def test_the_core_and_the_extension_have_one_limit_on_layers():
     assert limits.LAYERS_MAX == _native.LAYERS_MAX
 
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -10,6 +9,9 @@
 #include <utility>
 
 namespace kvxferd {
+
+inline constexpr int64_t kNever = INT64_MAX;
+inline constexpr uint64_t kUnlimited = UINT64_MAX;
 
 // CLOCK_MONOTONIC, the clock behind Python's time.monotonic().
 int64_t now_ns();
@@ -21,9 +23,6 @@ int64_t now_ns();
 // An exception that leaves `body` aborts the process, with its text on stderr. That suits the
 // daemon, whose tables could not be trusted afterwards. A thread in an engine must catch its own.
 std::thread start_thread(const char* name, std::function<void()> body);
-
-// Makes this thread, and what it starts from now on, take new memory from that NUMA node if it can.
-void prefer_node(uint32_t node);
 
 // Both work across processes. A wait may return early; callers check their condition again.
 void futex_wait(const std::atomic<uint32_t>& word, uint32_t seen, int64_t timeout_ns);
@@ -44,56 +43,28 @@ class Fd {
   int fd_;
 };
 
-// An eventfd: readable from ring() until clear().
-class Bell {
+// Readable from notify() until clear().
+class EventFd {
  public:
-  Bell();
+  EventFd();
   int fd() const { return fd_.get(); }
-  void ring() const;
+  void notify() const;
   void clear() const;
 
  private:
   Fd fd_;
 };
 
-// A timerfd: readable from the time that was last set until clear().
-class Alarm {
+// Readable from the time that was last set until clear().
+class TimerFd {
  public:
-  Alarm();
+  TimerFd();
   int fd() const { return fd_.get(); }
   void set(int64_t at_ns) const;
   void clear() const;
 
  private:
   Fd fd_;
-};
-
-enum class Access { kRead, kWrite };
-
-// A shared mapping of a whole memfd. The file must be sealed against shrinking: otherwise its
-// owner could make this process die of SIGBUS.
-class Mapping {
- public:
-  Mapping(int fd, Access access);
-  Mapping(const Mapping&) = delete;
-  ~Mapping();
-
-  std::byte* data() const { return data_; }
-  size_t size() const { return size_; }
-  bool contains(uint64_t offset, uint64_t bytes) const {
-    return offset <= size_ && bytes <= size_ - offset;
-  }
-
-  // Backs a new file with huge pages, as far as the system has them. Needs Linux 6.1.
-  void prefer_huge_pages() const;
-  // The same as the function, for the pages that a new file has yet to get.
-  void prefer_node(uint32_t node) const;
-  // Fills in page tables ahead of use. Does nothing before Linux 5.14.
-  void populate(size_t offset, size_t bytes) const;
-
- private:
-  std::byte* data_;
-  size_t size_;
 };
 
 }  // namespace kvxferd

@@ -9,6 +9,7 @@
 
 namespace kvxferd {
 
+// A thread, or a data connection, that sleeps until it is woken.
 class Sleeper {
  public:
   virtual ~Sleeper() = default;
@@ -41,8 +42,8 @@ class Doorbell {
     rings_.fetch_add(1);
     if (asleep_.load()) futex_wake(rings_);
   }
-  // For a thread that is to be joined: it trusts nothing that another process could have written.
-  void ring_loudly() {
+  // Always makes the system call, and so trusts nothing that another process could have written.
+  void force_ring() {
     rings_.fetch_add(1);
     futex_wake(rings_);
   }

@@ -1,10 +1,8 @@
-// ops.gather_kv in host memory, by the staging device copier's own means: Tensors::locate and
-// Device::copy.
+// ops.gather_kv in host memory, by the device copier's means: Tensors::locate and Device::copy.
 #include <algorithm>
 #include <future>
 
-#include "bindings/common.h"
-#include "engine/tensors.h"
+#include "bindings/records.h"
 
 namespace kvxferd {
 namespace {
@@ -14,8 +12,6 @@ constexpr uint64_t kRunBytesMax = 64 << 10;
 constexpr size_t kCopiesMax = 256;
 // Less is copied sooner than a thread starts.
 constexpr uint64_t kThreadBytesMin = 1 << 20;
-
-using AxisRows = std::vector<std::tuple<uint64_t, int64_t>>;
 
 std::vector<Run> runs_of(const Tensor& cache, const std::vector<uint64_t>& blocks,
                          const std::vector<uint64_t>& lengths) {
@@ -54,10 +50,11 @@ void copy_runs(const Tensors& cache, std::span<const Run> runs, std::byte* out) 
   }
 }
 
-void gather_blocks(uintptr_t address, uint64_t item_bytes, const AxisRows& axes,
+// `axes` are a paged cache's four. `blocks` are those that the sequences use, one after another.
+void gather_blocks(uintptr_t address, uint64_t item_bytes, const std::vector<Axis>& axes,
                    const std::vector<uint64_t>& blocks, const std::vector<uint64_t>& lengths,
                    uintptr_t out_address, uint64_t threads_max) {
-  const Tensor tensor{0, address, item_bytes, records<Axis>(axes)};
+  const Tensor tensor{0, address, item_bytes, axes};
   const Tensors cache({tensor});
   const std::vector<Run> runs = runs_of(tensor, blocks, lengths);
   auto* out = reinterpret_cast<std::byte*>(out_address);
@@ -76,6 +73,9 @@ void gather_blocks(uintptr_t address, uint64_t item_bytes, const AxisRows& axes,
 
 }  // namespace
 
-void bind_gather(py::module_& m) { m.def("gather_blocks", &gather_blocks, WithoutGil()); }
+void bind_gather(py::module_& m) {
+  m.def("gather_blocks", &gather_blocks, "address"_a, "item_bytes"_a, "axes"_a, "blocks"_a,
+        "lengths"_a, "out_address"_a, "threads_max"_a, WithoutGil());
+}
 
 }  // namespace kvxferd

@@ -131,15 +131,18 @@ inline void bind(py::module_& m) {
     return object(hooks.ptr());
   };
   // These are functions, so that a step has no more public methods than its three hooks.
-  m.def("open_hooks", [of](py::handle hooks, py::object timeline,
-                           std::optional<std::shared_ptr<Signaller>> signaller, uint64_t number,
-                           long first_layer, long layers, py::object current_stream) {
+  const auto open = [of](py::handle hooks, py::typing::Union<Timeline> timeline,
+                         OrNone<Signaller> signaller, uint64_t number, long first_layer,
+                         long layers, py::typing::Callable<Stream()> current_stream) {
     of(hooks).step = std::make_shared<OpenStep>(
         OpenStep{timeline, timeline.cast<Timeline&>(), signaller.value_or(nullptr), number,
                  first_layer, layers, std::move(current_stream)});
-  });
-  m.def("close_hooks", [of](py::handle hooks) { of(hooks).step.reset(); });
-  m.def("attention_has_started", [of](py::handle hooks) { return of(hooks).attention_started; });
+  };
+  m.def("open_hooks", open, "hooks"_a, "timeline"_a, "signaller"_a, "step"_a, "first_layer"_a,
+        "layers"_a, "current_stream"_a);
+  m.def("close_hooks", [of](py::handle hooks) { of(hooks).step.reset(); }, "hooks"_a);
+  const auto has_started = [of](py::handle hooks) { return of(hooks).attention_started; };
+  m.def("attention_has_started", has_started, "hooks"_a);
 }
 
 }  // namespace kvxferd::layer_hooks

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "bindings/common.h"
-#include "shm/host_fields.h"
+#include "shm/dp_metadata.h"
 
 namespace kvxferd {
 namespace {
@@ -15,6 +15,18 @@ struct TensorField {
   int dimensions;  // of a tensor of integers, or kAnyTensor
 };
 constexpr int kAnyTensor = 0;
+constexpr size_t kHostLengthsMax = size_t{1} << 20;
+
+// One length per sequence, or prefix sums with a leading 0: engines differ. Shared, so that a
+// tensor over them can outlive the view. They are never resized, which would move them.
+using HostLengths = std::shared_ptr<std::vector<int32_t>>;
+
+void check_sizes(const std::string& name, const std::vector<int32_t>& list,
+                 const std::string& other_name, const std::vector<int32_t>& other) {
+  if (list.empty() || other.empty() || list.size() == other.size()) return;
+  throw py::value_error(name + " has " + std::to_string(list.size()) + " entries, but " +
+                        other_name + " has " + std::to_string(other.size()));
+}
 
 [[noreturn]] void refuse(const std::string& name, const std::string& wanted, py::handle value) {
   const auto brief = py::module_::import("reprlib").attr("repr")(value).cast<std::string>();
@@ -130,6 +142,8 @@ struct ExpandedView {
       {"paged_kv_last_page_len", 1},
       {"paged_attention_tiling_data", kAnyTensor},
   });
+  static constexpr auto kOtherKeywords =
+      "enabled: bool = False, kv_seq_lens_host_values: collections.abc.Sequence[int] | None = None";
 
   explicit ExpandedView(const py::kwargs& given) {
     Keywords keywords(given);
@@ -160,34 +174,50 @@ struct AttentionView {
       {"linear_state_write_indices", 1},
       {"has_initial_state", kAnyTensor},
   });
-  // These follow the tensors in `held`, as they were given. A step judges them.
-  static constexpr auto kUnchecked = std::to_array({"kv_split_size", "multi_block_tables"});
+  static constexpr auto kOtherKeywords =
+      "kv_split_size: int | None = None, "
+      "multi_block_tables: collections.abc.Sequence[typing.Any] | None = None, "
+      "kv_seq_lens_host_values: collections.abc.Sequence[int] | None = None, "
+      "q_seq_lens_host_values: collections.abc.Sequence[int] | None = None, "
+      "raw_dp_global_token_nums: collections.abc.Sequence[int] | None = None, "
+      "dp_global_token_nums: collections.abc.Sequence[int] | None = None, "
+      "raw_dp_execution_token_counts: collections.abc.Sequence[int] | None = None, "
+      "dp_execution_token_counts: collections.abc.Sequence[int] | None = None, "
+      "dp_is_decode: collections.abc.Sequence[int] | None = None, expanded_decode_metadata: "
+      "ExpandedDecodeMetadataView | None = None, "
+      "is_prefill: bool = False, is_chunked_prefill: bool = False";
 
   explicit AttentionView(const py::kwargs& given) {
     Keywords keywords(given);
     for (const TensorField& field : kTensors) held.push_back(keywords.take_tensor(field));
-    for (const char* name : kUnchecked) held.push_back(keywords.take(name));
+    // These two stay as they were given. A step judges them.
+    held.push_back(keywords.take("kv_split_size"));
+    held.push_back(keywords.take("multi_block_tables"));
     py::object expanded = keywords.take("expanded_decode_metadata");
     if (expanded.is_none()) expanded = py::type::of<ExpandedView>()();
     if (!py::isinstance<ExpandedView>(expanded)) {
       refuse("expanded_decode_metadata", "an ExpandedDecodeMetadataView or None", expanded);
     }
     held.push_back(expanded);
-    host.kv_lengths = keywords.take_lengths("kv_seq_lens_host_values");
-    host.q_lengths = keywords.take_lengths("q_seq_lens_host_values");
-    host.dp.raw_tokens =
-        keywords.take_counts("raw_dp_execution_token_counts", "raw_dp_global_token_nums");
-    host.dp.global_tokens =
-        keywords.take_counts("dp_execution_token_counts", "dp_global_token_nums");
-    host.dp.is_decode = keywords.take_integers("dp_is_decode", kDpRanksMax, 1);
-    host.is_prefill = keywords.take_flag("is_prefill");
-    host.is_chunked_prefill = keywords.take_flag("is_chunked_prefill");
+    kv_lengths = keywords.take_lengths("kv_seq_lens_host_values");
+    q_lengths = keywords.take_lengths("q_seq_lens_host_values");
+    raw_tokens = keywords.take_counts("raw_dp_execution_token_counts", "raw_dp_global_token_nums");
+    padded_tokens = keywords.take_counts("dp_execution_token_counts", "dp_global_token_nums");
+    is_decode = keywords.take_integers("dp_is_decode", kDpRanksMax, 1);
+    is_prefill = keywords.take_flag("is_prefill");
+    is_chunked_prefill = keywords.take_flag("is_chunked_prefill");
     keywords.refuse_the_rest();
-    host.check();
+    check_sizes("q_seq_lens_host_values", *q_lengths, "kv_seq_lens_host_values", *kv_lengths);
+    check_sizes("dp_global_token_nums", padded_tokens, "raw_dp_global_token_nums", raw_tokens);
+    check_sizes("dp_is_decode", is_decode, "raw_dp_global_token_nums", raw_tokens);
+    check_sizes("dp_is_decode", is_decode, "dp_global_token_nums", padded_tokens);
   }
 
   std::vector<py::object> held;
-  HostFields host;
+  HostLengths kv_lengths, q_lengths;
+  // Each is empty or has one entry per data-parallel rank. An idle rank has 0 raw tokens.
+  std::vector<int32_t> raw_tokens, padded_tokens, is_decode;
+  bool is_prefill, is_chunked_prefill;
 };
 
 // What a host tensor keeps alive. The view would not do: it also holds the device's tensors.
@@ -219,13 +249,29 @@ void make_collectable(PyHeapTypeObject* heap_type) {
   };
 }
 
+// pybind11 would give py::object as Any and py::kwargs as **kwargs, so these two write their own
+// signatures.
+template <typename View>
+void def_held(py::class_<View>& view, const char* name, size_t index, const std::string& type) {
+  py::options options;
+  options.disable_function_signatures();
+  const std::string signature = "(self) -> " + type;
+  const auto get = [index](const View& v) { return v.held[index]; };
+  view.def_property_readonly(name, py::cpp_function(get, signature.c_str()));
+}
+
 template <typename View>
 py::class_<View> bind_view(py::module_& m, const char* name) {
   py::class_<View> view(m, name, py::is_final(), py::custom_type_setup(&make_collectable<View>));
-  view.def(py::init<const py::kwargs&>());
-  for (size_t i = 0; i < View::kTensors.size(); ++i) {
-    view.def_property_readonly(View::kTensors[i].name, [i](const View& v) { return v.held[i]; });
+  std::string signature = "__init__(self, *, ";
+  for (size_t i = 0; const TensorField& field : View::kTensors) {
+    def_held(view, field.name, i++, "typing.Any");
+    signature += field.name + std::string(": typing.Any = None, ");
   }
+  signature += View::kOtherKeywords + std::string(") -> None");
+  py::options options;
+  options.disable_function_signatures();
+  view.def(py::init<const py::kwargs&>(), signature.c_str());
   return view;
 }
 
@@ -244,24 +290,22 @@ void bind_metadata(py::module_& m) {
                              [](const ExpandedView& v) { return *v.kv_lengths; });
   using View = const AttentionView&;
   auto view = bind_view<AttentionView>(m, "AttentionMetadataView");
-  for (size_t at = AttentionView::kTensors.size(); const char* name : AttentionView::kUnchecked) {
-    view.def_property_readonly(name, [i = at++](View v) { return v.held[i]; });
-  }
-  view.def_property_readonly("expanded_decode_metadata", [](View v) { return v.held.back(); })
-      .def_property_readonly("kv_seq_lens_host",
-                             [](View v) { return host_tensor(v.host.kv_lengths); })
-      .def_property_readonly("kv_seq_lens_host_values", [](View v) { return *v.host.kv_lengths; })
-      .def_property_readonly("q_seq_lens_host",
-                             [](View v) { return host_tensor(v.host.q_lengths); })
-      .def_property_readonly("dp_token_counts", [](View v) { return v.host.dp.tokens(); })
-      .def_property_readonly("raw_dp_execution_token_counts",
-                             [](View v) { return v.host.dp.raw_tokens; })
-      .def_property_readonly("dp_execution_token_counts",
-                             [](View v) { return v.host.dp.global_tokens; })
-      .def_property_readonly("dp_is_decode", [](View v) { return v.host.dp.is_decode; })
-      .def_property_readonly("is_prefill", [](View v) { return v.host.is_prefill; })
-      .def_property_readonly("is_chunked_prefill",
-                             [](View v) { return v.host.is_chunked_prefill; });
+  const size_t at = AttentionView::kTensors.size();
+  def_held(view, "kv_split_size", at, "int | None");
+  def_held(view, "multi_block_tables", at + 1, "collections.abc.Sequence[typing.Any] | None");
+  def_held(view, "expanded_decode_metadata", at + 2, "ExpandedDecodeMetadataView");
+  const auto dp_tokens = [](View v) {
+    return v.raw_tokens.empty() ? v.padded_tokens : v.raw_tokens;
+  };
+  view.def_property_readonly("kv_seq_lens_host", [](View v) { return host_tensor(v.kv_lengths); })
+      .def_property_readonly("kv_seq_lens_host_values", [](View v) { return *v.kv_lengths; })
+      .def_property_readonly("q_seq_lens_host", [](View v) { return host_tensor(v.q_lengths); })
+      .def_property_readonly("dp_token_counts", dp_tokens)
+      .def_readonly("raw_dp_execution_token_counts", &AttentionView::raw_tokens)
+      .def_readonly("dp_execution_token_counts", &AttentionView::padded_tokens)
+      .def_readonly("dp_is_decode", &AttentionView::is_decode)
+      .def_readonly("is_prefill", &AttentionView::is_prefill)
+      .def_readonly("is_chunked_prefill", &AttentionView::is_chunked_prefill);
 }
 
 }  // namespace kvxferd

@@ -7,7 +7,9 @@
 namespace kvxferd {
 namespace {
 
-size_t send_from(TlsSession& session, int socket, std::string_view data) {
+size_t send_from(TlsSession& session, int socket,
+                 py::typing::Union<py::bytes, py::bytearray> given) {
+  const auto data = given.cast<std::string_view>();
   const ssize_t sent = session.send(socket, std::as_bytes(std::span(data)));
   if (sent < 0) throw_errno("sending");
   return sent;
@@ -31,21 +33,21 @@ void bind_tls(py::module_& m) {
       py::set_error(PyExc_ConnectionError, error.what());
     }
   });
-  Shared<OpenSsl>(m, "OpenSsl").def(py::init<std::string>());
+  Shared<OpenSsl>(m, "OpenSsl").def(py::init<std::string>(), "path"_a);
   Shared<TlsContext>(m, "TlsContext")
-      .def(py::init<std::shared_ptr<OpenSsl>>())
-      .def("use_certificate", &TlsContext::use_certificate)
-      .def("use_key", &TlsContext::use_key)
-      .def("trust", &TlsContext::trust);
+      .def(py::init<std::shared_ptr<OpenSsl>>(), "openssl"_a)
+      .def("use_certificate", &TlsContext::use_certificate, "path"_a)
+      .def("use_key", &TlsContext::use_key, "path"_a)
+      .def("trust", &TlsContext::trust, "path"_a);
   py::enum_<TlsSession::Awaits>(m, "Awaits")
       .value("NOTHING", TlsSession::Awaits::kNothing)
       .value("READABLE", TlsSession::Awaits::kReadable)
       .value("WRITABLE", TlsSession::Awaits::kWritable);
   Shared<TlsSession>(m, "TlsSession")
-      .def(py::init<const TlsContext&, bool>())
-      .def("handshake", &TlsSession::handshake)
-      .def("send", &send_from)
-      .def("receive", &receive_all);
+      .def(py::init<const TlsContext&, bool>(), "context"_a, "accepts"_a)
+      .def("handshake", &TlsSession::handshake, "fd"_a)
+      .def("send", &send_from, "fd"_a, "data"_a)
+      .def("receive", &receive_all, "fd"_a);
 }
 
 }  // namespace kvxferd

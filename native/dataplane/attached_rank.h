@@ -4,12 +4,11 @@
 #include <memory>
 #include <optional>
 
-#include "dataplane/plan.h"
-#include "dp/demand.h"
-#include "dp/dp_group.h"
-#include "gate/gatekeeper.h"
-#include "staging/gathers.h"
-#include "staging/scatters.h"
+#include "dataplane/common/data_plane.h"
+#include "dataplane/gate/demand.h"
+#include "dataplane/gate/rank_gate.h"
+#include "dataplane/staging/to_device.h"
+#include "dataplane/staging/to_host.h"
 
 namespace kvxferd {
 
@@ -18,38 +17,41 @@ struct MovedBytes {
 };
 
 struct AttachedRank {
-  // With a ring, the rank is staged and its pool has no mapping.
-  AttachedRank(std::shared_ptr<DataPlane> data_plane, uint64_t id, std::shared_ptr<Pool> pool,
-               std::shared_ptr<DeviceProgress> device_progress, const GateRules& rules,
-               std::shared_ptr<Ring> ring)
-      : data_plane(std::move(data_plane)),
+  // With a ring, the rank is staged and its cache has no mapping.
+  AttachedRank(const std::shared_ptr<DataPlane>& shared, uint64_t id,
+               const std::shared_ptr<KvCache>& cache,
+               const std::shared_ptr<DeviceProgress>& progress, const GateRules& rules,
+               const std::shared_ptr<Ring>& ring)
+      : data_plane(shared),
         id(id),
-        pool(std::move(pool)),
-        device_progress(std::move(device_progress)),
-        keeper(*this->data_plane, id, this->device_progress, rules) {
-    if (this->pool->mapped() == (ring != nullptr)) {
-      throw std::invalid_argument("a pool is either mapped or staged");
+        cache(cache),
+        progress(progress),
+        gate(id, *progress, rules, shared->stats, shared->trace) {
+    if (cache->mapped() == (ring != nullptr)) {
+      throw std::invalid_argument("a KV cache is either mapped or staged");
     }
     if (!ring) return;
-    gathers.emplace(*this->data_plane, id, ring, this->device_progress);
-    scatters.emplace(*this->data_plane, id, ring, this->device_progress);
+    to_host.emplace(id, ring, progress, shared->stats, shared->trace);
+    to_device.emplace(id, ring, progress, shared->events, shared->stats, shared->trace);
   }
 
   const std::shared_ptr<DataPlane> data_plane;
   const uint64_t id;
-  const std::shared_ptr<Pool> pool;
-  const std::shared_ptr<DeviceProgress> device_progress;
+  const std::shared_ptr<KvCache> cache;
+  const std::shared_ptr<DeviceProgress> progress;  // waking it wakes the rank's thread
 
-  // These need the data plane's lock.
+  // The rest needs the data plane's lock.
+
   Demand& demand(Traffic traffic) { return demands[static_cast<size_t>(traffic)]; }
   const Demand& demand(Traffic traffic) const { return demands[static_cast<size_t>(traffic)]; }
 
-  DpMember dp_member;
+  uint32_t dp = 0;           // its number in its DP group
+  uint64_t token_bytes = 0;  // in an average layer
   std::array<Demand, kTrafficKinds> demands{};
   MovedBytes moved;
-  Gatekeeper keeper;
-  std::optional<Gathers> gathers;
-  std::optional<Scatters> scatters;
+  RankGate gate;
+  std::optional<ToHostStaging> to_host;
+  std::optional<ToDeviceStaging> to_device;
 };
 
 }  // namespace kvxferd

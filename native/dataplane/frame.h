@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/copy.h"
+#include "dataplane/common/plan.h"
 #include "kernels/crc32c.h"
 
 namespace kvxferd {
@@ -16,21 +16,6 @@ inline constexpr uint32_t kPayloadBytesMax = 512 << 10;
 // A frame by reference lists the sender's runs in place of their bytes.
 inline constexpr uint32_t kRunsMax = 4096;
 inline constexpr uint32_t kReferencedBytesMax = 2 << 20;
-
-// Bytes [offset, offset + bytes) of the stream of one segment of one layer.
-struct Piece {
-  uint16_t layer;
-  uint16_t segment;
-  uint32_t bytes;
-  uint64_t offset;
-};
-
-// Where the stream of one segment of one layer has its first gap.
-struct Gap {
-  uint32_t layer;
-  uint32_t segment;
-  uint64_t offset;
-};
 
 // Followed by the body: the pieces, then the payload.
 struct FrameHeader {

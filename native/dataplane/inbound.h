@@ -1,21 +1,37 @@
-// One rank's receive or load: brings checked frames into its blocks and counts every byte.
+// One rank's receive or load. It brings checked frames into its blocks, counts every byte, and
+// wakes the engine when a layer or the whole transfer is there.
 #pragma once
 
 #include <map>
 #include <memory>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "dataplane/attached_rank.h"
-#include "dataplane/coverage.h"
-#include "dataplane/link.h"
+#include "dataplane/inbound_part.h"
 
 namespace kvxferd {
 
+class Inbound;
+class Outbound;
+
+// Where frames come from: the receiving end of a link.
+class Inlet {
+ public:
+  explicit Inlet(uint64_t id) : id_(id) {}
+  uint64_t id() const { return id_; }
+
+  // By the transfer that its frames name. Needs the data plane's lock.
+  std::unordered_map<uint64_t, std::shared_ptr<Inbound>> inbound;
+
+ private:
+  const uint64_t id_;
+};
+
 // A frame that has passed its checksum, with the memory that its KV lies in.
 struct Delivery {
-  // Asking before a copy keeps another request's KV out of the blocks; asking after makes it
-  // certain.
+  // Asking before a copy keeps another request's KV out of the blocks; asking after makes it sure.
   bool sender_owns() const { return !sender_control_entry || sender_control_entry->holds(attempt); }
 
   Origin origin;
@@ -24,28 +40,37 @@ struct Delivery {
   uint64_t attempt;
   std::span<Piece> pieces;
   Source source;
-  const ControlEntry*
-      sender_control_entry;   // by reference: says whether the sender still owns those runs
-  bool repeatable = false;    // its source understands `missing`
-  bool brought_news = false;  // and not only bytes that had come
+  const ControlEntry* sender_control_entry;  // if the source is the sender's own cache
+  bool repeatable = false;                   // its source understands `missing`
+  bool brought_news = false;                 // and not only bytes that had come
+};
+
+// A part of a receive, in the attempt that it has heard of.
+struct Unfinished {
+  uint64_t transfer;
+  uint64_t stream;
+  uint64_t attempt;
+  std::vector<Gap> gaps;
 };
 
 // What to ask the source on this link for.
 struct Repeat {
   uint64_t link;
-  Unfinished part;
+  uint64_t stream;
+  uint64_t attempt;
+  std::vector<Gap> gaps;
 };
 
-class Inbound : public std::enable_shared_from_this<Inbound> {
+class Inbound final : public StagedWrite::Stream, public std::enable_shared_from_this<Inbound> {
  public:
-  Inbound(std::shared_ptr<AttachedRank> attached, uint64_t id, uint32_t control_entry,
+  Inbound(std::shared_ptr<AttachedRank> rank, uint64_t id, uint32_t control_entry,
           uint64_t generation, BlockTables tables, Plan plan);
 
   // Takes frames from this link. Of several, the first to deliver is the only one heard.
-  void listen(const std::shared_ptr<Link>& link);
+  void listen(const std::shared_ptr<Inlet>& link);
   // Expects some of its bytes under another id and plan. The caller sees to it that no two parts
   // overlap. Returns false if the whole has begun to come; from true on, the whole is not heard.
-  bool add_part(const std::shared_ptr<Link>& link, uint64_t id, Plan plan);
+  bool add_part(const std::shared_ptr<Inlet>& link, uint64_t id, Plan plan);
   // The reader reads no layer before it is whole here, and none at all that never is.
   void precede(const std::shared_ptr<Outbound>& reader);
   // The fence: on return this daemon writes the blocks no more, and the device copier starts no
@@ -61,9 +86,8 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
   // everything and gets no answer takes the link for stalled, unless it is given something to send.
   std::vector<Repeat> last_bytes();
 
-  // These take the data plane's lock. A delivery may have to wait for the ring: then it is cut down
-  // to what is left, the result is false, and `caller` is woken to try again. `scratch` is the
-  // caller's.
+  // A delivery may have to wait for the ring: then it is cut down to what is left, the result is
+  // false, and `caller` is woken to try again. `scratch` is the caller's.
   bool deliver(Delivery& delivery, Selection& scratch, const std::shared_ptr<Sleeper>& caller);
   // Returns whether a damaged frame is worth fetching again: not if it has been, to no avail.
   bool bear_damage();
@@ -71,62 +95,40 @@ class Inbound : public std::enable_shared_from_this<Inbound> {
 
   // The rest needs the data plane's lock.
 
-  bool closed() const { return !attached_; }
-  uint32_t awaited_layers() const { return control_entry().awaited_layers(); }
+  bool closed() const { return !rank_; }
+  uint32_t awaited_layers() const { return entry_.awaited_layers(); }
   // Of the part that comes on this link under this id, if it has not come on another.
   std::optional<Unfinished> find_gaps(uint64_t link, uint64_t stream);
-  // The device copier has copied these.
-  void landed(const Landing& landing, int64_t now, Wakeups& wakeups);
 
  private:
+  using Lock = std::unique_lock<std::mutex>;
   enum class Verdict { kWrite, kStale, kLater };
 
-  // What one sending rank provides.
-  struct Part {
-    bool waits_for_device_copier() const { return landing > 0 || dropped_attempt > 0; }
+  InboundPart& part_of(uint64_t transfer);
+  bool is_heard(const InboundPart& part, uint64_t link) const;
+  bool accepting() const { return rank_ && !reported_; }
 
-    Plan plan;
-    uint64_t link = 0;
-    uint64_t attempt = 0;
-    std::vector<Coverage> admitted = {};       // per layer of the plan, and segment
-    std::vector<uint64_t> written_bytes = {};  // per layer of the plan, in this attempt
-    uint32_t writers = 0;                      // our threads that copy to the blocks or to a slot
-    uint32_t landing = 0;                      // slots that the device copier has yet to copy
-    uint64_t dropped_attempt = 0;              // the latest with frames to ask for again, if any
-    bool repeatable = false;
-  };
-
-  Part& part_of(uint64_t transfer);
-  std::vector<std::pair<uint64_t, Part*>> all_head_bits();
-  Unfinished gaps_of(const Part& part, uint64_t stream) const;
-  ControlEntry& control_entry() const {
-    return attached_->pool->control_table().control_entry(control_entry_);
-  }
-  bool accepting() const { return attached_ && !reported_; }
-
-  Verdict screen(const Delivery& delivery, std::unique_lock<std::mutex>& lock);
-  void begin_attempt(Part& part, uint64_t attempt);
-  bool refuse(Delivery& delivery, Wakeups& wakeups);
+  Verdict screen(const Delivery& delivery, Lock& lock);
+  void begin_attempt(InboundPart& part, uint64_t attempt);
   bool admit(Delivery& delivery, const Capacity& capacity, Selection& kv, Wakeups& wakeups);
   bool copy(Delivery& delivery, const Selection& kv, std::byte* to, std::span<const Run> runs,
-            std::unique_lock<std::mutex>& lock);
-  void write(Delivery& delivery, Selection& kv, std::unique_lock<std::mutex>& lock,
-             Wakeups& wakeups);
-  void stage(Delivery& delivery, uint32_t slot, Selection& kv, std::unique_lock<std::mutex>& lock,
-             Wakeups& wakeups);
+            Lock& lock);
+  void write(Delivery& delivery, Selection& kv, Lock& lock, Wakeups& wakeups);
+  void stage(Delivery& delivery, uint32_t slot, Selection& kv, Lock& lock, Wakeups& wakeups);
+  void written(const StagedWrite& write, int64_t now, Wakeups& wakeups) override;
   void drop(Delivery& delivery);
-  void count(AttachedRank& attached, Part& part, std::span<const Piece> pieces, Origin origin,
+  void count(AttachedRank& rank, InboundPart& part, std::span<const Piece> pieces, Origin origin,
              int64_t now, Wakeups& wakeups);
 
   const std::shared_ptr<DataPlane> data_plane_;
   const uint64_t id_;
-  std::shared_ptr<AttachedRank> attached_;  // null once closed
-  const uint32_t control_entry_;
-  const uint64_t generation_;
+  std::shared_ptr<AttachedRank> rank_;  // null once closed
+  ControlEntry& entry_;                 // mapped for as long as the rank is
+  const Lease lease_;
   const BlockTables tables_;
-  Part whole_;
-  std::map<uint64_t, Part> parts_;
-  std::vector<std::pair<std::weak_ptr<Link>, uint64_t>> links_;  // and our id on each
+  std::map<uint64_t, InboundPart> parts_;  // by their ids on the wire, the whole among them
+  InboundPart* whole_;
+  std::vector<std::pair<std::weak_ptr<Inlet>, uint64_t>> links_;  // and our id on each
   std::vector<std::weak_ptr<Outbound>> readers_;
 
   std::vector<uint64_t> missing_bytes_;  // per layer, until they are written

@@ -68,7 +68,7 @@ std::vector<Unfinished> Link::find_gaps() {
   std::vector<Unfinished> found;
   std::lock_guard lock(data_plane_->mutex);
   for (const auto& [stream, receive] : inbound) {
-    if (auto part = receive->find_gaps(id_, stream)) found.push_back(std::move(*part));
+    if (auto part = receive->find_gaps(id(), stream)) found.push_back(std::move(*part));
   }
   std::ranges::sort(found, {}, &Unfinished::stream);
   return found;
@@ -91,7 +91,7 @@ void Link::report(const DataConnection& data_connection, EventKind kind,
   Wakeups wakeups;
   std::lock_guard lock(data_plane_->mutex);
   if (has(data_connection) && !std::exchange(data_connection_failed_, true))
-    data_plane_->report({kind, id_, detail}, wakeups);
+    data_plane_->events.report({kind, id(), detail}, wakeups);
 }
 
 bool Link::data_connection_has_failed() const {

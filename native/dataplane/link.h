@@ -6,18 +6,17 @@
 #include <unordered_map>
 #include <vector>
 
-#include "dataplane/data_plane.h"
+#include "dataplane/common/data_plane.h"
+#include "dataplane/common/shortest_first.h"
+#include "dataplane/inbound.h"
 #include "dataplane/outlet.h"
-#include "dataplane/turns.h"
 #include "dataplane/worker.h"
 #include "shm/control_table.h"
 
 namespace kvxferd {
 
-class Inbound;
 class Inbox;
 class Outbox;
-enum class Origin : uint8_t;
 
 // How KV crosses a link.
 enum class Carriage {
@@ -35,18 +34,10 @@ struct Share {
   ControlTable control_table;
 };
 
-// A part of a receive, in the attempt that it has heard of.
-struct Unfinished {
-  uint64_t transfer;
-  uint64_t stream;
-  uint64_t attempt;
-  std::vector<Gap> gaps;
-};
-
-class Link final : public Outlet, public std::enable_shared_from_this<Link> {
+class Link final : public Outlet, public Inlet, public std::enable_shared_from_this<Link> {
  public:
   Link(std::shared_ptr<DataPlane> data_plane, uint64_t id, Carriage carriage, int version = 3)
-      : data_plane_(std::move(data_plane)), id_(id), carriage_(carriage), version_(version) {}
+      : Inlet(id), data_plane_(std::move(data_plane)), carriage_(carriage), version_(version) {}
 
   // Before its first data connection. Its data connections then carry only notes, and Mooncake the
   // frames.
@@ -65,7 +56,6 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
   void close();
 
   DataPlane& data_plane() const { return *data_plane_; }
-  uint64_t id() const { return id_; }
   Carriage carriage() const { return carriage_; }
   Origin origin() const;
   bool local() const { return carriage_ == Carriage::kReference; }
@@ -85,7 +75,7 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
 
   void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) override;
   uint64_t frame_bytes_max() const override {
-    return data_plane_->rate.frame_bytes(kPayloadBytesMax);
+    return data_plane_->send_rate.frame_bytes(kPayloadBytesMax);
   }
   bool takes_repeats() const override { return version_ >= 3 || !local(); }
   // Returns null if none has any, and then wakes `data_connection` when one does.
@@ -94,7 +84,6 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
   uint64_t next_backlog_bytes() const;
   size_t data_connection_count() const { return data_connections_.size(); }
 
-  std::unordered_map<uint64_t, std::shared_ptr<Inbound>> inbound;
   std::unordered_map<uint64_t, std::shared_ptr<Share>> shares;
 
  private:
@@ -103,7 +92,6 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
              std::shared_ptr<TlsSession> tls);
 
   const std::shared_ptr<DataPlane> data_plane_;
-  const uint64_t id_;
   const Carriage carriage_;
   const int version_;  // of the protocol
   std::shared_ptr<Outbox> outbox_;
@@ -112,7 +100,7 @@ class Link final : public Outlet, public std::enable_shared_from_this<Link> {
   bool data_connection_failed_ = false;
   std::vector<std::shared_ptr<DataConnection>> data_connections_;
   std::vector<std::shared_ptr<DataConnection>> idle_data_connections_;
-  Turns<std::shared_ptr<Outbound>> queue_;
+  ShortestFirst<std::shared_ptr<Outbound>> queue_;
 };
 
 }  // namespace kvxferd

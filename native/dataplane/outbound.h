@@ -1,4 +1,5 @@
-// One attempt of one rank's send or save: which layers are written, and which bytes have gone.
+// One attempt of one rank's send or save. It hears that layers are written, and takes their bytes
+// past the gate, and for a staged rank through the ring, to its outlet.
 #pragma once
 
 #include <deque>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "dataplane/attached_rank.h"
+#include "dataplane/backlog.h"
 #include "dataplane/outlet.h"
 
 namespace kvxferd {
@@ -18,25 +20,26 @@ struct Draft {
   // so also while the device copier read them.
   template <typename Copy>
   bool read(Copy copy) const {
-    ControlEntry& control_entry =
-        attached->pool->control_table().control_entry(header.control_entry);
-    if (!control_entry.pin(header.attempt)) return false;
+    ControlEntry& entry = rank->cache->control_table().entry(header.control_entry);
+    if (!entry.pin(header.attempt)) return false;
     copy();
-    return control_entry.unpin(header.attempt);
+    return entry.unpin(header.attempt);
   }
 
   FrameHeader header;
   Selection kv;
   uint32_t first_layer;     // of the plan
-  const std::byte* source;  // what the runs count from: the pool, or a slot of the ring
-  std::shared_ptr<AttachedRank> attached;
-  std::shared_ptr<Fetch> fetch;  // null for a mapped pool
+  const std::byte* source;  // what the runs count from: the cache, or a slot of the ring
+  std::shared_ptr<AttachedRank> rank;
+  std::shared_ptr<StagedFrame> staged;  // null for a mapped cache
 };
 
-class Outbound : public std::enable_shared_from_this<Outbound> {
+class Outbound final : public GatedStream,
+                       public StagedStream,
+                       public std::enable_shared_from_this<Outbound> {
  public:
   // Tokens [0, written) are final in every layer.
-  Outbound(std::shared_ptr<AttachedRank> attached, Traffic traffic, uint32_t control_entry,
+  Outbound(std::shared_ptr<AttachedRank> rank, Traffic traffic, uint32_t control_entry,
            uint64_t generation, BlockTables tables, uint32_t written);
 
   // A further stream of the same blocks, for another receiving rank. It follows this one's table,
@@ -49,7 +52,7 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   // Answers one ControlEntry::expect_load(). Call when that load holds the layers that it has yet
   // to fill.
   void hear_of_load();
-  // The outlet knows the stream as `transfer` and, by reference, the pool as `share`.
+  // The outlet knows the stream as `transfer` and, by reference, the cache as `share`.
   void start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t share, Plan plan);
   // Gives its bytes again from each of these on, or all of them if the receiver has not heard of
   // this attempt. Throws at a gap that lies in none of its streams.
@@ -64,15 +67,13 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   std::pair<const char*, std::optional<uint32_t>> obstacle() const;
   // Whether its outlet has taken every byte.
   bool drained() const;
-  // When a layer was last marked, or when the attempt began.
+  // When a layer was last written, or when the attempt began.
   int64_t written_ns() const;
-  uint32_t control_entry() const { return control_entry_; }
-  uint64_t generation() const { return generation_; }
 
   // The rest needs the data plane's lock.
 
   // Tokens [0, tokens) of this layer are final.
-  void mark(uint32_t layer, uint32_t tokens, int64_t now, Wakeups& wakeups);
+  void layer_written(uint32_t layer, uint32_t tokens, int64_t now, Wakeups& wakeups);
   // A hold on one layer, for a load that is filling it.
   void hold_layer(uint32_t layer);
   void release_layer(uint32_t layer, int64_t now, Wakeups& wakeups);
@@ -82,17 +83,10 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
   bool claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wakeups);
   void finish_read(Draft& draft, int64_t now, Wakeups& wakeups);
   // Shorter ones go first.
-  uint64_t queue_length() const { return data_plane_->short_first ? plan_.bytes() : 0; }
-  uint64_t backlog_bytes() const { return ready_bytes_ - chosen_bytes_ + fetching_bytes_; }
-
-  // For the gatekeeper.
-  bool can_wait() const { return attached_ && !awaited(); }
-  void resume(int64_t now, Wakeups& wakeups);
-
-  // For the ring. The first may choose nothing, and returns whether to ask again. The second
-  // returns false if the stream has no more use for the frame.
-  bool next_to_fetch(Selection& kv, const Capacity& capacity, int64_t now, Wakeups& wakeups);
-  bool take_fetched(std::shared_ptr<Fetch> fetch, int64_t now, Wakeups& wakeups);
+  uint64_t queue_length() const override {
+    return data_plane_->short_first ? backlog_->plan().bytes() : 0;
+  }
+  uint64_t backlog_bytes() const { return backlog_->waiting_bytes() + staging_bytes_; }
 
  private:
   struct Layer {
@@ -103,60 +97,49 @@ class Outbound : public std::enable_shared_from_this<Outbound> {
     Wait wait = {};
   };
 
-  // Of one segment's stream.
-  struct Cursor {
-    uint64_t chosen = 0;
-    uint64_t ready = 0;
-  };
+  bool can_wait() const override { return rank_ && !awaited(); }
+  void resume(int64_t now, Wakeups& wakeups) override;
+  Lease lease() const override { return lease_; }
+  bool choose_to_stage(Selection& kv, Capacity capacity, int64_t now, Wakeups& wakeups) override;
+  bool take_staged(std::shared_ptr<StagedFrame> frame, int64_t now, Wakeups& wakeups) override;
 
-  Cursor& cursor(uint32_t layer, uint32_t segment) {
-    return cursors_[layer * attached_->pool->segments_max() + segment];
-  }
-  bool awaited() const {
-    return attached_->pool->control_table().control_entry(control_entry_).awaited_layers() > 0;
-  }
-  bool all_claimed() const { return chosen_bytes_ == plan_.bytes() && fetching_bytes_ == 0; }
-  bool has_work() const { return !refetch_.empty() || (!due_layers_.empty() && !parked_); }
+  bool awaited() const { return entry_.awaited_layers() > 0; }
+  bool all_claimed() const { return backlog_->all_chosen() && staging_bytes_ == 0; }
+  bool has_work() const { return !evicted_.empty() || (!due_layers_.empty() && !parked_); }
 
   void offer(uint32_t layer, int64_t now);
-  void make_due(uint32_t layer, uint64_t bytes, int64_t now);
-  void go_back(uint32_t layer, uint32_t segment, uint64_t offset, int64_t now);
   void offer_all(int64_t now, Wakeups& wakeups);
+  void make_due(uint32_t layer, int64_t now);
   void proceed(int64_t now, Wakeups& wakeups);
   void queue_at_outlet(int64_t now, Wakeups& wakeups);
   void choose(Selection& kv, const Capacity& capacity, int64_t now, Wakeups& wakeups);
-  bool choose_layer(uint32_t layer, Selection& kv, const Capacity& capacity);
-  void choose_again(Selection& kv, const Capacity& capacity);
-  bool claim_fetched(Draft& draft, int64_t now, Wakeups& wakeups);
+  bool claim_staged(Draft& draft, int64_t now, Wakeups& wakeups);
 
   const std::shared_ptr<DataPlane> data_plane_;
-  std::shared_ptr<AttachedRank> attached_;  // null once closed
+  std::shared_ptr<AttachedRank> rank_;  // null once closed
+  ControlEntry& entry_;                 // mapped for as long as the rank is
   const Traffic traffic_;
-  const uint32_t control_entry_;
-  const uint64_t generation_;
+  const Lease lease_;
   BlockTables tables_;
   std::vector<Layer> layers_;
   int64_t written_ns_;
-  std::vector<std::shared_ptr<Outbound>> branches_;
+  std::vector<std::shared_ptr<Outbound>> branches_;  // only Python's thread adds to them
 
-  std::shared_ptr<Outlet> outlet_;  // null until started
+  std::shared_ptr<Outlet> outlet_;  // from start() until close()
+  std::optional<Backlog> backlog_;  // from start() on
   uint64_t transfer_ = 0;
   uint64_t share_ = 0;
-  Plan plan_;
-  std::vector<Cursor> cursors_;
   std::deque<uint32_t> due_layers_;
-  bool queued_ = false;  // at the outlet
-  bool parked_ = false;  // at the gate
-  uint32_t readers_ = 0;
-  uint64_t ready_bytes_ = 0;
-  uint64_t chosen_bytes_ = 0;
-  uint64_t fetching_bytes_ = 0;  // chosen, and not yet claimed
-  int64_t active_ns_ = 0;        // the last claim, or when the stream began to wait for its outlet
+  bool queued_ = false;    // at the outlet
+  bool parked_ = false;    // at the gate
+  uint32_t readers_ = 0;   // threads between claim() and finish_read()
+  int64_t active_ns_ = 0;  // the last claim, or when the stream began to wait for its outlet
 
-  // Staged only. Both are short, and lists cost a mapped stream no memory.
+  // Staged only. Both lists are short, and cost a mapped stream no memory.
   bool wants_slot_ = false;
-  std::list<std::shared_ptr<Fetch>> fetched_;
-  std::list<Piece> refetch_;  // whose slots were taken back
+  uint64_t staging_bytes_ = 0;  // chosen, and not yet claimed
+  std::list<std::shared_ptr<StagedFrame>> staged_;
+  std::list<Piece> evicted_;  // to be staged again
 };
 
 }  // namespace kvxferd

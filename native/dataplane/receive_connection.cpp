@@ -150,7 +150,7 @@ bool ReceiveConnection::find_source(const FrameHeader& header, const std::byte* 
       if (run.bytes == 0 || !share_->pool.contains(run.offset, run.reach())) return false;
     }
     delivery_.source = {share_->pool.data(), source_runs_};
-    delivery_.sender_control_entry = &share_->control_table.control_entry(header.control_entry);
+    delivery_.sender_control_entry = &share_->control_table.entry(header.control_entry);
   } else {
     source_runs_.assign(1, {0, header.payload_bytes});
     delivery_.source = {payload, source_runs_};

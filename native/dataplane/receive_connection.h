@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "dataplane/inbound.h"
+#include "dataplane/link.h"
 
 namespace kvxferd {
 

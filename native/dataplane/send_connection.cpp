@@ -29,7 +29,7 @@ DataConnection::Next SendConnection::turn() {
   // Its last frame may be lost, and there may be no other to fail on.
   if (reset_) throw std::runtime_error("a data connection was reset");
   if (unsent_.empty()) {
-    if (booked_bytes_ == 0 && link_->data_plane().rate.limited()) book();
+    if (booked_bytes_ == 0 && link_->data_plane().send_rate.limited()) book();
     if (booked_bytes_ > 0 && now_ns() < due_ns_) return Next::kSleepUntilDue;
     std::byte* const room = take_room();
     if (!room) return Next::kSleep;
@@ -64,8 +64,8 @@ void SendConnection::book() {
   const uint64_t backlog = std::min<uint64_t>(link_->next_backlog_bytes(), kPayloadBytesMax);
   if (backlog == 0) return;
   if (busy_since_ns_ == 0) busy_since_ns_ = now;
-  booked_bytes_ = data_plane.rate.frame_bytes(backlog);
-  due_ns_ = data_plane.rate.reserve(booked_bytes_, now, busy_since_ns_);
+  booked_bytes_ = data_plane.send_rate.frame_bytes(backlog);
+  due_ns_ = data_plane.send_rate.reserve(booked_bytes_, now, busy_since_ns_);
 }
 
 std::shared_ptr<Outbound> SendConnection::claim() {
@@ -79,19 +79,19 @@ std::shared_ptr<Outbound> SendConnection::claim() {
     const uint64_t fair_share =
         stream->backlog_bytes() / link_->data_connection_count() & ~uint64_t{4095};
     const uint64_t bytes =
-        data_plane.rate.frame_bytes(std::clamp(fair_share, kSplitBytesMin, bytes_max));
+        data_plane.send_rate.frame_bytes(std::clamp(fair_share, kSplitBytesMin, bytes_max));
     if (!stream->claim(draft_, bytes, now, wakeups)) continue;
     if (busy_since_ns_ == 0) busy_since_ns_ = now;
     if (draft_.kv.bytes > booked) {
-      due_ns_ = data_plane.rate.reserve(draft_.kv.bytes - booked, now, busy_since_ns_);
+      due_ns_ = data_plane.send_rate.reserve(draft_.kv.bytes - booked, now, busy_since_ns_);
     } else {
-      data_plane.rate.refund(booked - draft_.kv.bytes);
+      data_plane.send_rate.refund(booked - draft_.kv.bytes);
     }
-    attached_ = draft_.attached->id;
+    attached_ = draft_.rank->id;
     claimed_ns_ = now;
     return stream;
   }
-  data_plane.rate.refund(booked);
+  data_plane.send_rate.refund(booked);
   busy_since_ns_ = 0;
   return nullptr;
 }
@@ -141,9 +141,8 @@ void SendConnection::build(Outbound& stream, std::byte* room) {
 }
 
 void SendConnection::trace() {
-  const int64_t now = now_ns();
-  std::lock_guard lock(link_->data_plane().mutex);
-  link_->data_plane().trace.add(SpanKind::kSend, attached_, draft_.kv.pieces, claimed_ns_, now);
+  link_->data_plane().trace.add(SpanKind::kSend, attached_, draft_.kv.pieces, claimed_ns_,
+                                now_ns());
 }
 
 }  // namespace kvxferd

@@ -1,4 +1,4 @@
-// Turns a link's ready streams into frames on one socket.
+// ShortestFirst a link's ready streams into frames on one socket.
 //
 // KV is copied into a buffer of the data connection's and goes out only if the engine still owned
 // the blocks after that copy. So no socket ever refers to an engine's pages, and a fence never

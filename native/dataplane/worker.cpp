@@ -46,7 +46,7 @@ void Worker::stop() {
     std::lock_guard lock(mutex_);
     if (std::exchange(stopping_, true)) return;
   }
-  bell_.ring();
+  bell_.notify();
   thread_.join();
   woken_.clear();
   runnable_.clear();
@@ -60,12 +60,12 @@ void Worker::wake(std::shared_ptr<DataConnection> data_connection) {
     woken_.push_back(std::move(data_connection));
     if (!std::exchange(asleep_, false)) return;
   }
-  bell_.ring();
+  bell_.notify();
 }
 
 uint64_t Worker::poke() {
   const uint64_t rounds = rounds_.load();
-  bell_.ring();
+  bell_.notify();
   return rounds;
 }
 

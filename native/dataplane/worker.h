@@ -87,8 +87,8 @@ class Worker {
   void give_turn(const std::shared_ptr<DataConnection>& data_connection);
 
   Fd epoll_;
-  Alarm alarm_;  // epoll's own timeout counts in milliseconds, which is longer than a frame
-  Bell bell_;
+  TimerFd alarm_;  // epoll's own timeout counts in milliseconds, which is longer than a frame
+  EventFd bell_;
   std::atomic<uint64_t> rounds_ = 0;
 
   std::mutex mutex_;

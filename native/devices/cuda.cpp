@@ -1,10 +1,8 @@
 // NVIDIA GPUs, through the driver API. The declarations are ours; the tests run them against
 // stand-ins that are compiled with NVIDIA's headers.
 #include <atomic>
-#include <type_traits>
 
 #include "devices/driver.h"
-#include "devices/library.h"
 
 namespace kvxferd {
 namespace {
@@ -130,12 +128,7 @@ class Cuda final : public Driver {
   }
 
  private:
-  template <typename... Args>
-  void check(const Call<Args...>& call, std::type_identity_t<Args>... args) const {
-    if (const int status = call(args...)) fail(call.name, status);
-  }
-
-  [[noreturn]] void fail(const char* call, int status) const {
+  [[noreturn]] void fail(const char* call, int status) const override {
     const char* name = nullptr;
     error_name_(status, &name);
     throw std::runtime_error(std::string(call) + " failed with " + (name ? name : "error") + " (" +

@@ -54,8 +54,7 @@ class Device {
   // device alive.
   virtual std::unique_ptr<DeviceEvent> record(Stream stream) = 0;
 
-  // Queues the copies, which run in any order among themselves. After a failure, some may be
-  // queued.
+  // Queues the copies, which run in any order. After a failure, some may be queued.
   virtual void copy(Stream stream, Direction direction, std::span<const Copy> copies) = 0;
 };
 

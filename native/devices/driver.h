@@ -1,8 +1,10 @@
 // What differs between the vendors. accelerator.cpp makes a Device of it.
 #pragma once
 
+#include <type_traits>
 #include <vector>
 
+#include "base/library.h"
 #include "devices/device.h"
 
 namespace kvxferd {
@@ -49,6 +51,15 @@ class Driver {
   // wrong. Making a part of it twice does no harm.
   virtual bool try_batch(Stream stream, Direction direction, Runs& runs) = 0;
   virtual bool try_pitched(Stream stream, Direction direction, const Copy& copy) = 0;
+
+ protected:
+  // Throws, with the vendor's name for the status.
+  [[noreturn]] virtual void fail(const char* call, int status) const = 0;
+
+  template <typename... Args>
+  void check(const Call<Args...>& call, std::type_identity_t<Args>... args) const {
+    if (const int status = call(args...)) fail(call.name, status);
+  }
 };
 
 std::shared_ptr<Device> make_accelerator(std::unique_ptr<Driver> driver);

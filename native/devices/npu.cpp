@@ -1,10 +1,8 @@
 // Ascend NPUs, through ACL. The declarations are ours; the tests run them against stand-ins that
 // are compiled with Huawei's headers.
 #include <atomic>
-#include <type_traits>
 
 #include "devices/driver.h"
-#include "devices/library.h"
 
 namespace kvxferd {
 namespace {
@@ -146,12 +144,7 @@ class Npu final : public Driver {
     if (context != nullptr && context != context_) set_context_(context);
   }
 
-  template <typename... Args>
-  void check(const Call<Args...>& call, std::type_identity_t<Args>... args) const {
-    if (const int status = call(args...)) fail(call.name, status);
-  }
-
-  [[noreturn]] void fail(const char* call, int status) const {
+  [[noreturn]] void fail(const char* call, int status) const override {
     const auto explain = reinterpret_cast<const char* (*)()>(library_.find("aclGetRecentErrMsg"));
     const char* const detail = explain ? explain() : nullptr;
     throw std::runtime_error(std::string(call) + " failed with ACL error " +

@@ -1,11 +1,11 @@
 // The engine's end of the ring: a thread for each direction, which copies on a stream of its own
-// what the daemon orders. It knows nothing of requests, and never takes the GIL.
+// what the daemon commands. It knows nothing of requests, and never takes the GIL.
 #pragma once
 
 #include <memory>
 #include <vector>
 
-#include "engine/background.h"
+#include "engine/detached_threads.h"
 #include "engine/tensors.h"
 #include "shm/control_table.h"
 #include "shm/device_progress.h"
@@ -16,11 +16,11 @@ namespace kvxferd {
 class DeviceCopier {
  public:
   DeviceCopier(std::shared_ptr<Device> device, std::shared_ptr<ControlTable> control_table,
-               std::shared_ptr<DeviceProgress> device_progress, std::shared_ptr<Ring> ring,
+               std::shared_ptr<DeviceProgress> progress, std::shared_ptr<Ring> ring,
                Tensors tensors);
   ~DeviceCopier() { close(0); }
 
-  // Pins the shared staging, in place of an earlier daemon's. Returns the number by which orders
+  // Pins the shared staging, in place of an earlier daemon's. Returns the id by which commands
   // name it.
   uint32_t borrow(std::shared_ptr<Ring> shared_staging);
   // The fence: once a control entry's lease is revoked and this is false, nothing writes its
@@ -31,10 +31,10 @@ class DeviceCopier {
 
  private:
   struct Shared;
-  class Pump;
+  class CopyLoop;
 
   const std::shared_ptr<Shared> shared_;
-  Background threads_;
+  DetachedThreads threads_;
 };
 
 }  // namespace kvxferd

@@ -18,10 +18,10 @@ class Timeline::Shared {
  public:
   using Action = std::function<void()>;
 
-  Shared(std::shared_ptr<Device> device, std::shared_ptr<DeviceProgress> device_progress)
+  Shared(std::shared_ptr<Device> device, std::shared_ptr<DeviceProgress> progress)
       : synchronous(device->synchronous()),
         device_(std::move(device)),
-        device_progress_(std::move(device_progress)) {}
+        progress_(std::move(progress)) {}
 
   // Acts after all earlier calls.
   template <typename Act>
@@ -33,29 +33,29 @@ class Timeline::Shared {
   template <typename Act>
   void hint(Stream stream, Act act) {
     if (synchronous) return then(std::move(act));
-    auto event = record(stream);
+    auto event = record_event(stream);
     std::lock_guard lock(mutex_);
     if (event && entries_.size() < kHintsMax) push(std::move(event), std::move(act));
   }
 
-  std::optional<uint64_t> mark(Stream stream) {
+  std::optional<uint64_t> record(Stream stream) {
     if (synchronous) return 0;
-    auto event = record(stream);
+    auto event = record_event(stream);
     std::lock_guard lock(mutex_);
     if (!event && !stopped_) return std::nullopt;
-    push(std::move(event), [this, mark = ++marks_] { device_progress_->pass(mark); });
-    return marks_;
+    push(std::move(event), [this, sequence = ++last_sequence_] { progress_->pass(sequence); });
+    return last_sequence_;
   }
 
   void publish(std::optional<Phase> phase) {
     if (!phase) return;
     phase->at_ns = now_ns();
-    device_progress_->publish(*phase);
+    progress_->publish(*phase);
   }
 
   void announce(StepCounts& counts) {
     counts.at_ns = now_ns();
-    if (DpMetadata* dp_metadata = device_progress_->dp_metadata()) dp_metadata->write(counts);
+    if (DpMetadata* dp_metadata = progress_->dp_metadata()) dp_metadata->write(counts);
   }
 
   void run() {
@@ -101,7 +101,7 @@ class Timeline::Shared {
     Action action;
   };
 
-  std::unique_ptr<DeviceEvent> record(Stream stream) {
+  std::unique_ptr<DeviceEvent> record_event(Stream stream) {
     try {
       return device_->record(stream);
     } catch (const std::exception& error) {
@@ -117,28 +117,28 @@ class Timeline::Shared {
   }
 
   void fail(const std::exception& error) {
-    device_progress_->set_fault(error.what());
+    progress_->set_fault(error.what());
     stop();
   }
 
   const std::shared_ptr<Device> device_;
-  const std::shared_ptr<DeviceProgress> device_progress_;
+  const std::shared_ptr<DeviceProgress> progress_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Entry> entries_;
-  uint64_t marks_ = 0;
+  uint64_t last_sequence_ = 0;
   bool stopped_ = false;
 };
 
-Timeline::Timeline(std::shared_ptr<Device> device, std::shared_ptr<DeviceProgress> device_progress)
-    : shared_(std::make_shared<Shared>(std::move(device), std::move(device_progress))) {
+Timeline::Timeline(std::shared_ptr<Device> device, std::shared_ptr<DeviceProgress> progress)
+    : shared_(std::make_shared<Shared>(std::move(device), std::move(progress))) {
   if (!synchronous()) thread_.start("kvxferd-events", [shared = shared_] { shared->run(); });
 }
 
 bool Timeline::synchronous() const { return shared_->synchronous; }
 
-std::optional<uint64_t> Timeline::mark(Stream stream) {
-  return thread_.inherited() ? 0 : shared_->mark(stream);
+std::optional<uint64_t> Timeline::record(Stream stream) {
+  return thread_.inherited() ? 0 : shared_->record(stream);
 }
 
 void Timeline::begin_step(uint64_t step, StepCounts counts) {
@@ -154,9 +154,9 @@ void Timeline::begin_step(uint64_t step, StepCounts counts) {
 std::optional<uint64_t> Timeline::end_step(Stream stream, uint64_t step) {
   if (thread_.inherited()) return 0;
   Shared& shared = *shared_;
-  const auto mark = shared.mark(stream);
+  const auto sequence = shared.record(stream);
   shared.then([&shared, step] { shared.publish(shared.phases.end(step)); });
-  return mark;
+  return sequence;
 }
 
 void Timeline::layer_written(Stream stream, std::shared_ptr<Signaller> signaller, uint32_t layer) {

@@ -10,25 +10,25 @@
 #include <optional>
 
 #include "devices/device.h"
-#include "engine/background.h"
+#include "engine/detached_threads.h"
 #include "shm/device_progress.h"
-#include "signals/client.h"
+#include "signals/signaller.h"
 
 namespace kvxferd {
 
 class Timeline {
  public:
-  Timeline(std::shared_ptr<Device> device, std::shared_ptr<DeviceProgress> device_progress);
+  Timeline(std::shared_ptr<Device> device, std::shared_ptr<DeviceProgress> progress);
   ~Timeline() { close(0); }
 
   bool synchronous() const;
 
-  // A number that the device progress passes when all that is queued on the stream now is done: 0
-  // if that is so already, and none if the stream is being captured.
-  std::optional<uint64_t> mark(Stream stream);
+  // A sequence number that the device progress passes when all that is queued on the stream now is
+  // done: 0 if that is so already, and none if the stream is being captured.
+  std::optional<uint64_t> record(Stream stream);
 
   void begin_step(uint64_t step, StepCounts counts = {});
-  // Returns its mark.
+  // Returns its sequence number, as record() does.
   std::optional<uint64_t> end_step(Stream stream, uint64_t step);
   // From the first call on, only this timeline may use the signaller.
   void layer_written(Stream stream, std::shared_ptr<Signaller> signaller, uint32_t layer);
@@ -42,7 +42,7 @@ class Timeline {
   class Shared;
 
   const std::shared_ptr<Shared> shared_;
-  Background thread_;
+  DetachedThreads thread_;
 };
 
 }  // namespace kvxferd

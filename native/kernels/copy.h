@@ -61,7 +61,7 @@ struct StoreKernel {
 // The kernels that this processor supports, fastest first.
 std::span<const StoreKernel> store_kernels();
 
-// Pool to buffer. The buffer stays in the cache, for the checksum and the socket.
+// KvCache to buffer. The buffer stays in the cache, for the checksum and the socket.
 void gather(std::byte* buffer, const std::byte* pool, std::span<const Run> runs);
 // The same, continuing the checksum `crc` over the bytes.
 uint32_t gather_crc32c(std::byte* buffer, const std::byte* pool, std::span<const Run> runs,

@@ -104,18 +104,18 @@ template <size_t kBytes>
   return crc_word(0, multiply(state, kFactor));
 }
 
-// A CRC step takes up to three cycles but one starts in each, so three segments run at once.
-[[KVXFERD_CRC]] uint32_t extend_segments(uint32_t crc, const std::byte* data, size_t bytes) {
-  constexpr size_t kSegment = 336;
+// A CRC step takes up to three cycles but one starts in each, so three stripes run at once.
+[[KVXFERD_CRC]] uint32_t extend_stripes(uint32_t crc, const std::byte* data, size_t bytes) {
+  constexpr size_t kStripe = 336;
   uint64_t state = ~crc;
-  for (; bytes >= 3 * kSegment; data += 3 * kSegment, bytes -= 3 * kSegment) {
+  for (; bytes >= 3 * kStripe; data += 3 * kStripe, bytes -= 3 * kStripe) {
     uint64_t second = 0, third = 0;
-    for (size_t at = 0; at < kSegment; at += 8) {
+    for (size_t at = 0; at < kStripe; at += 8) {
       state = crc_word(state, load64(data + at));
-      second = crc_word(second, load64(data + kSegment + at));
-      third = crc_word(third, load64(data + 2 * kSegment + at));
+      second = crc_word(second, load64(data + kStripe + at));
+      third = crc_word(third, load64(data + 2 * kStripe + at));
     }
-    state = advance<2 * kSegment>(state) ^ advance<kSegment>(second) ^ third;
+    state = advance<2 * kStripe>(state) ^ advance<kStripe>(second) ^ third;
   }
   for (; bytes >= 8; data += 8, bytes -= 8) state = crc_word(state, load64(data));
   for (; bytes > 0; ++data, --bytes) state = crc_byte(state, std::to_integer<uint8_t>(*data));
@@ -157,13 +157,13 @@ template <size_t kBytes>
 }
 
 // The multiplier and the crc32 unit work side by side: in each page, the first half is folded with
-// carry-less multiplies while four crc32 segments take the second.
+// carry-less multiplies while four crc32 stripes take the second.
 [[KVXFERD_VPCLMUL]] uint32_t extend_vpclmul(uint32_t crc, const std::byte* data, size_t bytes) {
-  constexpr size_t kPage = 4096, kHalf = kPage / 2, kSegment = kHalf / 4, kRounds = kHalf / 128;
+  constexpr size_t kPage = 4096, kHalf = kPage / 2, kStripe = kHalf / 4, kRounds = kHalf / 128;
   uint64_t state = ~crc;
   for (; bytes >= kPage; data += kPage, bytes -= kPage) {
     __m256i folded[4] = {};
-    uint64_t segments[4] = {};
+    uint64_t stripes[4] = {};
 #pragma GCC unroll 16
     for (size_t round = 0; round < kRounds; ++round) {
 #pragma GCC unroll 4
@@ -172,16 +172,16 @@ template <size_t kBytes>
         folded[i] = round == 0 ? next : fold<128>(folded[i], next);
 #pragma GCC unroll 4
         for (size_t s = 0; s < 4; ++s) {
-          const std::byte* word = data + kHalf + s * kSegment + 32 * round + 8 * i;
-          segments[s] = _mm_crc32_u64(segments[s], load64(word));
+          const std::byte* word = data + kHalf + s * kStripe + 32 * round + 8 * i;
+          stripes[s] = _mm_crc32_u64(stripes[s], load64(word));
         }
       }
     }
     state = advance<kPage>(state) ^ advance<kHalf>(reduce(folded)) ^
-            advance<3 * kSegment>(segments[0]) ^ advance<2 * kSegment>(segments[1]) ^
-            advance<kSegment>(segments[2]) ^ segments[3];
+            advance<3 * kStripe>(stripes[0]) ^ advance<2 * kStripe>(stripes[1]) ^
+            advance<kStripe>(stripes[2]) ^ stripes[3];
   }
-  return extend_segments(~static_cast<uint32_t>(state), data, bytes);
+  return extend_stripes(~static_cast<uint32_t>(state), data, bytes);
 }
 
 // A copy from memory mostly waits, and the folding fits into that wait. The prefetches run a
@@ -212,7 +212,7 @@ template <size_t kBytes>
   }
   return whole == bytes
              ? crc
-             : copy_then<extend_segments>(crc, to + whole, from + whole, bytes - whole, next);
+             : copy_then<extend_stripes>(crc, to + whole, from + whole, bytes - whole, next);
 }
 
 #endif
@@ -224,12 +224,12 @@ std::vector<CrcKernel> supported_kernels() {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
       kernels.push_back({"vpclmulqdq", extend_vpclmul, copy_vpclmul});
     }
-    kernels.push_back({"sse4.2", extend_segments, copy_then<extend_segments>});
+    kernels.push_back({"sse4.2", extend_stripes, copy_then<extend_stripes>});
   }
 #elif defined(__aarch64__)
   if (constexpr auto kNeeded = HWCAP_CRC32 | HWCAP_PMULL;
       (getauxval(AT_HWCAP) & kNeeded) == kNeeded) {
-    kernels.push_back({"crc32+pmull", extend_segments, copy_then<extend_segments>});
+    kernels.push_back({"crc32+pmull", extend_stripes, copy_then<extend_stripes>});
   }
 #endif
   kernels.push_back({"portable", extend_portable, copy_then<extend_portable>});

@@ -7,8 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "base/system.h"
-#include "dataplane/frame.h"
+#include "dataplane/common/plan.h"
 
 namespace kvxferd {
 
@@ -25,13 +24,12 @@ class PoolEntries {
   };
 
   // `entries` has, for each block, the parts of `memory` that make up its entry. `kinds` has, for
-  // each segment of such a layer, the parts of that layer which hold the rank's block, in its
-  // order.
+  // each segment of such a layer, the parts of that layer which hold the rank's block, in order.
   PoolEntries(std::shared_ptr<Mapping> memory, std::vector<Extents> entries,
               std::vector<Layer> layers, const std::vector<std::vector<Extents>>& kinds);
 
   std::byte* data() const { return memory_->data(); }
-  size_t entries() const { return entries_.size(); }
+  size_t count() const { return entries_.size(); }
   uint32_t layers() const { return layers_.size(); }
   uint32_t segments(uint32_t layer) const { return kind_of(layer).size(); }
   // The length of a segment's stream, and of all of a layer's.

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "kernels/crc32c.h"
+
 namespace kvxferd {
 namespace {
 
@@ -10,11 +12,9 @@ uint32_t crc_of(const RecordHeader& header) { return crc32c(&header, offsetof(Re
 
 }  // namespace
 
-StoreObjects::StoreObjects(PoolEntries pool_entries, const std::string& names,
+StoreObjects::StoreObjects(PoolEntries entries, const std::string& names,
                            std::shared_ptr<Mapping> staging)
-    : pool_entries_(std::move(pool_entries)),
-      names_(pool_entries_.entries()),
-      staging_(std::move(staging)) {
+    : entries_(std::move(entries)), names_(entries_.count()), staging_(std::move(staging)) {
   if (names_.empty() || names.size() != names_.size() * sizeof names_[0]) {
     throw std::invalid_argument("each entry needs one name");
   }
@@ -23,28 +23,28 @@ StoreObjects::StoreObjects(PoolEntries pool_entries, const std::string& names,
 
 RecordHeader StoreObjects::locate(size_t entry, uint32_t layer, uint64_t at,
                                   std::vector<Run>& runs) const {
-  if (layer >= pool_entries_.layers()) throw std::invalid_argument("there is no such layer");
-  const RecordHeader header{kRecordMagic,     layer, pool_entries_.bytes(layer) / names_.size(),
+  if (layer >= entries_.layers()) throw std::invalid_argument("there is no such layer");
+  const RecordHeader header{kRecordMagic,     layer, entries_.bytes(layer) / names_.size(),
                             names_.at(entry), {},    0};
   if (header.bytes > UINT32_MAX || !staging_->contains(at, sizeof header + header.bytes)) {
     throw std::invalid_argument("a record lies outside the staging memory");
   }
   runs.clear();
-  for (uint16_t segment = 0; segment < pool_entries_.segments(layer); ++segment) {
-    const uint32_t bytes = pool_entries_.bytes(layer, segment) / names_.size();
-    pool_entries_.locate({static_cast<uint16_t>(layer), segment, bytes, entry * bytes}, runs);
+  for (uint16_t segment = 0; segment < entries_.segments(layer); ++segment) {
+    const uint32_t bytes = entries_.bytes(layer, segment) / names_.size();
+    entries_.locate({static_cast<uint16_t>(layer), segment, bytes, entry * bytes}, runs);
   }
   return header;
 }
 
 void StoreObjects::pack(size_t entry, uint64_t at) const {
   std::vector<Run> runs;
-  for (uint32_t layer = 0; layer < pool_entries_.layers(); ++layer) {
+  for (uint32_t layer = 0; layer < entries_.layers(); ++layer) {
     RecordHeader header = locate(entry, layer, at, runs);
     std::byte* const record = staging_->data() + at;
     header.crc = crc_of(header);
     if (!runs.empty()) {
-      header.crc = gather_crc32c(record + sizeof header, pool_entries_.data(), runs, header.crc);
+      header.crc = gather_crc32c(record + sizeof header, entries_.data(), runs, header.crc);
     }
     std::memcpy(record, &header, sizeof header);
     at += sizeof header + header.bytes;
@@ -65,7 +65,7 @@ std::optional<size_t> StoreObjects::unpack(size_t first_entry, size_t end_entry,
       if (runs.empty()) continue;
       const Run payload{sizeof header, static_cast<uint32_t>(header.bytes)};
       Source source(record, {&payload, 1});
-      scatter(pool_entries_.data(), runs, source);
+      scatter(entries_.data(), runs, source);
     }
   }
   return std::nullopt;

@@ -31,10 +31,8 @@ static_assert(sizeof(RecordHeader) == 64);
 // Its methods take no lock, and may run on several threads.
 class StoreObjects {
  public:
-  // `pool_entries` is that of a rank with every head and layer. `names` has one for each of its
-  // entries.
-  StoreObjects(PoolEntries pool_entries, const std::string& names,
-               std::shared_ptr<Mapping> staging);
+  // `entries` are as a rank with every head and layer sees them. `names` has one for each.
+  StoreObjects(PoolEntries entries, const std::string& names, std::shared_ptr<Mapping> staging);
 
   // Writes the whole object at this offset of the staging memory.
   void pack(size_t entry, uint64_t at) const;
@@ -47,7 +45,7 @@ class StoreObjects {
   // Returns the header but for its checksum. Throws unless the record fits in at `at`.
   RecordHeader locate(size_t entry, uint32_t layer, uint64_t at, std::vector<Run>& runs) const;
 
-  const PoolEntries pool_entries_;
+  const PoolEntries entries_;
   std::vector<RecordHeader::Name> names_;
   const std::shared_ptr<Mapping> staging_;
 };

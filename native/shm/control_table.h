@@ -1,14 +1,14 @@
-// The control table: shared memory in which a client and its daemon meet without a message.
+// The control table: shared memory through which a client and its daemon agree without a message.
 //
-// Each open transfer has a control entry. Its lease says whether the daemon may still touch the
-// transfer's blocks, and its other words let the daemon's native threads wake a waiting engine
-// directly.
+// Each open transfer has an entry. Its lease says whether the daemon may still touch the transfer's
+// blocks, and its other words let the daemon's native threads wake a waiting engine directly.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <stdexcept>
 
+#include "base/mapping.h"
 #include "base/system.h"
 
 namespace kvxferd {
@@ -16,10 +16,16 @@ namespace kvxferd {
 inline constexpr uint32_t kLayersMax = 512;
 inline constexpr uint32_t kControlEntryCount = 16384;
 
-// A lease holds a generation and a count of pins. The client issues a new generation for each
-// attempt of each transfer and never repeats one; generation 0 means revoked. The daemon pins the
-// lease for the length of one copy. So once a lease is revoked and has no pins, the blocks are
-// fenced.
+// One attempt's right to its transfer's blocks.
+struct Lease {
+  uint32_t entry;  // of the control table
+  uint64_t generation;
+};
+
+// An entry's lease word holds a generation and a count of pins. The client issues a new generation
+// for each attempt of each transfer and never repeats one; generation 0 means revoked. The daemon
+// pins the lease for the length of one copy. So once a lease is revoked and has no pins, the blocks
+// are fenced.
 class alignas(128) ControlEntry {
  public:
   static constexpr int kPinBits = 12;
@@ -29,7 +35,7 @@ class alignas(128) ControlEntry {
     complete_.store(0);
     awaited_layers_.store(0);
     unheard_loads_.store(0);
-    clear_layers();
+    for (auto& word : layers_) word.store(0);
     lease_.store(generation << kPinBits);
   }
   // Replaces the generation. Returns whether no copy is under way.
@@ -77,13 +83,10 @@ class alignas(128) ControlEntry {
   void remove_layer(uint32_t layer) {
     layers_[layer / 64].fetch_and(~(uint64_t{1} << (layer % 64)));
   }
-  void clear_layers() {
-    for (auto& word : layers_) word.store(0);
-  }
   void set_complete() { complete_.store(1); }
 
   // Waiters sleep on one of two counters, so that result() is not woken for every layer. Neither
-  // is ever reset, so a waiter that oversleeps a reuse of the control entry still wakes.
+  // is ever reset, so a waiter that oversleeps a reuse of the entry still wakes.
   const std::atomic<uint32_t>& changes(bool per_layer) const {
     return per_layer ? layer_changes_ : end_changes_;
   }
@@ -113,7 +116,7 @@ class alignas(128) ControlEntry {
 class ControlTable {
   struct Memory {
     std::atomic<uint64_t> messages_read;
-    ControlEntry control_entries[kControlEntryCount];
+    ControlEntry entries[kControlEntryCount];
   };
 
  public:
@@ -123,10 +126,9 @@ class ControlTable {
     if (mapping_.size() < kBytes) throw std::invalid_argument("the control table is too small");
   }
 
-  ControlEntry& control_entry(uint32_t index) const {
-    if (index >= kControlEntryCount)
-      throw std::invalid_argument("no such control entry on the control table");
-    return memory().control_entries[index];
+  ControlEntry& entry(uint32_t index) const {
+    if (index >= kControlEntryCount) throw std::invalid_argument("no such control table entry");
+    return memory().entries[index];
   }
   // Counts the queue messages that the daemon has taken. A client sees from it that it is silent.
   std::atomic<uint64_t>& messages_read() const { return memory().messages_read; }

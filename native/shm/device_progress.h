@@ -1,5 +1,4 @@
-// The device progress: shared memory in which an engine shows its daemon how far its device has
-// got.
+// Shared memory in which an engine shows its daemon how far its device has got.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/mapping.h"
 #include "base/wakeups.h"
 #include "shm/dp_metadata.h"
 
@@ -36,7 +36,7 @@ class DeviceProgress final : public Sleeper {
     Doorbell doorbell;
     std::atomic<uint32_t> listening;
     std::atomic<uint32_t> faulty;  // 1: the text is being written; 2: it is there
-    std::atomic<uint64_t> marks_passed;
+    std::atomic<uint64_t> passed_sequence;
     std::atomic<uint64_t> phase_count;
     struct {
       std::atomic<uint64_t> word;  // step, 10 bits of layer, 2 of activity
@@ -73,9 +73,9 @@ class DeviceProgress final : public Sleeper {
   void nudge() {
     if (memory().listening.load()) wake();
   }
-  // The device has done all that the engine had queued when it set this mark.
-  void pass(uint64_t mark) {
-    memory().marks_passed.store(mark);
+  // The device has done all that the engine had queued when it took this sequence number.
+  void pass(uint64_t sequence) {
+    memory().passed_sequence.store(sequence);
     wake();
   }
   // The device has failed, for good. The first text stays.
@@ -87,7 +87,7 @@ class DeviceProgress final : public Sleeper {
 
   // Daemon side.
   void listen(bool for_phases) { memory().listening.store(for_phases); }
-  uint64_t marks_passed() const { return memory().marks_passed.load(); }
+  uint64_t passed_sequence() const { return memory().passed_sequence.load(); }
   // Calls `take` for each phase from number `next` on, or for the latest ones if there are many.
   // Returns the number to go on from.
   template <typename Take>

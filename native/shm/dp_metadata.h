@@ -1,17 +1,17 @@
-// The DP metadata: shared memory in which an engine shows its daemon the counts of its latest step.
+// Shared memory in which an engine shows its daemon the data-parallel counts of its latest step.
 //
-// The writer never waits. The edition is odd while it writes, and a reader keeps what it read only
-// if the edition was even and stayed the same. So it never sees half a step.
+// The writer never waits. The version is odd while it writes, and a reader keeps what it read only
+// if the version was even and stayed the same. So it never sees half a step.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <optional>
-#include <stdexcept>
-
-#include "shm/host_fields.h"
+#include <vector>
 
 namespace kvxferd {
+
+inline constexpr size_t kDpRanksMax = 4096;
 
 struct StepCounts {
   // The new tokens of that DP rank which may have to be moved.
@@ -31,21 +31,21 @@ class DpMetadata {
  public:
   // One thread at a time.
   void write(const StepCounts& counts) {
-    edition_.fetch_add(1);
+    version_.fetch_add(1);
     own_tokens_.store(counts.own_tokens, kRelease);
     at_ns_.store(counts.at_ns, kRelease);
     dp_tokens_.write(counts.dp_tokens);
     dp_is_decode_.write(counts.dp_is_decode);
-    edition_.fetch_add(1);
+    version_.fetch_add(1);
   }
 
-  // Returns nothing if `edition` is still the latest, or if the next is being written.
-  std::optional<StepCounts> read(uint64_t& edition) const {
-    const uint64_t before = edition_.load();
-    if (before == edition || before % 2 == 1) return std::nullopt;
+  // Returns nothing if `version` is still the latest, or if the next is being written.
+  std::optional<StepCounts> read(uint64_t& version) const {
+    const uint64_t before = version_.load();
+    if (before == version || before % 2 == 1) return std::nullopt;
     StepCounts counts{own_tokens_.load(), dp_tokens_.read(), dp_is_decode_.read(), at_ns_.load()};
-    if (edition_.load() != before) return std::nullopt;
-    edition = before;
+    if (version_.load() != before) return std::nullopt;
+    version = before;
     return counts;
   }
 
@@ -66,7 +66,7 @@ class DpMetadata {
     std::atomic<int32_t> values[kDpRanksMax];
   };
 
-  std::atomic<uint64_t> edition_;
+  std::atomic<uint64_t> version_;
   std::atomic<uint64_t> own_tokens_;
   std::atomic<int64_t> at_ns_;
   List dp_tokens_;

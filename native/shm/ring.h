@@ -1,8 +1,8 @@
 // The ring: shared memory through which the KV of an engine's own tensors passes.
 //
 // Each direction has its own slots, so neither can starve the other. The daemon fills in a slot's
-// order and posts it. The engine's device copier copies between the slot and the tensors, and
-// counts the order as done. Orders are done in the order of posting.
+// copy command and posts it. The engine's device copier copies between the slot and the tensors,
+// and counts the command as done. Commands are done in the order of posting.
 #pragma once
 
 #include <algorithm>
@@ -10,15 +10,16 @@
 #include <span>
 #include <stdexcept>
 
+#include "base/mapping.h"
 #include "base/wakeups.h"
 #include "devices/device.h"
 #include "kernels/copy.h"
 
 namespace kvxferd {
 
-// The slot's bytes stand for these runs, which are given as if the tensors were a mapped pool. The
-// device copier leaves out an order whose control entry no longer holds the generation.
-struct Order {
+// The slot's bytes stand for these runs, which are given as if the tensors were a mapped cache. The
+// device copier skips a command whose control entry no longer holds the generation.
+struct CopyCommand {
   static constexpr uint32_t kRunsMax = 1024;
 
   uint64_t generation;
@@ -36,9 +37,8 @@ class Ring {
   static constexpr uint64_t kSlotBytesMax = 512 << 10;
   static constexpr uint32_t kSlotsMax = kBytesMax / 2 / kSlotBytesMax;
 
-  // A slot of the shared staging is named by the number of its loan, shifted by this, plus its
-  // index.
-  static constexpr int kLoanShift = 16;
+  // A slot of shared staging is named by that memory's id, shifted by this, plus the slot's index.
+  static constexpr int kStagingIdShift = 16;
 
   enum class Use {
     kOwn,
@@ -49,16 +49,16 @@ class Ring {
   struct Queue {
     alignas(128) Doorbell doorbell;  // the device copier's
     std::atomic<uint32_t> posted;
-    std::atomic<uint32_t>
-        retired;  // the device copier has ended, and none of its copies is running
+    std::atomic<uint32_t> retired;  // the copier has ended, and none of its copies is running
     alignas(128) std::atomic<uint32_t> done;
-    std::atomic<uint32_t> slots[kSlotsMax];  // of the n-th order, at n % kSlotsMax
+    std::atomic<uint32_t> slots[kSlotsMax];  // of the n-th command, at n % kSlotsMax
   };
 
   // The size of the file for a ring with `bytes` of slots. It is whole pages on any processor.
   static uint64_t file_bytes(uint64_t bytes, Use use = Use::kOwn) {
     const Shape shape(bytes, use);
-    return (shape.orders_at() + 2 * shape.slots * sizeof(Order) + 0xFFFF) & ~uint64_t{0xFFFF};
+    return (shape.commands_at() + 2 * shape.slots * sizeof(CopyCommand) + 0xFFFF) &
+           ~uint64_t{0xFFFF};
   }
 
   Ring(int fd, uint64_t bytes, Use use = Use::kOwn)
@@ -81,8 +81,9 @@ class Ring {
   Queue& queue(Direction direction) const {
     return reinterpret_cast<Queue*>(mapping_.data() + shape_.queues_at())[side(direction)];
   }
-  Order& order(Direction direction, uint32_t slot) const {
-    return reinterpret_cast<Order*>(mapping_.data() + shape_.orders_at())[index(direction, slot)];
+  CopyCommand& command(Direction direction, uint32_t slot) const {
+    return reinterpret_cast<CopyCommand*>(mapping_.data() +
+                                          shape_.commands_at())[index(direction, slot)];
   }
 
  private:
@@ -94,7 +95,7 @@ class Ring {
       slots = bytes / 2 / slot_bytes;
     }
     uint64_t queues_at() const { return uint64_t{2} * slots * slot_bytes; }
-    uint64_t orders_at() const { return queues_at() + 2 * sizeof(Queue); }
+    uint64_t commands_at() const { return queues_at() + 2 * sizeof(Queue); }
 
     uint32_t slots;
     uint32_t slot_bytes;

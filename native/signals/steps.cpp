@@ -38,7 +38,6 @@ void Steps::own_signal(uint64_t step, uint32_t layer) {
   if (layer >= kLayersMax) return count_malformed();
   Wakeups wakeups;
   std::lock_guard lock(data_plane_->mutex);
-  ++data_plane_->stats.signals_read;
   if (step <= last_declared_) {
     write(step, Layers{}.set(layer), wakeups);
   } else if (early_.size() < kEarlyMax || early_.contains(step)) {
@@ -46,15 +45,17 @@ void Steps::own_signal(uint64_t step, uint32_t layer) {
   } else {
     ++data_plane_->stats.signals_ignored;
   }
+  ++data_plane_->stats.signals_read;
 }
 
 void Steps::foreign_signal(uint32_t counter, Chunks chunks) {
   Wakeups wakeups;
   std::lock_guard lock(data_plane_->mutex);
+  if (!chunks.empty()) {
+    advance_run(pairing_.signal(counter, std::move(chunks)), wakeups);
+    if (pairing_.in_doubt()) ++data_plane_->stats.signals_ignored;
+  }
   ++data_plane_->stats.signals_read;
-  if (chunks.empty()) return;
-  advance_run(pairing_.signal(counter, std::move(chunks)), wakeups);
-  if (pairing_.in_doubt()) ++data_plane_->stats.signals_ignored;
 }
 
 void Steps::barrier(uint64_t run) {
@@ -67,11 +68,6 @@ void Steps::counter_reached(Reached reached) {
   std::lock_guard lock(data_plane_->mutex);
   ++data_plane_->stats.signals_read;
   advance(reached, wakeups);
-}
-
-void Steps::count_malformed() {
-  std::lock_guard lock(data_plane_->mutex);
-  ++data_plane_->stats.signals_malformed;
 }
 
 void Steps::advance_run(std::optional<Reached> reached, Wakeups& wakeups) {
@@ -94,7 +90,7 @@ void Steps::write(uint64_t number, Layers layers, Wakeups& wakeups) {
     if (!layers[layer] || step.written[layer]) continue;
     step.written.set(layer);
     for (const Binding& binding : step.bindings) {
-      binding.stream->mark(layer, binding.tokens, now, wakeups);
+      binding.stream->layer_written(layer, binding.tokens, now, wakeups);
     }
   }
   if (step.written.count() == step.layers) open_.erase(found);

@@ -38,7 +38,7 @@ class Steps {
   void foreign_signal(uint32_t counter, Chunks chunks);
   void barrier(uint64_t run);
   void counter_reached(Reached reached);
-  void count_malformed();
+  void count_malformed() { ++data_plane_->stats.signals_malformed; }
 
  private:
   using Layers = std::bitset<kLayersMax>;

@@ -82,22 +82,22 @@ class Signals {
   uint64_t step_ = 0, run_ = 0;
 };
 
-void publish_anything(DeviceProgress& device_progress, Dice& dice) {
+void publish_anything(DeviceProgress& progress, Dice& dice) {
   const auto list = [&] {
     std::vector<int32_t> values(dice.below(5));
     for (int32_t& value : values) dice.mutate(value);
     return values;
   };
   const auto moment = [&] { return static_cast<int64_t>(dice.instead_of(now_ns())); };
-  device_progress.dp_metadata()->write({dice.instead_of(kTokens), list(), list(), moment()});
-  device_progress.publish({dice.instead_of(1), uint32_t(dice.instead_of(kLayers) % 1024),
-                           static_cast<Activity>(dice.below(4)), moment()});
+  progress.dp_metadata()->write({dice.instead_of(kTokens), list(), list(), moment()});
+  progress.publish({dice.instead_of(1), uint32_t(dice.instead_of(kLayers) % 1024),
+                    static_cast<Activity>(dice.below(4)), moment()});
 }
 
 // Mostly in the counts and sizes, which lie at the start of the device progress and of its DP
 // metadata.
-void scribble(DeviceProgress& device_progress, size_t first_byte, Dice& dice) {
-  auto* const words = reinterpret_cast<uint32_t*>(&device_progress.doorbell());
+void scribble(DeviceProgress& progress, size_t first_byte, Dice& dice) {
+  auto* const words = reinterpret_cast<uint32_t*>(&progress.doorbell());
   const size_t dp_metadata = (DeviceProgress::kBytes - sizeof(DpMetadata)) / 4;
   const size_t places[] = {dice.below(32), dp_metadata + dice.below(8),
                            dp_metadata + 7 + kDpRanksMax, dice.below(DeviceProgress::kBytes / 4)};
@@ -119,7 +119,7 @@ TEST(fuzz_device_progress_and_dp_metadata_only_delay_their_own_rank) {
   for (const Setup setup : {kSetups[0], kSetups[4]}) {
     Pair pair(setup, {{true, true, true}, 64 << 10, 1, 0.5, 100'000, 1'000'000});
     Side& near = pair.near;
-    near.scheduler->join(std::make_shared<DpGroup>(false, nullptr), {1, 1 << 20});
+    near.rank_thread->join(std::make_shared<DpGroup>(false, nullptr), 1, 1 << 20);
     near.data_plane->trace.turn(true);
     uint64_t id = 0;
     fuzz(15, [&](Dice& dice) {
@@ -127,11 +127,11 @@ TEST(fuzz_device_progress_and_dp_metadata_only_delay_their_own_rank) {
       const auto into = pair.receive(id);
       const auto out = pair.send(id, kTokens);
       for (int i = 0; i < 100; ++i) {
-        publish_anything(*near.device_progress, dice);
-        scribble(*near.device_progress, sizeof(Doorbell), dice);
-        const StepCounts counts = near.scheduler->standing().counts;
+        publish_anything(*near.progress, dice);
+        scribble(*near.progress, sizeof(Doorbell), dice);
+        const StepCounts counts = near.rank_thread->statistics().counts;
         CHECK(std::max(counts.dp_tokens.size(), counts.dp_is_decode.size()) <= kDpRanksMax);
-        CHECK(near.scheduler->copying().fault.value_or("").size() <= 512);
+        CHECK(near.rank_thread->copying().fault.value_or("").size() <= 512);
       }
       pair.await_complete();
       CHECK(into->close() && pair.equal());
@@ -144,7 +144,7 @@ TEST(fuzz_device_progress_and_dp_metadata_only_delay_their_own_rank) {
 TEST(fuzz_doorbells_cannot_keep_a_rank_from_closing) {
   fuzz(20, [](Dice& dice) {
     Side side(1);
-    for (int i = 0; i < 200; ++i) scribble(*side.device_progress, 0, dice);
-    side.scheduler->close();
+    for (int i = 0; i < 200; ++i) scribble(*side.progress, 0, dice);
+    side.rank_thread->close();
   });
 }

@@ -99,8 +99,8 @@ class Receiver {
   Receiver(Carriage carriage, bool staged) : carriage_(carriage), near_(1), far_(2, staged) {
     Dice dice(0);
     for (uint32_t at = 0; at < kPlanes * kStreamBytes; ++at) kv()[at] = std::byte(dice.any());
-    near_.control_table->control_entry(0).open(kAttempt);
-    std::memset(far_.pool->mapping().data(), kCanary, far_.pool->mapping().size());
+    near_.control_table->entry(0).open(kAttempt);
+    std::memset(far_.cache->mapping().data(), kCanary, far_.cache->mapping().size());
   }
 
   void round(Dice& dice) {
@@ -133,13 +133,13 @@ class Receiver {
   }
 
  private:
-  std::byte* kv() const { return near_.pool->mapping().data(); }
+  std::byte* kv() const { return near_.cache->mapping().data(); }
 
   Fd open(int version, bool resumed) {
     link_ = std::make_shared<Link>(far_.data_plane, ++id_, carriage_, version);
     link_->add_share(kShare, share_);
-    far_.control_table->control_entry(0).open(id_);
-    stream_ = std::make_shared<Inbound>(far_.attached, id_, 0, id_, far_.tables(), plan_of(kSpan));
+    far_.control_table->entry(0).open(id_);
+    stream_ = std::make_shared<Inbound>(far_.rank, id_, 0, id_, far_.tables(), plan_of(kSpan));
     stream_->listen(link_);
     if (resumed) link_->find_gaps();
     int ends[2];
@@ -176,9 +176,9 @@ class Receiver {
 
   void await_the_data_connections_end() const {
     while (!link_->data_connection_has_failed()) {
-      pollfd bell{far_.data_plane->python->bell.fd(), POLLIN, 0};
+      pollfd bell{far_.data_plane->events.descriptors().first, POLLIN, 0};
       CHECK(poll(&bell, 1, 20'000) == 1);
-      far_.data_plane->take_events();
+      far_.data_plane->events.take();
     }
   }
 
@@ -197,7 +197,7 @@ class Receiver {
   const Carriage carriage_;
   Side near_, far_;
   const std::shared_ptr<Share> share_ =
-      std::make_shared<Share>(near_.pool_fd.get(), near_.control_table_fd.get());
+      std::make_shared<Share>(near_.cache_fd.get(), near_.control_table_fd.get());
   std::shared_ptr<Link> link_;
   std::shared_ptr<Inbound> stream_;
   uint64_t id_ = 0;
@@ -251,7 +251,7 @@ TEST(fuzz_gaps_cost_only_a_repeat) {
       out->close();
       pair.near.await_device_copier();
       pair.far.await_device_copier();
-      CHECK(pair.near.scheduler->standing().waiting_bytes == 0);
+      CHECK(pair.near.rank_thread->statistics().waiting_bytes == 0);
     });
   }
 }

@@ -11,8 +11,9 @@
 #include <random>
 
 #include "check.h"
-#include "dataplane/rank_thread.h"
+#include "dataplane/link.h"
 #include "engine/device_copier.h"
+#include "ranks/rank_thread.h"
 
 namespace kvxferd {
 
@@ -39,36 +40,36 @@ struct Side {
       sites.push_back(
           {{2 * layer * kPlaneBytes, kBlockBytes}, {(2 * layer + 1) * kPlaneBytes, kBlockBytes}});
     }
-    pool = std::make_shared<Pool>(pool_fd.get(), control_table, std::vector{kBlocks}, sites);
-    auto seen = pool;
+    cache = std::make_shared<KvCache>(cache_fd.get(), control_table, std::vector{kBlocks}, sites);
+    auto seen = cache;
     if (staged) {
       // Both ends use one mapping of the ring, so that ThreadSanitizer sees their handshake.
       ring = std::make_shared<Ring>(sealed(Ring::file_bytes(kRingBytes)).get(), kRingBytes);
-      const auto address = reinterpret_cast<uintptr_t>(pool->mapping().data());
+      const auto address = reinterpret_cast<uintptr_t>(cache->mapping().data());
       const Tensors all({{0, address, 1, {{2 * kLayers * kPlaneBytes, 1}}}});
-      device_copier.emplace(open_cpu(), control_table, device_progress, ring, all);
-      seen = std::make_shared<Pool>(std::nullopt, control_table, std::vector{kBlocks}, sites);
+      copier.emplace(open_cpu(), control_table, progress, ring, all);
+      seen = std::make_shared<KvCache>(std::nullopt, control_table, std::vector{kBlocks}, sites);
     }
-    attached = std::make_shared<AttachedRank>(data_plane, 1, seen, device_progress, rules, ring);
-    scheduler.emplace(attached);
+    rank = std::make_shared<AttachedRank>(data_plane, 1, seen, progress, rules, ring);
+    rank_thread.emplace(rank);
     std::iota(table.begin(), table.end(), 0);
     std::ranges::shuffle(table, std::mt19937(seed));
   }
 
   ~Side() {
-    if (device_copier && !device_copier->close(20'000'000'000)) std::abort();
+    if (copier && !copier->close(20'000'000'000)) std::abort();
   }
 
   // An engine may write its blocks while the device copier still reads them, since that read is
   // discarded. ThreadSanitizer cannot know, so the tests wait for reads too.
   void await_device_copier() const {
     if (!ring) return;
-    while (device_copier->writes(0)) usleep(50);
+    while (copier->writes(0)) usleep(50);
     const Ring::Queue& queue = ring->queue(Direction::kToHost);
     while (queue.done != queue.posted) usleep(50);
   }
   void await_complete(uint32_t index = 0) const {
-    const ControlEntry& control_entry = control_table->control_entry(index);
+    const ControlEntry& control_entry = control_table->entry(index);
     for (uint32_t seen = control_entry.changes(false); !control_entry.complete();
          seen = control_entry.changes(false)) {
       futex_wait(control_entry.changes(false), seen, 1'000'000'000);
@@ -77,7 +78,7 @@ struct Side {
 
   BlockTables tables() const { return {table}; }
   std::byte* block(uint32_t plane, uint32_t index) const {
-    return pool->mapping().data() + plane * kPlaneBytes + table[index] * kBlockBytes;
+    return cache->mapping().data() + plane * kPlaneBytes + table[index] * kBlockBytes;
   }
   void fill_layer(uint32_t layer, int salt) const {
     for (uint32_t plane = 2 * layer; plane < 2 * layer + 2; ++plane) {
@@ -90,16 +91,16 @@ struct Side {
   }
 
   std::shared_ptr<DataPlane> data_plane;
-  Fd pool_fd = sealed(2 * kLayers * kPlaneBytes), control_table_fd = sealed(ControlTable::kBytes);
+  Fd cache_fd = sealed(2 * kLayers * kPlaneBytes), control_table_fd = sealed(ControlTable::kBytes);
   std::shared_ptr<ControlTable> control_table =
       std::make_shared<ControlTable>(control_table_fd.get(), Access::kWrite);
-  std::shared_ptr<DeviceProgress> device_progress =
+  std::shared_ptr<DeviceProgress> progress =
       std::make_shared<DeviceProgress>(sealed(DeviceProgress::kBytes).get());
-  std::shared_ptr<Pool> pool;
+  std::shared_ptr<KvCache> cache;
   std::shared_ptr<Ring> ring;
-  std::optional<DeviceCopier> device_copier;
-  std::shared_ptr<AttachedRank> attached;
-  std::optional<RankThread> scheduler;
+  std::optional<DeviceCopier> copier;
+  std::shared_ptr<AttachedRank> rank;
+  std::optional<RankThread> rank_thread;
   BlockTable table;
   std::shared_ptr<Link> link;
   Workers workers{2};
@@ -117,7 +118,7 @@ struct Pair {
     for (Side* side : {&near, &far})
       side->link = std::make_shared<Link>(side->data_plane, 1, setup.carriage);
     far.link->add_share(kShare,
-                        std::make_shared<Share>(near.pool_fd.get(), near.control_table_fd.get()));
+                        std::make_shared<Share>(near.cache_fd.get(), near.control_table_fd.get()));
     for (int data_connection = 0; data_connection < 3; ++data_connection) {
       int ends[2];
       CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
@@ -131,14 +132,14 @@ struct Pair {
   }
 
   std::shared_ptr<Inbound> receive(uint64_t id) {
-    far.control_table->control_entry(0).open(id);
-    auto stream = std::make_shared<Inbound>(far.attached, id, 0, id, far.tables(), plan);
+    far.control_table->entry(0).open(id);
+    auto stream = std::make_shared<Inbound>(far.rank, id, 0, id, far.tables(), plan);
     stream->listen(far.link);
     return stream;
   }
   std::shared_ptr<Outbound> send(uint64_t id, uint32_t written) {
-    near.control_table->control_entry(0).open(++generation);
-    auto stream = std::make_shared<Outbound>(near.attached, Traffic::kSend, 0, generation,
+    near.control_table->entry(0).open(++generation);
+    auto stream = std::make_shared<Outbound>(near.rank, Traffic::kSend, 0, generation,
                                              near.tables(), written);
     stream->start(near.link, id, near.ring ? 0 : kShare, plan);
     return stream;

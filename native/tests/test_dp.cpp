@@ -25,15 +25,15 @@ struct Node {
     for (uint32_t dp = 0; dp < size; ++dp) {
       Side& side =
           ranks.emplace_back(Setup{Carriage::kChecked, true, false}, rules, data_plane).near;
-      side.scheduler->join(dp_group, {dp, 2 * kBlockBytes / 16});
-      side.scheduler->use_shared_staging(side.device_copier->borrow(ring));
+      side.rank_thread->join(dp_group, dp, 2 * kBlockBytes / 16);
+      side.rank_thread->use_shared_staging(side.copier->borrow(ring));
     }
   }
 
   void enter(uint32_t dp, uint32_t layer, Activity activity) {
-    ranks[dp].near.device_progress->publish({1, layer, activity, now_ns()});
+    ranks[dp].near.progress->publish({1, layer, activity, now_ns()});
   }
-  uint64_t sent(uint32_t dp) { return ranks[dp].near.scheduler->standing().moved.sent; }
+  uint64_t sent(uint32_t dp) { return ranks[dp].near.rank_thread->statistics().moved.sent; }
   bool settles(uint32_t dp, uint64_t bytes) {
     eventually([&] { return sent(dp) >= bytes; });
     usleep(20'000);
@@ -55,8 +55,7 @@ struct Node {
   std::shared_ptr<Ring> ring = std::make_shared<Ring>(
       sealed(Ring::file_bytes(kSharedStagingBytes, Ring::Use::kSharedStaging)).get(),
       kSharedStagingBytes, Ring::Use::kSharedStaging);
-  std::shared_ptr<DpGroup> dp_group =
-      std::make_shared<DpGroup>(false, std::make_shared<SharedStaging>(ring));
+  std::shared_ptr<DpGroup> dp_group = std::make_shared<DpGroup>(false, ring);
   std::deque<Pair> ranks;
 };
 
@@ -79,23 +78,23 @@ struct Backlog {
 }  // namespace
 
 TEST(the_shortest_goes_first_and_equals_go_in_order) {
-  Turns<char> turns;
+  ShortestFirst<char> queue;
   for (const auto& [name, length] : {std::pair{'d', 9}, {'b', 5}, {'a', 1}, {'c', 5}}) {
-    turns.push(name, length);
+    queue.push(name, length);
   }
   std::string order;
-  while (!turns.empty()) order += turns.pop();
+  while (!queue.empty()) order += queue.pop();
   CHECK(order == "abcd");
 }
 
 TEST(every_stream_gets_turns_however_many_are_shorter) {
-  constexpr uint32_t kStreams = 5, kPeriod = Turns<int>::kOvertakesMax + 1, kRounds = 100;
-  Turns<uint32_t> turns;
-  for (uint32_t stream = 0; stream < kStreams; ++stream) turns.push(stream, stream);
+  constexpr uint32_t kStreams = 5, kPeriod = ShortestFirst<int>::kOvertakesMax + 1, kRounds = 100;
+  ShortestFirst<uint32_t> queue;
+  for (uint32_t stream = 0; stream < kStreams; ++stream) queue.push(stream, stream);
   std::array<uint32_t, kStreams> last{}, count{};
   for (uint32_t turn = 1; turn <= kRounds * kPeriod; ++turn) {
-    const uint32_t stream = turns.pop();
-    turns.push(stream, stream);
+    const uint32_t stream = queue.pop();
+    queue.push(stream, stream);
     last[stream] = turn;
     ++count[stream];
     CHECK(turn - std::ranges::min(last) <= kStreams * kPeriod);
@@ -135,13 +134,13 @@ TEST(a_reader_never_sees_half_a_step) {
                       std::vector(ranks, -step), step};
   };
   const auto dp_metadata = std::make_unique<DpMetadata>();
-  uint64_t edition = 0;
-  CHECK(!dp_metadata->read(edition));
+  uint64_t version = 0;
+  CHECK(!dp_metadata->read(version));
   std::jthread writer([&](std::stop_token stop) {
     for (int32_t step = 1; !stop.stop_requested(); ++step) dp_metadata->write(counts_of(step));
   });
-  for (const int64_t until = now_ns() + 300'000'000; now_ns() < until || edition == 0;) {
-    const auto found = dp_metadata->read(edition);
+  for (const int64_t until = now_ns() + 300'000'000; now_ns() < until || version == 0;) {
+    const auto found = dp_metadata->read(version);
     if (!found) continue;
     const StepCounts whole = counts_of(found->own_tokens);
     CHECK(found->dp_tokens == whole.dp_tokens && found->dp_is_decode == whole.dp_is_decode);
@@ -173,11 +172,11 @@ TEST(ranks_that_share_the_shared_staging_and_cancel_stay_exact_and_give_all_back
 TEST(the_slots_of_a_rank_that_left_come_back_only_when_its_device_copier_is_through) {
   Node node(2);
   Side& leaver = node.ranks[0].near;
-  CHECK(leaver.device_copier->close(20'000'000'000));
+  CHECK(leaver.copier->close(20'000'000'000));
   Ring::Queue& queue = leaver.ring->queue(Direction::kToHost);
   CHECK(queue.retired.exchange(0) == 1);  // from here on, the test plays a device copier that hangs
   node.ranks[0].send(1, kTokens)->close();
-  leaver.scheduler->close();
+  leaver.rank_thread->close();
   CHECK(node.free_bytes() == 0 && node.shared_staging_bytes() == 0);
   queue.done = queue.posted - 1;
   CHECK(node.free_bytes() == 0);

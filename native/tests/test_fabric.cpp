@@ -60,7 +60,7 @@ struct FabricPair : Pair {
     const auto into = receive(id);
     const auto out = send(id, kTokens);
     std::set<uint32_t> used;
-    while (!far.control_table->control_entry(0).complete()) {
+    while (!far.control_table->entry(0).complete()) {
       if (const auto order = next_order(1)) {
         // Through the kernel, as in a real reader: a late read may race with the slot's next use.
         std::vector<std::byte> frame(order->bytes);

@@ -61,7 +61,7 @@ TEST(a_gate_is_open_when_idle_and_for_a_windows_bytes) {
 
 TEST(the_stagger_rotates_with_the_layer) {
   Gate gate({.stagger_ns = 10});
-  gate.seat(1, 3);
+  gate.stagger(1, 3);
   for (const auto& [layer, delay] : {std::pair{0, 10}, {1, 20}, {2, 0}}) {
     gate.observe(window(1, layer, 100));
     CHECK(gate.room(99 + delay) == 0 && gate.opens_after(99) == 100 + delay);
@@ -87,15 +87,14 @@ TEST(only_the_latest_open_step_opens_windows_and_each_only_once) {
 
 TEST(a_timeline_publishes_nothing_before_its_event_and_nothing_after_a_fault) {
   const auto device = std::make_shared<SteppedDevice>();
-  const auto device_progress =
-      std::make_shared<DeviceProgress>(sealed(DeviceProgress::kBytes).get());
-  const auto settles_at = [&](uint64_t phases, uint64_t marks) {
-    const auto count = [&] { return device_progress->read_phases(0, [](Phase) {}); };
-    while (count() < phases || device_progress->marks_passed() < marks) usleep(100);
+  const auto progress = std::make_shared<DeviceProgress>(sealed(DeviceProgress::kBytes).get());
+  const auto settles_at = [&](uint64_t phases, uint64_t sequence) {
+    const auto count = [&] { return progress->read_phases(0, [](Phase) {}); };
+    while (count() < phases || progress->passed_sequence() < sequence) usleep(100);
     usleep(10'000);
-    return count() == phases && device_progress->marks_passed() == marks;
+    return count() == phases && progress->passed_sequence() == sequence;
   };
-  Timeline timeline(device, device_progress);
+  Timeline timeline(device, progress);
   timeline.begin_step(1);
   timeline.attention(0, 1, 0, true);
   CHECK(timeline.end_step(0, 1) == 1 && settles_at(1, 0));
@@ -104,7 +103,7 @@ TEST(a_timeline_publishes_nothing_before_its_event_and_nothing_after_a_fault) {
   device->reached = 2;
   CHECK(settles_at(3, 1));
   device->broken = true;
-  CHECK(timeline.mark(0) == 2 && settles_at(3, 1) && device_progress->fault() == "broken");
+  CHECK(timeline.record(0) == 2 && settles_at(3, 1) && progress->fault() == "broken");
   CHECK(timeline.close(kHourNs));
 }
 
@@ -115,10 +114,10 @@ TEST(a_gated_send_moves_one_windows_bytes_at_a_time) {
         setup,
         {.gated = {false, false, true}, .window_bytes = kWindowBytes, .deadline_ns = kHourNs});
     const auto arrived = [&] {
-      const auto bytes = pair.far.data_plane->read_stats().inbound_bytes;
+      const auto& bytes = pair.far.data_plane->stats.inbound_bytes;
       return bytes[0] + bytes[1];
     };
-    Timeline timeline(open_cpu(), pair.near.device_progress);
+    Timeline timeline(open_cpu(), pair.near.progress);
     pair.near.fill(1);
     timeline.begin_step(1);
     const auto into = pair.receive(1);

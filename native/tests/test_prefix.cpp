@@ -26,10 +26,10 @@ struct PooledPair : Pair {
   using Pair::Pair;
 
   std::shared_ptr<Outbound> save(Side& side, uint64_t id) {
-    side.control_table->control_entry(0).open(++generation);
-    auto stream = std::make_shared<Outbound>(side.attached, Traffic::kSave, 0, generation,
+    side.control_table->entry(0).open(++generation);
+    auto stream = std::make_shared<Outbound>(side.rank, Traffic::kSave, 0, generation,
                                              side.tables(), kTokens);
-    side.scheduler->copier().save(id, stream, plan, scattered_pool_entries(memory));
+    side.rank_thread->pool_copier().save(id, stream, plan, scattered_pool_entries(memory));
     return stream;
   }
   void save_whole(Side& side, uint64_t id) {
@@ -37,12 +37,12 @@ struct PooledPair : Pair {
     const auto is_ours = [&](const Event& e) {
       return e.kind == EventKind::kSaved && e.subject == id;
     };
-    while (std::ranges::none_of(side.data_plane->take_events(), is_ours)) usleep(100);
+    while (std::ranges::none_of(side.data_plane->events.take(), is_ours)) usleep(100);
     stream->close();
   }
   std::shared_ptr<Inbound> open_load(Side& side, uint32_t control_entry) {
-    side.control_table->control_entry(control_entry).open(++generation);
-    return std::make_shared<Inbound>(side.attached, generation, control_entry, generation,
+    side.control_table->entry(control_entry).open(++generation);
+    return std::make_shared<Inbound>(side.rank, generation, control_entry, generation,
                                      side.tables(), plan);
   }
 
@@ -59,7 +59,7 @@ TEST(what_one_rank_saves_another_loads) {
       pair.near.fill(id);
       pair.save_whole(pair.near, id);
       const auto load = pair.open_load(pair.far, 0);
-      pair.far.scheduler->copier().load(load, scattered_pool_entries(pair.memory));
+      pair.far.rank_thread->pool_copier().load(load, scattered_pool_entries(pair.memory));
       pair.await_complete();
       CHECK(load->close() && pair.equal());
     }
@@ -78,7 +78,7 @@ TEST(a_load_follows_the_layers_that_are_unpacked_and_no_damaged_record_is) {
   for (size_t i = 0; i < kBlocks; ++i) store_objects.pack(i, i * kLayers * kRecordBytes);
   std::memset(pair.memory->data(), 0, pair.memory->size());
   const auto load = pair.open_load(pair.far, 0);
-  pair.far.scheduler->copier().load(load, scattered_pool_entries(pair.memory), 0);
+  pair.far.rank_thread->pool_copier().load(load, scattered_pool_entries(pair.memory), 0);
   for (uint32_t layer = 0; layer < kLayers; ++layer) {
     usleep(2'000);
     CHECK(!load->complete());
@@ -88,7 +88,7 @@ TEST(a_load_follows_the_layers_that_are_unpacked_and_no_damaged_record_is) {
       staging->data()[at + i * 5] ^= std::byte{1};  // in the header, or after it
       CHECK(store_objects.unpack(i, i + 1, layer, layer + 1, at) == i);
     }
-    pair.far.scheduler->copier().supply(*load, layer + 1);
+    pair.far.rank_thread->pool_copier().supply(*load, layer + 1);
   }
   pair.await_complete();
   CHECK(load->close() && pair.equal());
@@ -103,10 +103,10 @@ TEST(a_closed_save_or_load_touches_neither_the_pool_nor_the_blocks) {
       const auto save = pair.save(pair.near, id);
       usleep(random() % 1000);
       save->close();
-      pair.near.scheduler->copier().forget_save(id);
+      pair.near.rank_thread->pool_copier().forget_save(id);
       std::memset(pair.memory->data(), 0, pair.memory->size());
       const auto load = pair.open_load(pair.far, 0);
-      pair.far.scheduler->copier().load(load, scattered_pool_entries(pair.memory));
+      pair.far.rank_thread->pool_copier().load(load, scattered_pool_entries(pair.memory));
       usleep(random() % 1000);
       load->close();
       std::memset(pair.memory->data(), 0, pair.memory->size());
@@ -128,13 +128,13 @@ TEST(a_send_reads_each_layer_only_after_the_load_that_fills_it) {
     pair.near.fill(2);
     const auto load = pair.open_load(pair.near, 1);
     const auto into = pair.receive(1);
-    pair.near.control_table->control_entry(0).open(++pair.generation);
-    const auto out = std::make_shared<Outbound>(pair.near.attached, Traffic::kSend, 0,
-                                                pair.generation, pair.near.tables(), kTokens);
+    pair.near.control_table->entry(0).open(++pair.generation);
+    const auto out = std::make_shared<Outbound>(pair.near.rank, Traffic::kSend, 0, pair.generation,
+                                                pair.near.tables(), kTokens);
     load->precede(out);
     out->start(pair.near.link, 1, setup.near_staged ? 0 : kShare, pair.plan);
     usleep(5'000);
-    pair.near.scheduler->copier().load(load, scattered_pool_entries(pair.memory));
+    pair.near.rank_thread->pool_copier().load(load, scattered_pool_entries(pair.memory));
     pair.await_complete();
     CHECK(load->close() && into->close());
     out->close();

@@ -3,8 +3,8 @@
 #include <sys/msg.h>
 
 #include "rig.h"
-#include "signals/client.h"
 #include "signals/readers.h"
+#include "signals/signaller.h"
 
 using namespace kvxferd;
 
@@ -36,8 +36,8 @@ TEST(signals_from_the_queue_carry_each_layer_across) {
       CHECK(signaller.finish() && into->close() && pair.equal());
       out->close();
     }
-    CHECK(pair.far.data_plane->take_events().size() == 20);
-    CHECK(pair.near.data_plane->read_stats().signals_read == 20 * kLayers);
+    CHECK(pair.far.data_plane->events.take().size() == 20);
+    CHECK(pair.near.data_plane->stats.signals_read == 20 * kLayers);
   }
 }
 
@@ -45,15 +45,15 @@ TEST(each_completion_wakes_python_but_not_with_the_engine) {
   Pair pair(kSetups[0]);
   DataPlane& data_plane = *pair.far.data_plane;
   Steps steps(pair.near.data_plane);
-  pollfd alarm{data_plane.python_soon->alarm.fd(), POLLIN, 0},
-      bell{data_plane.python->bell.fd(), POLLIN, 0};
+  pollfd alarm{data_plane.events.descriptors().second, POLLIN, 0},
+      bell{data_plane.events.descriptors().first, POLLIN, 0};
   for (uint64_t id = 1; id <= 3; ++id) {
     const auto into = pair.receive(id);
     const auto out = pair.send(id, 0);
     steps.declare(id, kLayers, {{out, kTokens}}, 0, {});
     steps.end(id);
     CHECK(poll(&alarm, 1, 20'000) == 1 && poll(&bell, 1, 0) == 0);
-    CHECK(data_plane.take_events().size() == 1 && poll(&alarm, 1, 0) == 0);
+    CHECK(data_plane.events.take().size() == 1 && poll(&alarm, 1, 0) == 0);
     CHECK(into->close());
     out->close();
   }
@@ -106,8 +106,8 @@ TEST(branches_fill_the_parts_of_one_receive) {
     for (uint64_t id = 10; id <= 100; id += 10) {
       pair.near.fill(id);
       const auto into = pair.receive(id);
-      pair.near.control_table->control_entry(0).open(++pair.generation);
-      const auto out = std::make_shared<Outbound>(pair.near.attached, Traffic::kSend, 0,
+      pair.near.control_table->entry(0).open(++pair.generation);
+      const auto out = std::make_shared<Outbound>(pair.near.rank, Traffic::kSend, 0,
                                                   pair.generation, pair.near.tables(), 0);
       for (uint32_t part = 0; part < 4; ++part) {
         const Span span{0, kBlocks, part % 2 * 256, 256, 4, 512, 4, 2048};
@@ -132,12 +132,12 @@ TEST(a_lease_that_the_client_revoked_stops_both_sides) {
     pair.near.fill(1);
     const auto into = pair.receive(1);
     const auto out = pair.send(1, 0);
-    CHECK((sender ? pair.near : pair.far).control_table->control_entry(0).revoke());
+    CHECK((sender ? pair.near : pair.far).control_table->entry(0).revoke());
     Steps steps(pair.near.data_plane);
     steps.declare(1, kLayers, {{out, kTokens}}, 0, {});
     steps.end(1);
     usleep(100'000);
-    CHECK(!into->close() && pair.far.data_plane->read_stats().inbound_bytes[0] == 0);
+    CHECK(!into->close() && pair.far.data_plane->stats.inbound_bytes[0] == 0);
     out->close();
   }
 }
@@ -145,10 +145,10 @@ TEST(a_lease_that_the_client_revoked_stops_both_sides) {
 TEST(a_closed_data_connection_is_reported_once) {
   Pair pair(kSetups[0]);
   pair.near.link->close();
-  pollfd bell{pair.far.data_plane->python->bell.fd(), POLLIN, 0};
+  pollfd bell{pair.far.data_plane->events.descriptors().first, POLLIN, 0};
   CHECK(poll(&bell, 1, 20'000) == 1);
   usleep(50'000);
-  const auto events = pair.far.data_plane->take_events();
+  const auto events = pair.far.data_plane->events.take();
   CHECK(events.size() == 1 && events[0].kind == EventKind::kLinkClosed);
 }
 
@@ -161,7 +161,7 @@ TEST(the_guard_keeps_a_blocking_sender_going_until_a_reader_is_back) {
   const auto send = [&] { CHECK(msgsnd(queue.id, &message, 6152, 0) == 0); };
   for (int i = 0; i < 50; ++i) send();
   QueueReader reader(std::make_shared<Steps>(side.data_plane), side.control_table, queue.id, 1);
-  while (side.data_plane->read_stats().signals_read < 100) send();
+  while (side.data_plane->stats.signals_read < 100) send();
 }
 
 TEST(the_counter_reader_follows_only_its_own_pass) {
@@ -174,9 +174,9 @@ TEST(the_counter_reader_follows_only_its_own_pass) {
   store(layer, 3);
   reader.follow(1, 1, 0);
   usleep(20'000);
-  CHECK(side.data_plane->read_stats().signals_read == 0);
+  CHECK(side.data_plane->stats.signals_read == 0);
   store(step, 1);
-  while (side.data_plane->read_stats().signals_read == 0) usleep(100);
+  while (side.data_plane->stats.signals_read == 0) usleep(100);
 }
 
 TEST(memory_that_could_shrink_and_plans_that_leave_their_blocks_are_refused) {
@@ -190,8 +190,9 @@ TEST(memory_that_could_shrink_and_plans_that_leave_their_blocks_are_refused) {
   };
   Side side(1);
   CHECK(refused([] { Mapping(Fd(memfd_create("test", 0), "memfd_create").get(), Access::kRead); }));
-  CHECK(refused([&] { plan_of({0, 1, 1, kBlockBytes, 1, 0}).check(*side.pool); }));
-  CHECK(refused([&] { side.pool->check({{kBlocks}}); }));
-  CHECK(refused(
-      [&] { Pool(side.pool_fd.get(), side.control_table, {9 * kBlocks}, {{{0, kBlockBytes}}}); }));
+  CHECK(refused([&] { plan_of({0, 1, 1, kBlockBytes, 1, 0}).check(*side.cache); }));
+  CHECK(refused([&] { side.cache->check({{kBlocks}}); }));
+  CHECK(refused([&] {
+    KvCache(side.cache_fd.get(), side.control_table, {9 * kBlocks}, {{{0, kBlockBytes}}});
+  }));
 }

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <string>
 
-#include "devices/library.h"
+#include "base/library.h"
 
 struct bio_st;
 struct ssl_ctx_st;

@@ -38,7 +38,7 @@ MUTATIONS = {
         "if (std::exchange(missing_bytes_[piece.layer], 0) == 0) continue;",
     ),
     "mover-wait": Mutation(
-        "native/staging/slots.cpp",
+        "native/dataplane/staging/slots.cpp",
         "if (posted_ - queue_.done.load() >= pending_.size()) return",
         "if (pending_.empty()) return",
     ),

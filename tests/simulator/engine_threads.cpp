@@ -19,18 +19,18 @@ class LateDevice final : public Device {
   void pin(std::span<std::byte>) override {}
   void unpin(std::span<std::byte>) noexcept override {}
   Stream create_stream() override {
-    data_connections_.emplace_back();
-    return data_connections_.size() - 1;
+    streams_.emplace_back();
+    return streams_.size() - 1;
   }
   void destroy_stream(Stream) noexcept override {}
 
   std::unique_ptr<DeviceEvent> record(Stream stream) override {
-    return std::make_unique<Event>(data_connections_[stream]);
+    return std::make_unique<Event>(streams_[stream]);
   }
   void copy(Stream stream, Direction direction, std::span<const Copy> copies) override {
-    for (const Copy& copy : copies) data_connections_[stream].copies.emplace_back(direction, copy);
+    for (const Copy& copy : copies) streams_[stream].copies.emplace_back(direction, copy);
   }
-  void catch_up(Stream stream) { Event(data_connections_[stream]).wait(); }
+  void catch_up(Stream stream) { Event(streams_[stream]).wait(); }
 
  private:
   struct Queued {
@@ -53,34 +53,34 @@ class LateDevice final : public Device {
     const size_t count;
   };
 
-  std::deque<Queued> data_connections_{1};
+  std::deque<Queued> streams_{1};
 };
 
 // One of a device copier's two threads.
 class DeviceCopierThread {
  public:
   DeviceCopierThread(DeviceCopier& device_copier, bool to_device)
-      : pump_(device_copier.shared_, to_device ? Direction::kToDevice : Direction::kToHost) {}
+      : loop_(device_copier.shared_, to_device ? Direction::kToDevice : Direction::kToHost) {}
 
   uintptr_t watch_doorbell() {
-    pump_.queue_.doorbell.asleep_ = 1;
-    return watch(pump_.queue_.doorbell.rings_);
+    loop_.queue_.doorbell.asleep_ = 1;
+    return watch(loop_.queue_.doorbell.rings_);
   }
 
   // A late device starts its copies at once if `prompt`, or else when they are waited for. Returns
   // whether another turn follows without a ring.
   bool turn(bool prompt) {
-    if (has_work()) pump_.step();
-    if (prompt && !pump_.device_.synchronous()) {
-      static_cast<LateDevice&>(pump_.device_).catch_up(pump_.stream_);
+    if (has_work()) loop_.step();
+    if (prompt && !loop_.device_.synchronous()) {
+      static_cast<LateDevice&>(loop_.device_).catch_up(loop_.stream_);
     }
     return has_work();
   }
 
  private:
-  bool has_work() const { return pump_.taken_ != pump_.queue_.posted || !pump_.batches_.empty(); }
+  bool has_work() const { return loop_.taken_ != loop_.queue_.posted || !loop_.batches_.empty(); }
 
-  DeviceCopier::Pump pump_;
+  DeviceCopier::CopyLoop loop_;
 };
 
 // One round of the timeline's thread, whose event has been reached.
@@ -95,7 +95,7 @@ void timeline_turn(Timeline& timeline) {
 void renew_ring(Ring& ring, uint32_t slots, uint32_t slot_bytes) {
   ring.shape_.slots = slots;
   ring.shape_.slot_bytes = slot_bytes;
-  if (!ring.mapping().contains(ring.shape_.orders_at(), 2 * slots * sizeof(Order))) {
+  if (!ring.mapping().contains(ring.shape_.commands_at(), 2 * slots * sizeof(CopyCommand))) {
     throw std::invalid_argument("the ring's file is too small");
   }
   std::byte* const start = ring.mapping().data();

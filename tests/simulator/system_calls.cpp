@@ -9,8 +9,8 @@
 #include <set>
 
 #include "bindings/common.h"
-#include "dataplane/rank_thread.h"
 #include "dataplane/worker.h"
+#include "ranks/rank_thread.h"
 #include "signals/readers.h"
 
 namespace kvxferd {
@@ -54,10 +54,10 @@ bool data_turn(Workers& workers, int epoll,
 }
 
 // One round of RankThread::run(). Returns when the next is due even if nobody rings, if ever.
-std::optional<double> rank_turn(RankThread& scheduler) {
-  if (scheduler.stopping_) return {};
-  int64_t due = scheduler.review();
-  if (scheduler.copier_->turn(due)) return 0;
+std::optional<double> rank_turn(RankThread& rank_thread) {
+  if (rank_thread.stopping_) return {};
+  int64_t due = rank_thread.review();
+  if (rank_thread.copier_->turn(due)) return 0;
   return due == kNever ? std::nullopt : std::optional(due * 1e-9);
 }
 
@@ -158,7 +158,7 @@ PYBIND11_MODULE(_threads, m) {
   m.def("rank_turn", &rank_turn);
   m.def("watch_doorbell", &watch_doorbell);
   m.def("watch_control_entry", [](ControlTable& control_table, uint32_t control_entry) {
-    return watch(control_table.control_entry(control_entry).changes(false));
+    return watch(control_table.entry(control_entry).changes(false));
   });
   m.def("read_signal", &read_signal);
   bind_engine_threads(m);

@@ -13,7 +13,7 @@ from kvxferd._cli.operator.ask import ask
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol import operator as messages
 
-# In the order of SpanKind in native/dataplane/trace.h.
+# In the order of SpanKind in native/dataplane/common/trace.h.
 KINDS = ("step", "attention", "load", "save", "send", "receive", "to host", "to device")
 SPANS_MAX = 1_000_000
 _JOIN_SECONDS = 20e-6  # copies of one layer that follow each other this closely are one span

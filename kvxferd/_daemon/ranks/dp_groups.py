@@ -1,4 +1,4 @@
-"""For each data-parallel engine, its ranks on this node. See native/dp/dp_group.h."""
+"""For each data-parallel engine, its ranks on this node. See native/ranks/dp_group.h."""
 
 import os
 from collections.abc import Callable

@@ -1,0 +1,120 @@
+#include "ranks/dp_group.h"
+
+namespace kvxferd {
+namespace {
+
+uint64_t layer_bytes(const AttachedRank& rank, const StepCounts& counts) {
+  return counts.prefill_tokens(rank.dp) * rank.token_bytes;
+}
+
+bool in_the_same_layer(const Gate& one, const Gate& other) {
+  return !one.idle() && one.layers_reached() > 0 && one.layers_reached() == other.layers_reached();
+}
+
+// What counts against the asker's window: the same layer's, or one that is open beside it. Ranks
+// without collectives drift apart, and pipeline stages are apart. A rank that hangs counts once.
+uint64_t spent_beside(const Gate& gate, const Gate& asker) {
+  const bool beside = in_the_same_layer(gate, asker) || gate.in_attention();
+  return beside && gate.keeps_up_with(asker) ? gate.spent() : 0;
+}
+
+// In the window that goes with the one that `asker` is in, or has next.
+uint64_t window_need(const AttachedRank& rank, const Gate& asker, const StepCounts& counts) {
+  const Gate& gate = rank.gate;
+  const uint64_t expected = layer_bytes(rank, counts);
+  const uint64_t spent = spent_beside(gate, asker);
+  if (in_the_same_layer(gate, asker) ? !gate.in_attention() : gate.idle() && expected == 0) {
+    return spent;
+  }
+  uint64_t need = spent;
+  for (const Traffic traffic : {Traffic::kLoad, Traffic::kSave, Traffic::kSend}) {
+    if (!rank.gate.gates(traffic)) continue;
+    need += rank.demand(traffic).next(expected - std::min(expected, spent));
+  }
+  return need;
+}
+
+uint64_t staging_need(const AttachedRank& rank, const StepCounts& counts) {
+  if (!rank.to_host) return 0;
+  const uint64_t expected = layer_bytes(rank, counts);
+  return rank.to_host->slots.borrowed_bytes() + rank.demand(Traffic::kSave).next(expected) +
+         rank.demand(Traffic::kSend).next(expected);
+}
+
+}  // namespace
+
+void DpGroup::reclaim(DataPlane& data_plane) {
+  std::lock_guard lock(data_plane.mutex);
+  if (shared_staging) shared_staging->reclaim();
+}
+
+void DpGroup::drop_shared_staging(DataPlane& data_plane) {
+  std::shared_ptr<SharedStaging> freed_after_the_unlock;
+  std::lock_guard lock(data_plane.mutex);
+  freed_after_the_unlock.swap(shared_staging);
+}
+
+void DpGroup::join(AttachedRank& member) {
+  members_.push_back(&member);
+  const auto self = shared_from_this();
+  member.gate.budget = [self, &member] { return self->window(member).limit; };
+  if (!member.to_host) return;
+  member.to_host->budget = [self, &member] { return self->staging(member).limit; };
+}
+
+Allowance DpGroup::window(const AttachedRank& member) {
+  const Gate& gate = member.gate;
+  const uint64_t each = gate.rules().window_bytes, total = each * members_.size();
+  if (equal_shares_ || each == 0) return {each, each};
+  const StepCounts& counts = counts_for(member);
+  std::vector<uint64_t> others;
+  uint64_t left = total;
+  for (const AttachedRank* other : members_) {
+    if (other == &member) continue;
+    others.push_back(window_need(*other, gate, counts));
+    left -= std::min(left, spent_beside(other->gate, gate));
+  }
+  return {window_need(member, gate, counts), std::min(left, fair_share(total, std::move(others)))};
+}
+
+bool DpGroup::window_may_grow(const AttachedRank& member) const {
+  const Gate& gate = member.gate;
+  if (equal_shares_ || !gate.in_attention()) return false;
+  uint64_t spent = 0;
+  for (const AttachedRank* one : members_) {
+    if (in_the_same_layer(one->gate, gate)) spent += one->gate.spent();
+  }
+  return spent < gate.rules().window_bytes * members_.size();
+}
+
+Allowance DpGroup::staging(const AttachedRank& member) {
+  if (!shared_staging || !member.to_host) return {};
+  if (equal_shares_) {
+    const uint64_t each = shared_staging->bytes() / std::max<size_t>(members_.size(), 1);
+    return {each, each};
+  }
+  const StepCounts& counts = counts_for(member);
+  std::vector<uint64_t> others;
+  for (const AttachedRank* other : members_) {
+    if (other != &member) others.push_back(staging_need(*other, counts));
+  }
+  return {staging_need(member, counts), fair_share(shared_staging->bytes(), std::move(others))};
+}
+
+// Those of its own step or, if that has none, of the latest open step that has any. Also brings
+// the other members up to date with their engines.
+const StepCounts& DpGroup::counts_for(const AttachedRank& member) {
+  static const StepCounts kNone;
+  const auto informed = [](const RankGate& gate) {
+    return !gate.idle() && !gate.counts().dp_tokens.empty();
+  };
+  const StepCounts* latest = &kNone;
+  for (AttachedRank* other : members_) {
+    if (other != &member) other->gate.refresh();
+    const StepCounts& counts = other->gate.counts();
+    if (informed(other->gate) && counts.at_ns >= latest->at_ns) latest = &counts;
+  }
+  return informed(member.gate) ? member.gate.counts() : *latest;
+}
+
+}  // namespace kvxferd

@@ -1,0 +1,53 @@
+// The ranks that one data-parallel engine has on this node. They pool their gate windows and share
+// one staging memory, and each gets of both what it needs in this step.
+//
+// A need is what the rank has waiting, or what the step's DP counts say that its next layer will
+// bring. Counts decide only when bytes move.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "dataplane/attached_rank.h"
+
+namespace kvxferd {
+
+struct Allowance {
+  uint64_t need = 0;
+  uint64_t limit = 0;  // it may take this much, if it comes to need it
+};
+
+class DpGroup : public std::enable_shared_from_this<DpGroup> {
+ public:
+  // With `equal_shares`, needs play no part. `ring` is the shared staging's memory, or null.
+  DpGroup(bool equal_shares, const std::shared_ptr<Ring>& ring)
+      : shared_staging(ring ? std::make_shared<SharedStaging>(ring) : nullptr),
+        equal_shares_(equal_shares) {}
+
+  // Takes back the slots of ranks that have left, once their devices are done with them.
+  void reclaim(DataPlane& data_plane);
+  void drop_shared_staging(DataPlane& data_plane);
+
+  // The rest needs the data plane's lock.
+
+  // From now on, the group sets the member's budgets.
+  void join(AttachedRank& member);
+  void leave(AttachedRank& member) { std::erase(members_, &member); }
+
+  // The gated bytes of the member's present window, those that it has spent included.
+  Allowance window(const AttachedRank& member);
+  // Whether that can still rise in this window, if another member turns out to need less.
+  bool window_may_grow(const AttachedRank& member) const;
+  // The bytes of the shared staging that it may hold.
+  Allowance staging(const AttachedRank& member);
+
+  std::shared_ptr<SharedStaging> shared_staging;
+
+ private:
+  const StepCounts& counts_for(const AttachedRank& member);
+
+  const bool equal_shares_;
+  std::vector<AttachedRank*> members_;
+};
+
+}  // namespace kvxferd
