@@ -153,6 +153,7 @@ def test_pictures_and_adapters_are_known_by_their_contents(cluster, daemons, sta
     folder = save_vision_model(cluster.folder)
     copy = str(shutil.copytree(folder, cluster.folder / "copy"))
     options = {"skip_tokenizer_init": False, "skip_mm_profiling": True, "enable_lora": True}
+    options["model_impl"] = "transformers"  # vLLM's own Llava needs torchvision
     prefill = started(Stepped(folder, connector("kv_both", near), **options))
     decode = started(Stepped(copy, connector("kv_both", far), **options))
 
