@@ -82,7 +82,7 @@ class Session:
         try:
             mapping.result(_MAP_SECONDS)
         except futures.TimeoutError:
-            log.warning("the daemon has not confirmed the pool in %g s", _MAP_SECONDS)
+            log.warning("the daemon has not confirmed the cache in %g s", _MAP_SECONDS)
 
     def close(self) -> None:
         if self._connection.inherited:

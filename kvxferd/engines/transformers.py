@@ -1,4 +1,4 @@
-"""Prefill and decode for Llama-style transformers models, with their KV in kvxferd's paged pool.
+"""Prefill and decode for Llama-style transformers models, with their KV in kvxferd's paged cache.
 
 See docs/transformers.md. Needs torch and transformers.
 """
@@ -32,9 +32,9 @@ _CHUNK_TOKENS = 2048
 
 
 class PagedModel:
-    """Gives `engine` a pool that fits `model`, and lends its blocks to requests.
+    """Gives `engine` a cache that fits `model`, and lends its blocks to requests.
 
-    A `staged` pool is tensors on the model's device; otherwise it is host memory that the daemon
+    A `staged` cache is tensors on the model's device; otherwise it is host memory that the daemon
     maps. By default it is staged on a GPU or an NPU. With `reuse_prefixes`, requests use
     the daemon's prefix pool, if that has one.
     """

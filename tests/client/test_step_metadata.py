@@ -462,7 +462,7 @@ def test_a_late_table_that_raises_fails_only_its_own_step(late_device, staged, d
         raise KeyError("unforeseen")
 
     with monkeypatch.context() as patch:
-        patch.setattr("kvxferd._client.metadata.extend._extend_late", broken)
+        patch.setattr("kvxferd._client.metadata.extend._lacking", broken)
         lost = staged.send("lost", blocks=[], tokens=TOKENS, slot=5)
         compute(staged, view("paged", (OTHER, 0, TOKENS), put=Inputs(late_device)), [5])
         with pytest.raises(TransferError, match="unforeseen") as caught:

@@ -2,8 +2,8 @@
 
 A transformers Cache hands out K and V but never sees the query, and choosing another attention
 function would change the model for all who share it. So the cache hands out tensors that are still
-in the pool. If they reach torch's attention with a plain causal mask, the operator runs in its
-place. Any other use reads them from the pool, and goes on as with any tensor.
+in their blocks. If they reach torch's attention with a plain causal mask, the operator runs in its
+place. Any other use reads them from the blocks, and goes on as with any tensor.
 """
 
 import functools

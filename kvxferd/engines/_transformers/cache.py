@@ -1,4 +1,4 @@
-"""A transformers Cache for one sequence, whose K and V live in blocks of a kvxferd pool."""
+"""A transformers Cache for one sequence, whose K and V live in blocks of a kvxferd cache."""
 
 import operator
 import reprlib
@@ -85,7 +85,7 @@ def _heads(model: PreTrainedModel) -> tuple[int, int]:
 class PagedCache(Cache):
     def __init__(
         self,
-        pool: kvxferd.Cache,
+        paged: kvxferd.Cache,
         take_blocks: Callable[[int], list[int]],
         attention: PagedAttention,
     ) -> None:
@@ -93,11 +93,11 @@ class PagedCache(Cache):
         self.attention = attention
         # Called between the writing of a layer's new KV and the reading of all of it.
         self.before_attention: Callable[[int], None] | None = None
-        self._device = pool[pool.layers[0]]["k"].device
-        self._block_size = pool.layout.block_size
+        self._device = paged[paged.layers[0]]["k"].device
+        self._block_size = paged.layout.block_size
         self._take_blocks = take_blocks
         self._rows = torch.empty(0, dtype=torch.long, device=self._device)
-        self._paged_layers = [_PagedLayer(self, layer, pool[layer]) for layer in pool.layers]
+        self._paged_layers = [_PagedLayer(self, layer, paged[layer]) for layer in paged.layers]
         super().__init__(layers=list(self._paged_layers))
 
     def reserve(self, tokens: int) -> torch.Tensor:
@@ -152,7 +152,7 @@ class _PagedLayer(CacheLayerMixin):
         return self._cache.attention.states(self._paged, self._cache.table, rows, key_states)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        """The pool exists before the first token."""
+        """The blocks exist before the first token."""
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.length + query_length, 0
