@@ -23,7 +23,7 @@ ROOMS = {
     " engines/transformers msgspec yaml torch transformers",
     "_client": "_core _devices _memory _native _wire sysv_ipc torch?",
     "_core": "msgspec",
-    "_daemon": "_core _memory _native _wire msgspec prometheus_client sysv_ipc yaml",
+    "_daemon": "_core _helpers _memory _native _wire msgspec prometheus_client sysv_ipc yaml",
     "_devices": "_core _native torch? torch_npu?",
     "_helpers": "_core _native",
     "_memory": "_native",

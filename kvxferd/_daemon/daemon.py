@@ -3,7 +3,6 @@
 import asyncio
 import heapq
 import itertools
-import secrets
 import socket
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -18,11 +17,10 @@ from kvxferd._core.protocol.overview import Description
 from kvxferd._core.transfer.lifecycle import Timeouts
 from kvxferd._daemon.clients.connections import ClientPort
 from kvxferd._daemon.config.keys import Config
-from kvxferd._daemon.node import Node
 from kvxferd._daemon.peers.auth.credentials import Credentials
-from kvxferd._daemon.peers.link import PeerLink
+from kvxferd._daemon.peers.link import LinkContext, PeerLink
+from kvxferd._daemon.peers.port import PeerPort
 from kvxferd._daemon.peers.receiving_link import ReceivingLink
-from kvxferd._daemon.peers.sending_link import PeerPort
 from kvxferd._daemon.prefix.pool import PrefixPool
 from kvxferd._daemon.ranks.attached_rank import Transfer
 from kvxferd._daemon.ranks.own_queues import OwnQueues
@@ -35,6 +33,8 @@ from kvxferd._daemon.transfers.outcomes import Outcomes
 from kvxferd._daemon.transfers.pattern_rank import PatternRank
 from kvxferd._daemon.transfers.receives import Receives
 from kvxferd._daemon.transfers.sends import Sends
+from kvxferd._daemon.transports.base import Resources
+from kvxferd._daemon.transports.selection import Transports
 
 SHUTDOWN = Failure(Reason.SHUTDOWN, "a daemon is shutting down")
 _GOODBYE_SECONDS = 1.0
@@ -51,7 +51,6 @@ class Daemon:
         self.draining = False
         own = Address(socket.gethostname(), bound.port) if bound.is_wildcard else bound
         self.address = str(config.advertise or own)
-        self.local_socket = secrets.token_hex(16) if config.transport in ("auto", "shm") else None
         self.credentials = Credentials(config)
 
         ids = itertools.count(1)  # of transfers, links and attached ranks; none is used twice
@@ -64,23 +63,25 @@ class Daemon:
         self.data_plane = _native.DataPlane(*_rates(config), config.dp.sizing == "auto")
         with threads_on(cpus):
             self.workers = _native.Workers(config.data_threads)
-        self.node = node = Node(
-            config,
-            self.credentials,
-            timeouts,
-            heartbeat,
-            self.tick_seconds,
-            self.data_plane,
-            self.workers,
-            ids,
+        self.transports = Transports(Resources(config, self.data_plane, self.workers, heartbeat))
+        self.link_context = links = LinkContext(
+            ids=ids,
+            config=lambda: self.config,
+            credentials=self.credentials,
+            transports=self.transports,
+            data_plane=self.data_plane,
+            workers=self.workers,
+            heartbeat_seconds=heartbeat,
+            stall_seconds=timeouts.stall_seconds,
+            tick_seconds=self.tick_seconds,
         )
 
         self.ranks = RankTable(config, self.data_plane, cpus, ids)
         self.sends = Sends(ids, timeouts, self.outcomes)
-        self.receives = Receives(ids, timeouts, self.outcomes, partial(ReceivingLink, node))
+        self.receives = Receives(ids, timeouts, self.outcomes, partial(ReceivingLink, links))
         self.receives.allowed_sources = config.allowed_sources
-        pattern = PatternRank(self.ranks, self.sends)
-        self.peers = PeerPort(node, self.sends, self.local_socket, pattern.offer, self._describe)
+        self.sends.offer_pattern = PatternRank(self.ranks, self.sends).offer
+        self.peers = PeerPort(links, self.sends, self._describe)
         parts = self.ranks, self.sends, self.receives, self.pool
         self.clients = ClientPort(
             lambda: self.config, self.address, self.data_plane, own_queues, *parts
@@ -133,8 +134,7 @@ class Daemon:
             if attached.staged and attached.transfers:
                 self._copiers.check(attached, now)
         self.pool.tick(now)
-        if self.node.fabric is not None:
-            self.node.fabric.tick()
+        self.transports.tick()
         self.sends.table.tick(now)
         self.receives.table.tick(now)
         for link in self.links().values():
@@ -142,7 +142,7 @@ class Daemon:
 
     def reconfigure(self, config: Config) -> None:
         """Only the keys that a reload may change can differ."""
-        self.config = self.node.config = config
+        self.config = config
         self.data_plane.set_rates(*_rates(config))
         self.ranks.set_gate(config.gate)
         self.receives.allowed_sources = config.allowed_sources

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import prometheus_client
 
 from kvxferd import _native
-from kvxferd._daemon import extras
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.config.source import ConfigSource
 from kvxferd._daemon.daemon import Daemon
@@ -91,15 +90,15 @@ async def _run(
             stack.callback((ended := threading.Event()).set)
             follow = partial(_follow_credentials, daemon.credentials, ended)
             threading.Thread(target=follow, daemon=True).start()
-        await extras.start(daemon.node, stack)
+        await daemon.transports.start(stack)
         await daemon.pool.start(config, stack)
         adopt_client = partial(daemon.clients.adopt, on_command=Operators(daemon).serve)
         accepting = [
             watched(sockets.accept_forever(listeners.clients, adopt_client)),
             watched(sockets.accept_forever(listeners.peers, daemon.peers.adopt)),
         ]
-        if daemon.local_socket is not None:
-            local = stack.enter_context(sockets.listen_abstract(daemon.local_socket))
+        for address in daemon.transports.local_addresses():
+            local = stack.enter_context(sockets.listen_abstract(address))
             accepting.append(watched(sockets.accept_forever(local, daemon.peers.adopt)))
         pages = probes.Probes(metrics.registry(daemon), lambda: daemon.state)
         await pages.start(listeners.metrics, stack)

@@ -1,1 +1,1 @@
-"""The daemon's helper processes. Only these load Mooncake or MemCache."""
+"""What runs in the daemon's helper processes. Only those load Mooncake or MemCache."""

@@ -7,9 +7,9 @@ or as many as the object's `threads` gives it.
 
 import ctypes
 import functools
-import importlib
 import json
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -38,7 +38,7 @@ class Staging:
 
 
 def main(target: str, settings: str) -> None:
-    """`target` is "module:Class" in this package."""
+    """`target` is "module:Class"."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a draining daemon still needs it
     answers, answering = os.fdopen(os.dup(1), "w", buffering=1), threading.Lock()
@@ -56,9 +56,7 @@ def main(target: str, settings: str) -> None:
 
     def start() -> None:
         nonlocal subject
-        module, _, name = target.partition(":")
-        kind = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-        subject = kind(**json.loads(settings))
+        subject = pkgutil.resolve_name(target)(**json.loads(settings))
 
     answer(0, start, [])
     counts: dict[str, int] = getattr(subject, "threads", {})

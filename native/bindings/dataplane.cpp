@@ -25,7 +25,8 @@ void bind_dataplane(py::module_& m) {
       .def_property_readonly("seconds", [](const Histogram& h) { return h.sum_ns * 1e-9; });
   py::class_<Stats>(m, "Stats")
       .def_readonly("sent_bytes", &Stats::sent_bytes)
-      .def_readonly("inbound_bytes", &Stats::inbound_bytes)
+      .def_readonly("received_bytes", &Stats::received_bytes)
+      .def_readonly("loaded_bytes", &Stats::loaded_bytes)
       .def_readonly("saved_bytes", &Stats::saved_bytes)
       .def_readonly("stale_frames", &Stats::stale_frames)
       .def_readonly("signals_read", &Stats::signals_read)

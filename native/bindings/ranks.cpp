@@ -44,8 +44,7 @@ void bind_ranks(py::module_& m) {
       .def_property_readonly("fault", [](C c) -> std::optional<py::bytes> { return c.fault; })
       .def_property_readonly("to_host_silence", [](C c) { return c.to_host_silence_ns * 1e-9; })
       .def_property_readonly("to_device_silence", [](C c) { return c.to_device_silence_ns * 1e-9; })
-      .def_readonly("paused", &Copying::paused)
-      .def_readonly("holds_up_a_data_connection", &Copying::holds_up_a_data_connection);
+      .def_readonly("paused", &Copying::paused);
 
   py::class_<RankThread>(m, "RankThread")
       .def(py::init<std::shared_ptr<AttachedRank>>(), "rank"_a)

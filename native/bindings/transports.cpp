@@ -1,14 +1,21 @@
-// Links, their data threads, and the transports' native ends.
+// Links, their data threads, and the native half of each transport.
 #include "bindings/records.h"
 #include "dataplane/link.h"
-#include "transports/mooncake/inbox.h"
-#include "transports/mooncake/outbox.h"
+#include "transports/mooncake/bindings.h"
+#include "transports/shm/bindings.h"
+#include "transports/tcp/bindings.h"
 
 namespace kvxferd {
 
 KVXFERD_AS_TUPLE(Unfinished, transfer, stream, attempt, gaps)
 
 namespace {
+
+std::shared_ptr<Link> new_link(std::shared_ptr<DataPlane> data_plane, uint64_t id,
+                               std::shared_ptr<Transport> transport, std::string name,
+                               bool checksums, bool resumable) {
+  return std::make_shared<Link>(data_plane, id, transport, LinkOptions{name, checksums, resumable});
+}
 
 template <auto kAdd>
 void add_connection(Link& link, Workers& workers, int fd, OrNone<TlsSession> tls) {
@@ -23,39 +30,22 @@ void bind_transports(py::module_& m) {
       .def("poke", &Workers::poke)
       .def("stop", &Workers::stop, WithoutGil());
 
-  m.attr("FRAME_SLOT_BYTES") = FrameSlots::kBytesEach;
-  Shared<Outbox>(m, "Outbox")
-      .def(py::init<std::shared_ptr<Mapping>>(), "memory"_a)
-      .def("served_by", &Outbox::served_by, "engine"_a, "address"_a)
-      .def("review", [](Outbox& self, double s) { self.review(to_ns(s)); }, "seconds"_a);
-  Shared<Inbox>(m, "Inbox")
-      .def(py::init<std::shared_ptr<Mapping>>(), "memory"_a)
-      .def("use_reader", &Inbox::use_reader, "workers"_a, "fd"_a)
-      .def("review", [](Inbox& self, double s) { return self.review(to_ns(s)); }, "seconds"_a);
+  Shared<Transport>(m, "Transport");
+  bind_tcp_transport(m);
+  bind_shm_transport(m);
+  bind_mooncake_transport(m);
 
-  Shared<Share> share(m, "Share");
-  share.def(py::init<int, int>(), "pool_fd"_a, "control_table_fd"_a);
-  def_mapping(share, &Share::pool);
-
-  py::enum_<Carriage>(m, "Carriage")
-      .value("CHECKED", Carriage::kChecked)
-      .value("UNCHECKED", Carriage::kUnchecked)
-      .value("REFERENCE", Carriage::kReference);
   Shared<Link>(m, "Link")
-      .def(py::init<std::shared_ptr<DataPlane>, uint64_t, Carriage, int>(), "data_plane"_a, "id"_a,
-           "carriage"_a, "version"_a)
-      .def_property_readonly("resumable", &Link::resumable)
+      .def(py::init(&new_link), "data_plane"_a, "id"_a, "transport"_a, "name"_a, "checksums"_a,
+           "resumable"_a)
       .def("moved_at", [](const Link& link) { return link.moved_ns * 1e-9; })
-      .def("data_connection_has_failed", &Link::data_connection_has_failed)
+      .def("has_failed", &Link::has_failed)
       .def("drop_data_connections", &Link::drop_data_connections)
       .def("find_gaps", &Link::find_gaps)
-      .def("use_fabric", &Link::use_fabric, "outbox"_a, "inbox"_a)
       .def("add_send_connection", &add_connection<&Link::add_send_connection>, "workers"_a, "fd"_a,
            "tls"_a)
       .def("add_receive_connection", &add_connection<&Link::add_receive_connection>, "workers"_a,
            "fd"_a, "tls"_a)
-      .def("add_share", &Link::add_share, "id"_a, "share"_a)
-      .def("drop_share", &Link::drop_share, "id"_a, WithoutGil())
       .def("close", &Link::close, WithoutGil());
 }
 

@@ -136,7 +136,7 @@ std::vector<Repeat> Inbound::last_bytes() {
   std::lock_guard lock(data_plane_->mutex);
   if (!accepting()) return repeats;
   for (const auto& [stream, part] : parts_) {
-    if (!part.repeatable || !part.waits_for_copier()) continue;
+    if (!part.waits_for_copier()) continue;
     resumed_ = true;
     const uint64_t attempt = std::max(part.attempt, part.dropped_attempt);
     repeats.push_back({part.link, stream, attempt, part.last_page()});
@@ -175,7 +175,7 @@ bool Inbound::deliver(Delivery& delivery, Selection& scratch,
       drop(delivery);
     } else if (!rank_->to_device) {
       write(delivery, scratch, lock, wakeups);
-    } else if (delivery.repeatable && rank_->to_device->paused()) {
+    } else if (!delivery.origin.is_load() && rank_->to_device->paused()) {
       InboundPart& part = part_of(delivery.transfer);
       part.dropped_attempt = std::max(part.dropped_attempt, delivery.attempt);
       delivery.pieces = {};
@@ -204,7 +204,6 @@ Inbound::Verdict Inbound::screen(const Delivery& delivery, Lock& lock) {
   if (delivery.attempt > part.attempt) {
     if (part.staged > 0) return Verdict::kLater;
     begin_attempt(part, delivery.attempt);
-    part.repeatable = delivery.repeatable;
   }
   return Verdict::kWrite;
 }
@@ -253,7 +252,7 @@ bool Inbound::copy(Delivery& delivery, const Selection& kv, std::byte* to,
     scatter(to, runs, delivery.source);
     good = delivery.sender_owns();
   }
-  const auto kind = delivery.origin == Origin::kPrefixPool ? SpanKind::kLoad : SpanKind::kReceive;
+  const auto kind = delivery.origin.is_load() ? SpanKind::kLoad : SpanKind::kReceive;
   data_plane_->trace.add(kind, rank, kv.pieces, began_ns, now_ns());
   lock.lock();
   if (--part.writers == 0) data_plane_->copy_finished.notify_all();
@@ -299,7 +298,7 @@ void Inbound::written(const StagedWrite& write, int64_t now, Wakeups& wakeups) {
 
 void Inbound::drop(Delivery& delivery) {
   delivery.pieces = {};
-  if (delivery.origin != Origin::kPrefixPool) ++data_plane_->stats.stale_frames;
+  if (!delivery.origin.is_load()) ++data_plane_->stats.stale_frames;
 }
 
 // The caller has pinned the control entry.
@@ -307,8 +306,8 @@ void Inbound::count(AttachedRank& rank, InboundPart& part, std::span<const Piece
                     Origin origin, int64_t now, Wakeups& wakeups) {
   uint64_t bytes = 0;
   for (const Piece& piece : pieces) bytes += piece.bytes;
-  data_plane_->stats.inbound_bytes[static_cast<size_t>(origin)] += bytes;
-  (origin == Origin::kPrefixPool ? rank.moved.loaded : rank.moved.received) += bytes;
+  (origin.is_load() ? data_plane_->stats.loaded_bytes : *origin.received_bytes) += bytes;
+  (origin.is_load() ? rank.moved.loaded : rank.moved.received) += bytes;
   moved_ns_ = now;
   const uint32_t missing_before = missing_layers_;
   for (const Piece& piece : pieces) {

@@ -41,7 +41,6 @@ struct Delivery {
   std::span<Piece> pieces;
   Source source;
   const ControlEntry* sender_control_entry;  // if the source is the sender's own cache
-  bool repeatable = false;                   // its source understands `missing`
   bool brought_news = false;                 // and not only bytes that had come
 };
 

@@ -34,7 +34,6 @@ class InboundPart {
   uint32_t writers = 0;                 // our threads that copy to the blocks or to a slot
   uint32_t staged = 0;                  // slots that the device copier has yet to copy
   uint64_t dropped_attempt = 0;         // the latest with frames to ask for again, if any
-  bool repeatable = false;
 
  private:
   bool fits(const Piece& piece) const;

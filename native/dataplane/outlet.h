@@ -17,7 +17,6 @@ class Outlet {
   // These need the data plane's lock. A stream with bytes to give queues for each frame.
   virtual void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) = 0;
   virtual uint64_t frame_bytes_max() const = 0;
-  virtual bool takes_repeats() const { return true; }
 
   // When bytes last passed it.
   std::atomic<int64_t> moved_ns = 0;

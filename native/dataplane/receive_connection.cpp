@@ -27,22 +27,11 @@ bool well_formed(const FrameHeader& header) {
          header.payload_bytes > 0 && header.payload_bytes <= kPayloadBytesMax;
 }
 
-// From protocol 3 on, whatever the transport.
-bool understands_missing(const Link& link) {
-  return link.local() ? link.takes_repeats() : link.resumable();
-}
-
-template <typename Map>
-typename Map::mapped_type find(const Map& map, uint64_t key) {
-  const auto found = map.find(key);
-  return found == map.end() ? nullptr : found->second;
-}
-
 }  // namespace
 
-ReceiveConnection::ReceiveConnection(std::shared_ptr<Worker> worker, Fd socket,
-                                     std::shared_ptr<Link> link)
-    : DataConnection(std::move(worker), std::move(socket), EPOLLIN), link_(std::move(link)) {}
+ReceiveConnection::ReceiveConnection(Joined joined)
+    : DataConnection(std::move(joined.worker), std::move(joined.socket), EPOLLIN),
+      link_(std::move(joined.link)) {}
 
 DataConnection::Next ReceiveConnection::turn() {
   if (stream_) return take_frames();
@@ -106,7 +95,7 @@ bool ReceiveConnection::deliver() {
   if (stream_ && !stream_->deliver(delivery_, scratch_, shared_from_this())) return false;
   if (stream_ && delivery_.brought_news) link_->moved_ns.store(now_ns(), std::memory_order_relaxed);
   stream_.reset();
-  share_.reset();
+  let_go();
   return true;
 }
 
@@ -115,23 +104,26 @@ bool ReceiveConnection::open(const FrameHeader& header, const std::byte* body) {
   std::shared_ptr<Inbound> stream;
   {
     std::lock_guard lock(link_->data_plane().mutex);
-    stream = find(link_->inbound, header.transfer);
-    share_ = find(link_->shares, header.share);
-    if (!stream || (link_->by_reference(header) && !share_)) {
+    if (const auto found = link_->inbound.find(header.transfer); found != link_->inbound.end()) {
+      stream = found->second;
+    }
+    if (!stream || !take_hold(header)) {
       ++link_->data_plane().stats.stale_frames;
       return true;
     }
   }
-  if (crc32c(body, link_->checked_bytes(header)) != header.body_crc) {
-    if (link_->resumable() && stream->bear_damage()) return lose_framing(kDamagedFrame);
+  const size_t checked = header.pieces_bytes() + (payload_is_checked() ? header.payload_bytes : 0);
+  if (crc32c(body, checked) != header.body_crc) {
+    if (link_->options.resumable && stream->bear_damage()) return lose_framing(kDamagedFrame);
     stream->reject(EventKind::kDamaged, kDamagedFrame);
     return true;
   }
   pieces_.resize(header.pieces);
   std::memcpy(pieces_.data(), body, header.pieces_bytes());
-  delivery_ = {link_->origin(), link_->id(), header.transfer, header.attempt, pieces_, {}, nullptr};
-  delivery_.repeatable = understands_missing(*link_);
-  if (find_source(header, body + header.pieces_bytes())) {
+  delivery_ = {
+      {&link_->received_bytes}, link_->id(), header.transfer, header.attempt, pieces_, {}, nullptr};
+  const std::byte* const payload = body + header.pieces_bytes();
+  if (read_payload(header, payload, source_runs_, delivery_) && payload_fits_pieces()) {
     stream_ = std::move(stream);
   } else {
     stream->reject(EventKind::kInvalid, "a frame's payload does not match its pieces");
@@ -139,22 +131,15 @@ bool ReceiveConnection::open(const FrameHeader& header, const std::byte* body) {
   return true;
 }
 
-// Returns false unless the payload stands for exactly the bytes that the pieces claim.
-bool ReceiveConnection::find_source(const FrameHeader& header, const std::byte* payload) {
-  if (link_->by_reference(header)) {
-    if (header.payload_bytes % sizeof(Run) != 0 || header.control_entry >= kControlEntryCount)
-      return false;
-    source_runs_.resize(header.payload_bytes / sizeof(Run));
-    std::memcpy(source_runs_.data(), payload, header.payload_bytes);
-    for (const Run& run : source_runs_) {
-      if (run.bytes == 0 || !share_->pool.contains(run.offset, run.reach())) return false;
-    }
-    delivery_.source = {share_->pool.data(), source_runs_};
-    delivery_.sender_control_entry = &share_->control_table.entry(header.control_entry);
-  } else {
-    source_runs_.assign(1, {0, header.payload_bytes});
-    delivery_.source = {payload, source_runs_};
-  }
+bool ReceiveConnection::read_payload(const FrameHeader& header, const std::byte* payload,
+                                     std::vector<Run>& runs, Delivery& delivery) {
+  runs.assign(1, {0, header.payload_bytes});
+  delivery.source = {payload, runs};
+  return true;
+}
+
+// Whether it stands for exactly the bytes that the pieces claim.
+bool ReceiveConnection::payload_fits_pieces() const {
   uint64_t offered = 0, claimed = 0;
   for (const Run& run : source_runs_) offered += run.all_bytes();
   for (const Piece& piece : pieces_) claimed += piece.bytes;

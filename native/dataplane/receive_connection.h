@@ -10,17 +10,27 @@ namespace kvxferd {
 
 class ReceiveConnection : public DataConnection {
  public:
-  ReceiveConnection(std::shared_ptr<Worker> worker, Fd socket, std::shared_ptr<Link> link);
+  explicit ReceiveConnection(Joined joined);
 
  protected:
-  // After false from one of these three, the link has been told and the data connection is to
-  // close.
+  // After false from one of these three, the link has been told and the connection is to close.
   bool lose_framing(const std::string& problem);
   bool check(const FrameHeader& header);
   bool open(const FrameHeader& header, const std::byte* body);
   // Delivers the frame that was opened. After false the data connection is woken to go on with it.
   bool deliver();
   bool delivering() const { return stream_ != nullptr; }
+
+  // What a transport may replace, in the order in which a frame meets it.
+
+  // Keeps whatever the payload points to until let_go(). It has the data plane's lock. After false
+  // the frame counts as stale.
+  virtual bool take_hold(const FrameHeader&) { return true; }
+  virtual bool payload_is_checked() const { return link_->options.checksums; }
+  // Fills in `runs`, and the delivery's source with them. Returns false if the payload is nonsense.
+  virtual bool read_payload(const FrameHeader& header, const std::byte* payload,
+                            std::vector<Run>& runs, Delivery& delivery);
+  virtual void let_go() {}
 
  private:
   Next turn() override;
@@ -30,7 +40,7 @@ class ReceiveConnection : public DataConnection {
 
   Next take_frames();
   void lend_buffer();
-  bool find_source(const FrameHeader& header, const std::byte* payload);
+  bool payload_fits_pieces() const;
 
   const std::shared_ptr<Link> link_;
   std::unique_ptr<Buffer> buffer_;
@@ -41,7 +51,6 @@ class ReceiveConnection : public DataConnection {
 
   // The frame being delivered.
   std::shared_ptr<Inbound> stream_;
-  std::shared_ptr<Share> share_;
   Delivery delivery_{};
   std::vector<Piece> pieces_;
   std::vector<Run> source_runs_;

@@ -15,10 +15,11 @@ constexpr uint64_t kSplitBytesMin = 128 << 10;
 
 }  // namespace
 
-SendConnection::SendConnection(std::shared_ptr<Worker> worker, Fd socket,
-                               std::shared_ptr<Link> link, uint32_t further_epoll_events)
-    : DataConnection(std::move(worker), std::move(socket), EPOLLOUT | further_epoll_events),
-      link_(std::move(link)) {}
+SendConnection::SendConnection(Joined joined, uint32_t kv_bytes_max, uint32_t further_epoll_events)
+    : DataConnection(std::move(joined.worker), std::move(joined.socket),
+                     EPOLLOUT | further_epoll_events),
+      link_(std::move(joined.link)),
+      kv_bytes_max_(kv_bytes_max) {}
 
 std::byte* SendConnection::take_room() { return (buffer_ = worker_->take_buffer())->bytes; }
 
@@ -29,8 +30,8 @@ DataConnection::Next SendConnection::turn() {
   // Its last frame may be lost, and there may be no other to fail on.
   if (reset_) throw std::runtime_error("a data connection was reset");
   if (unsent_.empty()) {
-    if (booked_bytes_ == 0 && link_->data_plane().send_rate.limited()) book();
-    if (booked_bytes_ > 0 && now_ns() < due_ns_) return Next::kSleepUntilDue;
+    if (reserved_bytes_ == 0 && link_->data_plane().send_rate.limited()) reserve();
+    if (reserved_bytes_ > 0 && now_ns() < due_ns_) return Next::kSleepUntilDue;
     std::byte* const room = take_room();
     if (!room) return Next::kSleep;
     const auto stream = claim();
@@ -51,47 +52,48 @@ DataConnection::Next SendConnection::turn() {
   unsent_ = unsent_.subspan(sent);
   if (!unsent_.empty()) return Next::kAgain;
   give_back_room(true);
-  if (link_->data_plane().trace.on()) trace();
+  if (Trace& trace = link_->data_plane().trace; trace.on()) {
+    trace.add(SpanKind::kSend, rank_id_, draft_.kv.pieces, claimed_ns_, now_ns());
+  }
   return Next::kAgain;
 }
 
 // On a capped link a frame is chosen only when its turn has come. So a short transfer that becomes
 // ready meanwhile gets that turn.
-void SendConnection::book() {
+void SendConnection::reserve() {
   DataPlane& data_plane = link_->data_plane();
   const int64_t now = now_ns();
   std::lock_guard lock(data_plane.mutex);
   const uint64_t backlog = std::min<uint64_t>(link_->next_backlog_bytes(), kPayloadBytesMax);
   if (backlog == 0) return;
   if (busy_since_ns_ == 0) busy_since_ns_ = now;
-  booked_bytes_ = data_plane.send_rate.frame_bytes(backlog);
-  due_ns_ = data_plane.send_rate.reserve(booked_bytes_, now, busy_since_ns_);
+  reserved_bytes_ = data_plane.send_rate.frame_bytes(backlog);
+  due_ns_ = data_plane.send_rate.reserve(reserved_bytes_, now, busy_since_ns_);
 }
 
 std::shared_ptr<Outbound> SendConnection::claim() {
   DataPlane& data_plane = link_->data_plane();
-  const uint64_t bytes_max = link_->local() ? kReferencedBytesMax : kPayloadBytesMax;
   const int64_t now = now_ns();
   Wakeups wakeups;
   std::lock_guard lock(data_plane.mutex);
-  const uint64_t booked = std::exchange(booked_bytes_, 0);
+  const uint64_t reserved = std::exchange(reserved_bytes_, 0);
   while (auto stream = link_->dequeue(shared_from_this())) {
     const uint64_t fair_share =
-        stream->backlog_bytes() / link_->data_connection_count() & ~uint64_t{4095};
+        stream->backlog_bytes() / link_->connection_count() & ~uint64_t{4095};
     const uint64_t bytes =
-        data_plane.send_rate.frame_bytes(std::clamp(fair_share, kSplitBytesMin, bytes_max));
+        data_plane.send_rate.frame_bytes(std::clamp(fair_share, kSplitBytesMin, kv_bytes_max_));
     if (!stream->claim(draft_, bytes, now, wakeups)) continue;
     if (busy_since_ns_ == 0) busy_since_ns_ = now;
-    if (draft_.kv.bytes > booked) {
-      due_ns_ = data_plane.send_rate.reserve(draft_.kv.bytes - booked, now, busy_since_ns_);
+    if (draft_.kv.bytes > reserved) {
+      due_ns_ = data_plane.send_rate.reserve(draft_.kv.bytes - reserved, now, busy_since_ns_);
     } else {
-      data_plane.send_rate.refund(booked - draft_.kv.bytes);
+      data_plane.send_rate.refund(reserved - draft_.kv.bytes);
     }
-    attached_ = draft_.rank->id;
+    rank_id_ = draft_.rank->id;
     claimed_ns_ = now;
     return stream;
   }
-  data_plane.send_rate.refund(booked);
+  data_plane.send_rate.refund(reserved);
   busy_since_ns_ = 0;
   return nullptr;
 }
@@ -102,7 +104,6 @@ void SendConnection::build(Outbound& stream, std::byte* room) {
   header.magic = kFrameMagic;
   const Selection& kv = draft_.kv;
   header.pieces = kv.pieces.size();
-  header.payload_bytes = link_->by_reference(header) ? kv.runs.size() * sizeof(Run) : kv.bytes;
 
   // The frame starts where its payload will lie on a cache line.
   const size_t prefix = sizeof header + header.pieces_bytes();
@@ -117,32 +118,28 @@ void SendConnection::build(Outbound& stream, std::byte* room) {
   header.body_crc = crc32c(body, header.pieces_bytes());
 
   std::byte* const payload = frame + prefix;
-  const bool owned = draft_.read([&] {
-    if (link_->by_reference(header)) {
-      std::memcpy(payload, kv.runs.data(), header.payload_bytes);
-      header.body_crc = crc32c(payload, header.payload_bytes, header.body_crc);
-    } else if (link_->carriage() == Carriage::kChecked) {
-      header.body_crc = gather_crc32c(payload, draft_.source, kv.runs, header.body_crc);
-    } else {
-      gather(payload, draft_.source, kv.runs);
-    }
-  });
+  const bool owned = draft_.read([&] { write_payload(draft_, payload); });
   {
     const int64_t now = now_ns();
     Wakeups wakeups;
     std::lock_guard lock(link_->data_plane().mutex);
     stream.finish_read(draft_, now, wakeups);
     if (!owned) return;
-    link_->data_plane().stats.sent_bytes[static_cast<size_t>(link_->origin())] += kv.bytes;
+    link_->sent_bytes += kv.bytes;
   }
   header.header_crc = header.expected_header_crc();
   std::memcpy(frame, &header, sizeof header);
   unsent_ = on_the_wire({frame, header.frame_bytes()});
 }
 
-void SendConnection::trace() {
-  link_->data_plane().trace.add(SpanKind::kSend, attached_, draft_.kv.pieces, claimed_ns_,
-                                now_ns());
+void SendConnection::write_payload(Draft& draft, std::byte* payload) {
+  FrameHeader& header = draft.header;
+  header.payload_bytes = draft.kv.bytes;
+  if (link_->options.checksums) {
+    header.body_crc = gather_crc32c(payload, draft.source, draft.kv.runs, header.body_crc);
+  } else {
+    gather(payload, draft.source, draft.kv.runs);
+  }
 }
 
 }  // namespace kvxferd

@@ -50,14 +50,14 @@ void Worker::stop() {
   thread_.join();
   woken_.clear();
   runnable_.clear();
-  data_connections_.clear();
+  connections_.clear();
 }
 
-void Worker::wake(std::shared_ptr<DataConnection> data_connection) {
+void Worker::wake(std::shared_ptr<DataConnection> connection) {
   {
     std::lock_guard lock(mutex_);
     if (stopping_) return;
-    woken_.push_back(std::move(data_connection));
+    woken_.push_back(std::move(connection));
     if (!std::exchange(asleep_, false)) return;
   }
   bell_.notify();
@@ -93,7 +93,7 @@ void Worker::run() {
   while (collect_woken()) {
     rounds_.fetch_add(1, std::memory_order_relaxed);
     round.swap(runnable_);
-    for (const auto& data_connection : round) give_turn(data_connection);
+    for (const auto& connection : round) give_turn(connection);
     round.clear();
     wait_for_sockets();
   }
@@ -103,7 +103,7 @@ void Worker::run() {
 bool Worker::collect_woken() {
   std::lock_guard lock(mutex_);
   asleep_ = false;
-  for (const auto& data_connection : woken_) make_runnable(data_connection);
+  for (const auto& connection : woken_) make_runnable(connection);
   woken_.clear();
   return !stopping_;
 }
@@ -121,52 +121,52 @@ void Worker::wait_for_sockets() {
   epoll_event events[kEventsPerWait];
   const int count = epoll_wait(epoll_.get(), events, kEventsPerWait, timeout_ms);
   for (int i = 0; i < count; ++i) {
-    const auto found = data_connections_.find(static_cast<DataConnection*>(events[i].data.ptr));
-    if (found == data_connections_.end()) continue;
+    const auto found = connections_.find(static_cast<DataConnection*>(events[i].data.ptr));
+    if (found == connections_.end()) continue;
     found->second->reset_ |= events[i].events & EPOLLERR;
     make_runnable(found->second);
   }
   while (!timers_.empty() && timers_.begin()->first <= now_ns()) {
-    if (auto data_connection = timers_.begin()->second.lock()) make_runnable(data_connection);
+    if (auto connection = timers_.begin()->second.lock()) make_runnable(connection);
     timers_.erase(timers_.begin());
   }
 }
 
-void Worker::make_runnable(const std::shared_ptr<DataConnection>& data_connection) {
-  if (!std::exchange(data_connection->runnable_, true)) runnable_.push_back(data_connection);
+void Worker::make_runnable(const std::shared_ptr<DataConnection>& connection) {
+  if (!std::exchange(connection->runnable_, true)) runnable_.push_back(connection);
 }
 
-void Worker::give_turn(const std::shared_ptr<DataConnection>& data_connection) {
-  data_connection->runnable_ = false;
+void Worker::give_turn(const std::shared_ptr<DataConnection>& connection) {
+  connection->runnable_ = false;
   DataConnection::Next next = DataConnection::Next::kClose;
   try {
-    if (!data_connection->closing_) {
-      if (data_connections_.try_emplace(data_connection.get(), data_connection).second) {
-        epoll_event event{.events = data_connection->epoll_events_ | EPOLLET,
-                          .data = {.ptr = data_connection.get()}};
-        if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, data_connection->socket_.get(), &event) != 0) {
+    if (!connection->closing_) {
+      if (connections_.try_emplace(connection.get(), connection).second) {
+        epoll_event event{.events = connection->epoll_events_ | EPOLLET,
+                          .data = {.ptr = connection.get()}};
+        if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, connection->socket_.get(), &event) != 0) {
           throw_errno("watching a data connection");
         }
       }
-      next = data_connection->turn();
+      next = connection->turn();
     }
   } catch (const std::exception& error) {
-    data_connection->fail(error.what());
+    connection->fail(error.what());
   }
   switch (next) {
     case DataConnection::Next::kAgain:
-      make_runnable(data_connection);
+      make_runnable(connection);
       break;
     case DataConnection::Next::kSleep:
       break;
     case DataConnection::Next::kSleepUntilDue:
-      timers_.emplace(data_connection->due_ns_, data_connection);
+      timers_.emplace(connection->due_ns_, connection);
       break;
     case DataConnection::Next::kClose:
-      data_connection->closing_ = true;
-      epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, data_connection->socket_.get(), nullptr);
-      data_connection->socket_.close();
-      data_connections_.erase(data_connection.get());
+      connection->closing_ = true;
+      epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, connection->socket_.get(), nullptr);
+      connection->socket_.close();
+      connections_.erase(connection.get());
       break;
   }
 }

@@ -69,7 +69,7 @@ class Worker {
   ~Worker() { stop(); }
 
   void stop();
-  void wake(std::shared_ptr<DataConnection> data_connection);
+  void wake(std::shared_ptr<DataConnection> connection);
   // Returns how often it has gone round its loop, and makes it do so once more unless it is stuck.
   uint64_t poke();
 
@@ -83,8 +83,8 @@ class Worker {
   bool collect_woken();
   void wait_for_sockets();
   int64_t shed_buffers();
-  void make_runnable(const std::shared_ptr<DataConnection>& data_connection);
-  void give_turn(const std::shared_ptr<DataConnection>& data_connection);
+  void make_runnable(const std::shared_ptr<DataConnection>& connection);
+  void give_turn(const std::shared_ptr<DataConnection>& connection);
 
   Fd epoll_;
   TimerFd alarm_;  // epoll's own timeout counts in milliseconds, which is longer than a frame
@@ -97,7 +97,7 @@ class Worker {
   bool stopping_ = false;
 
   // The worker's own thread only.
-  std::unordered_map<DataConnection*, std::shared_ptr<DataConnection>> data_connections_;
+  std::unordered_map<DataConnection*, std::shared_ptr<DataConnection>> connections_;
   std::vector<std::shared_ptr<DataConnection>> runnable_;
   std::multimap<int64_t, std::weak_ptr<DataConnection>> timers_;
   std::deque<std::pair<std::unique_ptr<Buffer>, int64_t>> spare_buffers_;  // and since when

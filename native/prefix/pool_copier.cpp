@@ -107,7 +107,7 @@ bool PoolCopier::choose_load(int64_t& due_ns) {
   const PoolEntries& entries = pending_.load->entries();
   pending_.runs.clear();
   for (const Piece& piece : pending_.pieces) entries.locate(piece, pending_.runs);
-  pending_.delivery = {.origin = Origin::kPrefixPool,
+  pending_.delivery = {.origin = {},
                        .link = 1,
                        .transfer = 0,
                        .attempt = 1,

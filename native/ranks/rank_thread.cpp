@@ -84,7 +84,7 @@ Copying RankThread::copying() const {
   std::lock_guard lock(rank_->data_plane->mutex);
   const ToDeviceStaging& in = *rank_->to_device;
   return {std::move(fault), rank_->to_host->slots.silence_ns(now), in.slots.silence_ns(now),
-          in.paused(), in.holds_up_a_data_connection()};
+          in.paused()};
 }
 
 bool RankThread::take_resumed() {

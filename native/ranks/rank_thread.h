@@ -30,7 +30,6 @@ struct Copying {
   int64_t to_host_silence_ns = 0;
   int64_t to_device_silence_ns = 0;
   bool paused = false;  // see ToDeviceStaging
-  bool holds_up_a_data_connection = false;
 };
 
 class RankThread {

@@ -96,7 +96,7 @@ void append(std::string& bytes, const Item* items, size_t count) {
 
 class Receiver {
  public:
-  Receiver(Carriage carriage, bool staged) : carriage_(carriage), near_(1), far_(2, staged) {
+  Receiver(Way way, bool staged) : way_(way), near_(1), far_(2, staged) {
     Dice dice(0);
     for (uint32_t at = 0; at < kPlanes * kStreamBytes; ++at) kv()[at] = std::byte(dice.any());
     near_.control_table->entry(0).open(kAttempt);
@@ -104,10 +104,10 @@ class Receiver {
   }
 
   void round(Dice& dice) {
-    const bool lent = carriage_ == Carriage::kReference && !dice.one_in(4);
+    const bool lent = way_ == Way::kShm && !dice.one_in(4);
     const bool resumed = dice.one_in(2), lying = dice.one_in(3);
     const uint64_t mutations = dice.below(4);
-    const Fd data_connection = open(1 + dice.below(3), resumed);
+    const Fd data_connection = open(resumed);
     auto frames = whole_transfer(id_, lent ? kShare : 0, dice);
     for (uint64_t i = 0; i < mutations; ++i) mutate_claims(frames, dice);
     for (Frame& frame : frames) {
@@ -135,9 +135,8 @@ class Receiver {
  private:
   std::byte* kv() const { return near_.cache->mapping().data(); }
 
-  Fd open(int version, bool resumed) {
-    link_ = std::make_shared<Link>(far_.data_plane, ++id_, carriage_, version);
-    link_->add_share(kShare, share_);
+  Fd open(bool resumed) {
+    link_ = new_link(way_, far_, ++id_, near_);
     far_.control_table->entry(0).open(id_);
     stream_ = std::make_shared<Inbound>(far_.rank, id_, 0, id_, far_.tables(), plan_of(kSpan));
     stream_->listen(link_);
@@ -194,10 +193,8 @@ class Receiver {
     }
   }
 
-  const Carriage carriage_;
+  const Way way_;
   Side near_, far_;
-  const std::shared_ptr<Share> share_ =
-      std::make_shared<Share>(near_.cache_fd.get(), near_.control_table_fd.get());
   std::shared_ptr<Link> link_;
   std::shared_ptr<Inbound> stream_;
   uint64_t id_ = 0;
@@ -224,9 +221,9 @@ void rewind_at_random(Outbound& out, uint64_t generation, Dice& dice) {
 }  // namespace
 
 TEST(fuzz_frames_write_only_the_request_and_complete_it_only_exactly) {
-  for (const Carriage carriage : {Carriage::kChecked, Carriage::kUnchecked, Carriage::kReference}) {
+  for (const Way way : {Way::kTcp, Way::kUncheckedTcp, Way::kShm}) {
     for (const bool staged : {false, true}) {
-      Receiver receiver(carriage, staged);
+      Receiver receiver(way, staged);
       fuzz(150, [&](Dice& dice) { receiver.round(dice); });
       receiver.check_canaries(kBlocks);
     }

@@ -14,6 +14,8 @@
 #include "dataplane/link.h"
 #include "engine/device_copier.h"
 #include "ranks/rank_thread.h"
+#include "transports/shm/transport.h"
+#include "transports/tcp/transport.h"
 
 namespace kvxferd {
 
@@ -106,8 +108,22 @@ struct Side {
   Workers workers{2};
 };
 
+enum class Way { kTcp, kUncheckedTcp, kShm };
+
+// Over shared memory, it knows `sender`'s cache as kShare.
+inline std::shared_ptr<Link> new_link(Way way, const Side& side, uint64_t id, const Side& sender) {
+  if (way != Way::kShm) {
+    return std::make_shared<Link>(side.data_plane, id, std::make_shared<TcpTransport>(),
+                                  LinkOptions{"test", way == Way::kTcp, true});
+  }
+  const auto shm = std::make_shared<ShmTransport>(side.data_plane);
+  shm->add_share(kShare,
+                 std::make_shared<Share>(sender.cache_fd.get(), sender.control_table_fd.get()));
+  return std::make_shared<Link>(side.data_plane, id, shm, LinkOptions{"test", false, false});
+}
+
 struct Setup {
-  Carriage carriage;
+  Way way;
   bool near_staged, far_staged;
 };
 
@@ -115,11 +131,20 @@ struct Pair {
   explicit Pair(Setup setup, GateRules rules = {},
                 std::shared_ptr<DataPlane> near_data_plane = std::make_shared<DataPlane>(0, 0))
       : near(1, setup.near_staged, rules, std::move(near_data_plane)), far(2, setup.far_staged) {
-    for (Side* side : {&near, &far})
-      side->link = std::make_shared<Link>(side->data_plane, 1, setup.carriage);
-    far.link->add_share(kShare,
-                        std::make_shared<Share>(near.cache_fd.get(), near.control_table_fd.get()));
-    for (int data_connection = 0; data_connection < 3; ++data_connection) {
+    for (Side* side : {&near, &far}) side->link = new_link(setup.way, *side, 1, near);
+    connect();
+  }
+  // Replaces both ends of the link.
+  void relink(const std::shared_ptr<Transport>& transport, int connections) {
+    for (Side* side : {&near, &far}) {
+      side->link->close();
+      side->link =
+          std::make_shared<Link>(side->data_plane, 1, transport, LinkOptions{"test", true, true});
+    }
+    connect(connections);
+  }
+  void connect(int connections = 3) {
+    for (int i = 0; i < connections; ++i) {
       int ends[2];
       CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
       near.link->add_send_connection(near.workers, Fd(ends[0], "socketpair").get());
@@ -160,9 +185,8 @@ struct Pair {
 };
 
 constexpr Setup kSetups[] = {
-    {Carriage::kChecked, false, false},   {Carriage::kUnchecked, false, false},
-    {Carriage::kReference, false, false}, {Carriage::kChecked, true, true},
-    {Carriage::kReference, true, false},  {Carriage::kReference, false, true},
+    {Way::kTcp, false, false}, {Way::kUncheckedTcp, false, false}, {Way::kShm, false, false},
+    {Way::kTcp, true, true},   {Way::kShm, true, false},           {Way::kShm, false, true},
 };
 
 }  // namespace kvxferd

@@ -23,8 +23,7 @@ bool eventually(Condition condition) {
 struct Node {
   explicit Node(uint32_t size, GateRules rules = {}) {
     for (uint32_t dp = 0; dp < size; ++dp) {
-      Side& side =
-          ranks.emplace_back(Setup{Carriage::kChecked, true, false}, rules, data_plane).near;
+      Side& side = ranks.emplace_back(Setup{Way::kTcp, true, false}, rules, data_plane).near;
       side.rank_thread->join(dp_group, dp, 2 * kBlockBytes / 16);
       side.rank_thread->use_shared_staging(side.copier->borrow(ring));
     }

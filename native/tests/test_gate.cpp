@@ -113,10 +113,7 @@ TEST(a_gated_send_moves_one_windows_bytes_at_a_time) {
     Pair pair(
         setup,
         {.gated = {false, false, true}, .window_bytes = kWindowBytes, .deadline_ns = kHourNs});
-    const auto arrived = [&] {
-      const auto& bytes = pair.far.data_plane->stats.inbound_bytes;
-      return bytes[0] + bytes[1];
-    };
+    const auto arrived = [&] { return pair.far.link->received_bytes.load(); };
     Timeline timeline(open_cpu(), pair.near.progress);
     pair.near.fill(1);
     timeline.begin_step(1);

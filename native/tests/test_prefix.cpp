@@ -68,7 +68,7 @@ TEST(what_one_rank_saves_another_loads) {
 
 TEST(a_load_follows_the_layers_that_are_unpacked_and_no_damaged_record_is) {
   constexpr uint64_t kRecordBytes = sizeof(RecordHeader) + kLayerBytes;
-  PooledPair pair({Carriage::kChecked, false, false});
+  PooledPair pair({Way::kTcp, false, false});
   pair.near.fill(1);
   pair.save_whole(pair.near, 1);
   const auto staging =
@@ -98,7 +98,7 @@ TEST(a_load_follows_the_layers_that_are_unpacked_and_no_damaged_record_is) {
 TEST(a_closed_save_or_load_touches_neither_the_pool_nor_the_blocks) {
   std::mt19937 random(7);
   for (const bool staged : {false, true}) {
-    PooledPair pair({Carriage::kChecked, staged, staged});
+    PooledPair pair({Way::kTcp, staged, staged});
     for (uint64_t id = 1; id <= 40; ++id) {
       const auto save = pair.save(pair.near, id);
       usleep(random() % 1000);

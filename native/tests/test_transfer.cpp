@@ -137,7 +137,7 @@ TEST(a_lease_that_the_client_revoked_stops_both_sides) {
     steps.declare(1, kLayers, {{out, kTokens}}, 0, {});
     steps.end(1);
     usleep(100'000);
-    CHECK(!into->close() && pair.far.data_plane->stats.inbound_bytes[0] == 0);
+    CHECK(!into->close() && pair.far.data_plane->stats.received_bytes["test"] == 0);
     out->close();
   }
 }

@@ -33,36 +33,6 @@ def test_what_stands_at_the_sockets_path_is_not_destroyed(cluster):
     assert foreign.exists()
 
 
-@pytest.mark.parametrize(
-    ("source", "receiver", "chosen"),
-    [
-        ("auto", "auto", "shm"),
-        ("tcp", "auto", "tcp"),
-        ("auto", "tcp", "tcp"),
-        ("shm", "auto", "shm"),
-    ],
-)
-def test_auto_takes_shared_memory_on_one_host(cluster, source, receiver, chosen):
-    near, far = cluster.daemon(transport=source), cluster.daemon(transport=receiver)
-    succeed(cluster.worker(near).offer("r"), cluster.worker(far).fetch("r", near))
-    for daemon in (near, far):
-        assert daemon.metric("bytes_total", transport=chosen) == daemon.metric("bytes_total") > 0
-
-
-@pytest.mark.parametrize(("source", "receiver"), [("tcp", "shm"), ("shm", "tcp")])
-def test_a_transport_asked_for_by_name_never_falls_back(cluster, source, receiver):
-    near, far = cluster.daemon(transport=source), cluster.daemon(transport=receiver)
-    into, out = cluster.worker(far).fetch("r", near), cluster.worker(near).offer("r")
-    fail("mismatch", into, out, naming="transport is shm")
-
-
-def test_a_peer_on_the_same_host_maps_the_pool_read_only(cluster):
-    _, far, prefill, decode = cluster.pair()
-    succeed(prefill.offer("r"), decode.fetch("r", prefill))
-    maps = [line for line in far.proc("maps").read_text().splitlines() if "kvxferd-pool" in line]
-    assert sorted(line.split()[1] for line in maps) == ["r--s", "rw-s"]
-
-
 def test_the_daemon_never_imports_torch_or_numpy(cluster):
     near, _, prefill, decode = cluster.pair()
     succeed(prefill.offer("r"), decode.fetch("r", prefill))

@@ -10,7 +10,7 @@ import sys
 import pytest
 from support.fixtures import fixed
 from support.mutations import Talk
-from support.waiting import fail, succeed
+from support.waiting import LIMIT, fail, succeed
 from support.wire import PLANE, RANK_DESC, Source, frame
 
 from kvxferd import Rank, _native
@@ -113,8 +113,9 @@ def test_the_daemon_holds_a_client_to_its_limits(connect, calls, words):
 
 
 def test_a_seventeenth_data_connection_is_refused(connect):
-    (control := connect(False)).say({"type": "hello", "versions": [2], "checksums": True})
+    (control := connect(False)).say({"type": "hello", "versions": [3], "checksums": True})
     join = {"type": "join", "token": control.hear()["token"]}
+    control.checked = True
     for _ in range(17):
         (data_connection := connect(False)).say(join)
         control.catch_up()
@@ -123,7 +124,7 @@ def test_a_seventeenth_data_connection_is_refused(connect):
 
 
 def test_a_frame_of_too_many_pieces_is_refused_by_its_header_alone(cluster, cleanup):
-    source = Source(cluster, cleanup)
+    source = Source(cluster, cleanup, heartbeat_timeout_seconds=LIMIT)
     source.data_connection.sendall(frame(source.transfer, 1, [(0, 0, 1, 0)] * 257, b"x")[:48])
     fail("checksum", source.into, naming="1 to 256 pieces and 1 to 524288 bytes")
     source.decode.assert_holds()

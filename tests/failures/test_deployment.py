@@ -14,7 +14,7 @@ from support.cluster import refused_start
 from support.kv import TOKENS
 from support.staged import TINY_RING
 from support.waiting import WAIT_SECONDS, succeed
-from support.wire import RANK_DESC, hear, read, say
+from support.wire import RANK_DESC, framed, hear, hear_news, read, say
 
 from kvxferd import Rank
 from kvxferd._core.address import Address
@@ -149,7 +149,7 @@ def test_nonsense_closes_only_its_own_connection(case, cleanup):
     prefill, decode = case.ranks()
     out = prefill.offer("r")
     sized = lambda body: struct.pack("<I", len(body)) + body  # noqa: E731
-    hello = sized(b'{"type": "hello", "versions": [1], "checksums": true}')
+    hello = sized(b'{"type": "hello", "versions": [3], "checksums": true}')
     want = {"type": "want", "transfer": 1, "request": "x", "have": 0, "tokens": 1, "tag": None}
     nonsense = [
         truncated := hello[:-1],
@@ -159,9 +159,9 @@ def test_nonsense_closes_only_its_own_connection(case, cleanup):
         sized(b'{"type": "ping", "x": ' + b"[" * 30000),
         sized(b'{"type": "join", "token": "unknown"}'),
         sized(b'{"type": "ack", "transfer": 1}'),
-        hello + hello,
-        hello + sized(json.dumps({**want, "party": {**RANK_DESC, "layer_count": 9}}).encode()),
-        hello + 2 * sized(json.dumps({**want, "party": RANK_DESC}).encode()),
+        hello + framed(True, **json.loads(hello[4:])),
+        hello + framed(True, **want, party={**RANK_DESC, "layer_count": 9}),
+        hello + 2 * framed(True, **want, party=RANK_DESC),
     ]
     for data in nonsense:
         local = cleanup.enter_context(socket.socket(socket.AF_UNIX))
@@ -184,17 +184,17 @@ def test_10000_request_and_model_names_make_no_new_series(case):
     series = lambda: {(s.name, tuple(s.labels.items())) for s in case.near.samples()}  # noqa: E731
     before, failure = series(), {"reason": "cancelled", "detail": ""}
     with dial(case.near) as control:
-        say(control, type="hello", versions=[2], checksums=True)
+        say(control, type="hello", versions=[3], checksums=True)
         hear(control)
         for number in range(1, 10_001):
             names = {
                 "request": f"request {number}",
                 "party": {**RANK_DESC, "model": f"model {number}"},
             }
-            say(control, type="want", transfer=number, have=0, tokens=1, tag=None, **names)
-            say(control, type="fail", transfer=number, failure=failure)
-        say(control, type="ping")
-        assert hear(control) == {"type": "pong"}
+            say(control, True, type="want", transfer=number, have=0, tokens=1, tag=None, **names)
+            say(control, True, type="fail", transfer=number, failure=failure)
+        say(control, True, type="ping")
+        assert hear_news(control) == {"type": "pong"}
     for index in range(20):
         case.rank(case.near, model=f"engine {index}").offer(f"request of {index}").cancel()
     succeed(prefill.offer("r"), decode.fetch("r", prefill))

@@ -104,14 +104,14 @@ def test_a_foreign_senders_stale_messages_count_for_nothing_after_a_restart(queu
 @only_tcp
 @only_mapped
 @pytest.mark.parametrize(
-    ("ours", "agreed"), [([1], 1), ([1, 2], 2), ([2, 3, 99], 3), ([98, 99], 0)]
+    ("ours", "agreed"), [([1], 0), ([1, 2], 0), ([2, 3, 99], 3), ([98, 99], 0)]
 )
 def test_a_receiver_of_other_versions_gets_the_newest_in_common_or_both_lists(case, ours, agreed):
     with socket.create_connection(Address.parse(case.near.address), WAIT_SECONDS) as control:
         say(control, type="hello", versions=ours, checksums=True)
         answer = hear(control)
     assert answer.get("version", 0) == agreed
-    assert agreed or f"speaks [1, 2, 3], its caller {ours}" in answer["detail"]
+    assert agreed or f"speaks [3], its caller {ours}" in answer["detail"]
 
 
 @only_tcp
@@ -126,7 +126,7 @@ def test_a_source_of_other_versions_fails_the_receive_with_both(case, cleanup, a
     welcome = {"version": 99, "token": "t", "checksums": True, "carries": True}
     say(control, type=answer, detail=str(refusal.value), local_socket=None, **welcome)
     fail("protocol", into, naming="99")
-    fail("protocol", into, naming="[1, 2, 3]")
+    fail("protocol", into, naming="[3]")
 
 
 @only_tcp

@@ -198,10 +198,10 @@ RECEIVER = [
     said("join", "join", token="$token", resumptions=1),
     said("say", "heard", count=0),
     said("say", "missing", transfer=1, stream=2, attempt=1, gaps=[[0, 0, 4], [0, 1, 0]]),
-    said("say", "shared", share=1),
     said("say", "ack", transfer=1),
     said("say", "detached", party={**STAGE, "rank": {**STAGE["rank"], "pp": 1}}, failure=FAILURE),
     said("say", "fail", transfer=1, failure=FAILURE),
+    said("say", "shared", share=1),
     said("say", "goodbye", failure=FAILURE),
 ]
 

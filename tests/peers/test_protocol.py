@@ -8,35 +8,39 @@ import json
 import os
 import socket
 import struct
+import zlib
 
 import msgspec
 import numpy as np
 import pytest
 from support.waiting import SETTLE, WAIT_SECONDS, fail, succeed
-from support.wire import PLANE, RANK_DESC, SHAPE, STREAMS, Source, frame, hear, read, say
+from support.wire import PLANE, RANK_DESC, SHAPE, STREAMS, Source, frame, hear, hear_news, read, say
 
 import kvxferd
 from kvxferd import _native
 
 
-def test_a_version_1_receiver_gets_these_bytes(cluster, dial):
+def test_a_receiver_gets_these_bytes(cluster, dial):
     daemon = cluster.daemon(transport="tcp")
     prefill = cluster.worker(daemon, shape=SHAPE)
     out = prefill.offer("r", [5, 2], tokens=3, tag=b"tag")
     control, data_connection = dial(daemon), dial(daemon)
-    say(control, type="hello", versions=[1, 99], checksums=True, a_later_field=1)
+    say(control, type="hello", versions=[3, 99], checksums=True, a_later_field=1)
     welcome = hear(control)
     token = welcome.pop("token")
     assert welcome == {
         "type": "welcome",
-        "version": 1,
+        "version": 3,
         "checksums": True,
         "carries": True,
         "local_socket": None,
+        "check": zlib.crc32(f'[3,"{token}",true,true]'.encode()),
+        "takes_presence": True,
     }
     say(data_connection, type="join", token=token)
     say(
         control,
+        True,
         type="want",
         transfer=77,
         request="r",
@@ -50,14 +54,14 @@ def test_a_version_1_receiver_gets_these_bytes(cluster, dial):
     found = read(data_connection, 48 + 4 * 16 + 48)
     attempt, share, cell = struct.unpack_from("<QQI", found, 24)
     assert found == frame(77, attempt, STREAMS, payload, share, cell)
-    say(control, type="ping")
-    assert hear(control) == {"type": "pong"}
+    say(control, True, type="ping")
+    assert hear_news(control) == {"type": "pong"}
     assert not out.done()
-    say(control, type="ack", transfer=77)
+    say(control, True, type="ack", transfer=77)
     succeed(out)
 
 
-def test_a_version_3_receiver_resumes_its_link(cluster, dial):
+def test_a_receiver_resumes_its_link(cluster, dial):
     daemon = cluster.daemon(transport="tcp")
     prefill, lost, lost_data_connection = (
         cluster.worker(daemon, shape=SHAPE),
@@ -134,7 +138,7 @@ def test_a_link_outlives_a_break_that_comes_before_its_data_connections(cluster,
     assert hear(control)["type"] == "welcome"
 
 
-def test_a_version_3_party_describes_its_planes_so():
+def test_a_rank_descriptor_describes_its_planes_so():
     Plane, common = kvxferd.Plane, {"kv_heads": 2, "dtype": "int8", "window": 9}
     k, v = (Plane.per_token(name, head_dim=4, **common) for name in "kv")
     attention = [Plane.interleaved("kv", [k, v]), Plane.per_block("s", **common)]
@@ -157,27 +161,35 @@ def test_a_version_3_party_describes_its_planes_so():
     }
 
 
-@pytest.mark.parametrize(("version", "reason"), [(1, "step_failed"), (2, "evicted")])
-def test_a_peer_hears_only_reasons_of_its_version(cluster, dial, version, reason):
+def test_a_peer_hears_the_reason_of_a_failed_load(cluster, dial):
     daemon = cluster.daemon(transport="tcp")
     prefill, control = cluster.worker(daemon, shape=SHAPE), dial(daemon)
     prefill.load([b"absent"], blocks=[5])
     fail("evicted", prefill.offer("r", [5, 2], tokens=3))
-    say(control, type="hello", versions=[version], checksums=True)
-    assert hear(control)["version"] == version
-    say(control, type="want", transfer=7, request="r", party=RANK_DESC, have=0, tokens=3, tag=None)
-    assert hear(control)["failure"]["reason"] == reason
+    say(control, type="hello", versions=[3], checksums=True)
+    assert hear(control)["version"] == 3
+    say(
+        control,
+        True,
+        type="want",
+        transfer=7,
+        request="r",
+        party=RANK_DESC,
+        have=0,
+        tokens=3,
+        tag=None,
+    )
+    assert hear_news(control)["failure"]["reason"] == "evicted"
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_registered_caches_kv_is_in_the_frames_on_one_host(cluster, dial, cleanup, version):
+def test_a_registered_caches_kv_is_in_the_frames_on_one_host(cluster, dial, cleanup):
     daemon = cluster.daemon()
     engine = cleanup.enter_context(kvxferd.connect(daemon.socket, model=RANK_DESC["model"]))
     shape = {**SHAPE, "dtype": "float16"}
     planes = np.arange(32, dtype=np.float16).reshape(2, 2, 2, 2, 1, 2)
     engine.register(kvxferd.Layout.attention(**shape), [{"k": k, "v": v} for k, v in planes])
-    out = engine.send("r", blocks=[0, 1], tokens=3)
-    say(remote := dial(daemon), type="hello", versions=[version], checksums=True)
+    engine.send("r", blocks=[0, 1], tokens=3)
+    say(remote := dial(daemon), type="hello", versions=[3], checksums=True)
     name = hear(remote)["local_socket"]
     control, data_connection = (
         cleanup.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(2)
@@ -185,39 +197,35 @@ def test_a_registered_caches_kv_is_in_the_frames_on_one_host(cluster, dial, clea
     for sock in (control, data_connection):
         sock.settimeout(WAIT_SECONDS)
         sock.connect(f"\0kvxferd-peer-{name}")
-    say(control, type="hello", versions=[version], checksums=True)
+    say(control, type="hello", versions=[3], checksums=True)
     say(data_connection, type="join", token=hear(control)["token"])
     party = json.loads(json.dumps(RANK_DESC).replace("bfloat16", "float16"))
-    say(control, type="want", transfer=7, request="r", party=party, have=0, tokens=3, tag=None)
-    if version == 1:
-        fail("mismatch", out, naming="speaks protocol 1")
-        assert hear(control)["failure"]["reason"] == "mismatch"
-        return
+    say(
+        control, True, type="want", transfer=7, request="r", party=party, have=0, tokens=3, tag=None
+    )
     found, payload = read(data_connection, 48 + 4 * 16 + 48), planes.reshape(4, 8)[:, :6].tobytes()
     attempt, _, cell = struct.unpack_from("<QQI", found, 24)
     assert found == frame(7, attempt, STREAMS, payload, 0, cell, checked=False)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stream_in_another_order_is_offered_first(cluster, dial, version):
+def test_a_stream_in_another_order_is_offered_first(cluster, dial):
     daemon = cluster.daemon(transport="tcp")
     prefill = cluster.worker(
         daemon, shape={**SHAPE, "kv_heads": 2, "block_size": 4, "order": "HND"}
     )
-    out = prefill.offer("r", [5, 2], tokens=5)
+    prefill.offer("r", [5, 2], tokens=5)
     planes = [{"name": name, **PLANE, "kv_heads": 2, "order": "HND"} for name in "kv"]
     layout = {"layers": 2, "block_size": 6, "planes": planes}
     party = {**RANK_DESC, "layout": layout, "first_layer": 1, "layer_count": 1}
     control, data_connection = dial(daemon), dial(daemon)
-    say(control, type="hello", versions=[version], checksums=True)
+    say(control, type="hello", versions=[3], checksums=True)
     say(data_connection, type="join", token=hear(control)["token"])
-    say(control, type="want", transfer=7, request="r", party=party, have=1, tokens=5, tag=None)
-    if version == 1:
-        fail("mismatch", out, naming="speaks protocol 1")
-        return
-    offer = hear(control)
+    say(
+        control, True, type="want", transfer=7, request="r", party=party, have=1, tokens=5, tag=None
+    )
+    offer = hear_news(control)
     assert (offer["type"], offer["transfer"], offer["party"]["layer_count"]) == ("offer", 7, 2)
-    say(control, type="accept", transfer=7, offer=offer["offer"], stream=8)
+    say(control, True, type="accept", transfer=7, offer=offer["offer"], stream=8)
     views = [prefill.view(1, plane) for plane in "kv"]
     tiles = [tile for view in views for tile in (view[5, 1:2], view[5, 2:4], view[2, :1])]
     payload = b"".join(tile.swapaxes(0, 1).tobytes() for tile in tiles)
@@ -232,13 +240,24 @@ def test_a_reused_number_or_an_impossible_party_ends_only_the_link(cluster, dial
     prefill, control = cluster.worker(daemon, shape=shape), dial(daemon)
     out, bystander = prefill.offer("r", [5, 2], tokens=3), prefill.offer("other", [1], tokens=2)
     layout = {**RANK_DESC["layout"], "planes": [{"name": n, **PLANE, "kv_heads": 4} for n in "kv"]}
-    say(control, type="hello", versions=[2], checksums=True)
+    say(control, type="hello", versions=[3], checksums=True)
+    hear(control)
     daemon.await_metric("open_transfers", 2)
     for rank in ({"tp_size": 2}, second):
         party = {**RANK_DESC, "layout": layout, "rank": {**RANK_DESC["rank"], **rank}}
-        say(control, type="want", transfer=1, request="r", party=party, have=0, tokens=3, tag=None)
+        say(
+            control,
+            True,
+            type="want",
+            transfer=1,
+            request="r",
+            party=party,
+            have=0,
+            tokens=3,
+            tag=None,
+        )
         if rank is not second:
-            say(control, type="ack", transfer=1)
+            say(control, True, type="ack", transfer=1)
     fail("protocol", out)
     decode = cluster.worker(daemon, name="decode", shape=shape)
     succeed(decode.fetch("other", daemon, [3], 2), bystander)
@@ -304,7 +323,7 @@ def test_only_a_count_of_every_byte_makes_a_success(source):
         source.data_connection.sendall(bytes([byte]))
     succeed(source.into)
     source.assert_filled(1)
-    assert hear(source.control) == {"type": "ack", "transfer": source.transfer}
+    assert hear_news(source.control) == {"type": "ack", "transfer": source.transfer}
 
 
 def test_a_new_attempt_starts_the_count_again_and_an_old_one_is_dropped(source):
@@ -333,18 +352,12 @@ def test_a_frame_that_contradicts_the_request_fails_it_and_writes_nothing(source
     source.send(1, pieces, fill=1, size=size)
     fail("protocol", source.into)
     source.decode.assert_holds()
-    assert hear(source.control)["failure"]["reason"] == "protocol"
-
-
-def test_a_damaged_frame_of_a_source_that_cannot_resume_fails_the_transfer(source):
-    source.data_connection.sendall(frame(source.transfer, 1, STREAMS, bytes(48))[:-1] + b"\x01")
-    fail("checksum", source.into)
-    source.decode.assert_holds()
+    assert hear_news(source.control)["failure"]["reason"] == "protocol"
 
 
 def test_a_sources_failure_comes_with_its_reason(source):
     failure = {"reason": "step_failed", "detail": "two\nlines"}
-    say(source.control, type="fail", transfer=source.transfer, failure=failure)
+    say(source.control, True, type="fail", transfer=source.transfer, failure=failure)
     fail("step_failed", source.into, naming="two?lines")
 
 

@@ -137,8 +137,8 @@ def test_bytes_that_never_cross_intact_fail_only_their_own_request(nodes, proxy_
     succeed(prefill.offer("later", [20], 16), bystander)
 
 
-@pytest.mark.parametrize(("stream", "offset"), [("to_source", 36), ("from_source", 32)])
-def test_a_damaged_greeting_leads_to_no_older_version(nodes, proxy_to, stream, offset):
+@pytest.mark.parametrize(("stream", "offset"), [("to_source", 32), ("from_source", 32)])
+def test_a_damaged_version_in_a_greeting_is_no_refusal(nodes, proxy_to, stream, offset):
     """The bit turns the 3 of the version into a 2."""
     prefill, decode, proxy = nodes.prefill(), nodes.decode(), proxy_to(nodes.near)
     proxy.flip(offset, stream)

@@ -1,21 +1,19 @@
-"""Cache shapes on the wire: what a peer may not describe, and what older peers see."""
+"""Cache shapes on the wire: what a peer may not describe, and how planes are converted for it."""
 
 import contextlib
 import socket
 
 import numpy as np
-import pytest
-from support.engines import ShapedEngine
 from support.fixtures import fixed
 from support.shapes import Shape, joined, kv, mla
 from support.waiting import WAIT_SECONDS, fail, succeed
-from support.wire import PLANE, RANK_DESC, hear, read, say
+from support.wire import PLANE, RANK_DESC, hear, hear_news, read, say
 
 from kvxferd._core.address import Address
 
 K = {"name": "k", **PLANE}
 STATE = {**K, "form": "state", "shape": [4], "sections": [["0", 4, 1]]}
-BASIC = [kv(1, 2, 2)] * 2  # as in Rank descriptor
+BASIC = [kv(1, 2, 2)] * 2  # as in RANK_DESC
 HOSTILE = [
     {"planes": []},
     {"layer_planes": [[0, 1], [-1]]},
@@ -50,20 +48,20 @@ transport = fixed("tcp")
 
 
 @contextlib.contextmanager
-def link_to(daemon, version):
+def link_to(daemon):
     """The control connection and a data connection."""
     address = Address.parse(daemon.address)
     with socket.create_connection(address, WAIT_SECONDS) as control:
-        say(control, type="hello", versions=[version], checksums=True)
+        say(control, type="hello", versions=[3], checksums=True)
         with socket.create_connection(address, WAIT_SECONDS) as data_connection:
             say(data_connection, type="join", token=hear(control)["token"])
             yield control, data_connection
 
 
-def want(control, nodes, checked=False, **layout):
+def want(control, nodes, **layout):
     party = {**RANK_DESC, "model": nodes.model, "layout": {**RANK_DESC["layout"], **layout}}
     call = {"transfer": 7, "request": "r", "have": 0, "tokens": 3, "tag": None}
-    say(control, checked, type="want", party=party, **call)
+    say(control, True, type="want", party=party, **call)
 
 
 def test_an_impossible_layout_ends_only_its_link(nodes, engines):
@@ -71,8 +69,8 @@ def test_an_impossible_layout_ends_only_its_link(nodes, engines):
     tables = prefill.tables()
     transfers = decode.fetch("r", prefill) + prefill.send("r", tables, slot=0)
     for layout in HOSTILE:
-        with link_to(nodes.near, 3) as (control, _):
-            want(control, nodes, True, **layout)
+        with link_to(nodes.near) as (control, _):
+            want(control, nodes, **layout)
             answer = hear(control, True)
             assert (answer["type"], answer["failure"]["reason"]) == ("goodbye", "protocol"), layout
             assert read(control, 1) == b""
@@ -81,52 +79,22 @@ def test_an_impossible_layout_ends_only_its_link(nodes, engines):
     decode.assert_holds("r")
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_older_receiver_gets_interleaved_planes_as_k_and_v(nodes, engines, version):
+def test_interleaved_planes_go_on_the_wire_as_k_and_v(nodes, engines):
     (rank,) = engines.prefill(Shape([[joined("head", layer)] for layer in BASIC], 1, 2))
     for layer in range(2):
         rank.cache.memory(layer, "k+v")[:32] = bytes(range(32 * layer, 32 * layer + 32))
     out = rank.send("r", blocks=[0, 1], tokens=3)
-    with link_to(nodes.near, version) as (control, data_connection):
+    with link_to(nodes.near) as (control, data_connection):
         want(control, nodes)
         expected = np.arange(64, dtype=np.uint8).reshape(2, 4, 2, 4)[:, :3].swapaxes(1, 2)
         assert read(data_connection, 48 + 4 * 16 + 48)[-48:] == expected.tobytes()
-        say(control, type="ack", transfer=7)
+        say(control, True, type="ack", transfer=7)
         succeed(out)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize(
-    ("shape", "naming"),
-    [
-        (Shape([mla()] * 2), "planes differs"),
-        (Shape([[joined("head", kv(1, 2, 2))]] * 2, stages=[range(1), range(1, 2)]), "upgrade it"),
-    ],
-)
-def test_an_older_receiver_is_offered_no_shape_that_it_would_misread(
-    nodes, engines, version, shape, naming
-):
-    outs = engines.prefill(shape).offer("r", 3)
-    with link_to(nodes.near, version) as (control, _):
+def test_a_pull_of_other_planes_fails_on_both_sides(nodes, engines):
+    outs = engines.prefill(Shape([mla()] * 2)).offer("r", 3)
+    with link_to(nodes.near) as (control, _):
         want(control, nodes)
-        fail("mismatch", *outs, naming=naming)
-        assert hear(control)["type"] == "fail"
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_older_source_is_asked_for_a_layout_that_fits_none(cluster, cleanup, version):
-    listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
-    listener.settimeout(WAIT_SECONDS)
-    decode = ShapedEngine(cleanup, cluster.daemon(), "m", Shape([kv(1, 2, 2, window=2)] * 2))
-    source = f"127.0.0.1:{listener.getsockname()[1]}"
-    decode[0].receive("r", source=source, blocks=[0], tokens=3)
-    control = cleanup.enter_context(listener.accept()[0])
-    control.settimeout(WAIT_SECONDS)
-    assert hear(control)["type"] == "hello"
-    welcome = {"token": "t", "checksums": True, "carries": True, "local_socket": None}
-    say(control, type="welcome", version=version, **welcome)
-    layout = hear(control)["party"]["layout"]
-    assert layout.keys() == RANK_DESC["layout"].keys()
-    (plane,) = layout["planes"]
-    assert plane.keys() == K.keys()
-    assert "needs a newer daemon" in plane["name"]
+        fail("mismatch", *outs, naming="planes differs")
+        assert hear_news(control)["type"] == "fail"

@@ -87,7 +87,7 @@ class Daemon:
         for fd in self._inner.data_plane.descriptors():
             process.add_reader(fd, inner.take_events)
         process.call_later(world.rng.random() * self._inner.tick_seconds, inner.tick)
-        for where in ((host, 1), f"\0{sockets.LOCAL_PREFIX}{inner.local_socket}"):
+        for where in ((host, 1), *inner.transports.local_addresses()):
             world.network.listeners[where] = process, inner.peers.adopt
         for file in world.kernel.held_by(process).values():
             if isinstance(file, DataThread):
@@ -155,7 +155,7 @@ class Daemon:
     def spare_connections(self):
         files = self._world.kernel.held_by(self.process).values()
         needed = len(self._inner.receives.links) * (1 + self._inner.config.connections_per_peer)
-        needed += sum(1 + link._data_connections for link in self._inner.peers.links.values())
+        needed += sum(1 + link._data_connections for link in self._inner.sends.links.values())
         needed += sum(link._presence is not None for link in self._inner.links().values())
         return max(sum(isinstance(file, End) for file in files) - needed, 0)
 

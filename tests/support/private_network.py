@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from benchmarks.namespaces import inside, new_namespace, run
+from kvxferd._daemon.config.transports import TRANSPORTS
 
 OVER_TCP = {"allow_open_ports": True, "protocol": "tcp", "staging_bytes": "16MiB"}
 
@@ -67,7 +68,7 @@ def network_for(transport):
         yield transport
 
 
-@pytest.fixture(name="transport", scope="module", params=["tcp", "shm", "mooncake"])
+@pytest.fixture(name="transport", scope="module", params=list(TRANSPORTS))
 def any_transport(request):
     """For a module to import, in place of the fixture without Mooncake."""
     with network_for(request.param):

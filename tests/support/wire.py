@@ -41,10 +41,14 @@ def frame(transfer, attempt, pieces, payload, share=0, cell=0, checked=True):
     return header + struct.pack("<I", crc32c(header)) + body
 
 
-def say(sock, checked=False, **message):
+def framed(checked, **message):
     body = json.dumps(message).encode()
     length = struct.pack("<I", len(body))
-    sock.sendall(length + struct.pack("<II", zlib.crc32(length), zlib.crc32(body)) * checked + body)
+    return length + struct.pack("<II", zlib.crc32(length), zlib.crc32(body)) * checked + body
+
+
+def say(sock, checked=False, **message):
+    sock.sendall(framed(checked, **message))
 
 
 def read(sock, size):
@@ -62,21 +66,29 @@ def hear(sock, checked=False):
     return hear(sock, checked) if message == {"type": "ping"} else message
 
 
+def hear_news(sock):
+    """On a link: the next message that is not a count of ours."""
+    while (message := hear(sock, True))["type"] == "heard":
+        pass
+    return message
+
+
 class Source:
     """Plays the sending daemon for one receive of 3 tokens into blocks 5 and 2."""
 
-    def __init__(self, cluster, cleanup):
+    def __init__(self, cluster, cleanup, **settings):
         listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
-        self.decode = cluster.worker(cluster.daemon(connections_per_peer=1), shape=SHAPE)
+        daemon = cluster.daemon(connections_per_peer=1, **settings)
+        self.decode = cluster.worker(daemon, shape=SHAPE)
         self.into = self.decode.fetch("r", f"127.0.0.1:{listener.getsockname()[1]}", [5, 2], 3)
         self.control = cleanup.enter_context(listener.accept()[0])
-        hello = {"type": "hello", "versions": [1, 2, 3], "checksums": True}
-        assert hear(self.control) == {**hello, "check": zlib.crc32(b"[[1,2,3],true,null]")}
-        welcome = {"version": 1, "token": "t", "checksums": True, "carries": True}
+        hello = {"type": "hello", "versions": [3], "checksums": True}
+        assert hear(self.control) == {**hello, "check": zlib.crc32(b"[[3],true,null]")}
+        welcome = {"version": 3, "token": "t", "checksums": True, "carries": True}
         say(self.control, type="welcome", local_socket=None, **welcome)
         self.data_connection = cleanup.enter_context(listener.accept()[0])
         assert hear(self.data_connection) == {"type": "join", "token": "t"}
-        want = hear(self.control)
+        want = hear_news(self.control)
         self.transfer = want.pop("transfer")
         assert want == {
             "type": "want",

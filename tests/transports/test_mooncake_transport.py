@@ -48,7 +48,7 @@ def choice(daemon):
     return line["transport"], line["because"]
 
 
-def test_mooncake_carries_the_kv_and_the_data_connections_only_notes(
+def test_mooncake_carries_the_kv_and_the_data_connections_only_descriptors(
     nodes, prefill, decode, proxy_to
 ):
     proxy = proxy_to(nodes.near)

@@ -52,7 +52,9 @@ async def _ask(config: Config, address: Address) -> Message | Failure:
         channel.close()
 
     with contextlib.closing(Channel(sock, overview.TO_DOCTOR, take, take)) as channel:
-        channel.send(messages.sealed(messages.Hello(messages.PEER_VERSIONS, True, describe=True)))
+        channel.send(
+            messages.sealed(messages.Hello(messages.PEER_VERSIONS, True, describe=True), {})
+        )
         return await answers.get()
 
 

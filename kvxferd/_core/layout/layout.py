@@ -13,7 +13,6 @@ from kvxferd._core.models.planes import planes_from
 from kvxferd._core.planes import Plane, checked_planes
 
 _BLOCK_SIZE_MAX = 1 << 20
-_BASIC_HEAD_DIM_MAX = 1 << 20
 
 
 class Group(NamedTuple):
@@ -203,16 +202,6 @@ def segments_of(layout: Layout, rank: Rank) -> tuple[tuple[Segment, ...], ...]:
             raise ValueError(f"{alone[0]} in layer {layer} must be in the group of what it scales")
         by_planes[planes] = tuple(sorted(found, key=lambda segment: segment.name))
     return tuple(by_planes[planes] for planes in layers)
-
-
-def is_basic(layout: Layout) -> bool:
-    """Whether `Layout.attention` makes it. Protocols before version 3 know no other."""
-    first = layout._planes[0]
-    shape = first.dtype, first._kv_heads, first._head_dim, first._order
-    known = first.dtype != "int32" and not first.dtype.endswith(("fnuz", "fnu"))
-    planes = tuple(Plane(name, *shape) for name in ("k", "v"))
-    small = first._head_dim <= _BASIC_HEAD_DIM_MAX
-    return known and small and layout._planes == planes and not layout._layer_planes
 
 
 def stage_layers(layout: Layout, rank: Rank, layers: Any = None) -> range:

@@ -12,7 +12,6 @@ from msgspec import Meta
 from kvxferd._core.protocol.framing import Grammar, Message, Name, Refused
 
 TLS, SECRET, NONE = "tls", "secret", "none"
-FIRST_VERSION = 3
 SECRETS_MAX = 4
 NONCE_BYTES = 32
 

@@ -76,7 +76,9 @@ class Traced(Message):
 
 
 class Spans(Message):
-    rows: list[tuple[int, int, int, int, int, int]]  # as TraceSpan in native/dataplane/common/trace.h
+    rows: list[
+        tuple[int, int, int, int, int, int]
+    ]  # as TraceSpan in native/dataplane/common/trace.h
     dropped: int
     seconds: float = 0.0  # how far into the recording they were taken; an older daemon does not say
 

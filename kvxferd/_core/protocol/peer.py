@@ -1,6 +1,7 @@
 """The messages between two daemons. The receiving daemon dials the sending one."""
 
 import zlib
+from collections.abc import Mapping
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -24,10 +25,11 @@ from kvxferd._core.protocol.framing import (
     Versions,
 )
 
-PEER_VERSIONS = (1, 2, 3)  # also cover the frames, and the control table as a peer reads it
+PEER_VERSIONS = (3,)  # also cover the frames, and the control table as a peer reads it
 INCARNATION_CHARS = 16  # at the start of a token; the same in all of one run of a daemon
 
 Methods = Annotated[tuple[Annotated[str, Meta(max_length=32)], ...], Meta(max_length=8)]
+TransportOffers = Annotated[dict[Name, str], Meta(max_length=16)]  # by the transport's name
 
 
 # Receiving daemon to sending daemon.
@@ -39,9 +41,11 @@ class Hello(Message, omit_defaults=True):
     authentication: Methods = ()  # if any, see authentication.py for what follows
     resume: Name | None = None  # the token of a link whose connection broke
     check: Int62 | None = None
-    mooncake: Name | None = None  # the protocol with which it could read frames
+    mooncake: Name | None = None  # for this and `transports`, see `offers_in`
     mooncake_check: Int62 | None = None
     describe: bool = False  # asks for overview.Description in place of a link
+    transports: TransportOffers = {}
+    transports_check: Int62 | None = None
 
 
 class Join(Message, omit_defaults=True):
@@ -110,12 +114,15 @@ class Welcome(Message, omit_defaults=True):
     token: Name
     checksums: bool
     carries: bool  # whether KV may travel on this kind of connection
-    local_socket: Name | None  # an abstract Unix socket, for a daemon on the same host
+    # For this, `mooncake` and `transports`, see `offers_in`. A factory's default is never omitted.
+    local_socket: Name | None = msgspec.field(default_factory=lambda: None)
     check: Int62 | None = None
     resumptions: Int32 = 0
-    mooncake: Name | None = None  # the caller's protocol, if the link's frames go that way
+    mooncake: Name | None = None
     mooncake_check: Int62 | None = None
     takes_presence: bool = False
+    transports: TransportOffers = {}
+    transports_check: Int62 | None = None
 
 
 class Offer(Message):
@@ -171,29 +178,45 @@ FROM_RECEIVER = Grammar(_FromReceiver, limits.PEER_MESSAGE_BYTES_MAX)
 FROM_SENDER = Grammar(_FromSender, limits.PEER_MESSAGE_BYTES_MAX)
 
 _Greeting = TypeVar("_Greeting", Hello, Welcome)
+# These transports were released with a field of their own. Any other's offer is in `transports`.
+_OWN_FIELDS = {"shm": "local_socket", "mooncake": "mooncake"}
 
 
-def sealed(greeting: _Greeting) -> _Greeting:
-    """A greeting comes before checksums are agreed on, so it holds its own."""
-    checks = {"check": _check_of(greeting), "mooncake_check": _mooncake_check_of(greeting)}
-    return msgspec.structs.replace(greeting, **checks)
+def sealed(greeting: _Greeting, offers: Mapping[str, str]) -> _Greeting:
+    """Adds the transports' offers, and checksums: a greeting comes before those are agreed on."""
+    own = {_OWN_FIELDS[name]: offers[name] or None for name in offers if name in _OWN_FIELDS}
+    others = {name: offer for name, offer in offers.items() if name not in _OWN_FIELDS}
+    greeting = msgspec.structs.replace(greeting, transports=others, **own)
+    return msgspec.structs.replace(greeting, **_checks_of(greeting))
+
+
+def offers_in(greeting: Hello | Welcome) -> dict[str, str]:
+    own = {name: getattr(greeting, field, None) for name, field in _OWN_FIELDS.items()}
+    return greeting.transports | {name: offer for name, offer in own.items() if offer}
+
+
+def required_transport(welcome: Welcome) -> str:
+    """Of a source that does not carry KV on this link. Only Mooncake then goes unmentioned."""
+    return next(iter(offers_in(welcome)), "mooncake")
 
 
 def is_damaged(greeting: Hello | Welcome) -> bool:
-    if greeting.mooncake_check != _mooncake_check_of(greeting):
-        return True
-    return greeting.check not in (None, _check_of(greeting))
+    checks = _checks_of(greeting)
+    if greeting.check is None:
+        del checks["check"]
+    return any(getattr(greeting, field) != check for field, check in checks.items())
 
 
-def _mooncake_check_of(greeting: Hello | Welcome) -> int | None:
-    """Apart from the other, which daemons that do not know this field also verify."""
-    return None if greeting.mooncake is None else zlib.crc32(greeting.mooncake.encode())
-
-
-def _check_of(greeting: Hello | Welcome) -> int:
+def _checks_of(greeting: Hello | Welcome) -> dict[str, int | None]:
+    """Later fields have checks of their own, since a daemon that skips them verifies the first."""
     fields: tuple[object, ...]
     if isinstance(greeting, Hello):
         fields = greeting.versions, greeting.checksums, greeting.resume
     else:
         fields = greeting.version, greeting.token, greeting.checksums, greeting.carries
-    return zlib.crc32(msgspec.json.encode(fields))
+    mooncake, others = greeting.mooncake, greeting.transports
+    return {
+        "check": zlib.crc32(msgspec.json.encode(fields)),
+        "mooncake_check": zlib.crc32(mooncake.encode()) if mooncake else None,
+        "transports_check": zlib.crc32(msgspec.json.encode(others)) if others else None,
+    }

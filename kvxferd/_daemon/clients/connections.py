@@ -18,7 +18,7 @@ from kvxferd._core.protocol.operator import Command
 from kvxferd._daemon.clients.calls import Calls
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.prefix.pool import PrefixPool
-from kvxferd._daemon.ranks.attached_rank import AttachedRank, RankMemory, populate
+from kvxferd._daemon.ranks.attached_rank import AttachedRank, RankMemory
 from kvxferd._daemon.ranks.own_queues import OwnQueues
 from kvxferd._daemon.ranks.queue_keys import local_index, queue_key, shown
 from kvxferd._daemon.ranks.rank_table import RankTable
@@ -26,7 +26,7 @@ from kvxferd._daemon.ranks.signal_sources import Counters, KeyedQueue, OwnQueue,
 from kvxferd._daemon.runtime import logs, sockets
 from kvxferd._daemon.runtime.affinity import ring_node
 from kvxferd._daemon.runtime.channel import Channel
-from kvxferd._daemon.runtime.tasks import watched
+from kvxferd._daemon.runtime.tasks import populate, watched
 from kvxferd._daemon.transfers.receives import Receives
 from kvxferd._daemon.transfers.sends import Sends
 from kvxferd._memory import reopen_read_only

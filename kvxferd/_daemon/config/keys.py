@@ -7,6 +7,7 @@ from typing import Any
 from kvxferd._core import limits
 from kvxferd._core.address import DEFAULT_SOCKET, Address
 from kvxferd._core.sources import SourceRule
+from kvxferd._daemon.config.transports import TRANSPORTS
 from kvxferd._daemon.config.values import (
     BOOLEAN,
     CPUS,
@@ -347,7 +348,7 @@ class Config:
     )
     transport: str = _key(
         "auto",
-        choice("auto", "tcp", "shm", "mooncake"),
+        choice("auto", *TRANSPORTS),
         "`auto`, `tcp`, `shm` or [`mooncake`](rdma.md). `auto` takes shared memory, else Mooncake"
         " over RDMA, else TCP; a named one never falls back",
     )

@@ -18,6 +18,7 @@ from prometheus_client.utils import floatToGoString
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Reason
+from kvxferd._daemon.config.transports import TRANSPORTS
 from kvxferd._daemon.daemon import Daemon
 from kvxferd._daemon.observe.dp_statistics import dp_ranks
 from kvxferd._daemon.prefix.pool import PrefixPool
@@ -25,7 +26,6 @@ from kvxferd._daemon.ranks.attached_rank import Transfer
 from kvxferd._daemon.ranks.rank_table import RankTable
 from kvxferd._daemon.runtime import logs
 
-TRANSPORTS = {"tcp": 0, "shm": 1, "mooncake": 3}  # with their places in the native counters
 # These are in the order of the native counters.
 _DIRECTIONS = ("send", "receive", "save", "load")
 _GATED = ("load", "save", "send")
@@ -99,13 +99,13 @@ def _totals(daemon: Daemon, stats: _native.Stats) -> Iterator[Metric]:
     yield _counter("transfers", text, ends, "direction", "outcome", "reason")
     yield from daemon.sends.exposed.collect()
     text = "Links to a source that were resumed after a broken connection or damaged bytes."
-    yield _counter("link_resumptions", text, daemon.node.resumptions)
+    yield _counter("link_resumptions", text, daemon.link_context.resumptions)
     text = "Keys that lookups asked for."
     yield _counter("pool_lookup_blocks", text, daemon.pool.looked_up, "outcome")
     moved = {
-        (direction, transport): counts[place]
-        for direction, counts in (("send", stats.sent_bytes), ("receive", stats.inbound_bytes))
-        for transport, place in TRANSPORTS.items()
+        (direction, transport): counts.get(transport, 0)
+        for direction, counts in (("send", stats.sent_bytes), ("receive", stats.received_bytes))
+        for transport in TRANSPORTS
     }
     yield _counter("bytes", "KV bytes moved, without framing.", moved, "direction", "transport")
     text = "Frames dropped because their transfer or attempt was over."
@@ -159,9 +159,9 @@ def _health(daemon: Daemon) -> Iterator[Metric]:
 
 
 def _helpers(daemon: Daemon) -> Iterator[Metric]:
-    tier, fabric = daemon.pool.tier, daemon.node.fabric
+    tier = daemon.pool.tier
     helpers = {"store": tier.client.helper} if tier else {}
-    helpers |= {"server": fabric.server, "reader": fabric.reader} if fabric else {}
+    helpers |= daemon.transports.helpers()
     up = {name: helper.up.is_set() for name, helper in helpers.items()}
     failures = {name: helper.failures for name, helper in helpers.items()}
     yield _gauge("helper_up", "Whether it can be used.", up, "helper")
@@ -190,7 +190,7 @@ def _rings(ranks: RankTable, stats: _native.Stats) -> Iterator[Metric]:
 
 
 def _pool(pool: PrefixPool, stats: _native.Stats) -> Iterator[Metric]:
-    index, copied = pool.index, {"save": stats.saved_bytes, "load": stats.inbound_bytes[2]}
+    index, copied = pool.index, {"save": stats.saved_bytes, "load": stats.loaded_bytes}
     yield _gauge("pool_capacity_bytes", "Of the prefix pool.", index.size)
     yield _gauge("pool_used_bytes", "Taken by its blocks.", index.used_bytes)
     yield _gauge("pool_blocks", "Blocks in it, whole or not.", len(index))

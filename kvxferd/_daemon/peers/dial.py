@@ -1,5 +1,4 @@
-"""Opens the connections of a link to one source: chooses the transport, greets, dials the data
-connections."""
+"""Dials the connections of a link to one source, greets it, and agrees on the transport."""
 
 import asyncio
 import contextlib
@@ -12,9 +11,9 @@ from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import peer as messages
 from kvxferd._core.protocol.framing import Message, Refused
-from kvxferd._daemon.node import Node
 from kvxferd._daemon.peers.auth.dialler import Dialler
 from kvxferd._daemon.peers.auth.handshake import AuthenticationError
+from kvxferd._daemon.peers.link import LinkContext
 from kvxferd._daemon.runtime import sockets
 from kvxferd._daemon.runtime.channel import Channel
 from kvxferd._daemon.runtime.deadline import within
@@ -44,13 +43,14 @@ class Connections(NamedTuple):
 class SourceDial:
     """Both ways to dial raise only DialError."""
 
-    def __init__(self, node: Node, address: Address) -> None:
-        self.transport = "tcp"
-        self.why = ""
+    def __init__(self, context: LinkContext, address: Address) -> None:
+        self.transport = context.transports.common
+        self.why = ""  # that transport was chosen
+        self.offer = ""  # the source's, for that transport
         self.obstacle = ""  # why the latest try to resume did not even connect
-        self._node = node
+        self._context = context
         self._address = address
-        self._dialler = Dialler(node.credentials)
+        self._dialler = Dialler(context.credentials)
         self._abandoned = False
 
     def abandon(self) -> None:
@@ -59,8 +59,8 @@ class SourceDial:
 
     async def first(self, pulls: list[Message]) -> Connections:
         """If no transport suits both ends, the source is told of `pulls`, and that they fail."""
-        seconds = min(self._node.timeouts.stall_seconds, _DIAL_SECONDS)
-        seconds = max(seconds, self._node.heartbeat_seconds)
+        seconds = min(self._context.stall_seconds, _DIAL_SECONDS)
+        seconds = max(seconds, self._context.heartbeat_seconds)
         try:
             return await within(seconds, self._try_first_again(pulls))
         except asyncio.TimeoutError:
@@ -77,12 +77,12 @@ class SourceDial:
 
     async def again(self, token: str) -> Connections:
         """Tries until the source is known to be gone, or the caller cancels it."""
-        pause, seconds = _PAUSE_SECONDS_MIN, min(self._node.heartbeat_seconds / 3, _STEP_SECONDS)
+        pause, seconds = _PAUSE_SECONDS_MIN, min(self._context.heartbeat_seconds / 3, _STEP_SECONDS)
         while not self._abandoned:
             try:
                 return await self._try_to_resume(token, seconds)
             except asyncio.TimeoutError:
-                seconds = min(2 * seconds, self._node.heartbeat_seconds)
+                seconds = min(2 * seconds, self._context.heartbeat_seconds)
             except ConnectionRefusedError:
                 raise DialError(Reason.PEER_LOST, "it is gone") from None
             except DialError as error:
@@ -126,35 +126,38 @@ class SourceDial:
     async def _choose(
         self, channel: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
     ) -> tuple[Channel, messages.Welcome]:
-        """Shared memory, or else Mooncake, or else TCP, as far as the config allows each."""
-        wanted, fabric, reasons = self._node.config.transport, self._node.fabric, []
-        if wanted in ("auto", "shm"):
-            try:
-                local = await self._move_to_local(channel, welcome, unused)
-            except DialError as error:
-                reasons.append(error.failure.detail)
-            else:
-                self.transport, self.why = "shm", "it is on this host"
-                return local
-        if fabric is not None and welcome.mooncake == fabric.protocol and welcome.checksums:
-            self.transport, self.why = "mooncake", f"both daemons have it over {fabric.protocol}"
+        """The best transport that both ends have."""
+        transports, offers, reasons = self._context.transports, messages.offers_in(welcome), []
+        for transport in transports.preferred:
+            offer = offers.get(transport.name, "")
+            if objection := transport.objection(offer):
+                if offer and not transport.abilities.same_host_only:  # the source has settled on it
+                    raise DialError(Reason.MISMATCH, objection, final=True)
+                reasons.append(objection)
+                continue
+            if transport.abilities.needs_checksums and not welcome.checksums:
+                raise DialError(Reason.PROTOCOL, f"{transport.title} needs checksums", final=True)
+            if transport.abilities.same_host_only:
+                address = transport.local_address(offer)
+                try:
+                    channel, welcome = await self._move_to_local(address, channel, welcome, unused)
+                except DialError as error:
+                    reasons.append(error.failure.detail)
+                    continue
+            self.transport, self.why, self.offer = transport, transport.why_chosen, offer
             return channel, welcome
-        if fabric is not None:
-            reasons.append(f"the source has no Mooncake over {fabric.protocol} for this link")
-        elif wanted == "auto":
-            reasons.append(f"Mooncake is off here: {self._node.why_no_fabric}")
-        self.transport = "tcp"
-        self.why = ", and ".join(reasons) or f"this daemon's transport is {wanted}"
+        reasons += transports.why_off
+        self.transport, self.offer = transports.common, ""
+        self.why = ", and ".join(reasons) or f"this daemon's transport is {transports.wanted}"
         return channel, welcome
 
     def _mismatch(self, welcome: messages.Welcome) -> str | None:
-        wanted = self._node.config.transport
-        if wanted not in ("auto", self.transport):
-            return f"transport is {wanted} on this daemon, but {self.why}"
+        transports = self._context.transports
+        if not transports.allows(self.transport.name):
+            return f"transport is {transports.wanted} on this daemon, but {self.why}"
         if welcome.carries:
             return None
-        theirs = "mooncake" if welcome.local_socket is None else "shm"
-        return f"transport is {theirs} on the source, but {self.why}"
+        return f"transport is {messages.required_transport(welcome)} on the source, but {self.why}"
 
     async def _try_to_resume(self, token: str, seconds: float) -> Connections:
         """Each step may take that long: damage to a length leaves a greeting unanswered."""
@@ -194,7 +197,7 @@ class SourceDial:
         unused: contextlib.ExitStack,
         dial: Callable[[], Awaitable[socket.socket]],
     ) -> Connections:
-        count = self._node.config.connections_per_peer
+        count = self._context.config().connections_per_peer
         data_connections = [unused.enter_context(await dial()) for _ in range(count)]
         presence = unused.enter_context(await dial()) if welcome.takes_presence else None
         if channel.closed or self._abandoned:
@@ -202,12 +205,10 @@ class SourceDial:
         return Connections(channel, welcome, data_connections, presence)
 
     async def _move_to_local(
-        self, remote: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
+        self, address: str, remote: Channel, welcome: messages.Welcome, unused: contextlib.ExitStack
     ) -> tuple[Channel, messages.Welcome]:
-        """The socket's name is random and abstract, so reaching it proves that we share a host."""
-        if welcome.local_socket is None:
-            raise DialError(Reason.MISMATCH, "the source's transport is not shm or auto")
-        where = socket.AF_UNIX, f"\0{sockets.LOCAL_PREFIX}{welcome.local_socket}"
+        """Greets the source again on its Unix socket, and then closes the first connection."""
+        where = socket.AF_UNIX, address
         try:
             sock = await self._dialler.authenticate(await sockets.dial(*where))
         except AuthenticationError as error:
@@ -220,7 +221,7 @@ class SourceDial:
         channel, local = await self._greet(sock, unused)
         # Anyone on this host can bind that name, but only the source knows how its tokens start.
         incarnation = welcome.token[: messages.INCARNATION_CHARS]
-        if welcome.version >= 3 and not local.token.startswith(incarnation):
+        if not local.token.startswith(incarnation):
             channel.close()
             raise DialError(Reason.MISMATCH, "its local socket is another program's")
         remote.close()
@@ -240,21 +241,15 @@ class SourceDial:
 
         channel = Channel(sock, messages.FROM_SENDER, answer, answer)
         unused.callback(channel.close)
-        fabric = self._node.fabric
         hello = messages.Hello(
-            messages.PEER_VERSIONS,
-            self._node.config.checksums,
-            resume=resume,
-            mooncake=fabric.protocol if fabric else None,
+            messages.PEER_VERSIONS, self._context.config().checksums, resume=resume
         )
-        channel.send(messages.sealed(hello))
+        channel.send(messages.sealed(hello, self._context.transports.offers()))
         match await reply:
             case messages.Welcome() as welcome if messages.is_damaged(welcome):
                 raise DialError(Reason.CHECKSUM, "its greeting was damaged on its way")
             case messages.Welcome() as welcome if welcome.version in messages.PEER_VERSIONS:
-                channel.version = welcome.version
-                if welcome.version >= 3:
-                    channel.wire.add_checksums()
+                channel.wire.add_checksums()
                 return channel, welcome
             case messages.Welcome(version):
                 ours = list(messages.PEER_VERSIONS)

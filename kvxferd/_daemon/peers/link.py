@@ -4,7 +4,8 @@ or silent connection, and end it once."""
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from kvxferd import _native
@@ -14,33 +15,58 @@ from kvxferd._core.protocol import peer as messages
 from kvxferd._core.protocol.framing import Message, Ping, Pong
 from kvxferd._core.protocol.liveness import SILENT_SHARE, Liveness, Verdict
 from kvxferd._core.protocol.replay_log import ReplayLog
-from kvxferd._daemon.node import Node
+from kvxferd._daemon.config.keys import Config
+from kvxferd._daemon.peers.auth.credentials import Credentials
 from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.channel import Channel
 from kvxferd._daemon.runtime.deadline import Deadline
+from kvxferd._daemon.transports.base import Endpoint, Transport
+from kvxferd._daemon.transports.selection import Transports
+
+
+@dataclass
+class LinkContext:
+    """What all links of a daemon use."""
+
+    ids: Iterator[int]
+    config: Callable[[], Config]  # the latest: a reload changes what new links get
+    credentials: Credentials
+    transports: Transports
+    data_plane: _native.DataPlane
+    workers: _native.Workers
+    heartbeat_seconds: float
+    stall_seconds: float
+    tick_seconds: float
+    resumptions: int = 0  # of links to a source, for the metrics
 
 
 class PeerLink:
     """One control connection, and the data connections that carry the frames."""
 
-    def __init__(self, node: Node, peer: str) -> None:
-        self.id = next(node.ids)
+    def __init__(self, context: LinkContext, peer: str) -> None:
+        self.id = next(context.ids)
         self.peer = peer
         self.transport: str | None = None  # known once the link is established
-        self._node = node
+        self._context = context
         self._channel: Channel | None = None
         self._native: _native.Link | None = None
+        self._endpoint: Endpoint | None = None
         self._replay_log: ReplayLog | None = None  # if it can be resumed
         self._giving_up: Deadline | None = None  # while a broken connection is not back
         self._closed = False
-        self._liveness = Liveness(node.heartbeat_seconds)
+        self._liveness = Liveness(context.heartbeat_seconds)
         self._told_of_silence = False
         self._to_fail: deque[tuple[int, Failure]] = deque()
 
-    def tell(self, message: Message) -> None:
+    def tell(self, message: Message, fds: Sequence[int] = ()) -> None:
+        """Descriptors cross only a link on one host, which has no replay log."""
         assert self._channel is not None
         if self._replay_log is None or self._replay_log.say(message):
-            self._channel.send(message)
+            self._channel.send(message, fds)
+
+    def take_fd(self) -> int:
+        assert self._channel is not None
+        return self._channel.wire.take_fd()
 
     def tick(self, now: float) -> None:
         replay_log = self._replay_log
@@ -62,9 +88,7 @@ class PeerLink:
     def data_connection_failed(self, failure: Failure) -> None:
         if self._channel is not None:
             self._channel.catch_up()  # its last messages may settle transfers, or give the reason
-        if (
-            self._native is not None and self._native.data_connection_has_failed()
-        ):  # and not an earlier one
+        if self._native is not None and self._native.has_failed():  # in its present connections
             self._broken(failure)
 
     def finish(self, failure: Failure) -> None:
@@ -90,6 +114,8 @@ class PeerLink:
             self._channel.close()
         if self._native is not None:
             self._native.close()
+        if self._endpoint is not None:
+            self._endpoint.close()
 
     @property
     def _interrupted(self) -> bool:
@@ -97,12 +123,12 @@ class PeerLink:
 
     @property
     def _is_silent(self) -> bool:
-        return self._liveness.silent_seconds >= self._node.heartbeat_seconds / 2
+        return self._liveness.silent_seconds >= self._context.heartbeat_seconds / 2
 
     def _bear_silence(self, now: float) -> None:
         """The peer may only be slow. So each transfer fails by itself, and the link goes last."""
-        node, silent = self._node, self._liveness.silent_seconds
-        left = SILENT_SHARE * node.heartbeat_seconds - silent
+        context, silent = self._context, self._liveness.silent_seconds
+        left = SILENT_SHARE * context.heartbeat_seconds - silent
         if left <= 0:
             if not self._told_of_silence and self._is_needed():
                 self._told_of_silence = True
@@ -110,10 +136,10 @@ class PeerLink:
             if not self._to_fail:
                 self._to_fail = deque(self._find_overdue(now))
                 self._fail_some()
-        elif left < node.tick_seconds:  # the next tick could come after the heartbeat time
+        elif left < context.tick_seconds:  # the next tick could come after the heartbeat time
             asyncio.get_running_loop().call_later(left + 1e-3, lambda: self.tick(time.monotonic()))
-        if silent >= node.timeouts.stall_seconds and not self._is_needed():
-            self.break_off(no_answer(node.timeouts.stall_seconds))
+        if silent >= context.stall_seconds and not self._is_needed():
+            self.break_off(no_answer(context.stall_seconds))
         else:
             self._on_silent()
 
@@ -128,7 +154,7 @@ class PeerLink:
 
     def _overdue(self, waited_seconds: float, under_way: bool) -> Failure | None:
         """For a transfer on a silent link. One whose KV is not under way loses nothing yet."""
-        limit = self._node.heartbeat_seconds if under_way else self._node.timeouts.stall_seconds
+        limit = self._context.heartbeat_seconds if under_way else self._context.stall_seconds
         if min(waited_seconds, self._liveness.silent_seconds) < SILENT_SHARE * limit:
             return None
         return self._named(no_answer(limit))
@@ -136,17 +162,20 @@ class PeerLink:
     def _named(self, failure: Failure) -> Failure:
         return Failure(failure.reason, f"peer {self.peer}: {failure.detail}")
 
-    def _establish(self, channel: Channel, transport: str, checksums: bool) -> _native.Link:
-        if transport == "shm":
-            carriage = _native.Carriage.REFERENCE
-        else:
-            carriage = _native.Carriage.CHECKED if checksums else _native.Carriage.UNCHECKED
-        self.transport = transport
-        self._native = _native.Link(self._node.data_plane, self.id, carriage, channel.version or 0)
-        if transport == "mooncake":
-            assert self._node.fabric is not None
-            self._native.use_fabric(self._node.fabric.outbox, self._node.fabric.inbox)
-        self._replay_log = ReplayLog() if self._native.resumable else None
+    def _establish(
+        self, channel: Channel, transport: Transport, endpoint: Endpoint, checksums: bool
+    ) -> _native.Link:
+        remote = not transport.abilities.same_host_only  # so it can break, and damage bytes
+        self.transport, self._endpoint = transport.name, endpoint
+        self._native = _native.Link(
+            self._context.data_plane,
+            self.id,
+            endpoint.native,
+            transport.name,
+            checksums=checksums and remote,
+            resumable=remote,
+        )
+        self._replay_log = ReplayLog() if remote else None
         self._use(channel)
         return self._native
 

@@ -1,26 +1,23 @@
-"""The link that a receiving daemon dials: it resumes it, and maps the pools that it lends."""
+"""The link that a receiving daemon dials: it asks for KV, and dials again after a break."""
 
 import asyncio
 import contextlib
-import os
 import socket
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import peer as messages
-from kvxferd._core.protocol.framing import Message, Pong, encode, unexpected, unpack_rank_desc
+from kvxferd._core.protocol.framing import Message, Pong, encode, unpack_rank_desc
 from kvxferd._core.protocol.replay_log import ReplayLog
 from kvxferd._core.transfer.receive_table import ReceiveTable
-from kvxferd._daemon.node import Node
 from kvxferd._daemon.peers.auth.peer_socket import tls_of
 from kvxferd._daemon.peers.dial import Connections, DialError, SourceDial
-from kvxferd._daemon.peers.link import PeerLink, no_answer
-from kvxferd._daemon.ranks.attached_rank import populate
+from kvxferd._daemon.peers.link import LinkContext, PeerLink, no_answer
 from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.tasks import watched
 from kvxferd._wire import explain
@@ -32,25 +29,22 @@ _FRUITLESS_MAX, _EARLY_HEARTBEATS = 8, 3
 class ReceivingLink(PeerLink):
     def __init__(
         self,
-        node: Node,
+        context: LinkContext,
         table: ReceiveTable,
         address: Address,
         forget: Callable[["ReceivingLink"], None],
     ) -> None:
-        super().__init__(node, str(address))
+        super().__init__(context, str(address))
         self._table = table
         self._forget = forget
-        self._dial = SourceDial(node, address)
+        self._dial = SourceDial(context, address)
         # What waits for the link to be established.
         self._early_messages: list[Message] = []
         self._early_streams = weakref.WeakValueDictionary[int, _native.Inbound]()
-        self._populating: dict[int, asyncio.Task[None]] = {}
         self._token = ""
         self._connected_at = 0.0
         self._fruitless = 0
-        self._data_connection_failure: Failure | None = (
-            None  # the latest, among the fruitless connections
-        )
+        self._data_failure: Failure | None = None  # the latest, among the fruitless connections
         self._answered = False  # a ping, on the present connection
         self._presence: socket.socket | None = None
         # These stay open while it resumes: the source would take their end for this daemon's.
@@ -68,16 +62,16 @@ class ReceivingLink(PeerLink):
         assert self._native is not None
         return stream.add_part(self._native, id, plan)
 
-    def tell(self, message: Message) -> None:
+    def tell(self, message: Message, fds: Sequence[int] = ()) -> None:
         if self._channel is None:
             self._early_messages.append(message)
         else:
-            super().tell(message)
+            super().tell(message, fds)
 
     def data_connection_failed(self, failure: Failure) -> None:
         """The source answers a failed data connection by closing the control connection, which says
         less and may be noticed first."""
-        self._data_connection_failure = failure
+        self._data_failure = failure
         super().data_connection_failed(failure)
 
     async def _connect(self) -> None:
@@ -88,10 +82,14 @@ class ReceivingLink(PeerLink):
             return
         transport, welcome = self._dial.transport, connections.welcome
         logs.info(
-            "connected to a source", peer=self.peer, transport=transport, because=self._dial.why
+            "connected to a source",
+            peer=self.peer,
+            transport=transport.name,
+            because=self._dial.why,
         )
         self._token = welcome.token
-        native = self._establish(connections.channel, transport, welcome.checksums)
+        endpoint = transport.open_receiving(self, self._dial.offer)
+        native = self._establish(connections.channel, transport, endpoint, welcome.checksums)
         for stream in self._early_streams.values():
             stream.listen(native)
         self._join(connections)
@@ -121,16 +119,16 @@ class ReceivingLink(PeerLink):
                 self._presence.send(presence, socket.MSG_NOSIGNAL)
         join = encode(messages.Join(self._token, resumptions))
         try:
-            for data_connection in connections.data_connections:
+            for sock in connections.data_connections:
                 with contextlib.suppress(OSError):  # the native data connection finds it broken
-                    data_connection.send(join, socket.MSG_NOSIGNAL)
+                    sock.send(join, socket.MSG_NOSIGNAL)
                 self._native.add_receive_connection(
-                    self._node.workers, data_connection.fileno(), tls_of(data_connection)
+                    self._context.workers, sock.fileno(), tls_of(sock)
                 )
         except OSError as error:  # out of descriptors
             self.break_off(Failure(Reason.PEER_LOST, explain(error)))
-        for data_connection in connections.data_connections:
-            data_connection.close()
+        for sock in connections.data_connections:
+            sock.close()
         if connections.channel.closed:  # between the dial's end and now
             self._broken(Failure(Reason.PEER_LOST, "the connection was closed"))
 
@@ -139,22 +137,24 @@ class ReceivingLink(PeerLink):
         super()._hear(message)
 
     def _on_broken(self, failure: Failure) -> None:
-        self._give_up_in(self._node.heartbeat_seconds, failure)
+        self._give_up_in(self._context.heartbeat_seconds, failure)
         self._dial_again(failure, worked=False)
 
     def _on_silent(self) -> None:
         """New connections may get through. The kernel of a paused source still accepts them."""
-        seconds = self._node.heartbeat_seconds
+        seconds = self._context.heartbeat_seconds
         if self._replay_log is None:
             return
         if self._dialling.done():
             self._dial_again(no_answer(seconds), worked=self._answered)
             if self._old_control is not None:  # a source that wakes answers there first
-                asyncio.get_running_loop().add_reader(self._old_control.fileno(), self._stirred)
+                asyncio.get_running_loop().add_reader(
+                    self._old_control.fileno(), self._old_control_is_readable
+                )
         elif self._dial.obstacle and self._liveness.silent_seconds >= 1.5 * seconds:
             self.break_off(no_answer(seconds))
 
-    def _stirred(self) -> None:
+    def _old_control_is_readable(self) -> None:
         assert self._old_control is not None
         asyncio.get_running_loop().remove_reader(self._old_control.fileno())
         self._liveness.heard()
@@ -170,15 +170,14 @@ class ReceivingLink(PeerLink):
     def _dial_again(self, failure: Failure, worked: bool) -> None:
         assert self._native is not None
         assert self._channel is not None
-        early = (
-            time.monotonic() < self._connected_at + _EARLY_HEARTBEATS * self._node.heartbeat_seconds
-        )
+        age = time.monotonic() - self._connected_at
+        early = age < _EARLY_HEARTBEATS * self._context.heartbeat_seconds
         fruitless = early and not worked and self._native.moved_at() < self._connected_at
         self._fruitless = self._fruitless + 1 if fruitless else 0
         if not fruitless:
-            self._data_connection_failure = None
+            self._data_failure = None
         elif self._fruitless == _FRUITLESS_MAX:
-            self.break_off((self._channel.hung_up and self._data_connection_failure) or failure)
+            self.break_off((self._channel.hung_up and self._data_failure) or failure)
             return
         logs.debug("resuming a link", peer=self.peer, detail=failure.detail)
         self._close_old_connections()
@@ -194,7 +193,7 @@ class ReceivingLink(PeerLink):
         for message in unheard:
             self._channel.send(message)
         self._close_old_connections()
-        self._node.resumptions += 1
+        self._context.resumptions += 1
         logs.info("resumed a link", peer=self.peer)
         step = limits.GAPS_PER_MESSAGE_MAX
         for transfer, stream, attempt, gaps in self._native.find_gaps():
@@ -210,7 +209,7 @@ class ReceivingLink(PeerLink):
         self._old_control = self._old_presence = None
 
     def _on_message(self, message: Message) -> None:
-        assert self._native is not None
+        assert self._endpoint is not None
         match message:
             case messages.Fail(transfer, failure):
                 self._table.refused(self.id, transfer, failure)
@@ -218,30 +217,13 @@ class ReceivingLink(PeerLink):
                 self._table.unsent(self.id, transfer)
             case messages.Offer(transfer, offer, rank_desc):
                 self._table.offered(self.id, transfer, offer, unpack_rank_desc(bytes(rank_desc)))
-            case messages.Share(share) if self.transport == "shm":
-                self._map_share(share)
-            case messages.Unshare(share) if share in self._populating:
-                self._populating.pop(share).cancel()
-                self._native.drop_share(share)
             case _:
-                raise unexpected(message)
-
-    def _map_share(self, id: int) -> None:
-        assert self._native is not None
-        assert self._channel is not None
-        with contextlib.ExitStack() as fds:
-            fds.callback(os.close, pool_fd := self._channel.wire.take_fd())
-            fds.callback(os.close, control_table_fd := self._channel.wire.take_fd())
-            share = _native.Share(pool_fd, control_table_fd)
-        self._native.add_share(id, share)
-        self._populating[id] = watched(populate(share))
-        self._channel.send(messages.Shared(id))
+                self._endpoint.hear(message)
 
     def _on_lost(self, failure: Failure) -> None:
         self._dial.abandon()
-        for task in (self._dialling, *self._populating.values()):
-            if task is not asyncio.current_task():
-                task.cancel()
+        if self._dialling is not asyncio.current_task():
+            self._dialling.cancel()
         self._close_old_connections()
         if self._presence is not None:
             self._presence.close()

@@ -1,10 +1,8 @@
 """An attached rank that has a cache, and its open transfers."""
 
 import asyncio
-import contextlib
 import heapq
 import itertools
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -16,8 +14,6 @@ from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol.client import Ended
 from kvxferd._core.protocol.framing import Message
 from kvxferd._core.transfer.lifecycle import TransferRecord, in_turns
-
-_POPULATE_BYTES = 32 << 20
 
 
 class RankMemory(NamedTuple):
@@ -110,17 +106,3 @@ class AttachedRank:
             self.cancel(handle, failure)
         self.deferred.clear()
         self.thread.close()
-
-
-async def populate(memory: _native.Pool | _native.Ring | _native.Share) -> None:
-    """Fills in the page tables in the background, so that first transfers take no page faults."""
-    loop = asyncio.get_running_loop()
-    known = weakref.ref(memory)  # the executor keeps a call for which it could start no thread
-
-    def fill_in(offset: int) -> None:
-        if found := known():
-            found.populate(offset, _POPULATE_BYTES)
-
-    with contextlib.suppress(RuntimeError):  # that costs only speed
-        for offset in range(0, memory.size, _POPULATE_BYTES):
-            await loop.run_in_executor(None, fill_in, offset)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol.framing import DamagedError, Grammar, Message, ProtocolError
-from kvxferd._core.protocol.older import for_version
 from kvxferd._wire import Wire, explain
 
 
@@ -33,7 +32,6 @@ class Channel:
         self.finished = False  # we send no more
         self.broken = False
         self.hung_up = False  # the other end closed it, as the kernel does for a dead process
-        self.version: int | None = None  # once it is agreed
         self._loop = asyncio.get_running_loop()
         self._fd = sock.fileno()
         self._flush_is_due = False
@@ -44,7 +42,7 @@ class Channel:
         """Never calls back. What one turn of the loop sends goes out in one write."""
         if self.closed or self.finished:
             return
-        self.wire.queue(for_version(message, self.version), fds)
+        self.wire.queue(message, fds)
         if not self._flush_is_due:
             self._flush_is_due = True
             self._loop.call_soon(self._flush)

@@ -18,7 +18,6 @@ from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.tasks import in_thread
 from kvxferd._wire import explain
 
-LOCAL_PREFIX = "kvxferd-peer-"  # of the abstract socket for daemons on the same host
 _TCP_NOTSENT_LOWAT = 25  # conda's Python lacks the name
 _BACKLOG = 1024
 
@@ -102,9 +101,9 @@ def _remove_stale_socket(path: Path) -> None:
     path.unlink()
 
 
-def listen_abstract(name: str) -> socket.socket:
+def listen_abstract(address: str) -> socket.socket:
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-    sock.bind(f"\0{LOCAL_PREFIX}{name}")
+    sock.bind(address)
     sock.listen(_BACKLOG)
     return sock
 

@@ -2,9 +2,15 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
+
+from kvxferd import _native
+
+_POPULATE_BYTES = 32 << 20
 
 T = TypeVar("T")
 
@@ -49,3 +55,17 @@ class Tasks:
             for task in self._running:
                 task.cancel()
             await asyncio.wait(self._running, timeout=0.1)
+
+
+async def populate(memory: _native.Pool | _native.Ring | _native.Share) -> None:
+    """Fills in the page tables in the background, so that first transfers take no page faults."""
+    loop = asyncio.get_running_loop()
+    known = weakref.ref(memory)  # the executor keeps a call for which it could start no thread
+
+    def fill_in(offset: int) -> None:
+        if found := known():
+            found.populate(offset, _POPULATE_BYTES)
+
+    with contextlib.suppress(RuntimeError):  # that costs only speed
+        for offset in range(0, memory.size, _POPULATE_BYTES):
+            await loop.run_in_executor(None, fill_in, offset)

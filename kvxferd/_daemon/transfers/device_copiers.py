@@ -15,10 +15,6 @@ from kvxferd._daemon.ranks.attached_rank import AttachedRank, Transfer
 from kvxferd._daemon.transfers.receives import Incoming, Receives
 from kvxferd._daemon.transfers.sends import Outgoing
 
-# A source before protocol 3 cannot send a frame again, so its data connection waits, for this long
-# at most.
-_HOLD_UP_SECONDS = 2.0
-
 _Repeats = list[tuple[int, int, int, list[tuple[int, int, int]]]]
 
 
@@ -38,10 +34,6 @@ class DeviceCopiers:
                 attached.cancel_in_turns(failure, lambda: self._failing.remove(attached))
             return
         silence = copying.to_device_silence
-        held_up = copying.paused and copying.holds_up_a_data_connection
-        if held_up and silence >= min(_HOLD_UP_SECONDS, stall / 2):
-            for id, _ in _incoming(attached):
-                self._receives.table.settle(id, _silent(silence))
         for seconds, waits in (silence, _waits_to_write), (copying.to_host_silence, _waits_to_read):
             for transfer in list(attached.transfers.values()) if seconds >= stall else ():
                 record = transfer.record  # its own timeout replaces the config's limits

@@ -11,10 +11,9 @@ from prometheus_client import Histogram
 
 from kvxferd import _native
 from kvxferd._core import limits
-from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.layout.layout import is_basic
+from kvxferd._core.errors import Failure
 from kvxferd._core.planner import Part, is_plain, part_between, plan_part
-from kvxferd._core.protocol import client, peer
+from kvxferd._core.protocol import client, pattern, peer
 from kvxferd._core.protocol.framing import ProtocolError, pack_rank_desc
 from kvxferd._core.transfer.lifecycle import Progress, Timeouts
 from kvxferd._core.transfer.rendezvous import Pull, Send
@@ -52,6 +51,7 @@ class Sends:
         self.table = SendTable(self, timeouts)
         self.transfers: dict[int, Outgoing] = {}  # by id
         self.links: dict[int, SendingLink] = {}
+        self.offer_pattern: Callable[[Pull], Failure | None]  # see pattern_rank.py
         self.exposed = Histogram(
             "kvxferd_exposed_seconds",
             "From a send's last written layer to its receiver's acknowledgement.",
@@ -104,13 +104,19 @@ class Sends:
     def detach(self, attached: AttachedRank, failure: Failure) -> None:
         self.table.detach(attached.rank_desc, failure, time.monotonic())
         for link in self.links.values():
-            link.unshare(attached)
+            link.endpoint.release(attached)
 
     def _cancel(self, id: int, failure: Failure) -> None:
         if send := self.table.sends.get(id):
             self.table.cancel(send, failure, time.monotonic())
 
     # From a receiving daemon. Its other messages go straight to the table.
+
+    def pulled(self, pull: Pull) -> None:
+        if pull.rank_desc.model == pattern.MODEL and (refusal := self.offer_pattern(pull)):
+            self.refuse(pull, refusal)
+        else:
+            self.table.pull(pull, time.monotonic())
 
     def accepted(self, id: int, link: int, transfer: int, number: int) -> None:
         out = self.transfers.get(id)
@@ -132,11 +138,6 @@ class Sends:
             part = part_between(send.rank_desc, pull.rank_desc)
             assert part is not None
             plain = is_plain(send.rank_desc, pull.rank_desc, part)
-            if lack := _beyond_its_version(out.attached, link, plain):
-                daemon = f"the receiving daemon speaks protocol {link.version}"
-                failure = Failure(Reason.MISMATCH, f"{daemon}, which cannot take {lack}")
-                asyncio.get_running_loop().call_soon(out.cancel, failure)
-                return
             out.branches[key] = _Branch(pull, part, pull.transfer if plain else None)
             if not plain:
                 link.tell(peer.Offer(pull.transfer, send.id, pack_rank_desc(send.rank_desc)))
@@ -149,7 +150,8 @@ class Sends:
         first = branch is next(iter(out.branches.values()))
         branch.stream = stream = out.stream if first else out.stream.branch()
         plan = plan_part(send.rank_desc, pull.rank_desc, part, pull.have, pull.tokens, send.tokens)
-        self.links[pull.link].stream(out.attached, stream, branch.number, _native.Plan(*plan))
+        link = self.links[pull.link]
+        link.endpoint.start(link.native, out.attached, stream, branch.number, _native.Plan(*plan))
 
     def progress(self, send: Send, pull: Pull | None) -> Progress:
         out = self.transfers[send.id]
@@ -179,13 +181,3 @@ class Sends:
 
     def soon(self, work: Callable[[], None]) -> None:
         asyncio.get_running_loop().call_soon(work)
-
-
-def _beyond_its_version(attached: AttachedRank, link: SendingLink, plain: bool) -> str | None:
-    if link.version == 1 and not plain:
-        return "KV from another tp_size, stage, block_size or order: upgrade it"
-    if link.version == 1 and attached.staged and link.transport == "shm":
-        return "a registered cache's KV on one host: upgrade it, or set transport: tcp"
-    if link.version == 2 and not plain and not is_basic(attached.rank_desc.layout):
-        return "a part of this cache shape: upgrade it"
-    return None

@@ -5,6 +5,8 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <map>
+#include <string>
 
 namespace kvxferd {
 
@@ -12,13 +14,17 @@ namespace kvxferd {
 enum class Traffic : uint8_t { kLoad, kSave, kSend };
 inline constexpr size_t kTrafficKinds = 3;
 
-// Where inbound bytes came from.
-enum class Origin : uint8_t { kNetwork, kThisHost, kPrefixPool, kFabric };
-
 // It can be copied, so that a copy of Stats is a snapshot.
 struct Counter : std::atomic<uint64_t> {
   Counter() : atomic(0) {}
   Counter(const Counter& other) : atomic(other.load()) {}
+};
+
+// Where inbound bytes come from.
+struct Origin {
+  bool is_load() const { return !received_bytes; }
+
+  Counter* received_bytes = nullptr;  // of a link's transport, or null for the prefix pool
 };
 
 struct Histogram {
@@ -35,9 +41,10 @@ struct Histogram {
 };
 
 struct Stats {
-  // KV bytes, by Origin: over TCP, on this host, from the prefix pool, and through Mooncake.
-  std::array<Counter, 4> sent_bytes;
-  std::array<Counter, 4> inbound_bytes;
+  // KV bytes, by the name of their transport. Only Python's thread adds or looks up a name.
+  std::map<std::string, Counter> sent_bytes;
+  std::map<std::string, Counter> received_bytes;
+  Counter loaded_bytes;
   Counter saved_bytes;
   Counter stale_frames;
   Counter signals_read;

@@ -19,7 +19,7 @@ ToDeviceStaging::ToDeviceStaging(uint64_t rank, std::shared_ptr<Ring> ring,
 
 std::optional<uint32_t> ToDeviceStaging::take(Origin origin, const std::shared_ptr<Sleeper>& waiter,
                                               Wakeups& wakeups) {
-  const bool load = origin == Origin::kPrefixPool;
+  const bool load = origin.is_load();
   const bool within_quota =
       load ? loading_ < slots.depth() : slots.used() - loading_ < slots.count() - slots.depth();
   if (!within_quota || !slots.any_free()) {
@@ -33,7 +33,7 @@ std::optional<uint32_t> ToDeviceStaging::take(Origin origin, const std::shared_p
 }
 
 void ToDeviceStaging::give_back(uint32_t slot, Wakeups& wakeups) {
-  loading_ -= writes_[slot].origin == Origin::kPrefixPool;
+  loading_ -= writes_[slot].origin.is_load();
   writes_[slot].stream.reset();
   slots.give_back(slot);
   wake_waiters(wakeups);
@@ -43,7 +43,7 @@ void ToDeviceStaging::await_slot(Origin origin, const std::shared_ptr<Sleeper>& 
                                  Wakeups& wakeups) {
   if (std::ranges::find(waiters_, waiter) != waiters_.end()) return;
   waiters_.push_back(waiter);
-  if (origin == Origin::kPrefixPool) return;
+  if (origin.is_load()) return;
   connection_waits_ = true;
   ++stats_.ring_waits[1];
   if (!std::exchange(watching_, true)) wakeups.add(collector_);

@@ -45,7 +45,6 @@ class ToDeviceStaging {
 
   void await_slot(Origin origin, const std::shared_ptr<Sleeper>& waiter, Wakeups& wakeups);
   void wake_waiters(Wakeups& wakeups);
-  bool holds_up_a_data_connection() const { return connection_waits_; }
   // Whether frames are to be dropped, and asked for again later. That lasts until the device copier
   // has emptied the receives' slots, which is reported as kPassed.
   bool paused() const { return paused_; }

@@ -36,7 +36,7 @@ void Inbox::use_reader(Workers& workers, int socket) {
   wakeups.add(answers_ = std::move(answers));
   for (Read& read : reads_) {
     if (read.state != State::kFree && !read.wanted) free(read, wakeups);
-    if (read.state == State::kReading) order(read);
+    if (read.state == State::kReading) ask(read);
   }
 }
 
@@ -47,7 +47,7 @@ bool Inbox::review(int64_t timeout_ns) {
   bool stuck = false;
   size_t failed = 0;
   for (Read& read : reads_) {
-    if (read.state == State::kReading && now - read.ordered_ns > timeout_ns) {
+    if (read.state == State::kReading && now - read.requested_ns > timeout_ns) {
       stuck = true;
       end(read, State::kFailed, wakeups);
     }
@@ -56,13 +56,13 @@ bool Inbox::review(int64_t timeout_ns) {
   return stuck || 4 * failed >= reads_.size();
 }
 
-std::optional<uint32_t> Inbox::begin(const Note& note, const std::shared_ptr<Sleeper>& waiter,
-                                     bool has_one) {
+std::optional<uint32_t> Inbox::begin(const FrameDescriptor& frame,
+                                     const std::shared_ptr<Sleeper>& waiter, bool has_one) {
   std::lock_guard lock(mutex_);
   const auto slot = slots_.take(waiter, has_one);
   if (!slot) return std::nullopt;
-  const uint32_t bytes = note.header.frame_bytes() - sizeof note.header;
-  order(reads_[*slot] = {State::kReading, true, {*slot, bytes, note.place}, 0, waiter});
+  const uint32_t bytes = frame.header.frame_bytes() - sizeof frame.header;
+  ask(reads_[*slot] = {State::kReading, true, {*slot, bytes, frame.place}, 0, waiter});
   return slot;
 }
 
@@ -89,10 +89,11 @@ void Inbox::answered(const DataConnection& from, ReadAnswer answer) {
   if (read.at_rest() && !read.wanted) free(read, wakeups);
 }
 
-// An order that a dead or stuck reader does not take goes to the next one.
-void Inbox::order(Read& read) {
-  read.ordered_ns = now_ns();
-  if (socket_) send(socket_->get(), &read.order, sizeof read.order, MSG_DONTWAIT | MSG_NOSIGNAL);
+// A request that a dead or stuck reader does not take goes to the next one.
+void Inbox::ask(Read& read) {
+  read.requested_ns = now_ns();
+  if (socket_)
+    send(socket_->get(), &read.request, sizeof read.request, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 void Inbox::end(Read& read, State state, Wakeups& wakeups) {
@@ -101,7 +102,7 @@ void Inbox::end(Read& read, State state, Wakeups& wakeups) {
 }
 
 void Inbox::free(Read& read, Wakeups& wakeups) {
-  slots_.give_back(read.order.slot, wakeups);
+  slots_.give_back(read.request.slot, wakeups);
   read = {};
 }
 

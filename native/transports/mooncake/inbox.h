@@ -1,18 +1,18 @@
 // Where frames land that the reader, a process of its own, fetches from other daemons' outboxes.
 //
 // A transfer that has failed may still write. So a slot is used again only when its read has
-// succeeded or was never begun, or when the reader that had the order has ended.
+// succeeded or was never begun, or when the reader that had the request has ended.
 #pragma once
 
 #include <mutex>
 
-#include "transports/mooncake/note.h"
+#include "transports/mooncake/descriptor.h"
 #include "transports/mooncake/slots.h"
 
 namespace kvxferd {
 
 // The two messages on the reader's socket.
-struct ReadOrder {
+struct ReadRequest {
   uint32_t slot;
   uint32_t bytes;
   Place place;
@@ -38,8 +38,8 @@ class Inbox : public std::enable_shared_from_this<Inbox> {
   bool review(int64_t timeout_ns);
 
   // Returns the slot. The waiter is woken when the read has ended or, without one, to try again.
-  std::optional<uint32_t> begin(const Note& note, const std::shared_ptr<Sleeper>& waiter,
-                                bool has_one);
+  std::optional<uint32_t> begin(const FrameDescriptor& frame,
+                                const std::shared_ptr<Sleeper>& waiter, bool has_one);
   State state(uint32_t slot);
   const std::byte* data(uint32_t slot) const { return slots_.data(slot); }
   // The caller has no more use for the slot, in whatever state.
@@ -53,14 +53,14 @@ class Inbox : public std::enable_shared_from_this<Inbox> {
 
     State state = State::kFree;
     bool wanted = false;
-    ReadOrder order = {};
-    int64_t ordered_ns = 0;
+    ReadRequest request = {};
+    int64_t requested_ns = 0;
     std::weak_ptr<Sleeper> waiter = {};
   };
 
   void answered(const DataConnection& from, ReadAnswer answer);
   // These need the lock.
-  void order(Read& read);
+  void ask(Read& read);
   void end(Read& read, State state, Wakeups& wakeups);
   void free(Read& read, Wakeups& wakeups);
 

@@ -1,14 +1,14 @@
 // Where frames lie until the receiving daemons have read them.
 //
 // A slot may be used again at any time. A reader that comes late gets bytes which fail the checksum
-// in its note.
+// in its descriptor.
 #pragma once
 
 #include <algorithm>
 #include <mutex>
 #include <string>
 
-#include "transports/mooncake/note.h"
+#include "transports/mooncake/descriptor.h"
 #include "transports/mooncake/slots.h"
 
 namespace kvxferd {
@@ -16,7 +16,7 @@ namespace kvxferd {
 class Outbox {
  public:
   explicit Outbox(std::shared_ptr<Mapping> memory)
-      : slots_(std::move(memory)), loans_(slots_.count()) {}
+      : slots_(std::move(memory)), uses_(slots_.count()) {}
 
   // From now on this engine serves the memory, at that address of its own.
   void served_by(const std::string& engine, uint64_t address) {
@@ -30,13 +30,13 @@ class Outbox {
   std::optional<uint32_t> take(const std::shared_ptr<Sleeper>& waiter, bool has_one) {
     std::lock_guard lock(mutex_);
     const auto slot = slots_.take(waiter, has_one);
-    if (slot) loans_[*slot] = {waiter, now_ns()};
+    if (slot) uses_[*slot] = {waiter, now_ns()};
     return slot;
   }
   void give_back(uint32_t slot) {
     Wakeups wakeups;
     std::lock_guard lock(mutex_);
-    loans_[slot] = {};
+    uses_[slot] = {};
     slots_.give_back(slot, wakeups);
   }
 
@@ -46,17 +46,17 @@ class Outbox {
     const int64_t now = now_ns();
     Wakeups wakeups;
     std::lock_guard lock(mutex_);
-    for (Loan& loan : loans_) {
-      if (now - loan.since_ns <= timeout_ns) continue;
-      if (auto holder = loan.holder.lock()) {
-        loan.overdue = true;
+    for (Use& use : uses_) {
+      if (now - use.since_ns <= timeout_ns) continue;
+      if (auto holder = use.holder.lock()) {
+        use.overdue = true;
         wakeups.add(std::move(holder));
       }
     }
   }
   bool overdue(uint32_t slot) {
     std::lock_guard lock(mutex_);
-    return loans_[slot].overdue;
+    return uses_[slot].overdue;
   }
 
   std::byte* data(uint32_t slot) const { return slots_.data(slot); }
@@ -66,7 +66,7 @@ class Outbox {
   }
 
  private:
-  struct Loan {
+  struct Use {
     std::weak_ptr<Sleeper> holder = {};
     int64_t since_ns = 0;
     bool overdue = false;
@@ -74,7 +74,7 @@ class Outbox {
 
   std::mutex mutex_;
   FrameSlots slots_;
-  std::vector<Loan> loans_;
+  std::vector<Use> uses_;
   Place start_{};
 };
 

@@ -1,5 +1,4 @@
-// Registered memory in slots of one frame each, which all of a daemon's Mooncake data connections
-// share.
+// Registered memory in slots of one frame each, which all Mooncake links of a daemon share.
 #pragma once
 
 #include <map>

@@ -29,9 +29,7 @@ def read(key: str, path: str, *, private: bool) -> File:
     file = File(key, path)
     try:
         # Without O_NONBLOCK, opening a pipe would stop the daemon.
-        with open(
-            path, "rb", opener=lambda *how: os.open(how[0], how[1] | os.O_NONBLOCK)
-        ) as opened:
+        with open(path, "rb", opener=lambda at, how: os.open(at, how | os.O_NONBLOCK)) as opened:
             _check_mode(file, os.fstat(opened.fileno()).st_mode, private)
             content = opened.read(_FILE_BYTES_MAX + 1)
     except OSError as error:

@@ -70,9 +70,7 @@ class Handshake:
         self._socket.method = method
 
     async def _offer(self, offered: tuple[str, ...]) -> auth.Challenge:
-        # An older daemon would ignore the offer and open a link, so it gets no version of its own.
-        versions = tuple(v for v in messages.PEER_VERSIONS if v >= auth.FIRST_VERSION)
-        self._say(messages.Hello(versions, checksums=True, authentication=offered))
+        self._say(messages.Hello(messages.PEER_VERSIONS, checksums=True, authentication=offered))
         try:
             challenge = await self._hear(auth.Challenge)
         except _RefusedError as refusal:

@@ -1,4 +1,4 @@
-"""Keeps callers away from the peer port's business until they have authenticated."""
+"""Runs the handshakes of the callers at the peer port, so many at most and each by a deadline."""
 
 import asyncio
 import os

@@ -38,6 +38,5 @@ def method_of(sock: socket.socket) -> str:
 
 
 def tls_of(sock: socket.socket) -> _native.TlsSession | None:
-    """For a native data connection. Once that has it, close the socket without another read or
-    write."""
+    """Once a native data connection has it, close the socket without another read or write."""
     return sock.tls if isinstance(sock, PeerSocket) else None

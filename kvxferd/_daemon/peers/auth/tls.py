@@ -38,7 +38,7 @@ def new_context(certificate: File, key: File, authorities: File) -> _native.TlsC
     _load(context.use_key, key, "that certificate's key, in PEM and without a passphrase")
     _load(context.trust, authorities, "certificates in PEM")
     try:
-        _shake_own_hand(context)
+        _handshake_with_itself(context)
     except OSError as error:
         raise certificate.error(
             f"peers would refuse it ({error}); it must be valid now, for servers and clients, "
@@ -60,7 +60,7 @@ def _load(load: Callable[[str], None], file: File, expected: str) -> None:
         raise file.error(error.strerror) from None
 
 
-def _shake_own_hand(context: _native.TlsContext) -> None:
+def _handshake_with_itself(context: _native.TlsContext) -> None:
     near, far = socket.socketpair()
     with near, far:
         ends = [(_native.TlsSession(context, sock is far), sock.fileno()) for sock in (near, far)]

@@ -14,7 +14,7 @@ from kvxferd._core.prefix.entry_plan import can_be_pooled, whole_entry_plan
 from kvxferd._core.prefix.index import Entry
 from kvxferd._core.prefix.store_plan import ObjectFormat, object_format
 from kvxferd._daemon.config.keys import Config
-from kvxferd._daemon.fabric import mooncake_settings
+from kvxferd._daemon.config.mooncake import mooncake_settings
 from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.helper import Helper, HelperError
 from kvxferd._memory import new_shared
@@ -24,7 +24,10 @@ from kvxferd._memory import new_shared
 READ_AREAS, _WRITE_AREAS = 4, 2
 _AREAS = READ_AREAS + _WRITE_AREAS
 _CALL_BYTES, _CALL_OBJECTS = 16 << 20, 256  # it moves no more, unless one object has more
-_TARGETS = {"mooncake": "mooncake_store:MooncakeStore", "memcache": "memcache_store:MemcacheStore"}
+_TARGETS = {
+    "mooncake": "kvxferd._helpers.mooncake_store:MooncakeStore",
+    "memcache": "kvxferd._helpers.memcache_store:MemcacheStore",
+}
 
 
 class StoreClient:

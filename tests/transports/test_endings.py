@@ -6,8 +6,7 @@ import time
 
 import pytest
 from support.kv import CANARY, SOURCE, TARGET, TOKENS
-from support.private_network import any_transport  # noqa: F401
-from support.waiting import LIMIT, SETTLE, WAIT_SECONDS, await_heard, eventually, fail, succeed
+from support.waiting import LIMIT, SETTLE, WAIT_SECONDS, await_heard, fail, succeed
 
 from kvxferd import Rank
 
@@ -126,29 +125,6 @@ def test_blocks_overwritten_right_after_a_restart_never_reach_a_success(nodes):
         prefill.compute("r", LARGE_TABLE, 0, LARGE_TOKENS)
         succeed(into, out)
         decode.assert_holds(("r", LARGE_TABLE, 0, LARGE_TOKENS))
-
-
-def test_a_restart_fences_a_reader_that_is_still_to_come(cluster):
-    """The frames, which point into the sender's pool, are read only after it was overwritten."""
-    near, far, prefill, decode = cluster.pair(transport="shm", heartbeat_timeout_seconds=30)
-    into = decode.fetch("r", prefill)
-    out = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0)
-    with prefill.step([(0, 0, TOKENS)]) as step:
-        step.layer_written(0)
-        assert into.wait_layer(0, WAIT_SECONDS)
-        with far.frozen():
-            for layer in range(1, 4):
-                step.layer_written(layer)
-            near.await_metric("bytes_total", TOKENS * 2048, direction="send")
-            out.restart()
-            prefill.write("another request", SOURCE)
-    eventually(lambda: far.metric("stale_frames_total") > 0)
-    assert not into.wait(SETTLE)
-    decode.assert_holds()
-    out.extend(SOURCE)
-    prefill.compute("r", SOURCE)
-    succeed(into, out)
-    decode.assert_holds(WHOLE)
 
 
 def test_a_hard_timeout_ends_either_side_and_is_kept_for_the_other(prefill, decode):

@@ -1,5 +1,4 @@
-// What a data connection of a Mooncake link carries in place of a frame. docs/protocol.md is the
-// reference.
+// What crosses the socket in place of a frame. docs/protocol.md is the reference.
 #pragma once
 
 #include <array>
@@ -8,9 +7,9 @@
 
 namespace kvxferd {
 
-inline constexpr uint32_t kNoteMagic = 0x314D564B;  // "KVM1"
-// The frames that one data connection may have noted, and not yet heard to be read.
-inline constexpr size_t kNotedFramesMax = 4;
+inline constexpr uint32_t kDescriptorMagic = 0x314D564B;  // "KVM1"
+// The frames that one data connection may have described, and not yet heard to be read.
+inline constexpr size_t kUnreadFramesMax = 4;
 
 // Where a frame's body can be read.
 struct Place {
@@ -18,7 +17,7 @@ struct Place {
   std::array<char, 64> engine;  // "host:port", filled up with zeros
 };
 
-struct Note {
+struct FrameDescriptor {
   uint32_t expected_crc() const { return crc32c(&place, sizeof place); }
 
   uint32_t magic;
@@ -27,6 +26,6 @@ struct Note {
   FrameHeader header;
 };
 
-static_assert(sizeof(Note) == 128);
+static_assert(sizeof(FrameDescriptor) == 128);
 
 }  // namespace kvxferd

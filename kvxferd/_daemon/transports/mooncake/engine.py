@@ -19,8 +19,8 @@ from kvxferd._core import limits
 from kvxferd._helpers import mooncake_setup
 from kvxferd._helpers.process import Staging, VendorError
 
-# As ReadOrder and ReadAnswer in native/transports/mooncake/inbox.h.
-_ORDER, _ANSWER = struct.Struct("<IIQ64s"), struct.Struct("<II")
+# As ReadRequest and ReadAnswer in native/transports/mooncake/inbox.h.
+_REQUEST, _ANSWER = struct.Struct("<IIQ64s"), struct.Struct("<II")
 _ENGINE_NAME = re.compile(r"([\d.]+|\[[\da-f:.]+\]):\d{1,5}")
 # Mooncake's calls that wait for a transfer spin, and it has no way to wake a thread.
 _POLL_SECONDS = 100e-6
@@ -59,12 +59,12 @@ class _Read(NamedTuple):
 
 
 class Reader(Engine):
-    """Takes its orders from the daemon's data threads, and answers each once."""
+    """Takes its requests from the daemon's data threads, and answers each once."""
 
-    def __init__(self, orders_fd: int, **settings: Any) -> None:
+    def __init__(self, requests_fd: int, **settings: Any) -> None:
         super().__init__(**settings)
         self._seconds: float = settings["seconds"]
-        self._orders = socket.socket(fileno=orders_fd)
+        self._requests = socket.socket(fileno=requests_fd)
         self._sources: dict[str, int] = {}
         self._waiting: deque[_Read] = deque()
         self._under_way: dict[int, _Read] = {}  # by Mooncake's batch
@@ -73,7 +73,7 @@ class Reader(Engine):
     def _serve(self) -> None:
         """Mooncake never forgets a source, so a new process takes over after too many."""
         try:
-            while len(self._sources) <= _SOURCES_MAX and self._take_orders():
+            while len(self._sources) <= _SOURCES_MAX and self._take_requests():
                 for _ in range(len(self._waiting)):
                     self._begin(self._waiting.popleft())
                 self._collect()
@@ -81,12 +81,12 @@ class Reader(Engine):
             traceback.print_exc()
             os._exit(1)
 
-    def _take_orders(self) -> bool:
+    def _take_requests(self) -> bool:
         seconds = _POLL_SECONDS if self._waiting or self._under_way else None
-        while select.select([self._orders], [], [], seconds)[0]:
-            if not (order := self._orders.recv(_ORDER.size)):
+        while select.select([self._requests], [], [], seconds)[0]:
+            if not (request := self._requests.recv(_REQUEST.size)):
                 return False
-            slot, size, address, name = _ORDER.unpack(order)
+            slot, size, address, name = _REQUEST.unpack(request)
             source = name.rstrip(b"\0").decode("ascii", "replace")
             self._waiting.append(
                 _Read(slot, size, address, source, time.monotonic() + self._seconds)
@@ -99,19 +99,19 @@ class Reader(Engine):
         if read.source not in self._sources and _ENGINE_NAME.fullmatch(read.source):
             self._sources[read.source] = _GREETING
             threading.Thread(target=self._greet, args=[read.source], daemon=True).start()
-        standing = self._sources.get(read.source, _SILENT)
-        if standing == _GREETING and time.monotonic() < read.deadline:
+        state = self._sources.get(read.source, _SILENT)
+        if state == _GREETING and time.monotonic() < read.deadline:
             self._waiting.append(read)
             return
         into = self._staging.address + read.slot * _native.FRAME_SLOT_BYTES
-        if standing == _ANSWERING and (
+        if state == _ANSWERING and (
             batch := self._engine.batch_transfer_async_read(
                 read.source, [into], [read.address], [read.size]
             )
         ):
             self._under_way[batch] = read
         else:
-            self._answer(read, _FAILED if standing == _ANSWERING else _NOT_BEGUN)
+            self._answer(read, _FAILED if state == _ANSWERING else _NOT_BEGUN)
 
     def _greet(self, source: str) -> None:
         self._sources[source] = _ANSWERING if self._engine.send_probe(source) == 0 else _SILENT
@@ -127,4 +127,4 @@ class Reader(Engine):
     def _answer(self, read: _Read, outcome: int) -> None:
         if outcome != _READ and self._sources.get(read.source) != _GREETING:
             self._sources.pop(read.source, None)
-        self._orders.send(_ANSWER.pack(read.slot, outcome))
+        self._requests.send(_ANSWER.pack(read.slot, outcome))

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.kv import SOURCE, TARGET, TOKENS
-from support.private_network import any_transport  # noqa: F401
 from support.waiting import SETTLE, WAIT_SECONDS, eventually, fail, succeed
 
 WHOLE = ("r", TARGET, 0, TOKENS)

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "rig.h"
-#include "transports/mooncake/connections.h"
+#include "transports/mooncake/transport.h"
 
 using namespace kvxferd;
 
@@ -18,8 +18,8 @@ std::pair<Fd, Fd> socket_pair(int type) {
   return {Fd(ends[0], "socketpair"), Fd(ends[1], "socketpair")};
 }
 
-struct FabricPair : Pair {
-  explicit FabricPair(bool staged = false) : Pair({Carriage::kChecked, staged, staged}) {
+struct MooncakePair : Pair {
+  explicit MooncakePair(bool staged = false) : Pair({Way::kTcp, staged, staged}) {
     outbox->served_by("near", 0);
     new_reader();
     new_link();
@@ -28,63 +28,52 @@ struct FabricPair : Pair {
   void new_reader() {
     auto [ours, theirs] = socket_pair(SOCK_SEQPACKET);
     inbox->use_reader(far.workers, theirs.get());
-    orders.emplace(std::move(ours));
+    requests.emplace(std::move(ours));
   }
-  void new_link() {
-    for (Side* side : {&near, &far}) {
-      side->link->close();
-      side->link = std::make_shared<Link>(side->data_plane, 1, Carriage::kChecked);
-      side->link->use_fabric(outbox, inbox);
-    }
-    for (int data_connection = 0; data_connection < 2; ++data_connection) {
-      const auto [sending, receiving] = socket_pair(SOCK_STREAM);
-      near.link->add_send_connection(near.workers, sending.get());
-      far.link->add_receive_connection(far.workers, receiving.get());
-    }
-  }
+  void new_link() { relink(std::make_shared<MooncakeTransport>(outbox, inbox), 2); }
 
-  std::optional<ReadOrder> next_order(int milliseconds = 20'000) const {
-    pollfd wanted{orders->get(), POLLIN, 0};
-    ReadOrder order;
+  std::optional<ReadRequest> next_request(int milliseconds = 20'000) const {
+    pollfd wanted{requests->get(), POLLIN, 0};
+    ReadRequest request;
     if (poll(&wanted, 1, milliseconds) != 1) return std::nullopt;
-    CHECK(read(orders->get(), &order, sizeof order) == sizeof order);
-    return order;
+    CHECK(read(requests->get(), &request, sizeof request) == sizeof request);
+    return request;
   }
-  void answer(const ReadOrder& order, ReadAnswer::Outcome outcome) const {
-    const ReadAnswer answer{order.slot, outcome};
-    CHECK(write(orders->get(), &answer, sizeof answer) == sizeof answer);
+  void answer(const ReadRequest& request, ReadAnswer::Outcome outcome) const {
+    const ReadAnswer answer{request.slot, outcome};
+    CHECK(write(requests->get(), &answer, sizeof answer) == sizeof answer);
   }
-  // Serves orders until the transfer is complete, and returns the slots that they named.
+  // Serves requests until the transfer is complete, and returns the slots that they named.
   std::set<uint32_t> move(uint64_t id) {
     near.fill(id);
     const auto into = receive(id);
     const auto out = send(id, kTokens);
     std::set<uint32_t> used;
     while (!far.control_table->entry(0).complete()) {
-      if (const auto order = next_order(1)) {
+      if (const auto request = next_request(1)) {
         // Through the kernel, as in a real reader: a late read may race with the slot's next use.
-        std::vector<std::byte> frame(order->bytes);
-        CHECK(pread(outbox_fd.get(), frame.data(), order->bytes, order->place.address) ==
-              order->bytes);
-        CHECK(pwrite(inbox_fd.get(), frame.data(), order->bytes,
-                     order->slot * FrameSlots::kBytesEach) == order->bytes);
-        answer(*order, ReadAnswer::kRead);
-        used.insert(order->slot);
+        std::vector<std::byte> frame(request->bytes);
+        CHECK(pread(outbox_fd.get(), frame.data(), request->bytes, request->place.address) ==
+              request->bytes);
+        CHECK(pwrite(inbox_fd.get(), frame.data(), request->bytes,
+                     request->slot * FrameSlots::kBytesEach) == request->bytes);
+        answer(*request, ReadAnswer::kRead);
+        used.insert(request->slot);
       }
     }
     CHECK(into->close() && equal());
     out->close();
     return used;
   }
-  // Begins a transfer and gives it up, with its link. Returns the orders that are left open.
-  std::vector<ReadOrder> abandon(uint64_t id) {
+  // Begins a transfer and gives it up, with its link. Returns the requests that are left open.
+  std::vector<ReadRequest> abandon(uint64_t id) {
     const auto into = receive(id);
     const auto out = send(id, kTokens);
-    std::vector<ReadOrder> open{next_order().value()};
+    std::vector<ReadRequest> open{next_request().value()};
     into->close();
     out->close();
     new_link();
-    while (const auto order = next_order(200)) open.push_back(*order);
+    while (const auto request = next_request(200)) open.push_back(*request);
     return open;
   }
 
@@ -94,28 +83,28 @@ struct FabricPair : Pair {
       std::make_shared<Outbox>(std::make_shared<Mapping>(outbox_fd.get(), Access::kWrite));
   const std::shared_ptr<Inbox> inbox =
       std::make_shared<Inbox>(std::make_shared<Mapping>(inbox_fd.get(), Access::kWrite));
-  std::optional<Fd> orders;
+  std::optional<Fd> requests;
 };
 
 }  // namespace
 
 TEST(a_mooncake_link_moves_every_byte_through_few_slots) {
   for (const bool staged : {false, true}) {
-    FabricPair pair(staged);
-    for (uint64_t id = 1; id <= 10; ++id) CHECK(pair.move(id).size() <= 2 * kNotedFramesMax);
+    MooncakePair pair(staged);
+    for (uint64_t id = 1; id <= 10; ++id) CHECK(pair.move(id).size() <= 2 * kUnreadFramesMax);
     CHECK(!pair.inbox->review(0));
   }
 }
 
 TEST(a_slot_that_may_still_be_written_is_not_used_until_its_reader_has_ended) {
-  FabricPair pair;
+  MooncakePair pair;
   const auto open = pair.abandon(1);
   pair.answer(open.front(), ReadAnswer::kFailed);
   for (uint64_t id = 2; id <= 5; ++id) {
     const auto used = pair.move(id);
-    for (const ReadOrder& order : open) CHECK(!used.contains(order.slot));
+    for (const ReadRequest& request : open) CHECK(!used.contains(request.slot));
   }
-  for (const ReadOrder& order : pair.abandon(6)) pair.answer(order, ReadAnswer::kFailed);
+  for (const ReadRequest& request : pair.abandon(6)) pair.answer(request, ReadAnswer::kFailed);
   for (uint64_t id = 7; !pair.inbox->review(0); ++id) pair.abandon(id);
   pair.new_reader();
   CHECK(!pair.inbox->review(0));
@@ -123,13 +112,13 @@ TEST(a_slot_that_may_still_be_written_is_not_used_until_its_reader_has_ended) {
 }
 
 TEST(a_receiver_that_reads_nothing_loses_its_data_connections_and_their_slots) {
-  FabricPair pair;
+  MooncakePair pair;
   const auto into = pair.receive(1);
   const auto out = pair.send(1, kTokens);
-  CHECK(pair.next_order());
+  CHECK(pair.next_request());
   pair.outbox->review(INT64_MAX);
-  CHECK(!pair.near.link->data_connection_has_failed());
-  while (!pair.near.link->data_connection_has_failed()) {
+  CHECK(!pair.near.link->has_failed());
+  while (!pair.near.link->has_failed()) {
     pair.outbox->review(0);
     usleep(100);
   }

@@ -1,0 +1,8 @@
+"""The registry of transports: the values of the key `transport`, and the class behind each."""
+
+# The first needs no offer in the greeting, so it is the one that any two daemons have in common.
+TRANSPORTS = {
+    "tcp": "kvxferd._daemon.transports.tcp.transport:TcpTransport",
+    "shm": "kvxferd._daemon.transports.shm.transport:ShmTransport",
+    "mooncake": "kvxferd._daemon.transports.mooncake.transport:MooncakeTransport",
+}

@@ -1,0 +1,1 @@
+"""One-sided reads through the Transfer Engine of Mooncake. See docs/rdma.md."""

@@ -1,0 +1,1 @@
+"""Frames on TCP connections, which every daemon speaks."""
