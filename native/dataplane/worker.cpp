@@ -108,6 +108,7 @@ bool Worker::collect_woken() {
   return !stopping_;
 }
 
+// It sleeps when idle. Busy-polling takes a core from the other threads that a layer has to wake.
 void Worker::wait_for_sockets() {
   int timeout_ms = 0;
   if (runnable_.empty()) {

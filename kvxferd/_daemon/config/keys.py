@@ -69,9 +69,9 @@ class AuthConfig:
         "certificate",
         unset="none",
     )
-    tls_key_file: str = _optional(path(), "Its private key", unset="none")
+    tls_key_file: str = _optional(path(), "The certificate's private key", unset="none")
     tls_ca_file: str = _optional(
-        path(), "The authorities whose certificates are peers'", unset="none"
+        path(), "The authorities that issue peers' certificates", unset="none"
     )
 
 
@@ -80,7 +80,7 @@ class QueueConfig:
     path: str = _key(
         "/opt/",
         path(),
-        "The path behind the keys of [external signals](signals.md#keys)",
+        "The path from which the [queue keys](signals.md#keys) of external signals are derived",
         live=True,
     )
     scheme: str = _key(
@@ -110,7 +110,7 @@ class QueueConfig:
     dp_ranks_per_node: int = _key(
         "0",
         integer(0, limits.RANKS_MAX),
-        "Turns a global DP rank into a node-local one. 0: they are the same",
+        "A rank's node-local DP rank is `dp` modulo this number. With 0, it is `dp`",
         live=True,
     )
 
@@ -132,7 +132,7 @@ class PoolConfig:
     load_rate_bytes_per_second: int = _key(
         "0",
         RATE,
-        "Caps all loads from the pool, awaited ones too. 0 is no cap; else at least 4096",
+        "Caps all loads from the pool, even those being waited for. At least 4096, or 0 for no cap",
         live=True,
     )
 
@@ -159,7 +159,7 @@ class StoreConfig:
     device_id: int = _key("0", integer(0, 1023), "For MemCache: the NPU that its client starts on")
     namespace: str = _optional(
         _NAMESPACE,
-        "Only nodes with the same one share prefixes. Up to 256 ASCII characters",
+        "Only nodes with the same namespace share prefixes. Up to 256 ASCII characters",
         unset="empty",
     )
     required_at_start: bool = _key(
@@ -174,13 +174,14 @@ class StoreConfig:
     min_read_bytes_per_second: int = _key(
         "128MiB",
         size("1KiB", "1024GiB"),
-        "A load that is slower, beyond `timeout_seconds`, fails, and the store rests for 10 s",
+        "A load fails if it falls `timeout_seconds` behind this rate. Lookups then skip the store "
+        "for 10 s",
     )
     staging_bytes: int = _key(
         "192MiB",
         size("1MiB", "4096MiB"),
-        "What blocks pass through, 1 MiB to 4 GiB. It must hold three to six blocks; if it is too "
-        "small, the log gives the size",
+        "The buffer between the pool and the store, 1 MiB to 4 GiB. It must hold three to six "
+        "blocks. If it is too small, the log gives the size that it needs",
     )
 
 
@@ -200,7 +201,7 @@ class MooncakeConfig:
     )
     host: str = _optional(
         _HOST,
-        "Where other nodes reach this one's Mooncake. For RDMA, the host's name replaces a "
+        "Where other nodes reach this node's Mooncake. For RDMA, the host's name replaces a "
         "loopback address",
         unset="that of `advertise`",
     )
@@ -243,8 +244,8 @@ class GateConfig:
     loads: bool = _key(
         "true", BOOLEAN, "Whether loads (H2D) wait for [the gate](gate.md)", live=True
     )
-    saves: bool = _key("true", BOOLEAN, "The same for saves (L2G)", live=True)
-    sends: bool = _key("false", BOOLEAN, "The same for sends to decode", live=True)
+    saves: bool = _key("true", BOOLEAN, "Whether saves (L2G) wait for the gate", live=True)
+    sends: bool = _key("false", BOOLEAN, "Whether sends to decode wait for the gate", live=True)
     window_bytes: int = _key(
         "0",
         size("4KiB", or_zero=True),
@@ -261,7 +262,7 @@ class GateConfig:
     prefetch_share: float = _key(
         "1",
         SHARE,
-        "How much of each of those layers it may bring: 0 to 1, or a percentage",
+        "How much of each of those layers the load may copy: 0 to 1, or a percentage",
         live=True,
     )
     stagger_seconds: float = _key(
@@ -314,12 +315,12 @@ class LogConfig:
 @dataclass(frozen=True)
 class Config:
     socket: str = _key(
-        DEFAULT_SOCKET, path(107), "Where this node's ranks connect. Made beside a `.lock` file"
+        DEFAULT_SOCKET, path(107), "The Unix socket for ranks. A `.lock` file is made beside it"
     )
-    socket_mode: int = _key("0660", MODE, "Its permissions, in octal")
+    socket_mode: int = _key("0660", MODE, "The socket's permissions, in octal")
     socket_group: str | None = _optional(
         _GROUP,
-        "Its group, by name or number. The daemon's user must be in it",
+        "The socket's group, by name or number. The daemon's user must be in that group",
         unset="the daemon's",
         value=None,
     )
@@ -337,8 +338,8 @@ class Config:
     allow_unauthenticated_peers: bool = _key(
         "false",
         BOOLEAN,
-        "Without `auth`, it must be true for a `listen` other than loopback. With `auth`, peers "
-        "that have none are accepted too",
+        "Accepts peers that have no credentials, even with `auth`. Without `auth`, any `listen` "
+        "other than loopback needs this",
     )
     allowed_sources: tuple[SourceRule, ...] = _list(
         parsed_by(SourceRule.parse),
@@ -350,19 +351,19 @@ class Config:
         "auto",
         choice("auto", *TRANSPORTS),
         "`auto`, `tcp`, `shm` or [`mooncake`](rdma.md). `auto` takes shared memory, else Mooncake"
-        " over RDMA, else TCP; a named one never falls back",
+        " over RDMA, else TCP. A named transport never falls back",
     )
     checksums: bool = _key(
         "true",
         BOOLEAN,
-        "CRC32C over all KV on TCP. Off only if both daemons turn it off, or under TLS, which "
-        "checks every byte itself",
+        "Checks all KV on TCP with CRC32C. A link goes without only if both daemons turn this "
+        "off, or under TLS, which checks every byte itself",
         live=True,
     )
     send_rate_bytes_per_second: int = _key(
         "0",
         RATE,
-        "Caps all the KV that this daemon sends, on any transport. 0 is no cap; else at least 4096",
+        "Caps all the KV that this daemon sends, on any transport. At least 4096, or 0 for no cap",
         live=True,
     )
     connections_per_peer: int = _key(
@@ -377,21 +378,19 @@ class Config:
     stall_timeout_seconds: float = _key(
         "30",
         seconds(0.05),
-        "Fails a transfer whose bytes are ready while its link does not move, whose daemon or "
-        "peer does not answer, or whose device finishes no copy",
+        "A transfer fails if, for this long, its bytes are ready and do not move, its daemon or "
+        "peer does not answer, or its device finishes no copy",
     )
     wait_timeout_seconds: float = _key(
         "300",
         seconds(0.05),
-        "Fails a transfer when the other side has not called, or the engine has not computed, for"
-        " this long",
+        "A transfer fails if it waits this long for the other side's call or for prefill's work",
     )
     heartbeat_timeout_seconds: float = _key(
         "3",
         seconds(0.05),
-        "Fails a transfer that is under way when its peer does not answer, and ends a link whose "
-        "broken connection is not back, within this time, or within the stall timeout if that is "
-        "less",
+        "A transfer that is under way fails if its peer is silent for this long. A broken link "
+        "ends if it is not back in this time. The stall timeout applies instead if it is less",
     )
     drain_timeout_seconds: float = _key(
         "20", seconds(0), "How long open transfers may go on after SIGTERM", live=True
