@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "dataplane/outbound.h"
-
 namespace kvxferd {
 
 Link::Link(std::shared_ptr<DataPlane> data_plane, uint64_t id, std::shared_ptr<Transport> transport,

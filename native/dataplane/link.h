@@ -8,7 +8,7 @@
 #include "dataplane/common/data_plane.h"
 #include "dataplane/common/shortest_first.h"
 #include "dataplane/inbound.h"
-#include "dataplane/outlet.h"
+#include "dataplane/outbound.h"
 #include "dataplane/transport.h"
 
 namespace kvxferd {

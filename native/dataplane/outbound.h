@@ -10,9 +10,22 @@
 
 #include "dataplane/attached_rank.h"
 #include "dataplane/backlog.h"
-#include "dataplane/outlet.h"
 
 namespace kvxferd {
+
+class Outbound;
+
+// Where a stream's bytes go: a link to another daemon, or the prefix pool.
+class Outlet {
+ public:
+  virtual ~Outlet() = default;
+
+  // These need the data plane's lock. A stream with bytes to give queues for each frame.
+  virtual void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) = 0;
+  virtual uint64_t frame_bytes_max() const = 0;
+
+  std::atomic<int64_t> moved_ns = 0;  // when bytes last passed it
+};
 
 // A frame whose content is chosen but not yet read.
 struct Draft {

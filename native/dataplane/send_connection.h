@@ -9,7 +9,6 @@
 #include <span>
 
 #include "dataplane/link.h"
-#include "dataplane/outbound.h"
 
 namespace kvxferd {
 

@@ -72,7 +72,7 @@ class Map(Message):
 class Borrow(Message):
     """The device copier has pinned the shared staging."""
 
-    loan: Int32
+    number: Int32 = msgspec.field(name="loan")
 
 
 class Send(Message, omit_defaults=True):

@@ -73,8 +73,8 @@ class Calls:
                     self._sends.withdraw(send)
             case client.Cancel(handle, failure):
                 attached.cancel(handle, failure)
-            case client.Borrow(loan):
-                attached.thread.use_shared_staging(loan)
+            case client.Borrow(number):
+                attached.thread.use_shared_staging(number)
             case Ping():
                 attached.tell(Pong())
             case _:

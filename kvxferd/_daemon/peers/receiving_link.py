@@ -25,6 +25,8 @@ from kvxferd._wire import explain
 # A link ends when so many connections in a row have broken early, and brought no new KV.
 _FRUITLESS_MAX, _EARLY_HEARTBEATS = 8, 3
 
+Gap = tuple[int, int, int]  # layer, segment, offset
+
 
 class ReceivingLink(PeerLink):
     def __init__(
@@ -67,6 +69,11 @@ class ReceivingLink(PeerLink):
             self._early_messages.append(message)
         else:
             super().tell(message, fds)
+
+    def ask_again(self, transfer: int, stream: int, attempt: int, gaps: list[Gap]) -> None:
+        step = limits.GAPS_PER_MESSAGE_MAX
+        for at in range(0, len(gaps) or 1, step):
+            self.tell(messages.Missing(transfer, stream, attempt, gaps[at : at + step]))
 
     def data_connection_failed(self, failure: Failure) -> None:
         """The source answers a failed data connection by closing the control connection, which says
@@ -195,10 +202,8 @@ class ReceivingLink(PeerLink):
         self._close_old_connections()
         self._context.resumptions += 1
         logs.info("resumed a link", peer=self.peer)
-        step = limits.GAPS_PER_MESSAGE_MAX
-        for transfer, stream, attempt, gaps in self._native.find_gaps():
-            for at in range(0, len(gaps) or 1, step):
-                self.tell(messages.Missing(transfer, stream, attempt, gaps[at : at + step]))
+        for part in self._native.find_gaps():
+            self.ask_again(*part)
 
     def _close_old_connections(self) -> None:
         if self._old_control is not None:

@@ -8,9 +8,7 @@ import weakref
 from collections.abc import Iterator
 
 from kvxferd import _native
-from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol.peer import Missing
 from kvxferd._daemon.ranks.attached_rank import AttachedRank, Transfer
 from kvxferd._daemon.transfers.receives import Incoming, Receives
 from kvxferd._daemon.transfers.sends import Outgoing
@@ -53,10 +51,9 @@ class DeviceCopiers:
                 self._ask(id, stream.take_dropped())
 
     def _ask(self, id: int, repeats: _Repeats) -> None:
-        step = limits.GAPS_PER_MESSAGE_MAX
         for link, stream, attempt, gaps in repeats:
-            for at in range(0, len(gaps) or 1, step):
-                self._receives.tell(link, Missing(id, stream, attempt, gaps[at : at + step]))
+            if source := self._receives.links.get(link):  # or it is lost, and they are ending
+                source.ask_again(id, stream, attempt, gaps)
 
 
 def _incoming(attached: AttachedRank) -> Iterator[tuple[int, _native.Inbound]]:
