@@ -149,11 +149,12 @@ class Receiver {
 
   std::string encode(Frame& frame, bool lying, Dice& dice) const {
     FrameHeader& header = frame.header;
+    const bool by_reference = way_ == Way::kShm && header.share != 0;
     std::string body;
     append(body, frame.pieces.data(), header.pieces = frame.pieces.size());
     for (const Piece& piece : frame.pieces) {
       Run run = run_for(piece, dice);
-      if (link_->by_reference(header)) {
+      if (by_reference) {
         if (lying) mutate_run(run, dice);
         append(body, &run, 1);
       } else {
@@ -165,7 +166,9 @@ class Receiver {
       dice.mutate(dice.one_in(2) ? header.pieces : header.payload_bytes);
       if (header.frame_bytes() < 64 << 10) body.resize(header.frame_bytes() - sizeof header);
     }
-    header.body_crc = crc32c(body.data(), std::min(body.size(), link_->checked_bytes(header)));
+    const bool all = way_ == Way::kTcp || by_reference;
+    const size_t checked = header.pieces_bytes() + (all ? header.payload_bytes : 0);
+    header.body_crc = crc32c(body.data(), std::min(body.size(), checked));
     header.header_crc = header.expected_header_crc();
     std::string bytes;
     append(bytes, &header, 1);
@@ -174,7 +177,7 @@ class Receiver {
   }
 
   void await_the_data_connections_end() const {
-    while (!link_->data_connection_has_failed()) {
+    while (!link_->has_failed()) {
       pollfd bell{far_.data_plane->events.descriptors().first, POLLIN, 0};
       CHECK(poll(&bell, 1, 20'000) == 1);
       far_.data_plane->events.take();
