@@ -46,7 +46,7 @@ def _run(options: argparse.Namespace) -> None:
     match options.command:
         case "serve":
             from kvxferd._daemon.config.file import ConfigError
-            from kvxferd._daemon.runtime.sockets import StartError
+            from kvxferd._daemon.runtime.errors import StartError
             from kvxferd._daemon.server import serve
 
             try:

@@ -114,10 +114,10 @@ def by_group(blocks: Any, layout: Layout, default: Any = None) -> list[Any]:
     )
 
 
-def _table(blocks: Any, group: Group, pool_blocks: int) -> list[int]:
+def _table(blocks: Any, group: Group, cache_blocks: int) -> list[int]:
     if not (group.window or group.state) or not isinstance(blocks, list | tuple):
-        return checks.block_table(blocks, pool_blocks)
-    table = checks.block_table([0 if block is None else block for block in blocks], pool_blocks)
+        return checks.block_table(blocks, cache_blocks)
+    table = checks.block_table([0 if block is None else block for block in blocks], cache_blocks)
     marked = [_HOLE if given is None else block for given, block in zip(blocks, table, strict=True)]
     return [block for block in marked if block != _HOLE] if group.state else marked
 

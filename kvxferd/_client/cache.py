@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from kvxferd import _native
 from kvxferd._client.block_tables import CacheShape, by_group
 from kvxferd._core import checks, limits
+from kvxferd._core.layout.cache_map import arrange
 from kvxferd._core.layout.layout import Layout, group_of, planes_of
-from kvxferd._core.layout.pool_map import arrange
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.layout.segments import block_shape
 from kvxferd._core.planes import Plane
@@ -168,7 +168,7 @@ def allocate(
     each = (
         by_group(blocks, layout) if isinstance(blocks, Mapping) else [blocks] * len(layout.groups)
     )
-    counts = [checks.integer("blocks", n, 1, limits.POOL_BLOCKS_MAX) for n in each]
+    counts = [checks.integer("blocks", n, 1, limits.CACHE_BLOCKS_MAX) for n in each]
     shape = CacheShape(rank_desc, counts)
     fd, mapping = new_shared("pool", arrange(rank_desc, counts)[1])
     return AttachedCache(Cache(shape, {}, memoryview(mapping)), shape, fd, control_table)

@@ -25,7 +25,7 @@ def register(
     tensors = _by_layer(rank_desc, given)
     arrays, counts = _describe(rank_desc, tensors)
     # A stage that has no plane of a group takes any table for it.
-    block_counts = [counts.get(group, limits.POOL_BLOCKS_MAX) for group in rank_desc.layout.groups]
+    block_counts = [counts.get(group, limits.CACHE_BLOCKS_MAX) for group in rank_desc.layout.groups]
     shape = CacheShape(rank_desc, block_counts)
     device = open_device(next(t for layer in tensors.values() for t in layer.values()))
     file_bytes = _native.ring_file_bytes(ring_bytes, _native.RingUse.OWN)
@@ -84,7 +84,7 @@ def _check(array: Array, plane: Plane, shape: tuple[int, ...], first: Array) -> 
             f"the tensor is {array.dtype} {list(array.shape)}, and the layout needs "
             f"{plane.dtype} {list(shape)}{axes}"
         )
-    checks.integer("the number of blocks", shape[0], 1, limits.POOL_BLOCKS_MAX)
+    checks.integer("the number of blocks", shape[0], 1, limits.CACHE_BLOCKS_MAX)
     if array.place != first.place:
         raise ValueError(f"the tensor is on {array.place}, and the first one on {first.place}")
     if not array.writable:

@@ -94,7 +94,7 @@ def settings(given: Any) -> tuple[tuple[str, str], ...]:
     return tuple(given.items())
 
 
-def block_table(blocks: Any, pool_blocks: int) -> list[int]:
+def block_table(blocks: Any, cache_blocks: int) -> list[int]:
     """Accepts any sequence of integers, an array or a tensor."""
     if hasattr(blocks, "tolist"):
         blocks = blocks.tolist()
@@ -106,9 +106,9 @@ def block_table(blocks: Any, pool_blocks: int) -> list[int]:
         table = list(map(operator.index, blocks))
     except TypeError:
         raise ValueError(f"blocks must be a list of block ids, not {brief(blocks)}") from None
-    if table and not 0 <= min(table) <= max(table) < pool_blocks:
-        wrong = next(block for block in table if not 0 <= block < pool_blocks)
-        raise ValueError(f"block id {wrong} is out of range: the pool has {pool_blocks} blocks")
+    if table and not 0 <= min(table) <= max(table) < cache_blocks:
+        wrong = next(block for block in table if not 0 <= block < cache_blocks)
+        raise ValueError(f"block id {wrong} is out of range: the pool has {cache_blocks} blocks")
     return table
 
 

@@ -30,7 +30,6 @@ from kvxferd._daemon.runtime.affinity import chosen_cpus, threads_on
 from kvxferd._daemon.runtime.watchdog import Watchdog
 from kvxferd._daemon.transfers.device_copiers import DeviceCopiers
 from kvxferd._daemon.transfers.outcomes import Outcomes
-from kvxferd._daemon.transfers.pattern_rank import PatternRank
 from kvxferd._daemon.transfers.receives import Receives
 from kvxferd._daemon.transfers.sends import Sends
 from kvxferd._daemon.transports.base import Resources
@@ -77,10 +76,9 @@ class Daemon:
         )
 
         self.ranks = RankTable(config, self.data_plane, cpus, ids)
-        self.sends = Sends(ids, timeouts, self.outcomes)
+        self.sends = Sends(ids, timeouts, self.outcomes, self.ranks)
         self.receives = Receives(ids, timeouts, self.outcomes, partial(ReceivingLink, links))
         self.receives.allowed_sources = config.allowed_sources
-        self.sends.offer_pattern = PatternRank(self.ranks, self.sends).offer
         self.peers = PeerPort(links, self.sends, self._describe)
         parts = self.ranks, self.sends, self.receives, self.pool
         self.clients = ClientPort(

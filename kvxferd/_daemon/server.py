@@ -23,6 +23,7 @@ from kvxferd._daemon.peers.auth.credentials import Credentials
 from kvxferd._daemon.ranks.own_queues import OwnQueues
 from kvxferd._daemon.reload import Reloader
 from kvxferd._daemon.runtime import affinity, logs, sockets
+from kvxferd._daemon.runtime.errors import memory_for
 from kvxferd._daemon.runtime.process_signals import handle_for_good
 from kvxferd._daemon.runtime.supervisor import Supervisor
 from kvxferd._daemon.runtime.tasks import watched
@@ -65,11 +66,11 @@ def serve(source: ConfigSource) -> None:
 
 
 def _check_memory(config: Config) -> None:
-    with sockets.memory_for("pool.host_bytes"):
+    with memory_for("pool.host_bytes"):
         check_room("prefix pool", config.pool.host_bytes, available_bytes())
-    with sockets.memory_for("staging.shared_bytes"):
+    with memory_for("staging.shared_bytes"):
         check_room("shared staging", config.staging.shared_bytes, available_bytes())
-    with sockets.memory_for("staging.ring_bytes"):  # it counts against its engine's cgroup
+    with memory_for("staging.ring_bytes"):  # it counts against its engine's cgroup
         check_room("staging ring", config.staging.ring_bytes, host_available_bytes())
 
 

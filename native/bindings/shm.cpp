@@ -76,7 +76,6 @@ void bind_shm(py::module_& m) {
 
   py::enum_<Ring::Use>(m, "RingUse")
       .value("OWN", Ring::Use::kOwn)
-      .value("OWN_WITHOUT_REPEATS", Ring::Use::kOwnWithoutRepeats)
       .value("SHARED_STAGING", Ring::Use::kSharedStaging);
   m.def("ring_file_bytes", &Ring::file_bytes, "ring_bytes"_a, "use"_a);
   Shared<Ring> ring(m, "Ring");

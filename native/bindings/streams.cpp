@@ -50,7 +50,7 @@ bool add_part_on(Inbound& self, std::shared_ptr<Link> link, uint64_t id, Plan pl
 }  // namespace
 
 void bind_streams(py::module_& m) {
-  Shared<KvCache> cache(m, "Pool");
+  Shared<KvCache> cache(m, "KvCache");
   cache.def(py::init<std::optional<int>, std::shared_ptr<ControlTable>, std::vector<uint32_t>,
                      std::vector<std::vector<Site>>>(),
             "fd"_a, "control_table"_a, "blocks"_a, "sites"_a);

@@ -260,7 +260,7 @@ bool Inbound::copy(Delivery& delivery, const Selection& kv, std::byte* to,
 }
 
 void Inbound::write(Delivery& delivery, Selection& kv, Lock& lock, Wakeups& wakeups) {
-  if (!admit(delivery, {kUnlimited, SIZE_MAX, true}, kv, wakeups)) return;
+  if (!admit(delivery, {kUnlimited, SIZE_MAX}, kv, wakeups)) return;
   AttachedRank& rank = *rank_;
   if (!entry_.pin(lease_.generation)) return drop(delivery);
   if (copy(delivery, kv, rank.cache->mapping().data(), kv.runs, lock)) {

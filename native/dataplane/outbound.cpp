@@ -214,7 +214,7 @@ bool Outbound::claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wak
   if (rank_->to_host) {
     if (!claim_staged(draft, now, wakeups)) return false;
   } else {
-    choose(draft.kv, {bytes_max, kRunsMax, true}, now, wakeups);
+    choose(draft.kv, {bytes_max, kRunsMax}, now, wakeups);
     if (draft.kv.bytes == 0) return false;
     draft.source = rank_->cache->mapping().data();
     proceed(now, wakeups);

@@ -50,8 +50,8 @@ class alignas(128) ControlEntry {
   bool has_layer(uint32_t layer) const { return layers_[layer / 64].load() >> (layer % 64) & 1; }
   // The engine is blocked until this many leading layers are there, so no gate may hold them.
   void await_layers(uint32_t layers) { awaited_layers_.store(layers); }
-  // A load will fill blocks that this transfer reads. A layer's signal can overtake the message
-  // that says so, so nothing more is read until the daemon has heard it.
+  // A load will fill blocks that this transfer reads. Nothing more is read until the daemon has
+  // heard of it. See kvxferd/_daemon/clients/pending_loads.py.
   void expect_load() { unheard_loads_.fetch_add(1); }
 
   // Daemon side.

@@ -42,8 +42,7 @@ class Ring {
 
   enum class Use {
     kOwn,
-    kOwnWithoutRepeats,  // of a client before protocol 3, whose device copier knows no Run::repeats
-    kSharedStaging,      // smaller slots, all towards the host, and its queues stay unused
+    kSharedStaging,  // smaller slots, all towards the host, and its queues stay unused
   };
 
   struct Queue {
@@ -62,7 +61,7 @@ class Ring {
   }
 
   Ring(int fd, uint64_t bytes, Use use = Use::kOwn)
-      : mapping_(fd, Access::kWrite), shape_(bytes, use), use_(use) {
+      : mapping_(fd, Access::kWrite), shape_(bytes, use) {
     if (mapping_.size() < file_bytes(bytes, use))
       throw std::invalid_argument("the ring is too small");
   }
@@ -70,7 +69,6 @@ class Ring {
   const Mapping& mapping() const { return mapping_; }
   uint32_t slots() const { return shape_.slots; }  // in each direction
   uint32_t all_slots() const { return 2 * shape_.slots; }
-  bool takes_repeats() const { return use_ != Use::kOwnWithoutRepeats; }
   uint32_t slot_bytes() const { return shape_.slot_bytes; }
 
   // Fill it past the cache. Another core read it last, and unless the two share a cache, taking its
@@ -108,7 +106,6 @@ class Ring {
 
   Mapping mapping_;
   Shape shape_;
-  Use use_;
 };
 
 }  // namespace kvxferd

@@ -15,7 +15,7 @@ from kvxferd._daemon.config.file import ConfigError, load_config
 from kvxferd._daemon.config.keys import AuthConfig, Config
 from kvxferd._daemon.peers.auth import tls
 from kvxferd._daemon.peers.auth.credentials import Credentials
-from kvxferd._daemon.runtime.sockets import StartError
+from kvxferd._daemon.runtime.errors import StartError
 
 SECRET = new_secret()
 GOOD = new_files("tls") | secret_files(SECRET)

@@ -114,7 +114,7 @@ def test_a_load_finds_only_what_whole_saves_put_there_and_nothing_leaks(steps):
 
     def check(held, content):
         for entry, wanted in zip(held.entries, content, strict=True):
-            assert {memory.get(control_entry) for control_entry in places(entry, 0xFF)} == {wanted}
+            assert {memory.get(place) for place in places(entry, 0xFF)} == {wanted}
 
     for action, who, name, first, count in steps:
         keys = chain(name, first + count)[first:]

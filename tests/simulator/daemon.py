@@ -144,7 +144,7 @@ class Daemon:
             "rendezvous": len(sends.table.rendezvous),
             "pulls": sum(map(sends.table.depends_on, sends.links)),
             "handles": sum(len(attached.transfers) for attached in attached_ranks),
-            "waiting bytes": sum(r.thread.standing().waiting_bytes for r in attached_ranks),
+            "waiting bytes": sum(r.thread.statistics().waiting_bytes for r in attached_ranks),
             "ring bytes": sum(sum(r.thread.ring_bytes()[:2]) for r in attached_ranks),
             "saves and loads": len(self._inner.pool.transfers),
             "entries in use": sum(bool(entry.users or entry.writing) for entry in entries),

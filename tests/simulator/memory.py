@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvxferd import _native
-from kvxferd._core.layout.pool_map import arrange, segment_sites
+from kvxferd._core.layout.cache_map import arrange, segment_sites
 from kvxferd._memory import sealed_memfd
 from simulator import _threads
 
@@ -57,13 +57,13 @@ _seat = functools.cache(lambda number: _Seat())
 @functools.cache
 def _pool(seat, rank_desc, blocks, staged):
     """The daemon's view of it, and the tensors as the device copier takes them."""
-    pool_map = arrange(rank_desc, [blocks])
-    sites = [site for layer in pool_map.sites.values() for site in layer.values()]
+    cache_map = arrange(rank_desc, [blocks])
+    sites = [site for layer in cache_map.sites.values() for site in layer.values()]
     base = seat.items.ctypes.data
     tensors = [(at, base + at, 4, [(blocks * size // 4, 4)]) for at, size, _ in sites]
     fd = None if staged else seat.pool_fd
-    return _native.Pool(
-        fd, seat.control_table, [blocks], segment_sites(rank_desc, pool_map)
+    return _native.KvCache(
+        fd, seat.control_table, [blocks], segment_sites(rank_desc, cache_map)
     ), tensors
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from kvxferd._cli.doctor.findings import Finding, failure, fine, warning
 from kvxferd._daemon.config.keys import AuthConfig, Config
 from kvxferd._daemon.peers.auth.credentials import Credentials
-from kvxferd._daemon.runtime.sockets import StartError
+from kvxferd._daemon.runtime.errors import StartError
 
 _DAYS_MIN = 14
 

@@ -10,6 +10,7 @@ from kvxferd._cli.operator.status import fetch_overview
 from kvxferd._core.protocol.overview import Details, Overview
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.runtime import sockets
+from kvxferd._daemon.runtime.errors import StartError
 
 _OLD_SECONDS = 60
 
@@ -54,7 +55,7 @@ def _absent(config: Config) -> Iterator[Finding]:
     for key, address in (("listen", config.listen), ("metrics.listen", config.metrics.listen)):
         try:
             sockets.listen_tcp(address, key).close()
-        except sockets.StartError as error:
+        except StartError as error:
             yield failure(error, f"Free that address, or set another in {key}.")
     folder = next(path for path in Path(config.socket).absolute().parents if os.path.exists(path))
     if not os.access(folder, os.W_OK | os.X_OK):

@@ -19,7 +19,7 @@ from kvxferd._daemon.peers.auth.credentials import Credentials
 from kvxferd._daemon.peers.auth.dialler import Dialler
 from kvxferd._daemon.peers.auth.handshake import AuthenticationError
 from kvxferd._daemon.runtime.channel import Channel
-from kvxferd._daemon.runtime.sockets import StartError
+from kvxferd._daemon.runtime.errors import StartError
 
 _ANSWER_SECONDS = 5.0
 _NOT_COMPARED = "so its engines were not compared"

@@ -12,7 +12,7 @@ from kvxferd._cli.output import size
 from kvxferd._core.protocol.overview import Details
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.runtime.affinity import chosen_cpus
-from kvxferd._daemon.runtime.sockets import StartError
+from kvxferd._daemon.runtime.errors import StartError
 from kvxferd._devices import cuda, npu
 from kvxferd._memory import available_bytes, host_available_bytes
 

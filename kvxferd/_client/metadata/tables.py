@@ -170,7 +170,7 @@ class Tables:
             if states is None:
                 return Entry(source, blocks, None)
             name, state = f"{states.field.name}[{number}]", states.values()[number]
-            checks.integer(name, state, _NO_STATE, limits.POOL_BLOCKS_MAX - 1)
+            checks.integer(name, state, _NO_STATE, limits.CACHE_BLOCKS_MAX - 1)
             return Entry(source, blocks, None if state == _NO_STATE else state, states.field.name)
 
         return entry

@@ -30,7 +30,7 @@ class Calls:
         self._signals = signals
         self._sends, self._receives, self._pool = sends, receives, pool
         self._loads = PendingLoads(attached)
-        sends.table.attach(attached.rank_desc)
+        sends.attach(attached)
 
     def serve(self, message: Message) -> None:
         """A message about a transfer that has ended meanwhile means nothing."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.layout.pool_map import arrange, segment_sites
+from kvxferd._core.layout.cache_map import arrange, segment_sites
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.protocol import client, framing
 from kvxferd._core.protocol.framing import Message, ProtocolError, Refused
@@ -95,7 +95,7 @@ class ClientConnection:
             self.calls = None
             calls.close(failure)
             self._port.ranks.remove(calls.attached)
-        # `calls` still has the pool mapped, so closing its descriptors frees no page here.
+        # `calls` still has the cache mapped, so closing its descriptors frees no page here.
         self._held.close()
         self._channel.close()
         self._port.unattached.pop(self, None)
@@ -232,26 +232,26 @@ class ClientConnection:
         desc, blocks = call.rank_desc, [call.blocks, *call.more_blocks]
         if len(blocks) != len(desc.layout.groups):
             raise ProtocolError("the pool has other groups than its layout")
-        pool_map = arrange(desc, blocks)
-        if max(blocks) > limits.POOL_BLOCKS_MAX or pool_map.size > limits.POOL_BYTES_MAX:
-            most = f"{limits.POOL_BLOCKS_MAX} blocks and {limits.POOL_BYTES_MAX} bytes"
+        cache_map = arrange(desc, blocks)
+        if max(blocks) > limits.CACHE_BLOCKS_MAX or cache_map.size > limits.CACHE_BYTES_MAX:
+            most = f"{limits.CACHE_BLOCKS_MAX} blocks and {limits.CACHE_BYTES_MAX} bytes"
             raise ProtocolError(f"a pool has at most {most}")
         ring = None
         if call.ring_bytes is not None:
             ring = _native.Ring(memory_fd, call.ring_bytes, _native.RingUse.OWN)
-        elif pool_map.size > os.fstat(memory_fd).st_size:
+        elif cache_map.size > os.fstat(memory_fd).st_size:
             raise ProtocolError("the pool's memory is smaller than its layout")
-        sites = segment_sites(desc, pool_map)
-        pool = _native.Pool(None if ring else memory_fd, self._control_table, blocks, sites)
+        sites = segment_sites(desc, cache_map)
+        cache = _native.KvCache(None if ring else memory_fd, self._control_table, blocks, sites)
         uid = sockets.peer_uid(self._channel.wire.socket)
-        memory = RankMemory(pool, progress, ring, [])
+        memory = RankMemory(cache, progress, ring, [])
         with contextlib.ExitStack() as fds:
             for fd in () if ring else (memory_fd, self._control_table_fd):
                 memory.read_only_fds.append(read_only := reopen_read_only(fd))
                 fds.callback(os.close, read_only)
             attached = self._port.ranks.create(desc, uid, memory, self._channel.send)
             self._held.enter_context(fds.pop_all())
-        self._held.callback(watched(populate(ring or pool)).cancel)
+        self._held.callback(watched(populate(ring or cache)).cancel)
         return attached
 
     def _confirm_map(self, staging_fd: int | None) -> None:

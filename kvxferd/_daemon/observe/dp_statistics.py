@@ -16,7 +16,7 @@ def dp_ranks(ranks: Iterable[AttachedRank]) -> list[DpRank]:
     engines: defaultdict[tuple[str, str], _Engine] = defaultdict(list)
     for attached in ranks:
         desc = attached.rank_desc
-        engines[desc.model, desc.name].append((desc, attached.thread.standing()))
+        engines[desc.model, desc.name].append((desc, attached.thread.statistics()))
     return [
         _dp_rank(engine, dp)
         for _, engine in sorted(engines.items())

@@ -82,4 +82,4 @@ def _of_load(load: Load, gate: GateConfig) -> _Wait:
         return "earlier_work", None
     if layer >= load.layers_present:
         return "store", layer
-    return "gate" if gate.loads and load.attached.thread.standing().in_step else "pool", layer
+    return "gate" if gate.loads and load.attached.thread.statistics().in_step else "pool", layer

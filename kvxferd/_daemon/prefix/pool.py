@@ -24,7 +24,7 @@ from kvxferd._daemon.prefix.store.fetch import Fetch
 from kvxferd._daemon.prefix.store.tier import StoreTier
 from kvxferd._daemon.ranks.attached_rank import AttachedRank, Transfer
 from kvxferd._daemon.runtime import logs
-from kvxferd._daemon.runtime.sockets import memory_for
+from kvxferd._daemon.runtime.errors import memory_for
 from kvxferd._daemon.transfers.outcomes import Outcomes
 from kvxferd._memory import new_shared
 

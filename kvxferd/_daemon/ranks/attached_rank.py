@@ -19,10 +19,10 @@ from kvxferd._core.transfer.lifecycle import TransferRecord, in_turns
 class RankMemory(NamedTuple):
     """What a rank shares with the daemon."""
 
-    pool: _native.Pool
+    cache: _native.KvCache
     device_progress: _native.DeviceProgress
     ring: _native.Ring | None  # if its cache is staged
-    read_only_fds: list[int]  # of a mapped pool and the control table, for daemons on this host
+    read_only_fds: list[int]  # of a mapped cache and the control table, for daemons on this host
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class AttachedRank:
         self.read_only_fds = memory.read_only_fds
         self.transfers: dict[int, Transfer] = {}  # by handle
         self.native = _native.AttachedRank(
-            data_plane, id, memory.pool, memory.device_progress, gate_rules, memory.ring
+            data_plane, id, memory.cache, memory.device_progress, gate_rules, memory.ring
         )
         self.thread = _native.RankThread(self.native)
         self.deferred: list[tuple[int, int, Callable[[], None]]] = []  # a heap; see `after`

@@ -70,7 +70,7 @@ class OwnQueues:
                 print(_HEADING, *self._free, sep="\n", file=file)
             fresh.replace(self._path)
         except OSError as error:
-            logs.warning("cannot note the signal queues, so a kill would leak them", error=error)
+            logs.warning("cannot list the signal queues, so a kill would leak them", error=error)
 
 
 def _remove_left_behind(key: int) -> bool:

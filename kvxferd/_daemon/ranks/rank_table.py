@@ -71,7 +71,7 @@ class RankTable:
         del self.by_id[attached.id]
         self.dp_groups.leave(attached)
         self._stagger(attached.rank_desc)
-        dp, moved = attached.rank_desc.rank.dp, attached.thread.standing().moved_bytes
+        dp, moved = attached.rank_desc.rank.dp, attached.thread.statistics().moved_bytes
         before = self.moved_before.get(dp, [0] * len(moved))
         self.moved_before[dp] = list(map(operator.add, before, moved))
 
@@ -90,4 +90,4 @@ class RankTable:
         ranks = [attached for attached in self if attached.rank_desc.engine[:2] == desc.engine[:2]]
         ranks.sort(key=lambda attached: (attached.rank_desc.rank.dp, attached.rank_desc.shard))
         for index, attached in enumerate(ranks):
-            attached.thread.seat(index, len(ranks))
+            attached.thread.stagger(index, len(ranks))

@@ -9,7 +9,7 @@ from pathlib import Path
 from kvxferd import _native
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.config.values import CPUS
-from kvxferd._daemon.runtime.sockets import StartError
+from kvxferd._daemon.runtime.errors import StartError
 
 _NODES = Path("/sys/devices/system/node")
 

@@ -15,23 +15,12 @@ from typing import Any
 
 from kvxferd._core.address import Address
 from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.runtime.errors import StartError
 from kvxferd._daemon.runtime.tasks import in_thread
 from kvxferd._wire import explain
 
 _TCP_NOTSENT_LOWAT = 25  # conda's Python lacks the name
 _BACKLOG = 1024
-
-
-class StartError(Exception):
-    """The daemon cannot start. The text names the cause and the fix."""
-
-
-@contextlib.contextmanager
-def memory_for(key: str) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise StartError(f"{key}: {error}") from None
 
 
 def listen_tcp(address: Address, key: str) -> socket.socket:
@@ -177,7 +166,7 @@ def reset_on_close(sock: socket.socket, wanted: bool) -> None:
 
 def tune_send_connection(sock: socket.socket, timeout_seconds: float) -> None:
     """Keeps little unsent in the kernel, so that a new transfer gets its turn soon. Unless
-    the patience is 0, bytes that are not acknowledged within it break the connection."""
+    the timeout is 0, bytes that are not acknowledged within it break the connection."""
     if sock.family == socket.AF_UNIX:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 << 10)
     else:

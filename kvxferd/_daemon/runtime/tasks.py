@@ -57,7 +57,7 @@ class Tasks:
             await asyncio.wait(self._running, timeout=0.1)
 
 
-async def populate(memory: _native.Pool | _native.Ring | _native.Share) -> None:
+async def populate(memory: _native.KvCache | _native.Ring | _native.Share) -> None:
     """Fills in the page tables in the background, so that first transfers take no page faults."""
     loop = asyncio.get_running_loop()
     known = weakref.ref(memory)  # the executor keeps a call for which it could start no thread

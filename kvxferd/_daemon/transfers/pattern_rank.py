@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import itertools
 import os
+from typing import Protocol
 
 from kvxferd import _native
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.layout.pool_map import arrange, segment_sites
+from kvxferd._core.layout.cache_map import arrange, segment_sites
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol import client, pattern
@@ -15,7 +16,6 @@ from kvxferd._core.protocol.framing import Message
 from kvxferd._core.transfer.rendezvous import Pull
 from kvxferd._daemon.ranks.attached_rank import AttachedRank, RankMemory
 from kvxferd._daemon.ranks.rank_table import RankTable
-from kvxferd._daemon.transfers.sends import Sends
 from kvxferd._memory import reopen_read_only, sealed_memfd
 
 _SENDS_MAX = 4
@@ -25,8 +25,16 @@ _DESC = RankDescriptor(pattern.MODEL, "pattern", Rank(), pattern.LAYOUT, 0, patt
 _GONE = Failure(Reason.ENGINE_LOST, "the test pattern is gone")
 
 
+class _Sends(Protocol):
+    def attach(self, attached: AttachedRank) -> None: ...
+
+    def open(self, attached: AttachedRank, call: client.Send, held: bool) -> None: ...
+
+    def detach(self, attached: AttachedRank, failure: Failure) -> None: ...
+
+
 class PatternRank:
-    def __init__(self, ranks: RankTable, sends: Sends) -> None:
+    def __init__(self, ranks: RankTable, sends: _Sends) -> None:
         self._ranks, self._sends = ranks, sends
         self._attached: AttachedRank | None = None
         self._held = contextlib.ExitStack()
@@ -55,18 +63,18 @@ class PatternRank:
 
     def _attach(self) -> AttachedRank:
         places = arrange(_DESC, [pattern.PERIOD])
-        pool_fd, table_fd, progress_fd = (
+        cache_fd, table_fd, progress_fd = (
             self._keep(sealed_memfd("kvxferd-pattern", size))
             for size in (places.size, _native.CONTROL_TABLE_BYTES, _native.DEVICE_PROGRESS_BYTES)
         )
         for layer, plane in pattern.PLANES:
-            os.pwrite(pool_fd, pattern.content(layer, plane), places.sites[layer][plane].offset)
+            os.pwrite(cache_fd, pattern.content(layer, plane), places.sites[layer][plane].offset)
         self._control_table = table = _native.ControlTable(table_fd)
-        pool = _native.Pool(pool_fd, table, [pattern.PERIOD], segment_sites(_DESC, places))
-        read_only = [self._keep(reopen_read_only(fd)) for fd in (pool_fd, table_fd)]
-        memory = RankMemory(pool, _native.DeviceProgress(progress_fd), None, read_only)
+        cache = _native.KvCache(cache_fd, table, [pattern.PERIOD], segment_sites(_DESC, places))
+        read_only = [self._keep(reopen_read_only(fd)) for fd in (cache_fd, table_fd)]
+        memory = RankMemory(cache, _native.DeviceProgress(progress_fd), None, read_only)
         attached = self._ranks.create(_DESC, os.geteuid(), memory, self._hear)
-        self._sends.table.attach(_DESC)
+        self._sends.attach(attached)
         return attached
 
     def _keep(self, fd: int) -> int:

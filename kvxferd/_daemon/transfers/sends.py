@@ -20,7 +20,9 @@ from kvxferd._core.transfer.rendezvous import Pull, Send
 from kvxferd._core.transfer.send_table import SendTable
 from kvxferd._daemon.peers.sending_link import SendingLink
 from kvxferd._daemon.ranks.attached_rank import AttachedRank, Transfer
+from kvxferd._daemon.ranks.rank_table import RankTable
 from kvxferd._daemon.transfers.outcomes import Outcomes
+from kvxferd._daemon.transfers.pattern_rank import PatternRank
 
 _SEND = _native.Traffic.SEND
 _EXPOSED_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
@@ -47,11 +49,12 @@ class Outgoing(Transfer):
 
 
 class Sends:
-    def __init__(self, ids: Iterator[int], timeouts: Timeouts, outcomes: Outcomes) -> None:
+    def __init__(
+        self, ids: Iterator[int], timeouts: Timeouts, outcomes: Outcomes, ranks: RankTable
+    ) -> None:
         self.table = SendTable(self, timeouts)
         self.transfers: dict[int, Outgoing] = {}  # by id
         self.links: dict[int, SendingLink] = {}
-        self.offer_pattern: Callable[[Pull], Failure | None]  # see pattern_rank.py
         self.exposed = Histogram(
             "kvxferd_exposed_seconds",
             "From a send's last written layer to its receiver's acknowledgement.",
@@ -59,8 +62,12 @@ class Sends:
             registry=None,
         )
         self._ids, self._outcomes = ids, outcomes
+        self._pattern = PatternRank(ranks, self)
 
     # From an engine.
+
+    def attach(self, attached: AttachedRank) -> None:
+        self.table.attach(attached.rank_desc)
 
     def open(self, attached: AttachedRank, call: client.Send, held: bool) -> None:
         """Nothing of a `held` stream is read until the caller releases it."""
@@ -113,7 +120,7 @@ class Sends:
     # From a receiving daemon. Its other messages go straight to the table.
 
     def pulled(self, pull: Pull) -> None:
-        if pull.rank_desc.model == pattern.MODEL and (refusal := self.offer_pattern(pull)):
+        if pull.rank_desc.model == pattern.MODEL and (refusal := self._pattern.offer(pull)):
             self.refuse(pull, refusal)
         else:
             self.table.pull(pull, time.monotonic())

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from kvxferd._daemon.config.transports import TRANSPORTS
 from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.runtime.errors import StartError
 from kvxferd._daemon.runtime.helper import Helper
-from kvxferd._daemon.runtime.sockets import StartError
 from kvxferd._daemon.transports.base import Resources, Transport, UnavailableError
 
 

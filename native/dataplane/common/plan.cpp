@@ -86,7 +86,7 @@ uint64_t SegmentPlan::locate(const Site& site, const BlockTable& table, uint64_t
       from -= span_bytes;
       continue;
     }
-    const bool repeats = capacity.repeats && span.runs > 1 && span.run_stride <= Run::kStrideMax;
+    const bool repeats = span.runs > 1 && span.run_stride <= Run::kStrideMax;
     uint32_t block = from / span.bytes_per_block();
     const uint64_t in_block = from % span.bytes_per_block() / span.run_bytes;
     uint32_t row = in_block / span.runs, run = in_block % span.runs;

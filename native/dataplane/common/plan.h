@@ -58,11 +58,10 @@ struct Site {
   uint32_t group = 0;
 };
 
-// How much a selection may hold, and whether its reader knows runs that repeat.
+// How much a selection may hold.
 struct Capacity {
   uint64_t bytes;
   size_t runs;
-  bool repeats;
 };
 
 // Some pieces of a transfer's streams, and the runs of the cache that hold them.

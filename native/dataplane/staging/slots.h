@@ -26,7 +26,7 @@ class Slots {
     return ring_of(slot).command(direction_, index(slot));
   }
   Capacity capacity(uint32_t slot) const {
-    return {ring_of(slot).slot_bytes(), CopyCommand::kRunsMax, ring_->takes_repeats()};
+    return {ring_of(slot).slot_bytes(), CopyCommand::kRunsMax};
   }
 
   bool any_free();

@@ -8,7 +8,7 @@ from kvxferd._core.protocol.authentication import NONE, SECRET, TLS
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.peers.auth import files, tls
 from kvxferd._daemon.runtime import logs
-from kvxferd._daemon.runtime.sockets import StartError
+from kvxferd._daemon.runtime.errors import StartError
 
 _REFRESH_SECONDS = 1.0
 

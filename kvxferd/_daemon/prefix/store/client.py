@@ -24,20 +24,16 @@ from kvxferd._memory import new_shared
 READ_AREAS, _WRITE_AREAS = 4, 2
 _AREAS = READ_AREAS + _WRITE_AREAS
 _CALL_BYTES, _CALL_OBJECTS = 16 << 20, 256  # it moves no more, unless one object has more
-_TARGETS = {
-    "mooncake": "kvxferd._helpers.mooncake_store:MooncakeStore",
-    "memcache": "kvxferd._helpers.memcache_store:MemcacheStore",
-}
 
 
 class StoreClient:
     def __init__(self, config: Config, pool_memory: _native.Mapping) -> None:
         """Raises MemoryError."""
         self.config = config.store
-        self.helper = Helper("the cluster store", _TARGETS[self.config.kind], self._start)
+        target, self._settings = _back_end(config)
+        self.helper = Helper("the cluster store", target, self._start)
         self.counts = Counter[str]()  # for the metrics
         self.rests_until = 0.0  # after a slow read, lookups leave it out
-        self._settings = _settings(config)
         self._pool_memory = pool_memory
         self._fd, self._staging = new_shared("store staging", self.config.staging_bytes)
         self._area_bytes = self.config.staging_bytes // _AREAS // 64 * 64
@@ -64,12 +60,10 @@ class StoreClient:
 
     def store_objects(self, fmt: ObjectFormat, entries: Sequence[Entry]) -> _native.StoreObjects:
         scope, places = entries[0].scope, [entry.runs for entry in entries]
-        pool_entries = _native.PoolEntries(
-            self._pool_memory, places, *whole_entry_plan(scope.name[1], scope.tp_size)
-        )
-        return _native.StoreObjects(
-            pool_entries, fmt.record_names(e.key for e in entries), self._staging
-        )
+        plan = whole_entry_plan(scope.name[1], scope.tp_size)
+        in_pool = _native.PoolEntries(self._pool_memory, places, *plan)
+        names = fmt.record_names(entry.key for entry in entries)
+        return _native.StoreObjects(in_pool, names, self._staging)
 
     async def call(self, method: str, prefix: str, keys: Sequence[bytes], *more: int) -> Any:
         """See kvxferd/_helpers/store.py. Raises HelperError, at once while the store is down."""
@@ -79,7 +73,8 @@ class StoreClient:
         return await self.helper.call(seconds, method, prefix, b"".join(keys).hex(), *more)
 
     async def _start(self) -> None:
-        await self.helper.launch(memory_fd=self._fd, **self._settings)
+        seconds = self.config.timeout_seconds
+        await self.helper.launch(memory_fd=self._fd, seconds=seconds, **self._settings)
 
 
 @functools.lru_cache(maxsize=256)
@@ -87,14 +82,17 @@ def _area_bytes_for(fmt: ObjectFormat) -> int:
     return max(-(-fmt.object_bytes // _WRITE_AREAS), *(read.size for read in fmt.layer_ranges()))
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def _back_end(config: Config) -> tuple[str, dict[str, Any]]:
+    """For each `store.kind`: the class that its helper process runs, and that one's arguments."""
     store = config.store
-    if store.kind == "memcache":
-        own: dict[str, Any] = {"config_file": store.config_file, "device_id": store.device_id}
-    else:
-        own = {"master": str(store.master), "metadata_server": store.metadata_server}
-        own |= mooncake_settings(config)
-    return own | {"seconds": store.timeout_seconds}
+    match store.kind:
+        case "mooncake":
+            own = {"master": str(store.master), "metadata_server": store.metadata_server}
+            return "kvxferd._helpers.mooncake_store:MooncakeStore", own | mooncake_settings(config)
+        case "memcache":
+            settings = {"config_file": store.config_file, "device_id": store.device_id}
+            return "kvxferd._helpers.memcache_store:MemcacheStore", settings
+    raise AssertionError(store.kind)
 
 
 @functools.lru_cache(maxsize=256)

@@ -34,7 +34,7 @@ class Fetch:
         """Calls `ended` with the last call of the followers, after which nothing writes the
         entries. So they can be freed at once, though reads may outlast that."""
         count, client = len(self._keys), self._client
-        reads = ((b, batch) for b in list(self._lacking) for batch in client.batches(count, b.size))
+        reads = ((r, batch) for r in list(self._lacking) for batch in client.batches(count, r.size))
         self.followers.append(lambda: ended() if self.failure or not self._lacking else None)
         seconds = count * self._fmt.object_bytes / client.config.min_read_bytes_per_second
         seconds += client.config.timeout_seconds + _GRACE_SECONDS

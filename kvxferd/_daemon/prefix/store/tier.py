@@ -17,8 +17,8 @@ from kvxferd._daemon.prefix.store.client import StoreClient
 from kvxferd._daemon.prefix.store.fetch import Fetch
 from kvxferd._daemon.prefix.store.uploads import Uploads
 from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.runtime.errors import StartError, memory_for
 from kvxferd._daemon.runtime.helper import HelperError
-from kvxferd._daemon.runtime.sockets import StartError, memory_for
 from kvxferd._daemon.runtime.tasks import Tasks
 
 _PROBE_SECONDS = 1.0

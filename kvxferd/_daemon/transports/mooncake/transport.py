@@ -10,8 +10,8 @@ from kvxferd import _native
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.config.mooncake import mooncake_settings
 from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.runtime.errors import memory_for
 from kvxferd._daemon.runtime.helper import Helper, HelperError
-from kvxferd._daemon.runtime.sockets import memory_for
 from kvxferd._daemon.runtime.tasks import Tasks
 from kvxferd._daemon.transports.base import (
     Abilities,

@@ -1,4 +1,4 @@
-"""Where a rank's pool keeps its planes."""
+"""Where a rank's cache keeps its planes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,34 +11,32 @@ _PAGE_BYTES = 4096
 
 
 class Site(NamedTuple):
-    """Block b of this plane starts `offset + b * block_bytes` into the pool."""
+    """Block b of this plane starts `offset + b * block_bytes` into the cache."""
 
     offset: int
     block_bytes: int
     group: int
 
 
-class PoolMap(NamedTuple):
+class CacheMap(NamedTuple):
     sites: dict[int, dict[str, Site]]  # by layer and plane
     size: int
 
 
-def arrange(rank_desc: RankDescriptor, blocks: Sequence[int]) -> PoolMap:
+def arrange(desc: RankDescriptor, blocks: Sequence[int]) -> CacheMap:
     """Layer after layer and plane after plane, each starting on a page. `blocks` is per group."""
-    layout, size = rank_desc.layout, 0
-    sites: dict[int, dict[str, Site]] = {layer: {} for layer in rank_desc.layers}
-    for layer in rank_desc.layers:
+    layout, size = desc.layout, 0
+    sites: dict[int, dict[str, Site]] = {layer: {} for layer in desc.layers}
+    for layer in desc.layers:
         for plane in planes_of(layout, layer):
             group = layout.groups.index(plane.group)
-            each = block_bytes(plane, rank_desc.rank, group_of(layout, plane).block_size)
+            each = block_bytes(plane, desc.rank, group_of(layout, plane).block_size)
             sites[layer][plane.name] = Site(size, each, group)
             size += -(-blocks[group] * each // _PAGE_BYTES) * _PAGE_BYTES
-    return PoolMap(sites, size)
+    return CacheMap(sites, size)
 
 
-def segment_sites(rank_desc: RankDescriptor, pool: PoolMap) -> list[list[Site]]:
+def segment_sites(desc: RankDescriptor, cache: CacheMap) -> list[list[Site]]:
     """For each of the rank's layers, the site of each segment's plane."""
-    segments = rank_desc.segments
-    return [
-        [pool.sites[layer][s.plane.name] for s in segments[layer]] for layer in rank_desc.layers
-    ]
+    segments = desc.segments
+    return [[cache.sites[layer][s.plane.name] for s in segments[layer]] for layer in desc.layers]
