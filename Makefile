@@ -83,7 +83,9 @@ lint: .venv/kvxferd
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python .ci/check_includes.py
+	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 
 format: .venv/tools
 	$(BIN)/ruff format .
