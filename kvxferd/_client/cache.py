@@ -124,7 +124,7 @@ class AttachedCache:
         all that it has queued now."""
         if self.synchronous:
             return 0
-        sequence = self.timeline.mark(self.current_stream())
+        sequence = self.timeline.record(self.current_stream())
         if sequence is None:
             raise RuntimeError("no transfer can start while the stream is being captured")
         return sequence

@@ -19,8 +19,7 @@ namespace {
 constexpr int64_t kSecondNs = 1'000'000'000;
 
 // From Linux 6.12, a thread that asks for short time slices gets a core as soon as it wakes, even
-// one that the engine keeps busy. Its share of the CPU stays the same. Older kernels ignore the
-// request.
+// one that the engine keeps busy. Its share of the CPU stays the same. Older kernels ignore this.
 void prefer_short_time_slices() {
   // struct sched_attr, which glibc declares only from 2.41.
   struct {

@@ -45,7 +45,7 @@ void bind_engine(py::module_& m) {
       .def(py::init<std::shared_ptr<Device>, std::shared_ptr<DeviceProgress>>(), "device"_a,
            "progress"_a)
       .def_property_readonly("synchronous", &Timeline::synchronous)
-      .def("mark", recording(&Timeline::record), "stream"_a)
+      .def("record", recording(&Timeline::record), "stream"_a)
       .def("begin_step", &begin_step, "step"_a, "tokens"_a, "dp_tokens"_a, "dp_is_decode"_a)
       .def("end_step", recording(&Timeline::end_step), "stream"_a, "step"_a)
       .def("attention", recording(&Timeline::attention), "stream"_a, "step"_a, "layer"_a,

@@ -76,8 +76,9 @@ PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count, PyO
       if (!checked) return nullptr;
       std::tie(layer, written) =
           py::reinterpret_steal<py::object>(checked).cast<std::pair<long, bool>>();
-      if (!step)
+      if (!step) {
         throw std::runtime_error("the step is not open: call this inside its `with` block");
+      }
     }
     if (hook == Hook::kAttentionStart) object(self).attention_started = true;
     run(*step, hook, static_cast<uint32_t>(layer - step->first_layer), written);

@@ -249,8 +249,7 @@ void make_collectable(PyHeapTypeObject* heap_type) {
   };
 }
 
-// pybind11 would give py::object as Any and py::kwargs as **kwargs, so these two write their own
-// signatures.
+// These two write their own signatures for the stub. pybind11 would say only Any and **kwargs.
 template <typename View>
 void def_held(py::class_<View>& view, const char* name, size_t index, const std::string& type) {
   py::options options;

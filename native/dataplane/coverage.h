@@ -1,5 +1,4 @@
-// Which bytes of a stream have come. Data connections overtake each other, so they come in any
-// order.
+// Which bytes of a stream have come, in any order, since data connections overtake each other.
 #pragma once
 
 #include <algorithm>

@@ -35,11 +35,11 @@ bool InboundPart::admit(std::span<Piece>& pieces, Source& source, bool resumed,
       front.bytes = std::min<uint64_t>(piece.bytes, present);
       source.skip(front.bytes);
     } else {
-      if (resumed)
-        front.bytes = std::min<uint64_t>(piece.bytes, admitted.absent_from(piece.offset));
+      const uint64_t absent = resumed ? admitted.absent_from(piece.offset) : kUnlimited;
+      const uint64_t wanted = std::min<uint64_t>(piece.bytes, absent);
       const Site& site = cache_.sites(front.layer)[piece.segment];
       front.bytes = plan.segments(front.layer)[piece.segment].locate(
-          site, tables_[site.group], piece.offset, front.bytes, capacity, kv);
+          site, tables_[site.group], piece.offset, wanted, capacity, kv);
       if (!admitted.add(front.offset, front.offset + front.bytes)) return false;
       kv.pieces.push_back(front);
     }

@@ -233,8 +233,7 @@ bool Outbound::claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wak
 }
 
 void Outbound::finish_read(Draft& draft, int64_t now, Wakeups& wakeups) {
-  if (const auto frame = std::move(draft.staged))
-    draft.rank->to_host->release(*frame, now, wakeups);
+  if (draft.staged) draft.rank->to_host->release(*std::exchange(draft.staged, {}), now, wakeups);
   draft.rank.reset();  // never the last owner: close() keeps one until we are done
   if (--readers_ == 0 && !rank_) data_plane_->copy_finished.notify_all();
 }

@@ -71,8 +71,7 @@ class Outbound final : public GatedStream,
   // this attempt. Throws at a gap that lies in none of its streams.
   void rewind(uint64_t attempt, const std::vector<Gap>& gaps);
   // The fence: on return no thread of this daemon reads the blocks, and whatever the device copier
-  // or a daemon on the same host reads is discarded. It waits for one copy at most, never for a
-  // socket.
+  // or a daemon on the same host reads is discarded. It waits for one copy at most, and no I/O.
   void close();
 
   Progress progress() const;

@@ -1,4 +1,4 @@
-// Finds a pool's bytes in an engine's own tensors, whatever their offsets and strides. Pure.
+// Finds a KV cache's bytes in an engine's own tensors, whatever their offsets and strides. Pure.
 #pragma once
 
 #include <vector>
@@ -13,7 +13,7 @@ struct Axis {
   int64_t stride_bytes;
 };
 
-// One plane of one layer. A mapped pool would hold its elements in order from `offset` on.
+// One plane of one layer. A mapped cache would hold its elements in order from `offset` on.
 struct Tensor {
   uint64_t offset;
   uintptr_t address;

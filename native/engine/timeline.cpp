@@ -55,7 +55,7 @@ class Timeline::Shared {
 
   void announce(StepCounts& counts) {
     counts.at_ns = now_ns();
-    if (DpMetadata* dp_metadata = progress_->dp_metadata()) dp_metadata->write(counts);
+    progress_->dp_metadata().write(counts);
   }
 
   void run() {

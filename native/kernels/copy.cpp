@@ -75,8 +75,8 @@ std::span<const StoreKernel> store_kernels() {
   return kernels;
 }
 
-Source::Source(const std::byte* pool, std::span<const Run> runs)
-    : pool_(pool), end_(runs.data() + runs.size()), at_{runs.data()}, ahead_(at_) {
+Source::Source(const std::byte* base, std::span<const Run> runs)
+    : base_(base), end_(runs.data() + runs.size()), at_{runs.data()}, ahead_(at_) {
   for (size_t i = 0; i < kRowsAhead && ahead_.run != end_; ++i) ahead_.advance();
 }
 
@@ -90,21 +90,21 @@ std::span<const std::byte> Source::take(uint64_t bytes_max) {
   // The processor's own prefetcher finds its way through a long run, but not from one short run to
   // the next. A long run's first line is enough to have its address translated in time.
   const uint32_t length = ahead_.run->bytes < kShortRunBytes ? ahead_.run->bytes : kLine;
-  const std::byte* const start = pool_ + ahead_.run->row(ahead_.row);
+  const std::byte* const start = base_ + ahead_.run->row(ahead_.row);
   for (uint32_t at = 0; at < length; at += kLine) __builtin_prefetch(start + at);
   ahead_.advance();
   return bytes;
 }
 
-void gather(std::byte* buffer, const std::byte* pool, std::span<const Run> runs) {
-  for (Source source(pool, runs); !source.empty();) {
+void gather(std::byte* buffer, const std::byte* base, std::span<const Run> runs) {
+  for (Source source(base, runs); !source.empty();) {
     const auto bytes = source.take();
     std::memcpy(buffer, bytes.data(), bytes.size());
     buffer += bytes.size();
   }
 }
 
-uint32_t gather_crc32c(std::byte* buffer, const std::byte* pool, std::span<const Run> runs,
+uint32_t gather_crc32c(std::byte* buffer, const std::byte* base, std::span<const Run> runs,
                        uint32_t crc) {
   const CrcKernel& kernel = crc_kernels().front();
   uint64_t total = 0, rows = 0;
@@ -113,10 +113,10 @@ uint32_t gather_crc32c(std::byte* buffer, const std::byte* pool, std::span<const
     rows += run.repeats + 1;
   }
   if (total < rows * kShortRunBytes) {  // ending a checksum costs as much as such a run
-    gather(buffer, pool, runs);
+    gather(buffer, base, runs);
     return crc32c(buffer, total, crc);
   }
-  for (Source source(pool, runs); !source.empty();) {
+  for (Source source(base, runs); !source.empty();) {
     const auto bytes = source.take();
     const std::byte* const next = source.empty() ? bytes.data() : source.peek();
     crc = kernel.copy(crc, buffer, bytes.data(), bytes.size(), next);

@@ -1,4 +1,4 @@
-// Gather and scatter between scattered runs of a pool and a contiguous buffer.
+// Gather and scatter between scattered runs of memory and a contiguous buffer.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,7 @@
 
 namespace kvxferd {
 
-// Contiguous bytes at an offset from the start of a pool, and as many again `repeats` times, each
+// Contiguous bytes at an offset from a base address, and as many again `repeats` times, each
 // `stride` after the one before. So one stands for a head's tokens in a whole block.
 struct Run {
   static constexpr uint32_t kRepeatsMax = (1 << 12) - 1, kStrideMax = (1 << 20) - 1;
@@ -26,10 +26,10 @@ struct Run {
 class Source {
  public:
   Source() = default;
-  Source(const std::byte* pool, std::span<const Run> runs);
+  Source(const std::byte* base, std::span<const Run> runs);
 
   bool empty() const { return at_.run == end_; }
-  const std::byte* peek() const { return pool_ + at_.run->row(at_.row) + taken_; }
+  const std::byte* peek() const { return base_ + at_.run->row(at_.row) + taken_; }
   // The next contiguous bytes.
   std::span<const std::byte> take(uint64_t bytes_max = UINT64_MAX);
   void skip(uint64_t bytes) {
@@ -46,7 +46,7 @@ class Source {
     uint32_t row = 0;
   };
 
-  const std::byte* pool_ = nullptr;
+  const std::byte* base_ = nullptr;
   const Run* end_ = nullptr;
   Place at_, ahead_;
   uint32_t taken_ = 0;  // of the row
@@ -61,10 +61,10 @@ struct StoreKernel {
 // The kernels that this processor supports, fastest first.
 std::span<const StoreKernel> store_kernels();
 
-// KvCache to buffer. The buffer stays in the cache, for the checksum and the socket.
-void gather(std::byte* buffer, const std::byte* pool, std::span<const Run> runs);
+// Runs to buffer. The buffer stays in the cache, for the checksum and the socket.
+void gather(std::byte* buffer, const std::byte* base, std::span<const Run> runs);
 // The same, continuing the checksum `crc` over the bytes.
-uint32_t gather_crc32c(std::byte* buffer, const std::byte* pool, std::span<const Run> runs,
+uint32_t gather_crc32c(std::byte* buffer, const std::byte* base, std::span<const Run> runs,
                        uint32_t crc);
 
 // Copies past the cache. Other cores see the bytes only after finish_stores().

@@ -43,21 +43,18 @@ class DeviceProgress final : public Sleeper {
       std::atomic<int64_t> at_ns;
     } phases[kPhasesKept];
     char fault[512];
+    DpMetadata dp_metadata;
   };
 
  public:
-  // The DP metadata follows the rest. A client before protocol 3 has none.
-  static constexpr size_t kBytes = sizeof(Memory) + sizeof(DpMetadata);
+  static constexpr size_t kBytes = sizeof(Memory);
 
   explicit DeviceProgress(int fd) : mapping_(fd, Access::kWrite) {
-    if (mapping_.size() < sizeof(Memory))
-      throw std::invalid_argument("the device progress is too small");
+    if (mapping_.size() < kBytes) throw std::invalid_argument("the device progress is too small");
   }
 
   Doorbell& doorbell() const { return memory().doorbell; }
-  DpMetadata* dp_metadata() const {
-    return mapping_.size() < kBytes ? nullptr : reinterpret_cast<DpMetadata*>(&memory() + 1);
-  }
+  DpMetadata& dp_metadata() const { return memory().dp_metadata; }
   void wake() override { doorbell().ring(); }
 
   // Client side. One thread at a time publishes.

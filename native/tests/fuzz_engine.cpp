@@ -89,7 +89,7 @@ void publish_anything(DeviceProgress& progress, Dice& dice) {
     return values;
   };
   const auto moment = [&] { return static_cast<int64_t>(dice.instead_of(now_ns())); };
-  progress.dp_metadata()->write({dice.instead_of(kTokens), list(), list(), moment()});
+  progress.dp_metadata().write({dice.instead_of(kTokens), list(), list(), moment()});
   progress.publish({dice.instead_of(1), uint32_t(dice.instead_of(kLayers) % 1024),
                     static_cast<Activity>(dice.below(4)), moment()});
 }

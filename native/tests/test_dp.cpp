@@ -59,13 +59,13 @@ struct Node {
 };
 
 // A request that is all written, on a rank that is in a step.
-struct Backlog {
-  Backlog(Node& node, uint32_t dp) {
+struct WrittenRequest {
+  WrittenRequest(Node& node, uint32_t dp) {
     node.enter(dp, 0, Activity::kBusy);
     into = node.ranks[dp].receive(1);
     out = node.ranks[dp].send(1, kTokens);
   }
-  ~Backlog() {
+  ~WrittenRequest() {
     out->close();
     into->close();
   }
@@ -186,7 +186,7 @@ TEST(the_slots_of_a_rank_that_left_come_back_only_when_its_device_copier_is_thro
 
 TEST(a_share_that_another_rank_leaves_unused_is_taken_up_in_the_same_window) {
   Node node(2, kGatedSends);
-  const Backlog first(node, 0), second(node, 1);
+  const WrittenRequest first(node, 0), second(node, 1);
   node.enter(0, 0, Activity::kAttention);
   CHECK(node.settles(0, kWindowBytes));
   second.out->close();
@@ -195,10 +195,10 @@ TEST(a_share_that_another_rank_leaves_unused_is_taken_up_in_the_same_window) {
 
 TEST(open_windows_of_different_layers_share_one_total_and_a_hung_one_counts_once) {
   Node node(2, kGatedSends);
-  const Backlog ahead(node, 0);
+  const WrittenRequest ahead(node, 0);
   node.enter(0, 3, Activity::kAttention);
   CHECK(node.settles(0, 2 * kWindowBytes));
-  const Backlog behind(node, 1);
+  const WrittenRequest behind(node, 1);
   node.enter(1, 0, Activity::kAttention);
   CHECK(node.settles(1, 0));
   node.enter(1, 1, Activity::kAttention);

@@ -27,8 +27,7 @@ struct Event {
 
 class Events {
  public:
-  // One of these becomes readable when there are events: the first at once, the second after a
-  // delay.
+  // One becomes readable when there are events: the first at once, the second after a delay.
   std::pair<int, int> descriptors() const { return {now_->event.fd(), soon_->timer.fd()}; }
 
   void report(Event event, Wakeups& wakeups) {

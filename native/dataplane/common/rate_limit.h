@@ -1,5 +1,4 @@
-// Gives each frame its turn at a limited rate, first come first served. Thread-safe, without a
-// lock.
+// Gives each frame its turn at a limited rate, first come first served. Thread-safe and lock-free.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,4 @@
-// The queue that decides whose frame goes next, among the streams that wait for one link or one
-// ring. Pure.
+// Decides whose frame goes next, among the streams that wait for one link or one ring. Pure.
 //
 // The shortest goes first, and equally long ones take turns. So that none starves, the one that has
 // waited longest is overtaken only so many times in a row.

@@ -9,10 +9,7 @@ void RankGate::refresh() {
     trace(phase);
     observe(phase);
   });
-  const DpMetadata* const metadata = progress_.dp_metadata();
-  if (auto counts = metadata ? metadata->read(counts_version_) : std::nullopt) {
-    counts_ = std::move(*counts);
-  }
+  if (auto counts = progress_.dp_metadata().read(counts_version_)) counts_ = std::move(*counts);
 }
 
 void RankGate::trace(const Phase& next) {

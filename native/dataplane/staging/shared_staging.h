@@ -1,6 +1,5 @@
-// Slots towards the host that all device copiers of a DP group have pinned, and that the daemon
-// lends to whichever rank needs them. The memory has the form of a ring. Needs the data plane's
-// lock.
+// Slots towards the host that all device copiers of a DP group have pinned, in the form of a ring.
+// The daemon lends them to whichever rank needs them. Needs the data plane's lock.
 #pragma once
 
 #include <memory>
