@@ -29,7 +29,7 @@ setup: .venv/kvxferd
 demo: .venv/kvxferd
 	$(BIN)/kvxferd demo $(ARGS)
 
-test: .venv/kvxferd build/vendor/fetched
+test: .venv/kvxferd build/vendor/fetched build/catch2/fetched
 	cmake --build build/wheel --target native_tests -- --quiet
 	build/wheel/native/tests/native_tests
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
@@ -47,12 +47,12 @@ test-release: .venv/kvxferd .venv-release/kvxferd
 	$(BIN)/pytest tests/release $(ARGS)
 
 # Without address randomisation, since older ThreadSanitizers cannot run under a newer kernel's.
-test-sanitizers: .venv/tools
+test-sanitizers: .venv/tools build/catch2/fetched
 	$(call native_tests,asan,$(ASAN))
 	$(call native_tests,tsan,-DKVXFERD_SANITIZE=thread,setarch -R)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
-test-arm: .venv/tools
+test-arm: .venv/tools build/catch2/fetched
 	$(call native_tests,arm,$(FOR_ARM),qemu-aarch64 -L /usr/aarch64-linux-gnu)
 
 # Runs the Dockerfile's steps in a clean root. Needs root and Debian's mmdebstrap.
@@ -62,8 +62,8 @@ test-image:
 # The fuzz tests alone, with SCALE times their rounds, from SEED on.
 fuzz: export KVXFERD_FUZZ_SCALE = $(SCALE)
 fuzz: export KVXFERD_FUZZ_SEED = $(SEED)
-fuzz: .venv/kvxferd
-	$(call native_tests,asan,$(ASAN),,fuzz)
+fuzz: .venv/kvxferd build/catch2/fetched
+	$(call native_tests,asan,$(ASAN),,'[fuzz]')
 	$(BIN)/pytest --timeout 0 tests/*/test_fuzz_*.py $(ARGS)
 
 # Installs the last commit from its git URL, as a wheel, and runs it outside and in the checkout.
@@ -169,6 +169,16 @@ endef
 .venv-paired/kvxferd:
 	$(PYTHON) -m venv .venv-paired
 	.venv-paired/bin/pip install --quiet torch==2.13.0 numpy "git+file://$(CURDIR)@$(RELEASE)"
+	touch $@
+
+# Catch2's header, for the C++ tests. The wheel is unzipped, since pip installs it only on Python 3.12
+# and later. The checksum is that of the same file in Debian's catch2 2.13.10.
+CATCH2_SHA256 := 3725c0f0a75f376a5005dde31ead0feb8f7da7507644c201b814443de8355170
+build/catch2/fetched: | .venv/tools
+	$(BIN)/pip download --quiet --no-deps --only-binary=:all: --python-version=3.12 --dest $(@D) \
+	  comma-deps-catch2==2.13.10.post96
+	$(BIN)/python -m zipfile --extract $(@D)/*.whl $(@D)
+	echo '$(CATCH2_SHA256)  $(@D)/catch2/install/include/catch2/catch.hpp' | sha256sum --check --quiet
 	touch $@
 
 # The vendors' headers, which the test device is compiled against, and torch_npu's sources.

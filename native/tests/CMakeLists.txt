@@ -1,4 +1,13 @@
-add_executable(native_tests main.cpp test_dp.cpp test_mooncake.cpp test_transport.cpp test_gate.cpp test_kernels.cpp
-               test_prefix.cpp test_signals.cpp test_tensors.cpp test_transfer.cpp fuzz_engine.cpp
-               fuzz_frames.cpp)
-target_link_libraries(native_tests PRIVATE kvxferd_core)
+# The Makefile fetches Catch2 2.x into this folder. Without it, the system's own is used.
+include_directories(SYSTEM ${PROJECT_SOURCE_DIR}/build/catch2/catch2/install/include)
+
+# The runner takes most of Catch2's compile time, so it is neither optimised nor instrumented. It is
+# linked last, so that the linker takes the instrumented copy of every inline function.
+add_library(test_runner STATIC main.cpp)
+target_compile_options(test_runner PRIVATE -O0 -g0 -fno-sanitize=all)
+
+file(GLOB test_sources CONFIGURE_DEPENDS test_*.cpp fuzz_*.cpp)
+add_executable(native_tests ${test_sources})
+target_link_libraries(native_tests PRIVATE kvxferd_core test_runner)
+target_compile_definitions(native_tests PRIVATE CATCH_CONFIG_DISABLE_MATCHERS)
+target_precompile_headers(native_tests PRIVATE rig.h)

@@ -1,15 +1,14 @@
 // Seeded fuzzing. Each round has a seed of its own, so a failure can be replayed by itself.
 #pragma once
 
-#include <unistd.h>
-
 #include <algorithm>
+#include <catch2/catch.hpp>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <random>
 
-#include "check.h"
+#include "hang.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/common_interface_defs.h>
@@ -54,12 +53,9 @@ void fuzz(uint64_t rounds, auto round) {
   const uint64_t first = fuzz_setting("KVXFERD_FUZZ_SEED", 0);
   const uint64_t end = first + rounds * fuzz_setting("KVXFERD_FUZZ_SCALE", 1);
   for (fuzz_seed = first; fuzz_seed < end; ++fuzz_seed) {
-    alarm(kHangSeconds);
-    try {
-      Dice dice(fuzz_seed);
-      round(dice);
-    } catch (const std::exception& error) {
-      throw std::runtime_error("seed " + std::to_string(fuzz_seed) + ": " + error.what());
-    }
+    restart_hang_alarm();
+    CAPTURE(fuzz_seed);
+    Dice dice(fuzz_seed);
+    round(dice);
   }
 }

@@ -38,12 +38,12 @@ class Signals {
   void say(const LayerMessage& message, size_t bytes) const {
     char buffer[sizeof message + 64] = {};
     std::memcpy(buffer, &message, sizeof message);
-    CHECK(msgsnd(queue_, buffer, bytes, 0) == 0);
+    REQUIRE(msgsnd(queue_, buffer, bytes, 0) == 0);
   }
 
   void say_barrier(uint64_t runs) const {
     const BarrierMessage barrier{BarrierMessage::kType, attachment_, runs};
-    CHECK(msgsnd(queue_, &barrier, BarrierMessage::kPayloadBytes, 0) == 0);
+    REQUIRE(msgsnd(queue_, &barrier, BarrierMessage::kPayloadBytes, 0) == 0);
   }
 
   void say_anything(Dice& dice) const {
@@ -70,7 +70,7 @@ class Signals {
     steps_->declare(step_, kLayers, {{out, kTokens}}, ++run_, {kWhole});
     for (uint32_t i = 0; i < kLayers; ++i) say(layer(i), LayerMessage::payload_bytes(1));
     pair_.await_complete();
-    CHECK(into->close());
+    REQUIRE(into->close());
     out->close();
   }
 
@@ -107,7 +107,7 @@ void scribble(DeviceProgress& progress, size_t first_byte, Dice& dice) {
 
 }  // namespace
 
-TEST(fuzz_queue_messages_leave_the_next_step_its_signals) {
+TEST_CASE("queue messages leave the next step its signals", "[fuzz]") {
   for (const uint64_t attachment : {0, 7}) {
     Signals signals(attachment);
     fuzz(20, [&](Dice& dice) { signals.round(dice); });
@@ -115,7 +115,7 @@ TEST(fuzz_queue_messages_leave_the_next_step_its_signals) {
 }
 
 // A gate that never opens gives way at its deadline, so every transfer must still complete.
-TEST(fuzz_device_progress_and_dp_metadata_only_delay_their_own_rank) {
+TEST_CASE("device progress and dp metadata only delay their own rank", "[fuzz]") {
   for (const Setup setup : {kSetups[0], kSetups[4]}) {
     Pair pair(setup, {{true, true, true}, 64 << 10, 1, 0.5, 100'000, 1'000'000});
     Side& near = pair.near;
@@ -130,18 +130,19 @@ TEST(fuzz_device_progress_and_dp_metadata_only_delay_their_own_rank) {
         publish_anything(*near.progress, dice);
         scribble(*near.progress, sizeof(Doorbell), dice);
         const StepCounts counts = near.rank_thread->statistics().counts;
-        CHECK(std::max(counts.dp_tokens.size(), counts.dp_is_decode.size()) <= kDpRanksMax);
-        CHECK(near.rank_thread->copying().fault.value_or("").size() <= 512);
+        REQUIRE(std::max(counts.dp_tokens.size(), counts.dp_is_decode.size()) <= kDpRanksMax);
+        REQUIRE(near.rank_thread->copying().fault.value_or("").size() <= 512);
       }
       pair.await_complete();
-      CHECK(into->close() && pair.equal());
+      REQUIRE(into->close());
+      REQUIRE(pair.equal());
       out->close();
       near.await_device_copier();
     });
   }
 }
 
-TEST(fuzz_doorbells_cannot_keep_a_rank_from_closing) {
+TEST_CASE("doorbells cannot keep a rank from closing", "[fuzz]") {
   fuzz(20, [](Dice& dice) {
     Side side(1);
     for (int i = 0; i < 200; ++i) scribble(*side.progress, 0, dice);

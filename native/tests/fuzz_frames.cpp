@@ -128,7 +128,7 @@ class Receiver {
     const std::string canaries(kBlockBytes, static_cast<char>(kCanary));
     for (uint32_t plane = 0; plane < kPlanes; ++plane) {
       for (uint32_t block = 0; block < blocks; ++block)
-        CHECK(std::memcmp(far_.block(plane, block), canaries.data(), kBlockBytes) == 0);
+        REQUIRE(std::memcmp(far_.block(plane, block), canaries.data(), kBlockBytes) == 0);
     }
   }
 
@@ -142,7 +142,7 @@ class Receiver {
     stream_->listen(link_);
     if (resumed) link_->find_gaps();
     int ends[2];
-    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
     link_->add_receive_connection(far_.workers, Fd(ends[1], "socketpair").get());
     return Fd(ends[0], "socketpair");
   }
@@ -179,7 +179,7 @@ class Receiver {
   void await_the_data_connections_end() const {
     while (!link_->has_failed()) {
       pollfd bell{far_.data_plane->events.descriptors().first, POLLIN, 0};
-      CHECK(poll(&bell, 1, 20'000) == 1);
+      REQUIRE(poll(&bell, 1, 20'000) == 1);
       far_.data_plane->events.take();
     }
   }
@@ -190,7 +190,7 @@ class Receiver {
       for (uint32_t run = 0; run < kStreamBytes / 256; ++run, wanted += 256) {
         std::byte* const found =
             far_.block(plane, 1 + run / 8) + 256 + run % 8 / 4 * 4096 + run % 4 * 512;
-        CHECK(!exact || std::memcmp(found, wanted, 256) == 0);
+        REQUIRE((!exact || std::memcmp(found, wanted, 256) == 0));
         std::memset(found, kCanary, 256);
       }
     }
@@ -214,16 +214,16 @@ void rewind_at_random(Outbound& out, uint64_t generation, Dice& dice) {
   }
   try {
     out.rewind(dice.one_in(8) ? dice.instead_of(generation) : generation, gaps);
-    CHECK(possible);
+    REQUIRE(possible);
   } catch (const std::invalid_argument&) {
-    CHECK(!possible);
+    REQUIRE(!possible);
     out.rewind(generation, {});  // the gaps before the wrong one are due, and nobody was woken
   }
 }
 
 }  // namespace
 
-TEST(fuzz_frames_write_only_the_request_and_complete_it_only_exactly) {
+TEST_CASE("frames write only the request and complete it only exactly", "[fuzz]") {
   for (const Way way : {Way::kTcp, Way::kUncheckedTcp, Way::kShm}) {
     for (const bool staged : {false, true}) {
       Receiver receiver(way, staged);
@@ -233,7 +233,7 @@ TEST(fuzz_frames_write_only_the_request_and_complete_it_only_exactly) {
   }
 }
 
-TEST(fuzz_gaps_cost_only_a_repeat) {
+TEST_CASE("gaps cost only a repeat", "[fuzz]") {
   for (const Setup setup : kSetups) {
     Pair pair(setup);
     uint64_t id = 0;
@@ -247,11 +247,12 @@ TEST(fuzz_gaps_cost_only_a_repeat) {
         rewind_at_random(*out, pair.generation, dice);
       }
       pair.await_complete();
-      CHECK(into->close() && pair.equal());
+      REQUIRE(into->close());
+      REQUIRE(pair.equal());
       out->close();
       pair.near.await_device_copier();
       pair.far.await_device_copier();
-      CHECK(pair.near.rank_thread->statistics().waiting_bytes == 0);
+      REQUIRE(pair.near.rank_thread->statistics().waiting_bytes == 0);
     });
   }
 }

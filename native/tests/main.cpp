@@ -1,23 +1,12 @@
-#include <unistd.h>
+// Catch2's runner. `native_tests --help` lists its options; `native_tests '[fuzz]'` selects by tag.
+#define CATCH_CONFIG_MAIN
+#define CATCH_CONFIG_NO_POSIX_SIGNALS  // the sanitizers report a crash better
+#include <catch2/catch.hpp>
 
-#include <cstdio>
+#include "hang.h"
 
-#include "check.h"
-
-// With an argument, runs only the tests whose names start with it.
-int main(int argc, char** argv) {
-  int passed = 0, failed = 0;
-  for (const auto& [name, test] : all_tests()) {
-    if (argc > 1 && !std::string(name).starts_with(argv[1])) continue;
-    alarm(kHangSeconds);  // a hang is a failure too
-    try {
-      test();
-      ++passed;
-    } catch (const std::exception& error) {
-      std::printf("FAILED %s: %s\n", name, error.what());
-      ++failed;
-    }
-  }
-  std::printf("native: %d passed, %d failed\n", passed, failed);
-  return failed > 0 || passed == 0;
-}
+struct HangAlarm : Catch::TestEventListenerBase {
+  using TestEventListenerBase::TestEventListenerBase;
+  void testCaseStarting(const Catch::TestCaseInfo&) override { restart_hang_alarm(); }
+};
+CATCH_REGISTER_LISTENER(HangAlarm)

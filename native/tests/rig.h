@@ -6,11 +6,11 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <catch2/catch.hpp>
 #include <cstring>
 #include <numeric>
 #include <random>
 
-#include "check.h"
 #include "dataplane/link.h"
 #include "engine/device_copier.h"
 #include "ranks/rank_thread.h"
@@ -24,7 +24,8 @@ constexpr uint64_t kPlaneBytes = kBlocks * kBlockBytes, kShare = 1, kRingBytes =
 
 inline Fd sealed(size_t bytes) {
   Fd fd(memfd_create("test", MFD_ALLOW_SEALING), "memfd_create");
-  CHECK(ftruncate(fd.get(), bytes) == 0 && fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK) == 0);
+  REQUIRE(ftruncate(fd.get(), bytes) == 0);
+  REQUIRE(fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK) == 0);
   return fd;
 }
 
@@ -146,7 +147,7 @@ struct Pair {
   void connect(int connections = 3) {
     for (int i = 0; i < connections; ++i) {
       int ends[2];
-      CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+      REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
       near.link->add_send_connection(near.workers, Fd(ends[0], "socketpair").get());
       far.link->add_receive_connection(far.workers, Fd(ends[1], "socketpair").get());
     }

@@ -76,17 +76,17 @@ struct WrittenRequest {
 
 }  // namespace
 
-TEST(the_shortest_goes_first_and_equals_go_in_order) {
+TEST_CASE("the shortest goes first and equals go in order") {
   ShortestFirst<char> queue;
   for (const auto& [name, length] : {std::pair{'d', 9}, {'b', 5}, {'a', 1}, {'c', 5}}) {
     queue.push(name, length);
   }
   std::string order;
   while (!queue.empty()) order += queue.pop();
-  CHECK(order == "abcd");
+  REQUIRE(order == "abcd");
 }
 
-TEST(every_stream_gets_turns_however_many_are_shorter) {
+TEST_CASE("every stream gets turns however many are shorter") {
   constexpr uint32_t kStreams = 5, kPeriod = ShortestFirst<int>::kOvertakesMax + 1, kRounds = 100;
   ShortestFirst<uint32_t> queue;
   for (uint32_t stream = 0; stream < kStreams; ++stream) queue.push(stream, stream);
@@ -96,18 +96,20 @@ TEST(every_stream_gets_turns_however_many_are_shorter) {
     queue.push(stream, stream);
     last[stream] = turn;
     ++count[stream];
-    CHECK(turn - std::ranges::min(last) <= kStreams * kPeriod);
+    REQUIRE(turn - std::ranges::min(last) <= kStreams * kPeriod);
   }
-  CHECK(count[0] >= kRounds * (kPeriod - 1));
+  REQUIRE(count[0] >= kRounds * (kPeriod - 1));
 }
 
-TEST(what_one_rank_does_not_need_the_others_share) {
-  CHECK(fair_share(100, {}) == 100 && fair_share(100, {0, 0, 0}) == 100);
-  CHECK(fair_share(100, {10, 0, 10}) == 80 && fair_share(100, {500, 10, 0}) == 45);
-  CHECK(fair_share(100, {kUnlimited, kUnlimited, kUnlimited}) == 25);
+TEST_CASE("what one rank does not need the others share") {
+  REQUIRE(fair_share(100, {}) == 100);
+  REQUIRE(fair_share(100, {0, 0, 0}) == 100);
+  REQUIRE(fair_share(100, {10, 0, 10}) == 80);
+  REQUIRE(fair_share(100, {500, 10, 0}) == 45);
+  REQUIRE(fair_share(100, {kUnlimited, kUnlimited, kUnlimited}) == 25);
 }
 
-TEST(fair_shares_add_up_to_the_total_or_to_the_needs) {
+TEST_CASE("fair shares add up to the total or to the needs") {
   std::mt19937 random(3);
   for (int trial = 0; trial < 2000; ++trial) {
     const uint64_t total = random() % 1000;
@@ -118,15 +120,16 @@ TEST(fair_shares_add_up_to_the_total_or_to_the_needs) {
       auto others = needs;
       others.erase(others.begin() + rank);
       const uint64_t share = fair_share(total, others);
-      CHECK(share >= total / needs.size());
+      REQUIRE(share >= total / needs.size());
       granted += std::min(share, needs[rank]);
     }
     const uint64_t wanted = std::min(total, std::reduce(needs.begin(), needs.end()));
-    CHECK(granted <= wanted && granted + needs.size() > wanted);
+    REQUIRE(granted <= wanted);
+    REQUIRE(granted + needs.size() > wanted);
   }
 }
 
-TEST(a_reader_never_sees_half_a_step) {
+TEST_CASE("a reader never sees half a step") {
   const auto counts_of = [](int32_t step) {
     const size_t ranks = 1 + step % 61;
     return StepCounts{static_cast<uint64_t>(step), std::vector(ranks, step),
@@ -134,7 +137,7 @@ TEST(a_reader_never_sees_half_a_step) {
   };
   const auto dp_metadata = std::make_unique<DpMetadata>();
   uint64_t version = 0;
-  CHECK(!dp_metadata->read(version));
+  REQUIRE(!dp_metadata->read(version));
   std::jthread writer([&](std::stop_token stop) {
     for (int32_t step = 1; !stop.stop_requested(); ++step) dp_metadata->write(counts_of(step));
   });
@@ -142,12 +145,13 @@ TEST(a_reader_never_sees_half_a_step) {
     const auto found = dp_metadata->read(version);
     if (!found) continue;
     const StepCounts whole = counts_of(found->own_tokens);
-    CHECK(found->dp_tokens == whole.dp_tokens && found->dp_is_decode == whole.dp_is_decode);
-    CHECK(found->at_ns == whole.at_ns);
+    REQUIRE(found->dp_tokens == whole.dp_tokens);
+    REQUIRE(found->dp_is_decode == whole.dp_is_decode);
+    REQUIRE(found->at_ns == whole.at_ns);
   }
 }
 
-TEST(ranks_that_share_the_shared_staging_and_cancel_stay_exact_and_give_all_back) {
+TEST_CASE("ranks that share the shared staging and cancel stay exact and give all back") {
   Node node(3);
   std::mt19937 random(5);
   for (uint64_t id = 1; id <= 12; ++id) {
@@ -162,45 +166,47 @@ TEST(ranks_that_share_the_shared_staging_and_cancel_stay_exact_and_give_all_back
       const bool complete = streams[dp].first->close();
       streams[dp].second->close();
       node.ranks[dp].near.await_device_copier();
-      CHECK(dp == cancelled || (complete && node.ranks[dp].equal()));
+      REQUIRE((dp == cancelled || (complete && node.ranks[dp].equal())));
     }
-    CHECK(eventually([&] { return node.free_bytes() == kSharedStagingBytes; }));
+    REQUIRE(eventually([&] { return node.free_bytes() == kSharedStagingBytes; }));
   }
 }
 
-TEST(the_slots_of_a_rank_that_left_come_back_only_when_its_device_copier_is_through) {
+TEST_CASE("the slots of a rank that left come back only when its device copier is through") {
   Node node(2);
   Side& leaver = node.ranks[0].near;
-  CHECK(leaver.copier->close(20'000'000'000));
+  REQUIRE(leaver.copier->close(20'000'000'000));
   Ring::Queue& queue = leaver.ring->queue(Direction::kToHost);
-  CHECK(queue.retired.exchange(0) == 1);  // from here on, the test plays a device copier that hangs
+  REQUIRE(queue.retired.exchange(0) ==
+          1);  // from here on, the test plays a device copier that hangs
   node.ranks[0].send(1, kTokens)->close();
   leaver.rank_thread->close();
-  CHECK(node.free_bytes() == 0 && node.shared_staging_bytes() == 0);
+  REQUIRE(node.free_bytes() == 0);
+  REQUIRE(node.shared_staging_bytes() == 0);
   queue.done = queue.posted - 1;
-  CHECK(node.free_bytes() == 0);
+  REQUIRE(node.free_bytes() == 0);
   ++queue.done;
-  CHECK(node.free_bytes() == kSharedStagingBytes &&
-        node.shared_staging_bytes() == kSharedStagingBytes);
+  REQUIRE(node.free_bytes() == kSharedStagingBytes);
+  REQUIRE(node.shared_staging_bytes() == kSharedStagingBytes);
 }
 
-TEST(a_share_that_another_rank_leaves_unused_is_taken_up_in_the_same_window) {
+TEST_CASE("a share that another rank leaves unused is taken up in the same window") {
   Node node(2, kGatedSends);
   const WrittenRequest first(node, 0), second(node, 1);
   node.enter(0, 0, Activity::kAttention);
-  CHECK(node.settles(0, kWindowBytes));
+  REQUIRE(node.settles(0, kWindowBytes));
   second.out->close();
-  CHECK(node.settles(0, 2 * kWindowBytes));
+  REQUIRE(node.settles(0, 2 * kWindowBytes));
 }
 
-TEST(open_windows_of_different_layers_share_one_total_and_a_hung_one_counts_once) {
+TEST_CASE("open windows of different layers share one total and a hung one counts once") {
   Node node(2, kGatedSends);
   const WrittenRequest ahead(node, 0);
   node.enter(0, 3, Activity::kAttention);
-  CHECK(node.settles(0, 2 * kWindowBytes));
+  REQUIRE(node.settles(0, 2 * kWindowBytes));
   const WrittenRequest behind(node, 1);
   node.enter(1, 0, Activity::kAttention);
-  CHECK(node.settles(1, 0));
+  REQUIRE(node.settles(1, 0));
   node.enter(1, 1, Activity::kAttention);
-  CHECK(node.settles(1, kWindowBytes));
+  REQUIRE(node.settles(1, kWindowBytes));
 }

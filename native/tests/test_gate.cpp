@@ -41,51 +41,63 @@ struct SteppedDevice final : Device {
 
 }  // namespace
 
-TEST(a_gate_is_open_when_idle_and_for_a_windows_bytes) {
+TEST_CASE("a gate is open when idle and for a window's bytes") {
   Gate gate({.window_bytes = 100});
-  CHECK(gate.room(0) == kUnlimited);
+  REQUIRE(gate.room(0) == kUnlimited);
   gate.observe({1, 0, Activity::kBusy, 5});
-  CHECK(gate.room(9) == 0);
+  REQUIRE(gate.room(9) == 0);
   gate.observe(window(1, 0, 10));
   gate.spend(60);
-  CHECK(gate.room(11) == 40);
+  REQUIRE(gate.room(11) == 40);
   gate.spend(60);
-  CHECK(gate.room(11) == 0);
+  REQUIRE(gate.room(11) == 0);
   gate.observe(window(1, 3, 20));
-  CHECK(gate.room(20) == 100 && gate.layers_reached() == 4);
+  REQUIRE(gate.room(20) == 100);
+  REQUIRE(gate.layers_reached() == 4);
   gate.observe({1, 3, Activity::kBusy, 25});
-  CHECK(gate.room(26) == 0 && gate.layers_reached() == 4);
+  REQUIRE(gate.room(26) == 0);
+  REQUIRE(gate.layers_reached() == 4);
   gate.observe({2, 0, Activity::kBusy, 30});
-  CHECK(gate.room(31) == 0 && gate.layers_reached() == 0);
+  REQUIRE(gate.room(31) == 0);
+  REQUIRE(gate.layers_reached() == 0);
 }
 
-TEST(the_stagger_rotates_with_the_layer) {
+TEST_CASE("the stagger rotates with the layer") {
   Gate gate({.stagger_ns = 10});
   gate.stagger(1, 3);
   for (const auto& [layer, delay] : {std::pair{0, 10}, {1, 20}, {2, 0}}) {
     gate.observe(window(1, layer, 100));
-    CHECK(gate.room(99 + delay) == 0 && gate.opens_after(99) == 100 + delay);
-    CHECK(gate.room(100 + delay) > 0 && gate.opens_after(100 + delay) == kNever);
+    REQUIRE(gate.room(99 + delay) == 0);
+    REQUIRE(gate.opens_after(99) == 100 + delay);
+    REQUIRE(gate.room(100 + delay) > 0);
+    REQUIRE(gate.opens_after(100 + delay) == kNever);
   }
 }
 
-TEST(a_load_gets_whole_layers_behind_compute_and_a_share_of_those_ahead) {
+TEST_CASE("a load gets whole layers behind compute and a share of those ahead") {
   const GateRules rules{.prefetch_layers = 2, .prefetch_share = 0.25};
   std::vector<uint64_t> bytes;
   for (uint32_t layer = 0; layer < 6; ++layer) bytes.push_back(rules.prefetch_bytes(layer, 2, 400));
-  CHECK(bytes == std::vector<uint64_t>{400, 400, 100, 100, 0, 0});
+  REQUIRE(bytes == std::vector<uint64_t>{400, 400, 100, 100, 0, 0});
 }
 
-TEST(only_the_latest_open_step_opens_windows_and_each_only_once) {
+TEST_CASE("only the latest open step opens windows and each only once") {
   Phases phases;
-  CHECK(phases.begin(1) && phases.attention_start(1, 0) && !phases.attention_start(1, 0));
-  CHECK(phases.begin(2)->activity == Activity::kBusy && !phases.attention_start(1, 1));
-  CHECK(phases.attention_start(2, 1) && !phases.attention_end(2, 0) && !phases.attention_end(1, 1));
-  CHECK(!phases.end(1) && phases.attention_end(2, 1)->activity == Activity::kBusy);
-  CHECK(phases.end(2)->activity == Activity::kIdle && !phases.attention_start(2, 2));
+  REQUIRE(phases.begin(1));
+  REQUIRE(phases.attention_start(1, 0));
+  REQUIRE(!phases.attention_start(1, 0));
+  REQUIRE(phases.begin(2)->activity == Activity::kBusy);
+  REQUIRE(!phases.attention_start(1, 1));
+  REQUIRE(phases.attention_start(2, 1));
+  REQUIRE(!phases.attention_end(2, 0));
+  REQUIRE(!phases.attention_end(1, 1));
+  REQUIRE(!phases.end(1));
+  REQUIRE(phases.attention_end(2, 1)->activity == Activity::kBusy);
+  REQUIRE(phases.end(2)->activity == Activity::kIdle);
+  REQUIRE(!phases.attention_start(2, 2));
 }
 
-TEST(a_timeline_publishes_nothing_before_its_event_and_nothing_after_a_fault) {
+TEST_CASE("a timeline publishes nothing before its event and nothing after a fault") {
   const auto device = std::make_shared<SteppedDevice>();
   const auto progress = std::make_shared<DeviceProgress>(sealed(DeviceProgress::kBytes).get());
   const auto settles_at = [&](uint64_t phases, uint64_t sequence) {
@@ -97,17 +109,20 @@ TEST(a_timeline_publishes_nothing_before_its_event_and_nothing_after_a_fault) {
   Timeline timeline(device, progress);
   timeline.begin_step(1);
   timeline.attention(0, 1, 0, true);
-  CHECK(timeline.end_step(0, 1) == 1 && settles_at(1, 0));
+  REQUIRE(timeline.end_step(0, 1) == 1);
+  REQUIRE(settles_at(1, 0));
   device->reached = 1;
-  CHECK(settles_at(2, 0));
+  REQUIRE(settles_at(2, 0));
   device->reached = 2;
-  CHECK(settles_at(3, 1));
+  REQUIRE(settles_at(3, 1));
   device->broken = true;
-  CHECK(timeline.record(0) == 2 && settles_at(3, 1) && progress->fault() == "broken");
-  CHECK(timeline.close(kHourNs));
+  REQUIRE(timeline.record(0) == 2);
+  REQUIRE(settles_at(3, 1));
+  REQUIRE(progress->fault() == "broken");
+  REQUIRE(timeline.close(kHourNs));
 }
 
-TEST(a_gated_send_moves_one_windows_bytes_at_a_time) {
+TEST_CASE("a gated send moves one window's bytes at a time") {
   constexpr uint64_t kWindowBytes = 100'001;
   for (const Setup setup : kSetups) {
     Pair pair(
@@ -121,13 +136,14 @@ TEST(a_gated_send_moves_one_windows_bytes_at_a_time) {
     const auto out = pair.send(1, kTokens);
     for (uint32_t layer = 0; layer < kLayers; ++layer) {
       usleep(5'000);
-      CHECK(arrived() == layer * kWindowBytes);
+      REQUIRE(arrived() == layer * kWindowBytes);
       timeline.attention(0, 1, layer, true);
       while (arrived() < (layer + 1) * kWindowBytes) usleep(100);
     }
     timeline.end_step(0, 1);
     pair.await_complete();
-    CHECK(into->close() && pair.equal());
+    REQUIRE(into->close());
+    REQUIRE(pair.equal());
     out->close();
   }
 }

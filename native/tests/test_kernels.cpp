@@ -1,7 +1,7 @@
 #include <algorithm>
+#include <catch2/catch.hpp>
 #include <random>
 
-#include "check.h"
 #include "dataplane/coverage.h"
 #include "kernels/copy.h"
 #include "kernels/crc32c.h"
@@ -53,13 +53,14 @@ std::vector<uint64_t> offsets_of(const std::vector<Run>& runs) {
 
 // The tests below take whichever kernels there are, and would pass on the portable ones alone.
 #if defined(__x86_64__) || defined(__aarch64__)
-TEST(a_server_processor_gets_more_than_the_portable_kernels) {
-  CHECK(crc_kernels().size() > 1 && store_kernels().size() > 1);
+TEST_CASE("a server processor gets more than the portable kernels") {
+  REQUIRE(crc_kernels().size() > 1);
+  REQUIRE(store_kernels().size() > 1);
 }
 #endif
 
-TEST(every_crc_kernel_equals_the_definition_at_any_length_alignment_and_split) {
-  CHECK(crc32c("123456789", 9) == 0xE3069283);
+TEST_CASE("every crc kernel equals the definition at any length alignment and split") {
+  REQUIRE(crc32c("123456789", 9) == 0xE3069283);
   std::mt19937 random(1);
   for (int round = 0; round < 400; ++round) {
     const size_t skip = 1 + random() % 64;
@@ -69,19 +70,20 @@ TEST(every_crc_kernel_equals_the_definition_at_any_length_alignment_and_split) {
     const uint32_t expected = crc_bit_by_bit(start, bytes);
     const size_t split = random() % (bytes + 1);
     for (const CrcKernel& kernel : crc_kernels()) {
-      CHECK(kernel.extend(0, start, bytes) == expected);
+      REQUIRE(kernel.extend(0, start, bytes) == expected);
       std::vector<std::byte> copy(bytes + 1);
       const uint32_t head = kernel.copy(0, copy.data(), start, split, start);
-      CHECK(kernel.copy(head, copy.data() + split, start + split, bytes - split, start) ==
-            expected);
-      CHECK(std::equal(start, start + bytes, copy.begin()) && copy.back() == std::byte{0});
-      CHECK(kernel.extend(kernel.extend(0, start, split), start + split, bytes - split) ==
-            expected);
+      REQUIRE(kernel.copy(head, copy.data() + split, start + split, bytes - split, start) ==
+              expected);
+      REQUIRE(std::equal(start, start + bytes, copy.begin()));
+      REQUIRE(copy.back() == std::byte{0});
+      REQUIRE(kernel.extend(kernel.extend(0, start, split), start + split, bytes - split) ==
+              expected);
     }
   }
 }
 
-TEST(gather_and_every_scatter_kernel_equal_a_copy_byte_by_byte) {
+TEST_CASE("gather and every scatter kernel equal a copy byte by byte") {
   std::mt19937 random(2);
   for (int round = 0; round < 200; ++round) {
     const size_t bytes = 1 + random() % 12000;
@@ -92,23 +94,24 @@ TEST(gather_and_every_scatter_kernel_equal_a_copy_byte_by_byte) {
     auto next = stream.begin();
     for (const uint64_t offset : offsets_of(to)) expected[offset] = *next++;
     gather(gathered.data(), source.data(), from);
-    CHECK(gathered == stream);
+    REQUIRE(gathered == stream);
     gathered.assign(bytes, {});
-    CHECK(gather_crc32c(gathered.data(), source.data(), from, 7) ==
-          crc32c(stream.data(), bytes, 7));
-    CHECK(gathered == stream);
+    REQUIRE(gather_crc32c(gathered.data(), source.data(), from, 7) ==
+            crc32c(stream.data(), bytes, 7));
+    REQUIRE(gathered == stream);
     for (const StoreKernel& kernel : store_kernels()) {
       auto target = before;
       Source reader(source.data(), from);
       const size_t split = random() % to.size();
       scatter(target.data(), std::span(to).first(split), reader, kernel);
       scatter(target.data(), std::span(to).subspan(split), reader, kernel);
-      CHECK(target == expected && reader.empty());
+      REQUIRE(target == expected);
+      REQUIRE(reader.empty());
     }
   }
 }
 
-TEST(coverage_takes_a_range_exactly_when_none_of_it_has_come) {
+TEST_CASE("coverage takes a range exactly when none of it has come") {
   std::mt19937 random(3);
   for (int round = 0; round < 300; ++round) {
     Coverage coverage;
@@ -116,7 +119,7 @@ TEST(coverage_takes_a_range_exactly_when_none_of_it_has_come) {
     for (int i = 0; i < 200; ++i) {
       const size_t begin = random() % 60, end = begin + 1 + random() % 4;
       const bool fresh = std::count(&seen[begin], &seen[end], 1) == 0;
-      CHECK(coverage.add(begin, end) == fresh);
+      REQUIRE(coverage.add(begin, end) == fresh);
       if (fresh) std::fill(&seen[begin], &seen[end], 1);
     }
   }

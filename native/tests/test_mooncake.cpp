@@ -14,7 +14,7 @@ constexpr size_t kSlots = 16;
 
 std::pair<Fd, Fd> socket_pair(int type) {
   int ends[2];
-  CHECK(socketpair(AF_UNIX, type, 0, ends) == 0);
+  REQUIRE(socketpair(AF_UNIX, type, 0, ends) == 0);
   return {Fd(ends[0], "socketpair"), Fd(ends[1], "socketpair")};
 }
 
@@ -36,12 +36,12 @@ struct MooncakePair : Pair {
     pollfd wanted{requests->get(), POLLIN, 0};
     ReadRequest request;
     if (poll(&wanted, 1, milliseconds) != 1) return std::nullopt;
-    CHECK(read(requests->get(), &request, sizeof request) == sizeof request);
+    REQUIRE(read(requests->get(), &request, sizeof request) == sizeof request);
     return request;
   }
   void answer(const ReadRequest& request, ReadAnswer::Outcome outcome) const {
     const ReadAnswer answer{request.slot, outcome};
-    CHECK(write(requests->get(), &answer, sizeof answer) == sizeof answer);
+    REQUIRE(write(requests->get(), &answer, sizeof answer) == sizeof answer);
   }
   // Serves requests until the transfer is complete, and returns the slots that they named.
   std::set<uint32_t> move(uint64_t id) {
@@ -53,15 +53,16 @@ struct MooncakePair : Pair {
       if (const auto request = next_request(1)) {
         // Through the kernel, as in a real reader: a late read may race with the slot's next use.
         std::vector<std::byte> frame(request->bytes);
-        CHECK(pread(outbox_fd.get(), frame.data(), request->bytes, request->place.address) ==
-              request->bytes);
-        CHECK(pwrite(inbox_fd.get(), frame.data(), request->bytes,
-                     request->slot * FrameSlots::kBytesEach) == request->bytes);
+        REQUIRE(pread(outbox_fd.get(), frame.data(), request->bytes, request->place.address) ==
+                request->bytes);
+        REQUIRE(pwrite(inbox_fd.get(), frame.data(), request->bytes,
+                       request->slot * FrameSlots::kBytesEach) == request->bytes);
         answer(*request, ReadAnswer::kRead);
         used.insert(request->slot);
       }
     }
-    CHECK(into->close() && equal());
+    REQUIRE(into->close());
+    REQUIRE(equal());
     out->close();
     return used;
   }
@@ -88,36 +89,36 @@ struct MooncakePair : Pair {
 
 }  // namespace
 
-TEST(a_mooncake_link_moves_every_byte_through_few_slots) {
+TEST_CASE("a mooncake link moves every byte through few slots") {
   for (const bool staged : {false, true}) {
     MooncakePair pair(staged);
-    for (uint64_t id = 1; id <= 10; ++id) CHECK(pair.move(id).size() <= 2 * kUnreadFramesMax);
-    CHECK(!pair.inbox->review(0));
+    for (uint64_t id = 1; id <= 10; ++id) REQUIRE(pair.move(id).size() <= 2 * kUnreadFramesMax);
+    REQUIRE(!pair.inbox->review(0));
   }
 }
 
-TEST(a_slot_that_may_still_be_written_is_not_used_until_its_reader_has_ended) {
+TEST_CASE("a slot that may still be written is not used until its reader has ended") {
   MooncakePair pair;
   const auto open = pair.abandon(1);
   pair.answer(open.front(), ReadAnswer::kFailed);
   for (uint64_t id = 2; id <= 5; ++id) {
     const auto used = pair.move(id);
-    for (const ReadRequest& request : open) CHECK(!used.contains(request.slot));
+    for (const ReadRequest& request : open) REQUIRE(!used.contains(request.slot));
   }
   for (const ReadRequest& request : pair.abandon(6)) pair.answer(request, ReadAnswer::kFailed);
   for (uint64_t id = 7; !pair.inbox->review(0); ++id) pair.abandon(id);
   pair.new_reader();
-  CHECK(!pair.inbox->review(0));
+  REQUIRE(!pair.inbox->review(0));
   pair.move(100);
 }
 
-TEST(a_receiver_that_reads_nothing_loses_its_data_connections_and_their_slots) {
+TEST_CASE("a receiver that reads nothing loses its data connections and their slots") {
   MooncakePair pair;
   const auto into = pair.receive(1);
   const auto out = pair.send(1, kTokens);
-  CHECK(pair.next_request());
+  REQUIRE(pair.next_request());
   pair.outbox->review(INT64_MAX);
-  CHECK(!pair.near.link->has_failed());
+  REQUIRE(!pair.near.link->has_failed());
   while (!pair.near.link->has_failed()) {
     pair.outbox->review(0);
     usleep(100);

@@ -52,7 +52,7 @@ struct PooledPair : Pair {
 
 }  // namespace
 
-TEST(what_one_rank_saves_another_loads) {
+TEST_CASE("what one rank saves another loads") {
   for (const Setup setup : kSetups) {
     PooledPair pair(setup);
     for (uint64_t id = 1; id <= 5; ++id) {
@@ -61,12 +61,13 @@ TEST(what_one_rank_saves_another_loads) {
       const auto load = pair.open_load(pair.far, 0);
       pair.far.rank_thread->pool_copier().load(load, scattered_pool_entries(pair.memory));
       pair.await_complete();
-      CHECK(load->close() && pair.equal());
+      REQUIRE(load->close());
+      REQUIRE(pair.equal());
     }
   }
 }
 
-TEST(a_load_follows_the_layers_that_are_unpacked_and_no_damaged_record_is) {
+TEST_CASE("a load follows the layers that are unpacked and no damaged record is") {
   constexpr uint64_t kRecordBytes = sizeof(RecordHeader) + kLayerBytes;
   PooledPair pair({Way::kTcp, false, false});
   pair.near.fill(1);
@@ -81,21 +82,22 @@ TEST(a_load_follows_the_layers_that_are_unpacked_and_no_damaged_record_is) {
   pair.far.rank_thread->pool_copier().load(load, scattered_pool_entries(pair.memory), 0);
   for (uint32_t layer = 0; layer < kLayers; ++layer) {
     usleep(2'000);
-    CHECK(!load->complete());
+    REQUIRE(!load->complete());
     for (size_t i = 0; i < kBlocks; ++i) {
       const uint64_t at = (i * kLayers + layer) * kRecordBytes;
-      CHECK(!store_objects.unpack(i, i + 1, layer, layer + 1, at));
+      REQUIRE(!store_objects.unpack(i, i + 1, layer, layer + 1, at));
       staging->data()[at + i * 5] ^= std::byte{1};  // in the header, or after it
-      CHECK(store_objects.unpack(i, i + 1, layer, layer + 1, at) == i);
+      REQUIRE(store_objects.unpack(i, i + 1, layer, layer + 1, at) == i);
     }
     pair.far.rank_thread->pool_copier().supply(*load, layer + 1);
   }
   pair.await_complete();
-  CHECK(load->close() && pair.equal());
+  REQUIRE(load->close());
+  REQUIRE(pair.equal());
 }
 
 // The writes after each close() are what ThreadSanitizer would report if a fence leaked.
-TEST(a_closed_save_or_load_touches_neither_the_pool_nor_the_blocks) {
+TEST_CASE("a closed save or load touches neither the pool nor the blocks") {
   std::mt19937 random(7);
   for (const bool staged : {false, true}) {
     PooledPair pair({Way::kTcp, staged, staged});
@@ -115,12 +117,12 @@ TEST(a_closed_save_or_load_touches_neither_the_pool_nor_the_blocks) {
         side->fill(id);
       }
       usleep(500);
-      CHECK(pair.equal());
+      REQUIRE(pair.equal());
     }
   }
 }
 
-TEST(a_send_reads_each_layer_only_after_the_load_that_fills_it) {
+TEST_CASE("a send reads each layer only after the load that fills it") {
   for (const Setup setup : kSetups) {
     PooledPair pair(setup);
     pair.near.fill(1);
@@ -136,9 +138,10 @@ TEST(a_send_reads_each_layer_only_after_the_load_that_fills_it) {
     usleep(5'000);
     pair.near.rank_thread->pool_copier().load(load, scattered_pool_entries(pair.memory));
     pair.await_complete();
-    CHECK(load->close() && into->close());
+    REQUIRE(load->close());
+    REQUIRE(into->close());
     out->close();
     pair.near.fill(1);
-    CHECK(pair.equal());
+    REQUIRE(pair.equal());
   }
 }

@@ -1,8 +1,8 @@
+#include <catch2/catch.hpp>
 #include <deque>
 #include <functional>
 #include <random>
 
-#include "check.h"
 #include "signals/pairing.h"
 
 using namespace kvxferd;
@@ -11,21 +11,21 @@ namespace {
 const Chunks kShort = {{0, 0, 10}}, kBatch = {{0, 0, 10}, {3, 5, 5}};
 }
 
-TEST(a_run_pairs_with_its_step_whichever_comes_first) {
+TEST_CASE("a run pairs with its step whichever comes first") {
   Pairing pairing;
   pairing.barrier(0);
-  CHECK(!pairing.declare(1, kShort));
-  CHECK(pairing.signal(0, kShort) == Reached{1, 1});
-  CHECK(pairing.signal(1, kShort) == Reached{1, 2});
-  CHECK(!pairing.signal(0, kBatch));
-  CHECK(!pairing.signal(1, kBatch));
-  CHECK(!pairing.signal(0, kShort));
-  CHECK(pairing.declare(2, {kBatch[1], kBatch[0]}) == Reached{2, 2});
-  CHECK(pairing.declare(3, kShort) == Reached{3, 1});
-  CHECK(pairing.signal(1, kShort) == Reached{3, 2});
+  REQUIRE(!pairing.declare(1, kShort));
+  REQUIRE(pairing.signal(0, kShort) == Reached{1, 1});
+  REQUIRE(pairing.signal(1, kShort) == Reached{1, 2});
+  REQUIRE(!pairing.signal(0, kBatch));
+  REQUIRE(!pairing.signal(1, kBatch));
+  REQUIRE(!pairing.signal(0, kShort));
+  REQUIRE(pairing.declare(2, {kBatch[1], kBatch[0]}) == Reached{2, 2});
+  REQUIRE(pairing.declare(3, kShort) == Reached{3, 1});
+  REQUIRE(pairing.signal(1, kShort) == Reached{3, 2});
 }
 
-TEST(doubt_begins_at_the_start_and_at_any_surprise_and_ends_at_a_barrier) {
+TEST_CASE("doubt begins at the start and at any surprise and ends at a barrier") {
   const std::function<void(Pairing&)> surprises[] = {
       [](Pairing& p) { p = Pairing(); },
       [](Pairing& p) { p.signal(2, kShort); },
@@ -42,40 +42,41 @@ TEST(doubt_begins_at_the_start_and_at_any_surprise_and_ends_at_a_barrier) {
     pairing.declare(2, kShort);
     pairing.signal(0, kShort);
     surprise(pairing);
-    CHECK(pairing.in_doubt() && !pairing.signal(0, kShort));
+    REQUIRE(pairing.in_doubt());
+    REQUIRE(!pairing.signal(0, kShort));
     pairing.barrier(2);
-    CHECK(!pairing.declare(3, kShort));
-    CHECK(pairing.signal(0, kShort) == Reached{3, 1});
+    REQUIRE(!pairing.declare(3, kShort));
+    REQUIRE(pairing.signal(0, kShort) == Reached{3, 1});
   }
 }
 
-TEST(a_run_that_never_came_stops_holding_later_steps_back) {
+TEST_CASE("a run that never came stops holding later steps back") {
   Pairing pairing;
   pairing.barrier(0);
   uint64_t step = 1;
   for (; step <= Pairing::kOwedMax; ++step) {
     pairing.declare(step, kShort);
-    if (step > 1) CHECK(pairing.signal(0, kShort) == Reached{step - 1, 1});
+    if (step > 1) REQUIRE(pairing.signal(0, kShort) == Reached{step - 1, 1});
     pairing.barrier(step);
   }
   pairing.declare(step, kShort);
-  CHECK(pairing.signal(0, kShort) == Reached{step, 1});
+  REQUIRE(pairing.signal(0, kShort) == Reached{step, 1});
 }
 
-TEST(a_surplus_run_does_not_outlive_the_step_in_which_it_came) {
+TEST_CASE("a surplus run does not outlive the step in which it came") {
   Pairing pairing;
   pairing.barrier(0);
   pairing.declare(1, kShort);
   pairing.signal(0, kShort);
   pairing.signal(0, kShort);
   pairing.barrier(1);
-  CHECK(!pairing.declare(2, kShort));
-  CHECK(pairing.signal(0, kShort) == Reached{2, 1});
+  REQUIRE(!pairing.declare(2, kShort));
+  REQUIRE(pairing.signal(0, kShort) == Reached{2, 1});
 }
 
 // The engine's messages and barriers share a queue that loses some. Declarations take another way,
 // and either way may lag. All prompts are equally long, so the chunks never give a mistake away.
-TEST(no_loss_or_delay_makes_a_layer_count_before_it_is_written) {
+TEST_CASE("no loss or delay makes a layer count before it is written") {
   constexpr uint32_t kLayers = 4;
   uint64_t paired = 0;
   for (unsigned seed = 0; seed < 500; ++seed) {
@@ -90,8 +91,8 @@ TEST(no_loss_or_delay_makes_a_layer_count_before_it_is_written) {
       if (auto& way = random() % 3 ? queue : socket; random() % 2 && !way.empty()) {
         const auto reached = way.front()();
         way.pop_front();
-        CHECK(!reached || reached->step < step ||
-              (reached->step == step && reached->layers <= written));
+        REQUIRE((!reached || reached->step < step ||
+                 (reached->step == step && reached->layers <= written)));
         paired += reached.has_value();
       } else if (written < kLayers) {
         if (!lost) queue.push_back([&, layer = written] { return pairing.signal(layer, kShort); });
@@ -103,10 +104,10 @@ TEST(no_loss_or_delay_makes_a_layer_count_before_it_is_written) {
       }
     }
   }
-  CHECK(paired > 10000);
+  REQUIRE(paired > 10000);
 }
 
-TEST(a_message_is_read_only_as_far_as_it_goes) {
+TEST_CASE("a message is read only as far as it goes") {
   std::mt19937 random(4);
   LayerMessage message{};
   for (Chunk& chunk : message.chunks) chunk = {1, 2, 3};
@@ -115,7 +116,7 @@ TEST(a_message_is_read_only_as_far_as_it_goes) {
     const size_t bytes = random() % 6200;
     const auto chunks = parse_chunks(message, bytes);
     const bool fits = message.count >= 0 && bytes >= 8 + 12u * message.count && bytes <= 6152;
-    CHECK(chunks.has_value() == fits);
-    CHECK(!chunks || chunks->size() == static_cast<size_t>(message.count));
+    REQUIRE(chunks.has_value() == fits);
+    REQUIRE((!chunks || chunks->size() == static_cast<size_t>(message.count)));
   }
 }

@@ -1,9 +1,9 @@
 #include <algorithm>
+#include <catch2/catch.hpp>
 #include <numeric>
 #include <random>
 #include <utility>
 
-#include "check.h"
 #include "engine/tensors.h"
 
 using namespace kvxferd;
@@ -40,7 +40,7 @@ void append_addresses(const Tensor& tensor, size_t axis, uintptr_t at,
 
 }  // namespace
 
-TEST(copies_reach_the_bytes_that_a_walk_over_every_element_does) {
+TEST_CASE("copies reach the bytes that a walk over every element does") {
   std::mt19937 random(3);
   for (int round = 0; round < 3000; ++round) {
     std::vector<Tensor> all;
@@ -65,37 +65,35 @@ TEST(copies_reach_the_bytes_that_a_walk_over_every_element_does) {
     Tensors(all).locate(run, host.data(), copies);
     std::vector<uintptr_t> found;
     for (const Copy& copy : copies) {
-      CHECK(copy.host == host.data() + found.size() && (copy.rows == 1 || copy.pitch > copy.bytes));
+      REQUIRE(copy.host == host.data() + found.size());
+      REQUIRE((copy.rows == 1 || copy.pitch > copy.bytes));
       for (size_t at = 0; at < copy.rows * copy.bytes; ++at) {
         found.push_back(copy.device + at / copy.bytes * copy.pitch + at % copy.bytes);
       }
     }
-    CHECK(found == wanted);
+    REQUIRE(found == wanted);
   }
 }
 
-TEST(one_head_of_a_blocks_tokens_is_one_copy_also_in_a_view) {
+TEST_CASE("one head of a block's tokens is one copy also in a view") {
   for (const int64_t pitch : {256, 512}) {
     const Tensors tensors(
         {{0, kBase, 2, {{4, 128 * pitch}, {16, 8 * pitch}, {8, pitch}, {128, 2}}}});
     std::vector<std::byte> host(4096);
     std::vector<Copy> copies;
     tensors.locate({3 * 256, 256, 15, 2048}, host.data(), copies);
-    CHECK(copies.size() == 1 && copies[0].rows == 16 && std::cmp_equal(copies[0].pitch, 8 * pitch));
+    REQUIRE(copies.size() == 1);
+    REQUIRE(copies[0].rows == 16);
+    REQUIRE(std::cmp_equal(copies[0].pitch, 8 * pitch));
   }
 }
 
-TEST(contiguous_blocks_are_one_copy_and_a_run_outside_the_tensors_is_refused) {
+TEST_CASE("contiguous blocks are one copy and a run outside the tensors is refused") {
   const Tensors tensors({{0, kBase, 2, {{8, 512}, {16, 32}, {1, 7}, {16, 2}}}});
   std::vector<std::byte> host(4097);
   std::vector<Copy> copies;
   tensors.locate({0, 4096}, host.data(), copies);
-  CHECK(copies.size() == 1 && copies[0].bytes == 4096);
-  bool refused = false;
-  try {
-    tensors.locate({0, 4097}, host.data(), copies);
-  } catch (const std::out_of_range&) {
-    refused = true;
-  }
-  CHECK(refused);
+  REQUIRE(copies.size() == 1);
+  REQUIRE(copies[0].bytes == 4096);
+  REQUIRE_THROWS_AS(tensors.locate({0, 4097}, host.data(), copies), std::out_of_range);
 }

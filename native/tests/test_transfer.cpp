@@ -17,7 +17,7 @@ struct Queue {
 
 }  // namespace
 
-TEST(signals_from_the_queue_carry_each_layer_across) {
+TEST_CASE("signals from the queue carry each layer across") {
   for (const Setup setup : kSetups) {
     Pair pair(setup);
     const Queue queue;
@@ -33,15 +33,17 @@ TEST(signals_from_the_queue_carry_each_layer_across) {
         signaller.signal(layer);
       }
       pair.await_complete();
-      CHECK(signaller.finish() && into->close() && pair.equal());
+      REQUIRE(signaller.finish());
+      REQUIRE(into->close());
+      REQUIRE(pair.equal());
       out->close();
     }
-    CHECK(pair.far.data_plane->events.take().size() == 20);
-    CHECK(pair.near.data_plane->stats.signals_read == 20 * kLayers);
+    REQUIRE(pair.far.data_plane->events.take().size() == 20);
+    REQUIRE(pair.near.data_plane->stats.signals_read == 20 * kLayers);
   }
 }
 
-TEST(each_completion_wakes_python_but_not_with_the_engine) {
+TEST_CASE("each completion wakes python but not with the engine") {
   Pair pair(kSetups[0]);
   DataPlane& data_plane = *pair.far.data_plane;
   Steps steps(pair.near.data_plane);
@@ -52,15 +54,17 @@ TEST(each_completion_wakes_python_but_not_with_the_engine) {
     const auto out = pair.send(id, 0);
     steps.declare(id, kLayers, {{out, kTokens}}, 0, {});
     steps.end(id);
-    CHECK(poll(&alarm, 1, 20'000) == 1 && poll(&bell, 1, 0) == 0);
-    CHECK(data_plane.events.take().size() == 1 && poll(&alarm, 1, 0) == 0);
-    CHECK(into->close());
+    REQUIRE(poll(&alarm, 1, 20'000) == 1);
+    REQUIRE(poll(&bell, 1, 0) == 0);
+    REQUIRE(data_plane.events.take().size() == 1);
+    REQUIRE(poll(&alarm, 1, 0) == 0);
+    REQUIRE(into->close());
     out->close();
   }
 }
 
 // The writes after each close() are what ThreadSanitizer would report if a fence leaked.
-TEST(after_a_fence_no_thread_touches_the_blocks) {
+TEST_CASE("after a fence no thread touches the blocks") {
   std::mt19937 random(5);
   for (const Setup setup : kSetups) {
     Pair pair(setup);
@@ -75,12 +79,12 @@ TEST(after_a_fence_no_thread_touches_the_blocks) {
       pair.near.await_device_copier();
       pair.near.fill(id);
       usleep(500);
-      CHECK(pair.equal());
+      REQUIRE(pair.equal());
     }
   }
 }
 
-TEST(a_later_attempt_replaces_an_earlier_one_that_is_still_on_its_way) {
+TEST_CASE("a later attempt replaces an earlier one that is still on its way") {
   std::mt19937 random(6);
   for (const Setup setup : kSetups) {
     Pair pair(setup);
@@ -93,14 +97,15 @@ TEST(a_later_attempt_replaces_an_earlier_one_that_is_still_on_its_way) {
       pair.near.fill(id);
       const auto second = pair.send(id, kTokens);
       pair.await_complete();
-      CHECK(into->close() && pair.equal());
+      REQUIRE(into->close());
+      REQUIRE(pair.equal());
       second->close();
     }
   }
 }
 
 // Each half of every block travels as a part of its own, as the heads of two ranks do.
-TEST(branches_fill_the_parts_of_one_receive) {
+TEST_CASE("branches fill the parts of one receive") {
   for (const Setup setup : kSetups) {
     Pair pair(setup);
     for (uint64_t id = 10; id <= 100; id += 10) {
@@ -112,7 +117,7 @@ TEST(branches_fill_the_parts_of_one_receive) {
       for (uint32_t part = 0; part < 4; ++part) {
         const Span span{0, kBlocks, part % 2 * 256, 256, 4, 512, 4, 2048};
         const Plan plan = plan_of(span, part / 2 * 3, part / 2 ? 1 : 3);
-        CHECK(into->add_part(pair.far.link, id + 1 + part, plan));
+        REQUIRE(into->add_part(pair.far.link, id + 1 + part, plan));
         (part ? out->branch() : out)
             ->start(pair.near.link, id + 1 + part, setup.near_staged ? 0 : kShare, plan);
       }
@@ -120,79 +125,76 @@ TEST(branches_fill_the_parts_of_one_receive) {
       steps.declare(1, kLayers, {{out, kTokens}}, 0, {});
       steps.end(1);
       pair.await_complete();
-      CHECK(into->close() && pair.equal());
+      REQUIRE(into->close());
+      REQUIRE(pair.equal());
       out->close();
     }
   }
 }
 
-TEST(a_lease_that_the_client_revoked_stops_both_sides) {
+TEST_CASE("a lease that the client revoked stops both sides") {
   for (const bool sender : {true, false}) {
     Pair pair(kSetups[0]);
     pair.near.fill(1);
     const auto into = pair.receive(1);
     const auto out = pair.send(1, 0);
-    CHECK((sender ? pair.near : pair.far).control_table->entry(0).revoke());
+    REQUIRE((sender ? pair.near : pair.far).control_table->entry(0).revoke());
     Steps steps(pair.near.data_plane);
     steps.declare(1, kLayers, {{out, kTokens}}, 0, {});
     steps.end(1);
     usleep(100'000);
-    CHECK(!into->close() && pair.far.data_plane->stats.received_bytes["test"] == 0);
+    REQUIRE(!into->close());
+    REQUIRE(pair.far.data_plane->stats.received_bytes["test"] == 0);
     out->close();
   }
 }
 
-TEST(a_closed_data_connection_is_reported_once) {
+TEST_CASE("a closed data connection is reported once") {
   Pair pair(kSetups[0]);
   pair.near.link->close();
   pollfd bell{pair.far.data_plane->events.descriptors().first, POLLIN, 0};
-  CHECK(poll(&bell, 1, 20'000) == 1);
+  REQUIRE(poll(&bell, 1, 20'000) == 1);
   usleep(50'000);
   const auto events = pair.far.data_plane->events.take();
-  CHECK(events.size() == 1 && events[0].kind == EventKind::kLinkClosed);
+  REQUIRE(events.size() == 1);
+  REQUIRE(events[0].kind == EventKind::kLinkClosed);
 }
 
-TEST(the_guard_keeps_a_blocking_sender_going_until_a_reader_is_back) {
+TEST_CASE("the guard keeps a blocking sender going until a reader is back") {
   Side side(1);
   const Queue queue;
   QueueGuard guard(side.control_table, queue.id);
   LayerMessage message{};
   message.type = 1;
-  const auto send = [&] { CHECK(msgsnd(queue.id, &message, 6152, 0) == 0); };
+  const auto send = [&] { REQUIRE(msgsnd(queue.id, &message, 6152, 0) == 0); };
   for (int i = 0; i < 50; ++i) send();
   QueueReader reader(std::make_shared<Steps>(side.data_plane), side.control_table, queue.id, 1);
   while (side.data_plane->stats.signals_read < 100) send();
 }
 
-TEST(the_counter_reader_follows_only_its_own_pass) {
+TEST_CASE("the counter reader follows only its own pass") {
   Side side(1);
   const Fd step = sealed(4), layer = sealed(4);
   const auto store = [](const Fd& fd, int32_t value) {
-    CHECK(pwrite(fd.get(), &value, 4, 0) == 4);
+    REQUIRE(pwrite(fd.get(), &value, 4, 0) == 4);
   };
   CounterReader reader(std::make_shared<Steps>(side.data_plane), step.get(), layer.get());
   store(layer, 3);
   reader.follow(1, 1, 0);
   usleep(20'000);
-  CHECK(side.data_plane->stats.signals_read == 0);
+  REQUIRE(side.data_plane->stats.signals_read == 0);
   store(step, 1);
   while (side.data_plane->stats.signals_read == 0) usleep(100);
 }
 
-TEST(memory_that_could_shrink_and_plans_that_leave_their_blocks_are_refused) {
-  const auto refused = [](auto attempt) {
-    try {
-      attempt();
-    } catch (const std::invalid_argument&) {
-      return true;
-    }
-    return false;
-  };
+TEST_CASE("memory that could shrink and plans that leave their blocks are refused") {
+  using Refused = std::invalid_argument;
   Side side(1);
-  CHECK(refused([] { Mapping(Fd(memfd_create("test", 0), "memfd_create").get(), Access::kRead); }));
-  CHECK(refused([&] { plan_of({0, 1, 1, kBlockBytes, 1, 0}).check(*side.cache); }));
-  CHECK(refused([&] { side.cache->check({{kBlocks}}); }));
-  CHECK(refused([&] {
-    KvCache(side.cache_fd.get(), side.control_table, {9 * kBlocks}, {{{0, kBlockBytes}}});
-  }));
+  const Fd unsealed(memfd_create("test", 0), "memfd_create");
+  REQUIRE_THROWS_AS(Mapping(unsealed.get(), Access::kRead), Refused);
+  REQUIRE_THROWS_AS(plan_of({0, 1, 1, kBlockBytes, 1, 0}).check(*side.cache), Refused);
+  REQUIRE_THROWS_AS(side.cache->check({{kBlocks}}), Refused);
+  REQUIRE_THROWS_AS(
+      KvCache(side.cache_fd.get(), side.control_table, {9 * kBlocks}, {{{0, kBlockBytes}}}),
+      Refused);
 }

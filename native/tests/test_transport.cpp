@@ -36,7 +36,7 @@ class Inverting final : public Transport {
 
 }  // namespace
 
-TEST(a_transport_of_the_tests_own_moves_every_byte) {
+TEST_CASE("a transport of the tests' own moves every byte") {
   for (const bool staged : {false, true}) {
     Pair pair({Way::kTcp, staged, staged});
     pair.relink(std::make_shared<Inverting>(), 2);
@@ -44,7 +44,8 @@ TEST(a_transport_of_the_tests_own_moves_every_byte) {
     const auto into = pair.receive(1);
     const auto out = pair.send(1, kTokens);
     pair.await_complete();
-    CHECK(into->close() && pair.equal());
+    REQUIRE(into->close());
+    REQUIRE(pair.equal());
     out->close();
   }
 }
