@@ -16,6 +16,7 @@ export PATH := $(BIN):$(PATH)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c tests/simulator/*.cpp) \
   $(wildcard tests/support/late_device/*.h tests/support/late_device/*.cpp)
+CATCH2 := $(if $(wildcard /usr/include/catch2/catch.hpp),,build/catch2/fetched)
 VLLM_BIN := $(CURDIR)/.venv-vllm/bin
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 INSTALL := $(BIN)/pip install --quiet
@@ -29,7 +30,7 @@ setup: .venv/kvxferd
 demo: .venv/kvxferd
 	$(BIN)/kvxferd demo $(ARGS)
 
-test: .venv/kvxferd build/vendor/fetched build/catch2/fetched
+test: .venv/kvxferd build/vendor/fetched $(CATCH2)
 	cmake --build build/wheel --target native_tests -- --quiet
 	build/wheel/native/tests/native_tests
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
@@ -47,12 +48,12 @@ test-release: .venv/kvxferd .venv-release/kvxferd
 	$(BIN)/pytest tests/release $(ARGS)
 
 # Without address randomisation, since older ThreadSanitizers cannot run under a newer kernel's.
-test-sanitizers: .venv/tools build/catch2/fetched
+test-sanitizers: .venv/tools $(CATCH2)
 	$(call native_tests,asan,$(ASAN))
 	$(call native_tests,tsan,-DKVXFERD_SANITIZE=thread,setarch -R)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
-test-arm: .venv/tools build/catch2/fetched
+test-arm: .venv/tools $(CATCH2)
 	$(call native_tests,arm,$(FOR_ARM),qemu-aarch64 -L /usr/aarch64-linux-gnu)
 
 # Runs the Dockerfile's steps in a clean root. Needs root and Debian's mmdebstrap.
@@ -62,7 +63,7 @@ test-image:
 # The fuzz tests alone, with SCALE times their rounds, from SEED on.
 fuzz: export KVXFERD_FUZZ_SCALE = $(SCALE)
 fuzz: export KVXFERD_FUZZ_SEED = $(SEED)
-fuzz: .venv/kvxferd build/catch2/fetched
+fuzz: .venv/kvxferd $(CATCH2)
 	$(call native_tests,asan,$(ASAN),,'[fuzz]')
 	$(BIN)/pytest --timeout 0 tests/*/test_fuzz_*.py $(ARGS)
 
@@ -171,8 +172,8 @@ endef
 	.venv-paired/bin/pip install --quiet torch==2.13.0 numpy "git+file://$(CURDIR)@$(RELEASE)"
 	touch $@
 
-# Catch2's header, for the C++ tests. The wheel is unzipped, since pip installs it only on Python 3.12
-# and later. The checksum is that of the same file in Debian's catch2 2.13.10.
+# Catch2's header, for a host without Debian's catch2. The checksum is that of Debian's 2.13.10. The
+# wheel is unzipped, since pip installs it only on Python 3.12 and later.
 CATCH2_SHA256 := 3725c0f0a75f376a5005dde31ead0feb8f7da7507644c201b814443de8355170
 build/catch2/fetched: | .venv/tools
 	$(BIN)/pip download --quiet --no-deps --only-binary=:all: --python-version=3.12 --dest $(@D) \

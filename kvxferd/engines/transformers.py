@@ -66,7 +66,7 @@ class PagedModel:
 
     def request(self, id: str, prompt: Sequence[int]) -> "Request":
         """A request for these token ids. Use it in a `with`, which gives its blocks back."""
-        return Request(self._shared, id, prompt)
+        return Request(self, id, prompt)
 
 
 class _Shared:
@@ -88,7 +88,7 @@ class _Shared:
         with self._lock:
             if count > len(self.free):
                 raise MemoryError(
-                    f"the request needs {count} more blocks, and {len(self.free)} of the pool's "
+                    f"the request needs {count} more blocks, and {len(self.free)} of the cache's "
                     f"{self.cache.blocks} are free"
                 )
             return [self.free.pop() for _ in range(count)]
@@ -105,8 +105,8 @@ class Request:
     the logits for the first new one.
     """
 
-    def __init__(self, shared: _Shared, id: str, prompt: Sequence[int]) -> None:
-        self._shared = shared
+    def __init__(self, owner: PagedModel, id: str, prompt: Sequence[int]) -> None:
+        self._shared = shared = owner._shared  # noqa: SLF001 - this signature is released
         self._id = id
         self._prompt = _checked_prompt(prompt, shared.model)
         self._tokens, self._in_chunks = portable_part(shared.model, len(self._prompt))

@@ -1,4 +1,4 @@
-// ShortestFirst a rank's steps and attention hints into the phases that its gate follows. Pure.
+// Turns a rank's steps and attention hints into the phases that its gate follows. Pure.
 //
 // Only the latest open step counts, so an earlier step's event never opens a later gate.
 #pragma once

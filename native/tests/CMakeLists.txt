@@ -1,4 +1,4 @@
-# The Makefile fetches Catch2 2.x into this folder. Without it, the system's own is used.
+# The Makefile fetches Catch2 2.x into this folder, unless the system has it.
 include_directories(SYSTEM ${PROJECT_SOURCE_DIR}/build/catch2/catch2/install/include)
 
 # The runner takes most of Catch2's compile time, so it is neither optimised nor instrumented. It is

@@ -23,7 +23,7 @@ except ModuleNotFoundError:
 MODULES = ("kvxferd", "kvxferd.gate", "kvxferd.ops", "kvxferd.engines.transformers")
 PROTOCOLS = ("__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__", "__bool__")
 # Only the package makes these, so their constructors are private.
-RETURNED = {"Cache", "Engine", "Request", "Send", "Step", "Transfer"}
+RETURNED = {"Cache", "Engine", "Send", "Step", "Transfer"}
 
 
 def of_module(name):

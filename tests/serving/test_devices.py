@@ -24,7 +24,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvxferd.engines import _vllm
-from kvxferd.engines._vllm import caches, metadata, worker
+from kvxferd.engines._vllm import caches, metadata, patches, worker
 from kvxferd.engines.vllm import KvxferdConnector
 from serving import ascend
 from serving.processes import connector
@@ -294,3 +294,16 @@ def test_another_vllm_is_refused(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.36.0")
     with pytest.raises(ImportError, match=r"this is 0.36.0: pip install 'vllm==0.35.\*'"):
         runpy.run_path(_vllm.__file__)
+
+
+def test_an_engine_core_is_found_although_its_class_has_copies_of_its_methods():
+    """As has the class that Ray makes of it for `--data-parallel-backend ray`."""
+
+    class Core:
+        def shake_hands(self):
+            pass
+
+    actor = type("Actor", (Core,), {"shake_hands": Core.shake_hands})()
+    latest = patches._latest(Core, "shake_hands")
+    actor.shake_hands()
+    assert latest() is actor

@@ -61,7 +61,7 @@ class Attach(Message, omit_defaults=True):
 
 
 class Map(Message):
-    """Comes with the pool, or the ring if it has a size, and then the device progress."""
+    """Comes with the cache, or the ring if it has a size, and then the device progress."""
 
     rank_desc: RankDescriptor = msgspec.field(name="party")
     blocks: Int32

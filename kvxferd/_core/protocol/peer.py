@@ -140,7 +140,7 @@ class Unsent(Message):
 
 
 class Share(Message):
-    """Comes with an engine's pool and control table, both read-only."""
+    """Comes with an engine's cache and control table, both read-only."""
 
     share: Serial
 

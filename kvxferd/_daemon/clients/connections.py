@@ -209,7 +209,7 @@ class ClientConnection:
     def _map(self, hello: client.Attach, call: client.Map) -> None:
         desc, port = call.rank_desc, self._port
         if (desc.model, desc.name, desc.rank) != (hello.model, hello.name, hello.rank):
-            raise ProtocolError("the pool is that of another rank")
+            raise ProtocolError("the cache is that of another rank")
         # If its peers could not read it, they would end the link, which other ranks share.
         framing.unpack_rank_desc(bytes(framing.pack_rank_desc(desc)))
         with contextlib.ExitStack() as fds:
@@ -217,8 +217,8 @@ class ClientConnection:
             try:
                 attached = self._map_memory(call, memory_fd, self._take_fd(fds))
             except (OSError, RuntimeError, MemoryError) as error:
-                logs.warning("cannot map a rank's pool", rank=self.title, detail=_cause(error))
-                self._channel.send(Refused(f"the daemon cannot map the pool: {_cause(error)}"))
+                logs.warning("cannot map a rank's cache", rank=self.title, detail=_cause(error))
+                self._channel.send(Refused(f"the daemon cannot map the cache: {_cause(error)}"))
                 return
         assert self.signals is not None
         self.calls = Calls(attached, self.signals, port.sends, port.receives, port.pool)
@@ -231,16 +231,16 @@ class ClientConnection:
         progress = _native.DeviceProgress(progress_fd)
         desc, blocks = call.rank_desc, [call.blocks, *call.more_blocks]
         if len(blocks) != len(desc.layout.groups):
-            raise ProtocolError("the pool has other groups than its layout")
+            raise ProtocolError("the cache has other groups than its layout")
         cache_map = arrange(desc, blocks)
         if max(blocks) > limits.CACHE_BLOCKS_MAX or cache_map.size > limits.CACHE_BYTES_MAX:
             most = f"{limits.CACHE_BLOCKS_MAX} blocks and {limits.CACHE_BYTES_MAX} bytes"
-            raise ProtocolError(f"a pool has at most {most}")
+            raise ProtocolError(f"a cache has at most {most}")
         ring = None
         if call.ring_bytes is not None:
             ring = _native.Ring(memory_fd, call.ring_bytes, _native.RingUse.OWN)
         elif cache_map.size > os.fstat(memory_fd).st_size:
-            raise ProtocolError("the pool's memory is smaller than its layout")
+            raise ProtocolError("the cache's memory is smaller than its layout")
         sites = segment_sites(desc, cache_map)
         cache = _native.KvCache(None if ring else memory_fd, self._control_table, blocks, sites)
         uid = sockets.peer_uid(self._channel.wire.socket)

@@ -38,7 +38,7 @@ class PendingLoads:
                 attempt.hear_of_load()
 
     def hold_back(self, reader: int, loads: list[int]) -> None:
-        for load in loads:
+        for load in loads if self._attached.reader(reader) else ():
             if load in self._failed:
                 self._attached.cancel(reader, self._failed[load])
             elif load in self._open and (attempt := self._attached.reader(reader)):

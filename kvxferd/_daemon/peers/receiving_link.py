@@ -95,7 +95,7 @@ class ReceivingLink(PeerLink):
             because=self._dial.why,
         )
         self._token = welcome.token
-        endpoint = transport.open_receiving(self, self._dial.offer)
+        endpoint = transport.open_receiving(weakref.proxy(self), self._dial.offer)
         native = self._establish(connections.channel, transport, endpoint, welcome.checksums)
         for stream in self._early_streams.values():
             stream.listen(native)

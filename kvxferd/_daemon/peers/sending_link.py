@@ -3,6 +3,7 @@
 import math
 import socket
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -68,7 +69,7 @@ class SendingLink(PeerLink):
         wanted = context.config().checksums or hello.checksums
         # TLS has checksums of its own.
         checksums = (wanted and tls_of(sock) is None) or transport.abilities.needs_checksums
-        self.endpoint = transport.open_sending(self, offers.get(transport.name, ""))
+        self.endpoint = transport.open_sending(weakref.proxy(self), offers.get(transport.name, ""))
         self.native = self._establish(channel, transport, self.endpoint, checksums)
         carries, resumable = context.transports.allows(transport.name), self._replay_log is not None
         self._welcome = messages.Welcome(

@@ -38,7 +38,8 @@ class Resources(NamedTuple):
 
 
 class Control(Protocol):
-    """A link's control connection, for a transport that has messages of its own."""
+    """A link's control connection, for a transport that has messages of its own. It is a weak
+    reference, valid until the endpoint's `close`."""
 
     def tell(self, message: Message, fds: Sequence[int] = ()) -> None: ...
 
@@ -50,7 +51,7 @@ class Control(Protocol):
 class SendingRank(Protocol):
     id: int
     staged: bool
-    read_only_fds: list[int]  # of a mapped pool, and of the control table
+    read_only_fds: list[int]  # of a mapped cache, and of the control table
 
 
 class Endpoint:

@@ -32,7 +32,11 @@ def before(kind: type, method: str, hook: Callable[[Any], None]) -> None:
 def _latest(kind: type, method: str) -> Callable[[], Any]:
     """Returns a function that gives the last object on which the method was called, or None."""
     seen: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-    before(kind, method, functools.partial(seen.__setitem__, method))
+    kinds = [kind]
+    for each in kinds:  # the subclass that Ray makes for an actor has its own copy of each method
+        kinds += each.__subclasses__()
+        if method in vars(each):
+            before(each, method, functools.partial(seen.__setitem__, method))
     return functools.partial(seen.get, method)
 
 

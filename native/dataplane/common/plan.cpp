@@ -35,7 +35,7 @@ KvCache::KvCache(std::optional<int> fd, std::shared_ptr<ControlTable> control_ta
       require(site.group < blocks_.size(), "a plane is in no group");
       const uint64_t bytes = uint64_t{site.block_bytes} * blocks_[site.group];
       require(!mapping_ || mapping_->contains(site.offset, bytes),
-              "the pool's memory is smaller than its layout");
+              "the cache's memory is smaller than its layout");
     }
   }
 }
@@ -44,7 +44,7 @@ void KvCache::check(const BlockTables& tables) const {
   require(tables.size() == blocks_.size(), "the block tables are for other groups");
   for (size_t group = 0; group < tables.size(); ++group) {
     const auto inside = [blocks = blocks_[group]](uint32_t block) { return block < blocks; };
-    require(std::ranges::all_of(tables[group], inside), "a block id is outside the pool");
+    require(std::ranges::all_of(tables[group], inside), "a block id is outside the cache");
   }
 }
 

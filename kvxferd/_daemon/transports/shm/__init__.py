@@ -1,1 +1,1 @@
-"""Shared memory: the receiving daemon copies straight from the pool of the sending engine."""
+"""Shared memory: the receiving daemon copies straight from the cache of the sending engine."""

@@ -1,4 +1,4 @@
-"""The sender shares each mapped pool once, read-only. Its frames then only point into that."""
+"""The sender shares each mapped cache once, read-only. Its frames then only point into that."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,7 @@ class ShmTransport(Transport):
     def accepts(self, sock: socket.socket, offer: str) -> bool:
         if sock.family != socket.AF_UNIX:
             return False
-        # A peer sees the whole pool, so this is for those who could read it anyway.
+        # A peer sees the whole cache, so this is for those who could read it anyway.
         if sockets.peer_uid(sock) not in (0, os.geteuid()):
             raise ProtocolError("the two daemons run as different users")
         return True
@@ -61,7 +61,7 @@ class _Sending(Endpoint):
     def __init__(self, native: _native.ShmTransport, control: Control) -> None:
         super().__init__(native)
         self._control = control
-        # By rank: None once the peer has mapped its pool, and until then the streams that wait.
+        # By rank: None once the peer has mapped its cache, and until then the streams that wait.
         self._shares: dict[int, _Waiting | None] = {}
 
     def start(
@@ -73,7 +73,7 @@ class _Sending(Endpoint):
         plan: _native.Plan,
     ) -> None:
         if rank.staged:
-            stream.start(link, transfer, 0, plan)  # with no pool to share, frames hold the KV
+            stream.start(link, transfer, 0, plan)  # with no cache to share, frames hold the KV
             return
         if rank.id not in self._shares:
             self._share(rank)
@@ -127,9 +127,9 @@ class _Receiving(Endpoint):
 
     def _map(self, id: int) -> None:
         with contextlib.ExitStack() as fds:
-            fds.callback(os.close, pool_fd := self._control.take_fd())
+            fds.callback(os.close, cache_fd := self._control.take_fd())
             fds.callback(os.close, table_fd := self._control.take_fd())
-            share = _native.Share(pool_fd, table_fd)
+            share = _native.Share(cache_fd, table_fd)
         self.native.add_share(id, share)
         self._populating[id] = watched(populate(share))
         self._control.tell(messages.Shared(id))
