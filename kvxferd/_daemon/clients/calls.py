@@ -35,9 +35,8 @@ class Calls:
     def serve(self, message: Message) -> None:
         """A message about a transfer that has ended meanwhile means nothing."""
         attached, transfers = self.attached, self.attached.transfers
-        if len(attached.deferred) > (most := limits.DEFERRED_CALLS_MAX) and not isinstance(
-            message, Ping | client.Lookup
-        ):
+        most = limits.DEFERRED_CALLS_MAX
+        if len(attached.deferred) > most and not isinstance(message, Ping | client.Lookup):
             raise ProtocolError(f"at most {most} calls may wait for the device")
         if len(transfers) >= _native.CONTROL_ENTRY_COUNT and isinstance(message, _OPENING):
             raise ProtocolError(f"a rank may have {_native.CONTROL_ENTRY_COUNT} transfers open")
