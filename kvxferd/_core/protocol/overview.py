@@ -90,14 +90,15 @@ class Overview(messages.DpStatistics, tag="standings"):
     """An older command skips the details, and an older daemon has none."""
 
     details: Details | None = None
-    rank_descs: list[msgspec.Raw] | None = None  # one of each engine; see framing.pack_rank_desc
+    # One of each engine; see framing.pack_rank_desc.
+    rank_descs: list[msgspec.Raw] | None = msgspec.field(name="parties", default=None)
 
 
 class Description(Message):
     """What a daemon tells a peer's doctor."""
 
     address: str
-    rank_descs: list[msgspec.Raw]
+    rank_descs: list[msgspec.Raw] = msgspec.field(name="parties")
     failures: list[RecentFailure]
 
 
