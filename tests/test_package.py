@@ -49,8 +49,8 @@ def room_of(module):
     """An adapter's private modules, such as engines._vllm.worker, are in that adapter's room."""
     first, _, rest = module.partition(".")
     if first == "engines":
-        adapter = re.match(r"_?(transformers|vllm)", rest)
-        return f"engines/{adapter[1] if adapter else 'naming'}"
+        adapter = re.match(r"_?([a-z]+)", rest)
+        return f"engines/{adapter[1]}"
     return "kvxferd" if first == "" or (first in kvxferd.__all__ and first not in ROOMS) else first
 
 

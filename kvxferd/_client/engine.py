@@ -59,7 +59,7 @@ def connect(
     if not isinstance(rank, Rank | None):
         raise ValueError(f"rank must be a kvxferd.Rank or None, not {checks.brief(rank)}")
     source: Any = signals
-    if source not in (known := get_args(messages.SignalSource)):
+    if source not in (known := get_args(messages.SignalKind)):
         raise ValueError(f"signals must be one of {known}, not {checks.brief(signals)}")
     if rank is None and source != "client":
         raise ValueError("a connection without a rank has no signals")

@@ -18,7 +18,7 @@ from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.config.source import ConfigSource
 from kvxferd._daemon.daemon import Daemon
 from kvxferd._daemon.observe import metrics, probes
-from kvxferd._daemon.observe.operators import Operators
+from kvxferd._daemon.observe.commands import Commands
 from kvxferd._daemon.peers.auth.credentials import Credentials
 from kvxferd._daemon.ranks.own_queues import OwnQueues
 from kvxferd._daemon.reload import Reloader
@@ -93,7 +93,7 @@ async def _run(
             threading.Thread(target=follow, daemon=True).start()
         await daemon.transports.start(stack)
         await daemon.pool.start(config, stack)
-        adopt_client = partial(daemon.clients.adopt, on_command=Operators(daemon).serve)
+        adopt_client = partial(daemon.clients.adopt, on_command=Commands(daemon).serve)
         accepting = [
             watched(sockets.accept_forever(listeners.clients, adopt_client)),
             watched(sockets.accept_forever(listeners.peers, daemon.peers.adopt)),

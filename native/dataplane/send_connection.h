@@ -1,6 +1,6 @@
 // Turns a link's ready streams into frames on one socket.
 //
-// KV is copied into a buffer of the data connection's and goes out only if the engine still owned
+// KV is copied into a buffer from the worker, and goes out only if the engine still owned
 // the blocks after that copy. So no socket ever refers to an engine's pages, and a fence never
 // waits for a peer. That rules out vmsplice, whose pages stay in use until the peer has read them.
 #pragma once

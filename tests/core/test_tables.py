@@ -12,7 +12,7 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol.liveness import Liveness, Verdict
 from kvxferd._core.transfer.lifecycle import Event, Progress, State, Timeouts
-from kvxferd._core.transfer.rendezvous import Pull, Send
+from kvxferd._core.transfer.rendezvous import PullRecord, SendRecord
 from kvxferd._core.transfer.send_table import SendTable
 
 LAYOUT = Layout.attention(layers=1, kv_heads=2, head_dim=1)
@@ -61,13 +61,13 @@ class Bench:
 
     def send(self, tp, request="r", timeout=None):
         common = {"rank_desc": RANK_DESCS[tp], "request": request, "tokens": 9, "tag": None}
-        send = Send(id=next(self.ids), opened_at=self.now, timeout=timeout, **common)
+        send = SendRecord(id=next(self.ids), opened_at=self.now, timeout=timeout, **common)
         self.table.open(send, self.now)
         return send
 
     def pull(self, tp, request="r", link=1):
         common = {"rank_desc": RANK_DESCS[tp], "request": request, "tokens": 9, "tag": None}
-        pull = Pull(link=link, transfer=next(self.ids), have=0, **common)
+        pull = PullRecord(link=link, transfer=next(self.ids), have=0, **common)
         self.table.pull(pull, self.now)
         return pull
 

@@ -32,9 +32,9 @@ Table = Annotated[list[Int32], Meta(max_length=limits.TABLE_BLOCKS_MAX)]
 MoreTables = Annotated[list[Table], Meta(max_length=limits.GROUPS_MAX)]  # after the first group's
 Keys = Annotated[bytes, Meta(max_length=limits.KEYS_MAX * limits.KEY_DIGEST_BYTES)]
 RingBytes = Annotated[int, Meta(ge=limits.RING_BYTES_MIN, le=limits.RING_BYTES_MAX)]
-Progress = Int62  # a call counts once the device progress has passed this sequence number
+SequenceNumber = Int62  # a call counts once the device progress has passed it
 Chunk = tuple[Int32, Int32, Int32]  # slot, tokens cached, tokens new
-SignalSource = Literal["client", "external", "counters"]
+SignalKind = Literal["client", "external", "counters"]
 
 
 # Client to daemon. A transfer's handle is its first generation.
@@ -47,7 +47,7 @@ class Attach(Message, omit_defaults=True):
     wire_model: Name = msgspec.field(name="model")  # with `renamed_model`, as in RankDescriptor
     name: Name
     rank: Rank | None
-    signals: SignalSource
+    signals: SignalKind
     queue_key: Annotated[int, Meta(ge=-(1 << 31), lt=1 << 32)] | None
     renamed_model: Name | None = None
 
@@ -61,7 +61,7 @@ class Attach(Message, omit_defaults=True):
 
 
 class Map(Message):
-    """Comes with the cache, or the ring if it has a size, and then the device progress."""
+    """Comes with two descriptors: the cache or the ring, and the device progress."""
 
     rank_desc: RankDescriptor = msgspec.field(name="party")
     blocks: Int32
@@ -84,7 +84,7 @@ class Send(Message, omit_defaults=True):
     written: Int32
     tag: Tag | None
     timeout: Seconds | None
-    after: Progress = 0
+    after: SequenceNumber = 0
     loads: list[Serial] = []  # that are filling its blocks
     more_blocks: MoreTables = []
     inputs: Inputs | None = None
@@ -118,7 +118,7 @@ class Receive(Message, omit_defaults=True):
     have: Int32
     tag: Tag | None
     timeout: Seconds | None
-    after: Progress = 0
+    after: SequenceNumber = 0
     more_blocks: MoreTables = []
     inputs: Inputs | None = None
     sender_timeout: Seconds | None = None
@@ -132,7 +132,7 @@ class Save(Message):
     first_block: Int32
     slot: Int32 | None
     timeout: Seconds | None
-    after: Progress
+    after: SequenceNumber
     loads: list[Serial]
 
 
@@ -142,7 +142,7 @@ class Load(Message):
     keys: Keys
     blocks: Table
     timeout: Seconds | None
-    after: Progress
+    after: SequenceNumber
     readers: list[Serial]  # the open sends and saves of its blocks
     first_block: Int32 = 0
 
@@ -167,7 +167,7 @@ class StepBegin(Message):
 
 class StepEnd(Message):
     step: Serial
-    after: Progress = 0
+    after: SequenceNumber = 0
 
 
 # Daemon to client.
@@ -185,7 +185,7 @@ class Attached(Message):
 
 
 class Mapped(Message, omit_defaults=True):
-    """Comes with the shared staging, if it has a size."""
+    """Comes with a descriptor of the shared staging memory, if the rank is to use that."""
 
     shared_staging_bytes: int | None = msgspec.field(name="commons_bytes", default=None)
 

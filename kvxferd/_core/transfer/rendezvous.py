@@ -18,12 +18,12 @@ from kvxferd._core.transfer.lifecycle import TransferRecord
 
 
 @dataclass(eq=False, kw_only=True)
-class Send(TransferRecord):
+class SendRecord(TransferRecord):
     rendezvous: "Rendezvous" = field(init=False)
 
 
 @dataclass(eq=False, kw_only=True)
-class Pull:
+class PullRecord:
     """A receiving rank's request, known to its daemon as `transfer`."""
 
     link: int
@@ -39,7 +39,7 @@ class Pull:
     rendezvous: "Rendezvous" = field(init=False)
 
 
-Member = TypeVar("Member", Send, Pull)
+Member = TypeVar("Member", SendRecord, PullRecord)
 
 
 @dataclass(eq=False)
@@ -68,8 +68,8 @@ class Side(Generic[Member]):
 @dataclass(eq=False)
 class Rendezvous:
     request: str
-    senders: Side[Send] = field(default_factory=Side)
-    receivers: Side[Pull] = field(default_factory=Side)
+    senders: Side[SendRecord] = field(default_factory=Side)
+    receivers: Side[PullRecord] = field(default_factory=Side)
     failure: Failure | None = None
     delivered: bool = False  # every receiving rank has acknowledged
 
@@ -77,7 +77,9 @@ class Rendezvous:
     def ended(self) -> bool:
         return self.delivered or self.failure is not None
 
-    def sides(self, sending: bool) -> tuple[Side[Send] | Side[Pull], Side[Send] | Side[Pull]]:
+    def sides(
+        self, sending: bool
+    ) -> tuple[Side[SendRecord] | Side[PullRecord], Side[SendRecord] | Side[PullRecord]]:
         """The caller's side, then the other."""
         return (self.senders, self.receivers) if sending else (self.receivers, self.senders)
 
@@ -100,7 +102,7 @@ class RendezvousTable:
     def open_on(self, link: int) -> list[Rendezvous]:
         return [rendezvous for rendezvous in self._by_link.get(link, ()) if not rendezvous.ended]
 
-    def add_pull(self, pull: Pull, rendezvous: Rendezvous) -> None:
+    def add_pull(self, pull: PullRecord, rendezvous: Rendezvous) -> None:
         pull.rendezvous = rendezvous
         rendezvous.receivers.engine = pull.rank_desc.engine
         rendezvous.receivers.members[pull.rank_desc.shard] = pull
@@ -114,14 +116,14 @@ class RendezvousTable:
         if not self._local_ranks[rank_desc.engine]:
             del self._local_ranks[rank_desc.engine]
 
-    def could_be_unneeded(self, pulls: list[Pull]) -> bool:
+    def could_be_unneeded(self, pulls: list[PullRecord]) -> bool:
         """Whether some engine has ranks here that fit these pulls, none with bytes for them."""
         pairs = (itertools.product(ranks, pulls) for ranks in self._local_ranks.values())
         return any(not any(_needs(*pair) for pair in of_engine) for of_engine in pairs)
 
-    def find(self, caller: Send | Pull) -> Rendezvous | None:
+    def find(self, caller: SendRecord | PullRecord) -> Rendezvous | None:
         """The rendezvous that this rank's call belongs to, if there is one already."""
-        rank_desc, sending = caller.rank_desc, isinstance(caller, Send)
+        rank_desc, sending = caller.rank_desc, isinstance(caller, SendRecord)
         uses = self._by_request.get(caller.request, [])
         for rendezvous in list(uses):
             mine, other = rendezvous.sides(sending)
@@ -151,7 +153,7 @@ class RendezvousTable:
         ranks = (next(iter(ranks)) for ranks in self._local_ranks.values())
         return [rank for rank in ranks if rank.shares_ids_with(rank_desc)]
 
-    def is_taken(self, pull: Pull) -> bool:
+    def is_taken(self, pull: PullRecord) -> bool:
         """Whether another receiving engine is being served under this id."""
         for rendezvous in self._by_request.get(pull.request, []):
             receivers = rendezvous.receivers
@@ -211,20 +213,20 @@ class RendezvousTable:
         rendezvous.senders.members, rendezvous.receivers.members = {}, {}
 
 
-def _is_owed(rendezvous: Rendezvous, caller: Send | Pull) -> bool:
+def _is_owed(rendezvous: Rendezvous, caller: SendRecord | PullRecord) -> bool:
     """Whether a kept outcome is this caller's. It is not if it was kept for another prompt, or is a
     success that would have needed this rank's bytes."""
-    sending = isinstance(caller, Send)
+    sending = isinstance(caller, SendRecord)
     pulls = rendezvous.receivers.members.values() if sending and rendezvous.delivered else ()
     needed = any(pull.have < pull.tokens and _needs(caller.rank_desc, pull) for pull in pulls)
     return not needed and rendezvous.sides(sending)[1].fits(caller.tag)
 
 
-def _needs(sender: RankDescriptor, pull: Pull) -> bool:
+def _needs(sender: RankDescriptor, pull: PullRecord) -> bool:
     """False only if the two fit, and the sender has no bytes for that rank."""
     return bool(difference(sender, pull.rank_desc) or part_between(sender, pull.rank_desc))
 
 
-def all_present(receivers: Side[Pull]) -> bool:
+def all_present(receivers: Side[PullRecord]) -> bool:
     pulls = receivers.members
     return bool(pulls) and len(pulls) >= next(iter(pulls.values())).rank_desc.shard_count

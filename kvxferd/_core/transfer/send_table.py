@@ -17,26 +17,32 @@ from kvxferd._core.layout.rank_descriptor import (
 from kvxferd._core.planner import held_by, part_between, stage_problem
 from kvxferd._core.protocol.framing import ProtocolError
 from kvxferd._core.transfer.lifecycle import Event, Progress, State, Timeouts, in_turns
-from kvxferd._core.transfer.rendezvous import Pull, Rendezvous, RendezvousTable, Send, all_present
+from kvxferd._core.transfer.rendezvous import (
+    PullRecord,
+    Rendezvous,
+    RendezvousTable,
+    SendRecord,
+    all_present,
+)
 
 _TICK_SECONDS_MAX = 0.5  # of a longer gap between two ticks, the rest was a pause of this daemon
 _WITHDRAWN = Failure(Reason.EVICTED, "the sender needed its blocks before any receiver had called")
 
 
 class SendEffects(Protocol):
-    def stream(self, send: Send, pull: Pull) -> None:
+    def stream(self, send: SendRecord, pull: PullRecord) -> None:
         """Moves its part of the pulled tokens, each layer once this attempt has written it."""
 
-    def progress(self, send: Send, pull: Pull | None) -> Progress:
+    def progress(self, send: SendRecord, pull: PullRecord | None) -> Progress:
         """Of its stream to that pull, if it has one."""
 
-    def end(self, send: Send, failure: Failure | None) -> None:
+    def end(self, send: SendRecord, failure: Failure | None) -> None:
         """Fences the send's blocks, and only then tells its engine."""
 
-    def refuse(self, pull: Pull, failure: Failure, met_a_send: bool = False) -> None:
+    def refuse(self, pull: PullRecord, failure: Failure, met_a_send: bool = False) -> None:
         """Tells the receiver."""
 
-    def report_unsent(self, pull: Pull) -> None:
+    def report_unsent(self, pull: PullRecord) -> None:
         """Tells the receiver that no rank has called. It may have other sources, so it judges."""
 
     def distrust(self, link: int, failure: Failure) -> None:
@@ -51,11 +57,11 @@ class SendTable:
         self._effects = effects
         self._timeouts = timeouts
         self.rendezvous = RendezvousTable(keep_seconds=timeouts.wait_seconds)
-        self.sends: dict[int, Send] = {}
-        self._pulls: dict[int, dict[int, Pull]] = {}  # unanswered ones, by link and transfer
+        self.sends: dict[int, SendRecord] = {}
+        self._pulls: dict[int, dict[int, PullRecord]] = {}  # unanswered ones, by link and transfer
         self.refusal: Failure | None = None  # for requests that are not known here yet
         # Pulls that came before any send, and how long each has left of its `sender_timeout`.
-        self._early: dict[Pull, float] = {}
+        self._early: dict[PullRecord, float] = {}
         self._ticked_at = 0.0
 
     # From this node's engines.
@@ -71,29 +77,29 @@ class SendTable:
                 rendezvous.senders.closed = True
                 self._fail(rendezvous, failure, now)
 
-    def open(self, send: Send, now: float) -> None:
+    def open(self, send: SendRecord, now: float) -> None:
         send.rendezvous = rendezvous = self.rendezvous.find(send) or self._start(send.request)
         rendezvous.senders.engine = send.rank_desc.engine
         rendezvous.senders.members[send.rank_desc.shard] = send
         self.sends[send.id] = send
         self._proceed(rendezvous, [(send, p) for p in rendezvous.receivers.members.values()], now)
 
-    def restart(self, send: Send) -> None:
+    def restart(self, send: SendRecord) -> None:
         """The send has a new attempt. Its receiver stays open and gets everything again."""
         send.advance(Event.RESTART)
         for pull in () if send.rendezvous.ended else _served_by(send):
             self._pair(send, pull)
 
-    def cancel(self, send: Send, failure: Failure, now: float) -> None:
+    def cancel(self, send: SendRecord, failure: Failure, now: float) -> None:
         self._fail(send.rendezvous, failure, now)
 
-    def withdraw(self, send: Send, now: float) -> None:
+    def withdraw(self, send: SendRecord, now: float) -> None:
         if not send.rendezvous.receivers.members:
             self._fail(send.rendezvous, _WITHDRAWN, now)
 
     # From receiving daemons.
 
-    def pull(self, pull: Pull, now: float) -> None:
+    def pull(self, pull: PullRecord, now: float) -> None:
         unanswered = self._pulls.setdefault(pull.link, {})
         if pull.transfer in unanswered:
             raise ProtocolError("a transfer was asked for twice")
@@ -158,7 +164,7 @@ class SendTable:
             rendezvous.receivers.closed, rendezvous.failure = True, failure
         in_turns(lost, lambda rendezvous: self._proceed(rendezvous, [], now), self._effects.soon)
 
-    def serving(self, link: int, transfer: int) -> list[Send]:
+    def serving(self, link: int, transfer: int) -> list[SendRecord]:
         """The sends that an unanswered pull has met."""
         pull = self._pulls.get(link, {}).get(transfer)
         return list(pull.rendezvous.senders.members.values()) if pull else []
@@ -183,7 +189,7 @@ class SendTable:
         due = [send for send in self.sends.values() if send.check_at <= now]
         in_turns(due, lambda send: self._check(send, now), self._effects.soon)
 
-    def _check(self, send: Send, now: float) -> None:
+    def _check(self, send: SendRecord, now: float) -> None:
         if send.open and not send.rendezvous.ended:
             progress, awaited, pull = self._progress(send)
             if failure := send.overdue(now, progress, self._timeouts, awaited):
@@ -218,7 +224,7 @@ class SendTable:
         rendezvous.failure = self.refusal
         return rendezvous
 
-    def _progress(self, send: Send) -> tuple[Progress, str, Pull | None]:
+    def _progress(self, send: SendRecord) -> tuple[Progress, str, PullRecord | None]:
         """How the send gets on, what it waits for, and the pull whose bytes have waited longest."""
         progress_of, served = self._effects.progress, _served_by(send)
         streams = [(self._towards(send, pull), pull) for pull in served if not pull.acknowledged]
@@ -235,7 +241,7 @@ class SendTable:
         latest = max([progress_of(send, None).at, *moments])
         return Progress(ready=False, at=latest), "the request's other ranks", None
 
-    def _towards(self, send: Send, pull: Pull) -> Progress:
+    def _towards(self, send: SendRecord, pull: PullRecord) -> Progress:
         """A rank that has sent its part is owed an answer only when all parts have gone."""
         own, receiver = self._effects.progress(send, pull), pull.rank_desc
         if not own.drained or part_between(send.rank_desc, receiver) == held_by(receiver):
@@ -252,7 +258,7 @@ class SendTable:
         self._proceed(rendezvous, [], now)
 
     def _proceed(
-        self, rendezvous: Rendezvous, new_pairs: list[tuple[Send, Pull]], now: float
+        self, rendezvous: Rendezvous, new_pairs: list[tuple[SendRecord, PullRecord]], now: float
     ) -> None:
         for send, pull in new_pairs:
             if rendezvous.failure is None and (problem := _misfit(send, pull)):
@@ -265,7 +271,7 @@ class SendTable:
                     self._pair(send, pull)
         self.rendezvous.review(rendezvous, now)
 
-    def _pair(self, send: Send, pull: Pull) -> None:
+    def _pair(self, send: SendRecord, pull: PullRecord) -> None:
         if pull.have < pull.tokens and not pull.acknowledged:
             send.advance(Event.PAIR)
             self._effects.stream(send, pull)
@@ -284,12 +290,12 @@ class SendTable:
                 self._effects.refuse(pull, failure, bool(rendezvous.senders.members))
 
 
-def _served_by(send: Send) -> list[Pull]:
+def _served_by(send: SendRecord) -> list[PullRecord]:
     pulls = send.rendezvous.receivers.members.values()
     return [pull for pull in pulls if part_between(send.rank_desc, pull.rank_desc)]
 
 
-def _misfit(send: Send, pull: Pull) -> str | None:
+def _misfit(send: SendRecord, pull: PullRecord) -> str | None:
     sender, receiver = send.rank_desc, pull.rank_desc
     if problem := difference(sender, receiver):
         return problem

@@ -49,7 +49,7 @@ class Calls:
                 held = bool(message.loads) or not attached.device_progress.has_passed(message.after)
                 self._sends.open(attached, message, held)
                 if held:
-                    self._release(message)
+                    self._release_when_ready(message)
             case client.Receive(handle) if handle not in transfers:
                 self._receives.open(attached, message)
             case client.Lookup():
@@ -57,7 +57,7 @@ class Calls:
                 self._pool.lookup(desc.model, desc.layout, message, attached.tell)
             case client.Save(handle) if handle not in transfers:
                 self._pool.open_save(attached, message)
-                self._release(message)
+                self._release_when_ready(message)
             case client.Load(handle) if handle not in transfers:
                 load = self._pool.open_load(attached, message, partial(self._loads.end, handle))
                 self._loads.add(message, load.stream)
@@ -91,7 +91,7 @@ class Calls:
         reaches = [(stream, n) for handle, n in step.reaches if (stream := reader(handle))]
         self._signals.begin(step, self.attached.rank_desc, reaches)
 
-    def _release(self, call: client.Send | client.Save) -> None:
+    def _release_when_ready(self, call: client.Send | client.Save) -> None:
         """Lets a held stream go once the device, and each load for each layer, allows it."""
         self._loads.hold_back(call.handle, call.loads)
         if stream := self.attached.reader(call.handle):

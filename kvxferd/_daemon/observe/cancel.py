@@ -7,7 +7,7 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import overview
 from kvxferd._core.protocol.operator import CancelMatching
 from kvxferd._core.transfer.lifecycle import TransferRecord
-from kvxferd._core.transfer.rendezvous import Send
+from kvxferd._core.transfer.rendezvous import SendRecord
 from kvxferd._daemon.daemon import Daemon
 from kvxferd._daemon.observe.waits import describe, may_see
 from kvxferd._daemon.runtime import logs
@@ -35,7 +35,7 @@ async def cancel_matching(daemon: Daemon, call: CancelMatching, uid: int) -> ove
             answer.forbidden += not requests  # or it would tell whether an id is in use
             continue
         ending = [transfer]
-        if isinstance(record, Send):  # it ends on all its ranks at once
+        if isinstance(record, SendRecord):  # it ends on all its ranks at once
             senders = record.rendezvous.senders.members.values()
             ending = [daemon.sends.transfers[send.id] for send in senders]
         answer.count += len(ending)
@@ -50,7 +50,7 @@ async def cancel_matching(daemon: Daemon, call: CancelMatching, uid: int) -> ove
 
 
 def _matches(call: CancelMatching, requests: set[str], record: TransferRecord) -> bool:
-    unclaimed = isinstance(record, Send) and not record.rendezvous.receivers.members
+    unclaimed = isinstance(record, SendRecord) and not record.rendezvous.receivers.members
     return (
         (not requests or record.request in requests)
         and call.model in (None, record.rank_desc.model, record.rank_desc.former_model)

@@ -12,7 +12,7 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import peer as messages
 from kvxferd._core.protocol.framing import Message, ProtocolError, unpack_rank_desc
 from kvxferd._core.protocol.replay_log import ReplayLog
-from kvxferd._core.transfer.rendezvous import Pull
+from kvxferd._core.transfer.rendezvous import PullRecord
 from kvxferd._core.transfer.send_table import SendTable
 from kvxferd._daemon.peers.auth.peer_socket import method_of, tls_of
 from kvxferd._daemon.peers.link import LinkContext, PeerLink
@@ -31,7 +31,7 @@ class Sends(Protocol):
     table: SendTable
     links: dict[int, "SendingLink"]
 
-    def pulled(self, pull: Pull) -> None: ...
+    def pulled(self, pull: PullRecord) -> None: ...
 
     def accepted(self, id: int, link: int, transfer: int, number: int) -> None: ...
 
@@ -144,7 +144,7 @@ class SendingLink(PeerLink):
         now = time.monotonic()
         match message:
             case messages.Pull() if message.have <= message.tokens:
-                pull = Pull(
+                pull = PullRecord(
                     link=self.id,
                     transfer=message.transfer,
                     request=message.request,

@@ -13,7 +13,7 @@ from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol import client, pattern
 from kvxferd._core.protocol.framing import Message
-from kvxferd._core.transfer.rendezvous import Pull
+from kvxferd._core.transfer.rendezvous import PullRecord
 from kvxferd._daemon.ranks.attached_rank import AttachedRank, RankMemory
 from kvxferd._daemon.ranks.rank_table import RankTable
 from kvxferd._memory import reopen_read_only, sealed_memfd
@@ -42,7 +42,7 @@ class PatternRank:
         self._entries: dict[int, int] = {}  # the control entry of each open send, by handle
         self._leaving: asyncio.TimerHandle | None = None
 
-    def offer(self, pull: Pull) -> Failure | None:
+    def offer(self, pull: PullRecord) -> Failure | None:
         """Opens the send that this pull asks for, or returns why not."""
         if len(self._entries) == _SENDS_MAX:
             detail = f"a daemon sends its test pattern to {_SENDS_MAX} peers at a time"

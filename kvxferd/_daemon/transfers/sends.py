@@ -16,7 +16,7 @@ from kvxferd._core.planner import Part, is_plain, part_between, plan_part
 from kvxferd._core.protocol import client, pattern, peer
 from kvxferd._core.protocol.framing import ProtocolError, pack_rank_desc
 from kvxferd._core.transfer.lifecycle import Progress, Timeouts
-from kvxferd._core.transfer.rendezvous import Pull, Send
+from kvxferd._core.transfer.rendezvous import PullRecord, SendRecord
 from kvxferd._core.transfer.send_table import SendTable
 from kvxferd._daemon.peers.sending_link import SendingLink
 from kvxferd._daemon.ranks.attached_rank import AttachedRank, Transfer
@@ -32,7 +32,7 @@ _EXPOSED_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0
 class _Branch:
     """What a send moves to one receiving rank."""
 
-    pull: Pull
+    pull: PullRecord
     part: Part
     number: int | None  # what its frames name as their transfer; None while it is only offered
     stream: _native.Outbound | None = None  # of the current attempt, once that has started
@@ -42,7 +42,7 @@ class _Branch:
 class Outgoing(Transfer):
     direction = "send"
 
-    record: Send
+    record: SendRecord
     stream: _native.Outbound  # of the current attempt
     control_entry: int
     branches: dict[tuple[int, int], _Branch] = field(default_factory=dict)  # by link and transfer
@@ -75,7 +75,7 @@ class Sends:
         stream = _native.Outbound(attached.native, _SEND, entry, call.handle, tables, call.written)
         if held:
             stream.hold()
-        send = Send(
+        send = SendRecord(
             id=next(self._ids),
             rank_desc=attached.rank_desc,
             request=call.request,
@@ -119,7 +119,7 @@ class Sends:
 
     # From a receiving daemon. Its other messages go straight to the table.
 
-    def pulled(self, pull: Pull) -> None:
+    def pulled(self, pull: PullRecord) -> None:
         if pull.rank_desc.model == pattern.MODEL and (refusal := self._pattern.offer(pull)):
             self.refuse(pull, refusal)
         else:
@@ -139,7 +139,7 @@ class Sends:
 
     # The table's effects.
 
-    def stream(self, send: Send, pull: Pull) -> None:
+    def stream(self, send: SendRecord, pull: PullRecord) -> None:
         out, link, key = self.transfers[send.id], self.links[pull.link], (pull.link, pull.transfer)
         if key not in out.branches:
             part = part_between(send.rank_desc, pull.rank_desc)
@@ -160,14 +160,14 @@ class Sends:
         link = self.links[pull.link]
         link.endpoint.start(link.native, out.attached, stream, branch.number, _native.Plan(*plan))
 
-    def progress(self, send: Send, pull: Pull | None) -> Progress:
+    def progress(self, send: SendRecord, pull: PullRecord | None) -> Progress:
         out = self.transfers[send.id]
         branch = out.branches.get((pull.link, pull.transfer)) if pull else None
         if branch is None or branch.stream is None:
             return Progress(ready=False, at=out.stream.written_at())
         return Progress(*branch.stream.progress(), branch.stream.drained())
 
-    def end(self, send: Send, failure: Failure | None) -> None:
+    def end(self, send: SendRecord, failure: Failure | None) -> None:
         out = self.transfers.pop(send.id)
         out.stream.close()
         if failure is None:
@@ -175,12 +175,12 @@ class Sends:
         out.release(failure)
         self._outcomes.count(out, failure)
 
-    def refuse(self, pull: Pull, failure: Failure, met_a_send: bool = False) -> None:
+    def refuse(self, pull: PullRecord, failure: Failure, met_a_send: bool = False) -> None:
         self.links[pull.link].tell(peer.Fail(pull.transfer, failure))
         if not met_a_send:  # or else that send's end is counted
             self._outcomes.remember("fetch", pull.rank_desc.model, failure)
 
-    def report_unsent(self, pull: Pull) -> None:
+    def report_unsent(self, pull: PullRecord) -> None:
         self.links[pull.link].tell(peer.Unsent(pull.transfer))
 
     def distrust(self, link: int, failure: Failure) -> None:

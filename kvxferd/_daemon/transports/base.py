@@ -20,7 +20,7 @@ class Abilities(NamedTuple):
     same_host_only: bool = False  # its links run over a Unix socket, and are never resumed
     one_sided: bool = False  # the receiver reads KV from the sender's memory
     encrypts: bool = False  # KV stays inside a link's TLS
-    device_memory: bool = False  # it moves KV without a pass through host memory
+    device_memory: bool = False  # it moves KV without a pass through host memory; none does yet
 
     @property
     def needs_checksums(self) -> bool:

@@ -26,7 +26,7 @@ from kvxferd._wire import explain
 
 _CALL_SECONDS = 10.0
 _PROBE_SECONDS = 1.0
-_ENGINE = f"{__package__}.engine"
+_ENGINE = f"{__package__}.transfer_engine"
 
 
 class MooncakeTransport(Transport):

@@ -3,7 +3,7 @@
 import json
 import sys
 
-if any("mooncake.engine:" in word for word in sys.orig_argv):
+if any("mooncake.transfer_engine:" in word for word in sys.orig_argv):
     from mooncake.engine import TransferEngine
 
     TransferEngine.get_local_topology = lambda self, device_name="": json.dumps(

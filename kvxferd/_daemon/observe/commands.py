@@ -18,7 +18,7 @@ _TAKE_SECONDS = 0.05
 _COMMANDS_MAX = 16
 
 
-class Operators:
+class Commands:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._tasks = Tasks()
