@@ -61,7 +61,7 @@ def of_function(name, function):
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # it is native, and pybind11 writes the signature in its docstring
         signature = (function.__doc__ or "").partition("\n")[0]
-        for at, parameter in enumerate(re.findall(r"(\w+): ", signature)):
+        for at, parameter in enumerate(re.findall(r"\bself\b|\w+(?=: )", signature)):
             yield f"{name}({parameter} at {at})"
         return
     for at, parameter in enumerate(parameters):

@@ -51,7 +51,7 @@ MUTATIONS = {
         "kvxferd/_core/prefix/index.py", "entry is None or not entry.whole:", "entry is None:"
     ),
     "load-order": Mutation(
-        "kvxferd/_daemon/clients/pending_loads.py", "for load in loads:", "for load in ():"
+        "kvxferd/_daemon/clients/pending_loads.py", "for load in loads if", "for load in () if"
     ),
     "short-patience": Mutation("kvxferd/_core/protocol/liveness.py", "0.025, 0.94", "0.025, 0.75"),
     "endless-loop": Mutation(
