@@ -27,7 +27,7 @@ ROOMS = {
     "_devices": "_core _native torch? torch_npu?",
     "_helpers": "_core _native",
     "_memory": "_native",
-    "_router": "_core aiohttp msgspec yarl",
+    "_router": "_core aiohttp msgspec prometheus_client yarl",
     "_wire": "_core",
     "engines/naming": "huggingface_hub torch",
     "engines/transformers": "kvxferd engines/naming ops torch transformers",

@@ -7,15 +7,17 @@ from dataclasses import dataclass
 import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from yarl import URL
 
 from kvxferd._core.address import Address
+from kvxferd._router import routes
 from kvxferd._router.bodies import Body
-from kvxferd._router.dispatch import Dispatcher
+from kvxferd._router.dispatch import Dispatch, Fleet
 from kvxferd._router.errors import RouterError
-from kvxferd._router.servers import Servers, log
+from kvxferd._router.metrics import Metrics
+from kvxferd._router.servers import Health, Servers, log
 
 REQUESTS_MAX = 8192
+_OWN_ROUTES = "/health", "/metrics"
 _BODY_SECONDS = 60.0
 _CONNECT_SECONDS = 5.0
 _KEEP_ALIVE_SECONDS = 4.0  # vLLM closes an idle connection after 5
@@ -32,42 +34,58 @@ class RouterOptions:
 
 
 class _Router:
-    def __init__(self, options: RouterOptions, session: aiohttp.ClientSession) -> None:
-        self._options = options
-        self._prefill = Servers("prefill", [URL(url) for url in options.prefill])
-        self._decode = Servers("decode", [URL(url) for url in options.decode])
-        self.servers = self._prefill.all + self._decode.all
-        self._dispatcher = Dispatcher(session, self._prefill, self._decode)
+    def __init__(self, options: RouterOptions, fleet: Fleet) -> None:
+        self._options, self._fleet = options, fleet
         self._open = 0
 
     def app(self) -> web.Application:
         app = web.Application(
             middlewares=[self._guard], client_max_size=self._options.body_bytes_max
         )
-        app.router.add_post("/v1/completions", self._complete)
-        app.router.add_post("/v1/chat/completions", self._complete)
-        app.router.add_get("/v1/models", self._dispatcher.ask_decode)
+        table: list[tuple[str, str, Handler]] = [
+            *(("POST", path, self._generate) for path in routes.GENERATING),
+            *(("GET", path, self._pass_on) for path in routes.PASSED_ON["GET"]),
+            *(("POST", path, self._pass_on) for path in routes.PASSED_ON["POST"]),
+            *((method, path, self._find_stored) for method, path in routes.STORED.items()),
+        ]
+        table += [("OPTIONS", path, self._pass_on) for path in {path for _, path, _ in table}]
+        app.add_routes(web.route(*each) for each in table)
         app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._fleet.metrics.page)
+        app.on_response_prepare.append(self._count)
         return app
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         self._open += 1
         try:
-            if self._open > REQUESTS_MAX:
+            if self._open > REQUESTS_MAX and request.path not in _OWN_ROUTES:
                 raise RouterError(429, f"the router has {REQUESTS_MAX} requests open")
             return await handler(request)
         except RouterError as error:
             return error.response()
         except web.HTTPException as error:
-            routes = "POST /v1/completions, POST /v1/chat/completions and GET /v1/models"
-            message = f"{error.reason}: the router serves {routes}"
-            return RouterError(error.status, message).response()
+            message = f"{error.reason}: the router serves only vLLM's inference routes"
+            return RouterError(error.status, f"{message}, such as POST /v1/completions").response()
         finally:
             self._open -= 1
 
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
-        return await self._dispatcher.complete(request, Body(await self._read(request)))
+    async def _count(self, request: web.Request, response: web.StreamResponse) -> None:
+        if request.path not in _OWN_ROUTES:
+            resource = request.match_info.route.resource
+            route = "other" if resource is None else resource.canonical
+            self._fleet.metrics.requests.labels(route, response.status).inc()
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        body = Body(await self._read(request), routes.GENERATING[request.path])
+        dispatch = Dispatch(self._fleet, request, body)
+        return await (dispatch.find_stored() if body.continues else dispatch.run())
+
+    async def _pass_on(self, request: web.Request) -> web.StreamResponse:
+        return await Dispatch(self._fleet, request, await self._read(request)).run()
+
+    async def _find_stored(self, request: web.Request) -> web.StreamResponse:
+        return await Dispatch(self._fleet, request, b"").find_stored()
 
     async def _read(self, request: web.Request) -> bytes:
         most = self._options.body_bytes_max
@@ -88,8 +106,8 @@ class _Router:
             raise RouterError(408, f"the body has not come in {_BODY_SECONDS:g} s") from None
 
     async def _health(self, _: web.Request) -> web.Response:
-        self._prefill.healthy()
-        self._decode.healthy()
+        if not self._fleet.decode.having(Health.UP):
+            raise RouterError(503, "no decode server is healthy")
         return web.Response(text="ok\n")
 
 
@@ -103,9 +121,12 @@ async def route(options: RouterOptions, stop: asyncio.Event) -> None:
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=["Accept-Encoding"],
     ) as session:
-        router = _Router(options, session)
+        metrics = Metrics()
+        prefill = Servers("prefill", options.prefill, metrics, optional=True)
+        decode = Servers("decode", options.decode, metrics, optional=False)
+        servers = [(role, server) for role in (prefill, decode) for server in role.all]
         runner = web.AppRunner(
-            router.app(),
+            _Router(options, Fleet(session, prefill, decode, metrics)).app(),
             access_log=None,
             handler_cancellation=True,
             shutdown_timeout=options.drain_seconds + 1,
@@ -114,8 +135,8 @@ async def route(options: RouterOptions, stop: asyncio.Event) -> None:
         watchers = []
         try:
             await web.TCPSite(runner, *options.listen, backlog=1024).start()
-            await asyncio.gather(*(server.check(session) for server in router.servers))
-            watchers = [asyncio.create_task(server.watch(session)) for server in router.servers]
+            await asyncio.gather(*(server.probe(session) for _, server in servers))
+            watchers = [asyncio.create_task(role.watch(each, session)) for role, each in servers]
             log.info("ready", extra={"fields": {"listen": Address(*runner.addresses[0][:2])}})
             await stop.wait()
         finally:

@@ -12,12 +12,18 @@ _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _ONLY_FOR_DECODE = {"stream_options", "min_tokens", "n", "best_of", "max_completion_tokens"}
 
 
-class _Reply(msgspec.Struct):
-    kv_transfer_params: dict[str, Any] | None = None
+class _Tool(msgspec.Struct):
+    type: str
+
+
+_TOOLS = msgspec.json.Decoder(list[_Tool] | None)
 
 
 class Body:
-    def __init__(self, data: bytes) -> None:
+    """Of a request that generates. `one_token` has the fields that stop it after its prefill."""
+
+    def __init__(self, data: bytes, one_token: dict[str, Any] | None) -> None:
+        self._one_token = one_token
         try:
             self._fields: dict[str, Any] = _FIELDS.decode(data)
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
@@ -26,13 +32,31 @@ class Body:
     @property
     def needs_prefill(self) -> bool:
         """Beam search takes no KV, and a prompt that is cut to fit depends on `max_tokens`."""
-        beams = self._is("use_beam_search", b"true")
-        return not beams and not self._is("truncate_prompt_tokens", b"-1")
+        if self._one_token is None or self._raw("use_beam_search") == b"true":
+            return False
+        if self._raw("truncate_prompt_tokens") == b"-1" or self._raw("truncation") == b'"auto"':
+            return False
+        return not (self.continues or self.in_background or self._calls_tools())
+
+    @property
+    def in_background(self) -> bool:
+        """Whether it outlives its connection."""
+        return self._raw("background") == b"true"
+
+    @property
+    def continues(self) -> bool:
+        """Whether it goes on from a response that one decode server has stored."""
+        return self._raw("previous_response_id") != b"null"
+
+    @property
+    def stops_at_recomputed(self) -> bool:
+        """Its own stop string then looks like vllm-ascend's reason for ending it early."""
+        return b'"recomputed"' in self._raw("stop") + self._raw("stop_sequences")
 
     def for_prefill(self, transfer_id: str) -> bytes:
         fields = {key: value for key, value in self._fields.items() if key not in _ONLY_FOR_DECODE}
         params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer_id}
-        fields |= {"max_tokens": 1, "stream": False, "kv_transfer_params": params}
+        fields |= {**(self._one_token or {}), "stream": False, "kv_transfer_params": params}
         with contextlib.suppress(KeyError, IndexError, msgspec.DecodeError):
             # Of several prompts, only the first one's KV moves.
             if bytes(first := _ITEMS.decode(fields["prompt"])[0]).startswith((b'"', b"[")):
@@ -43,15 +67,12 @@ class Body:
         """A client's own params never pass: they would name a host for a daemon to dial."""
         return msgspec.json.encode(self._fields | {"kv_transfer_params": params})
 
-    def _is(self, key: str, value: bytes) -> bool:
-        return key in self._fields and bytes(self._fields[key]) == value
+    def _calls_tools(self) -> bool:
+        """A server runs a response's built-in tools itself, with a new prompt after each."""
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+            tools = _TOOLS.decode(self._raw("tools")) if "input" in self._fields else None
+            return any(tool.type not in ("function", "custom", "namespace") for tool in tools or ())
+        return False
 
-
-def params_in(reply: bytes) -> dict[str, Any]:
-    """What prefill's reply has for decode."""
-    with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-        if params := msgspec.json.decode(reply, type=_Reply).kv_transfer_params:
-            return params
-    raise RouterError(
-        502, "the prefill server gave no kv_transfer_params; start it with --kv-transfer-config"
-    )
+    def _raw(self, key: str) -> bytes:
+        return bytes(self._fields.get(key, b"null"))

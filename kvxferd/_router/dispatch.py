@@ -1,4 +1,4 @@
-"""Takes one request through prefill and decode.
+"""Takes one request through prefill and decode, and through others if they fail.
 
 Decode is called together with prefill, so that KV moves while it is computed. That needs prefill's
 engine id, which comes with each of its replies. Until the first, the two are called in turn.
@@ -7,78 +7,167 @@ engine id, which comes with each of its replies. Until the first, the two are ca
 import asyncio
 import contextlib
 import secrets
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 import aiohttp
 from aiohttp import web
 
-from kvxferd._router.bodies import Body, params_in
-from kvxferd._router.calls import Call, NoAnswerError
-from kvxferd._router.servers import Server, Servers
+from kvxferd._router.answers import params_in
+from kvxferd._router.bodies import Body
+from kvxferd._router.calls import Call, ServerError
+from kvxferd._router.errors import RouterError
+from kvxferd._router.metrics import Metrics
+from kvxferd._router.servers import Health, Server, Servers
 
-_TRIES = 3
+# Few, since a request may be what kills the servers that it reaches.
+_TRIES_WITH_PREFILL = 2
+_TRIES = 4
+_PREFILL_REPLY_SECONDS = 1.0  # once decode has its answer
 _NO_TRANSFER = {"do_remote_prefill": False}
+_CACHED = "remote_prefill_cached_tokens"  # vLLM reports it in place of the tokens that moved
 
 
-class Dispatcher:
-    def __init__(self, session: aiohttp.ClientSession, prefill: Servers, decode: Servers) -> None:
-        self._session = session
-        self._prefill = prefill
-        self._decode = decode
+class Fleet(NamedTuple):
+    session: aiohttp.ClientSession
+    prefill: Servers
+    decode: Servers
+    metrics: Metrics
 
-    async def complete(self, request: web.Request, body: Body) -> web.StreamResponse:
-        for _ in range(_TRIES - 1):
-            with contextlib.suppress(NoAnswerError):
-                return await self._try(request, body)
-        return await self._try(request, body)
 
-    async def ask_decode(self, request: web.Request, data: bytes = b"") -> web.StreamResponse:
-        with contextlib.closing(Call(self._session, self._decode.pick(), request, data)) as call:
-            return await call.relay(request)
+class Dispatch:
+    """Of one request. A `Body` is of one that generates; any other passes on as it came."""
 
-    async def _try(self, request: web.Request, body: Body) -> web.StreamResponse:
-        if not body.needs_prefill:
-            return await self.ask_decode(request, body.for_decode(_NO_TRANSFER))
-        source, target, id = self._prefill.pick(), self._decode.pick(), secrets.token_hex(16)
+    def __init__(self, fleet: Fleet, request: web.Request, body: Body | bytes) -> None:
+        self._fleet, self._request, self._body = fleet, request, body
+
+    async def run(self) -> web.StreamResponse:
+        fleet = self._fleet
+        body = self._body if isinstance(self._body, Body) and self._body.needs_prefill else None
+        tried: Counter[Server] = Counter()
+        spent = set()  # decode servers that would only say the same again
+        failure = _no_decode()
+        for number in range(_TRIES):
+            if (target := fleet.decode.pick(tried)) is None or target in spent:
+                break
+            source, was_suspect = None, target.is_suspect
+            if body and number < _TRIES_WITH_PREFILL:
+                source = fleet.prefill.pick(tried, may_test=not was_suspect)
+            try:
+                answer = await self._try_pair(body, source, target) if body and source else None
+                if answer is not None:
+                    return answer
+                source = None
+                with contextlib.closing(self._call_alone(target)) as call:
+                    return await call.relay()
+            except ServerError as error:
+                failure = error
+                tried[error.server] += 1
+                if error.server is not target or error.answer is None:
+                    continue
+                if source is None or error.reason == "busy":
+                    spent.add(target)
+                else:
+                    _share_blame(source, target, was_suspect)
+                    tried[source] += 1
+        raise failure
+
+    async def find_stored(self) -> web.StreamResponse:
+        """Asks each decode server until one knows the response that the request names."""
+        decode, failure = self._fleet.decode, None
+        servers = decode.having(Health.UP) + decode.having(Health.SILENT)
+        for server in servers:
+            with contextlib.closing(self._call_alone(server)) as call:
+                try:
+                    await call.answer
+                except ServerError as error:  # it may be the one, so no later 404 counts
+                    failure = error
+                    continue
+                if call.status != 404 or (server is servers[-1] and failure is None):
+                    return await call.relay()
+        raise failure or _no_decode()
+
+    async def _try_pair(
+        self, body: Body, source: Server, target: Server
+    ) -> web.StreamResponse | None:
+        """None if prefill refuses it, as it does when its one token is half of a tool call."""
+        id, assumed = secrets.token_hex(16), source.engine_id
+        self._fleet.metrics.tries.labels("in_turn" if assumed is None else "together").inc()
         with contextlib.ExitStack() as decodes, contextlib.ExitStack() as prefills:
 
             def call_decode(params: dict[str, Any]) -> Call:
                 decodes.close()
-                call = Call(self._session, target, request, body.for_decode(params))
+                call = self._call(target, body, body.for_decode(params))
                 return decodes.enter_context(contextlib.closing(call))
 
-            decode, assumed = None, source.engine_id
+            decode = None
             if assumed is None:
                 decodes.enter_context(target.working())
             else:
-                params = {"do_remote_prefill": True, "do_remote_decode": False}
+                params = {"do_remote_prefill": True, "do_remote_decode": False, _CACHED: 0}
                 decode = call_decode(params | {"transfer_id": id, "remote_engine_id": assumed})
-            prefill = Call(self._session, source, request, body.for_prefill(id))
+            prefill = self._call(source, body, body.for_prefill(id))
             prefills.callback(prefill.close)
             prefill.answer.add_done_callback(lambda _: prefill.close())
-            answers = [call.answer for call in (prefill, decode) if call is not None]
-            await asyncio.wait(answers, return_when=asyncio.FIRST_COMPLETED)
-            if decode is not None and decode.answer.done():
-                if decode.answer.exception() is None and decode.ok:
-                    prefills.pop_all()  # it is about to answer, and its connection is worth keeping
-                    return await decode.relay(request)
-                if not prefill.answer.done():
-                    return await decode.relay(request)
-            reply = await prefill.answer
-            if not prefill.ok:
-                decodes.close()
-                return await prefill.relay(request)
-            given = self._learn(source, reply, id)
-            if decode is None or source.engine_id != assumed:
-                decode = call_decode(given)
-            return await decode.relay(request)
+            calls = [call.answer for call in (prefill, decode) if call is not None]
+            await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+            if decode is not None and decode.status == 200:
+                # Prefill is about to answer, and its connection is worth keeping.
+                prefills.pop_all()
+                later = asyncio.get_running_loop().call_later
+                prefills.callback(later, _PREFILL_REPLY_SECONDS, prefill.close)
+            elif decode is None or prefill.answer.done():
+                reply = await prefill.answer
+                if prefill.status != 200:
+                    return None
+                given = _learn(source, reply, id)
+                if decode is None or given.get("remote_engine_id") != assumed:
+                    decode = call_decode(given)
+            await decode.answer
+            if decode.status == 200 and prefill.status == 200:
+                source.succeeded()
+            return await decode.relay(lambda: _cached_tokens(prefill))
 
-    @staticmethod
-    def _learn(source: Server, reply: bytes, id: str) -> dict[str, Any]:
-        """Only a connector that gives our id back can be called together with decode."""
-        source.engine_id = None
-        params = params_in(reply)
-        engine_id = params.get("remote_engine_id")
-        if params.get("transfer_id") == id and isinstance(engine_id, str):
-            source.engine_id = engine_id
-        return params
+    def _call_alone(self, target: Server) -> Call:
+        if isinstance(self._body, Body):
+            self._fleet.metrics.tries.labels("decode_alone").inc()
+            return self._call(target, self._body, self._body.for_decode(_NO_TRANSFER))
+        kind = self._request.headers.get("Content-Type", "application/json")
+        payload = aiohttp.BytesPayload(self._body, content_type=kind) if self._body else None
+        return Call(self._fleet.session, target, self._request, payload)
+
+    def _call(self, server: Server, body: Body, data: bytes) -> Call:
+        payload = aiohttp.BytesPayload(data, content_type="application/json")
+        return Call(self._fleet.session, server, self._request, payload, body)
+
+
+def _no_decode() -> RouterError:
+    return RouterError(503, "no decode server is healthy")
+
+
+def _share_blame(source: Server, target: Server, target_was_suspect: bool) -> None:
+    """A failed transfer may be either side's fault, unless just one had failed before."""
+    source.engine_id = None
+    if source.is_suspect and not target_was_suspect:
+        target.succeeded()
+    if source.is_suspect or not target_was_suspect:
+        source.suspect()
+
+
+def _learn(source: Server, reply: bytes, id: str) -> dict[str, Any]:
+    """Only a connector that gives our id back can be called together with decode."""
+    if not (params := params_in(reply)):
+        advice = "gave no kv_transfer_params; start it with --kv-transfer-config"
+        raise ServerError(source, "no_params", advice)
+    engine_id = params.get("remote_engine_id")
+    ours = params.get("transfer_id") == id and isinstance(engine_id, str)
+    source.engine_id = engine_id if ours else None
+    return params
+
+
+async def _cached_tokens(prefill: Call) -> int:
+    await asyncio.wait([prefill.answer], timeout=_PREFILL_REPLY_SECONDS)
+    prefill.close()
+    params = params_in(prefill.answer.result()) if prefill.status == 200 else None
+    cached = (params or {}).get(_CACHED)
+    return cached if isinstance(cached, int) else 0

@@ -1,31 +1,51 @@
-"""The engines behind the router: which are healthy, and how loaded."""
+"""The engines behind the router: their health, by probes and by answers, and their load."""
 
 import asyncio
 import contextlib
+import enum
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 
 import aiohttp
 from yarl import URL
 
-from kvxferd._router.errors import RouterError
+from kvxferd._router.metrics import Metrics
 
 log = logging.getLogger("kvxferd")
 
-_CHECK_SECONDS = 1.0
-_CHECK_TIMEOUT = aiohttp.ClientTimeout(total=5)
+_PROBE_SECONDS = 1.0
+_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
+_SLOW_PROBES_MAX = 2
+_AVOID_SECONDS = 2.0
 
 
-@dataclass(eq=False)
+class Health(enum.Enum):
+    UP = "up"
+    SILENT = "silent"  # it may only be slow
+    DOWN = "down"
+
+
 class Server:
-    role: str
-    url: URL
-    healthy: bool | None = None
-    load: int = 0  # requests under way
-    last_turn: int = 0
-    engine_id: str | None = None  # from its last reply as prefill
+    def __init__(self, role: str, url: URL, metrics: Metrics) -> None:
+        self.role, self.url = role, url
+        self.health: Health | None = None
+        self.load = 0  # requests under way
+        self.last_turn = 0
+        self.engine_id: str | None = None  # from its last reply as prefill
+        self.slow_probes = 0  # since it last sent anything
+        self.avoided_until: float | None = None  # set from a failure until the next success
+        self.unanswered: set[Callable[[], None]] = set()  # each gives up one call
+        self._metrics = metrics
+        self._labels = {"role": role, "server": str(url.with_user(None))}
+        metrics.up.labels(**self._labels).set_function(lambda: self.health is Health.UP)
+        metrics.load.labels(**self._labels).set_function(lambda: self.load)
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.avoided_until is not None
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -35,46 +55,83 @@ class Server:
         finally:
             self.load -= 1
 
-    def set_health(self, problem: str | None) -> None:
-        if self.healthy != (problem is None):
-            fields = {"role": self.role, "url": str(self.url)}
-            if problem is None:
-                log.info("a server is up", extra={"fields": fields})
-            else:
-                log.warning("a server is down", extra={"fields": fields | {"problem": problem}})
-        self.healthy = problem is None
-        if not self.healthy:
+    def failed(self, reason: str, problem: str) -> None:
+        self._metrics.failures.labels(reason=reason, **self._labels).inc()
+        self._log(logging.WARNING, "a call has failed", reason=reason, problem=problem)
+        self.suspect()
+
+    def suspect(self) -> None:
+        self.avoided_until = time.monotonic() + _AVOID_SECONDS
+        self.engine_id = None
+
+    def succeeded(self) -> None:
+        self.avoided_until = None
+
+    def set_health(self, health: Health, problem: str = "") -> None:
+        if health is not Health.UP:
             self.engine_id = None  # it may come back beside another daemon
+            if health is not self.health:
+                self._log(logging.WARNING, f"a server is {health.value}", problem=problem)
+        elif health is not self.health:
+            self._log(logging.INFO, "a server is up")
+            self.succeeded()
+        self.health = health
 
-    async def check(self, session: aiohttp.ClientSession) -> None:
+    async def probe(self, session: aiohttp.ClientSession) -> None:
         try:
-            async with session.get(self.url / "health", timeout=_CHECK_TIMEOUT) as response:
+            async with session.get(self.url / "health", timeout=_PROBE_TIMEOUT) as response:
                 await response.read()
-                self.set_health(None if response.ok else f"/health gives {response.status}")
-        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
-            self.set_health(str(error) or "/health does not answer")
+        except asyncio.TimeoutError:
+            self.slow_probes += 1
+            if self.slow_probes >= _SLOW_PROBES_MAX:
+                self.set_health(Health.SILENT, "/health does not answer")
+        except aiohttp.ClientError as error:
+            self.set_health(Health.DOWN, str(error))
+        else:
+            self.slow_probes = 0
+            health = Health.UP if response.ok else Health.DOWN
+            self.set_health(health, f"/health gives {response.status}")
 
-    async def watch(self, session: aiohttp.ClientSession) -> None:
-        while True:
-            await asyncio.sleep(_CHECK_SECONDS)
-            await self.check(session)
+    def _log(self, level: int, message: str, **fields: str) -> None:
+        named = {"role": self.role, "url": self._labels["server"]}
+        log.log(level, message, extra={"fields": named | fields})
 
 
 class Servers:
-    """Those of one role."""
+    """Those of one role. A request can do without an `optional` role."""
 
-    def __init__(self, role: str, urls: Sequence[URL]) -> None:
-        self._role = role
-        self.all = [Server(role, url) for url in dict.fromkeys(urls)]
+    def __init__(self, role: str, urls: Sequence[str], metrics: Metrics, optional: bool) -> None:
+        self.all = [Server(role, url, metrics) for url in dict.fromkeys(map(URL, urls))]
+        self._optional = optional
         self._turns = itertools.count(1)
 
-    def healthy(self) -> list[Server]:
-        if healthy := [server for server in self.all if server.healthy]:
-            return healthy
-        raise RouterError(503, f"no {self._role} server is healthy")
+    def having(self, health: Health) -> list[Server]:
+        return [server for server in self.all if server.health is health]
 
-    def pick(self) -> Server:
-        """The least loaded. Equals take turns."""
-        server = min(self.healthy(), key=lambda server: (server.load, server.last_turn))
+    def pick(self, tried: Counter[Server], may_test: bool = True) -> Server | None:
+        """The least loaded of those that have failed least. Equals take turns.
+
+        With `may_test`, a suspect counts as any other server once its time is up.
+        """
+        now, servers = time.monotonic(), self.having(Health.UP)
+
+        def is_avoided(server: Server) -> bool:
+            return server.avoided_until is not None and (now < server.avoided_until or not may_test)
+
+        if not (servers or self._optional):
+            servers = self.having(Health.SILENT)
+        if not servers:
+            return None
+        server = min(servers, key=lambda s: (tried[s], is_avoided(s), s.load, s.last_turn))
         server.last_turn = next(self._turns)
+        if server.is_suspect:  # one request at a time finds out whether it works
+            server.avoided_until = now + _AVOID_SECONDS
         return server
+
+    async def watch(self, server: Server, session: aiohttp.ClientSession) -> None:
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            await server.probe(session)
+            if server.health is not Health.UP and (self._optional or self.having(Health.UP)):
+                for give_up in list(server.unanswered):
+                    give_up()

@@ -5,23 +5,14 @@ tests/serving has it before real vLLM servers.
 
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
 from serving.processes import free_port
-from support.router import PROMPT, Rig, reply
-from support.waiting import SETTLE, WAIT_SECONDS, eventually, status_under_repeated_sigterm
-
-
-def error_of(status, body):
-    assert set(body["error"]) == {"message", "type", "param", "code"}
-    return status, body["error"]["message"]
-
-
-@pytest.fixture
-def new_rig(tmp_path, cleanup):
-    return lambda *flags, **options: Rig(tmp_path, cleanup, *flags, **options)
+from support.router import PROMPT, Rig, error_of, reply
+from support.waiting import LIMIT, SETTLE, WAIT_SECONDS, eventually, status_under_repeated_sigterm
 
 
 @pytest.fixture(scope="module")
@@ -85,22 +76,41 @@ def test_a_clients_disconnect_reaches_the_engines(rig, streaming):
     assert decode.hung_up.wait(WAIT_SECONDS)
 
 
-@pytest.mark.parametrize("first", [0, 1])
-def test_either_engines_error_is_passed_on_and_ends_the_other(rig, first):
+def test_decodes_refusal_is_passed_on_and_ends_prefill(rig):
     client = rig.ask()
-    calls = [rig.prefill.take(), rig.decode.take()]
-    calls.pop(first).answer(400, {"error": "too long"})
+    prefill, _ = rig.prefill.take(), rig.decode.take().answer(400, {"error": "too long"})
     assert reply(client) == (400, {"error": "too long"})
-    assert calls[0].hung_up.wait(WAIT_SECONDS)
+    assert prefill.hung_up.wait(WAIT_SECONDS)
+
+
+@pytest.mark.parametrize("status", [200, 400])
+def test_decode_alone_judges_what_prefill_refuses(rig, status):
+    client = rig.ask()
+    stale, _ = rig.decode.take(), rig.prefill.take().answer(400, {"error": "prefill's"})
+    (decode := rig.decode.take()).answer(status, {})
+    assert (reply(client), decode.params) == ((status, {}), {"do_remote_prefill": False})
+    assert stale.hung_up.wait(WAIT_SECONDS)
+
+
+def test_prefill_goes_on_while_decode_keeps_its_stream_alive(rig):
+    client = rig.ask()
+    prefill, decode = rig.prefill.take(), rig.decode.take()
+    decode.stream(end=False)
+    decode.event(comment := b": keep-alive\n\n")
+    response = client.getresponse()
+    assert response.read(len(comment)) == comment
+    assert not prefill.hung_up.wait(LIMIT)
+    decode.event(b"")
+    assert prefill.hung_up.wait(WAIT_SECONDS)
 
 
 def test_a_call_that_is_dropped_unanswered_is_made_again_under_a_new_id(rig):
     client = rig.ask()
     stale, _ = rig.decode.take(), rig.prefill.take().break_off()
-    prefill, decode = rig.prefill.take(), rig.decode.take()
+    rig.prefill.take().prefilled()
+    decode = rig.decode.take()
     assert stale.hung_up.wait(WAIT_SECONDS)
     assert stale.params["transfer_id"] != decode.params["transfer_id"]
-    prefill.prefilled()
     decode.answer(200, {})
     assert reply(client) == (200, {})
 
@@ -121,7 +131,8 @@ def test_beam_search_goes_to_decode_alone(rig):
         ("POST", "/v1/completions", b'{"a":' + b"[" * 10**5, 400, "must be a JSON object"),
         ("POST", "/v1/completions", b" " * (2**20 + 1), 413, "--max-body-mib"),
         ("POST", "/v1/completions", [b" " * 2**20, b"{}"], 413, "--max-body-mib"),
-        ("POST", "/v1/embeddings", b"{}", 404, "the router serves"),
+        ("POST", "/v1/load_lora_adapter", b"{}", 404, "the router serves"),
+        ("POST", "/v1/responses/..%2F..%2Fsleep%3F/cancel", b"", 404, "the router serves"),
         ("GET", "/v1/completions", None, 405, "the router serves"),
     ],
     ids=lambda value: str(value)[:20],
@@ -142,9 +153,12 @@ def test_a_prefill_that_has_moved_is_followed(new_rig):
     assert stale.hung_up.wait(WAIT_SECONDS)
 
     client = rig.ask()
-    rig.prefill.take().answer(200, {})
-    status, message = error_of(*reply(client))
-    assert (status, "--kv-transfer-config" in message) == (502, True)
+    rig.decode.take()
+    for _ in range(2):
+        rig.prefill.take().answer(200, {})
+    (decode := rig.decode.take()).answer(200, {})
+    assert (reply(client), decode.params) == ((200, {}), {"do_remote_prefill": False})
+    eventually(lambda: "start it with --kv-transfer-config" in rig.router.log())
 
 
 def test_the_least_loaded_healthy_server_is_picked(new_rig):
@@ -173,6 +187,7 @@ def test_the_least_loaded_healthy_server_is_picked(new_rig):
     idle.close()
     assert finish(*place()) is busy[0]  # at once, without waiting for a health check
     busy[0].close()
+    eventually(lambda: rig.router.metric("kvxferd_router_server_up", role="decode") == 0)
     assert error_of(*reply(rig.ask())) == (503, "no decode server is healthy")
     assert rig.router.call("GET", "/health")[0] == 503
     finish(*busy)
@@ -193,6 +208,16 @@ def test_sigterm_lets_open_requests_finish(new_rig):
     rig.decode.take().answer(200, {})
     assert reply(client) == (200, {})
     assert rig.router.process.wait(WAIT_SECONDS) == 0
+
+
+def test_sighup_changes_nothing(rig):
+    client = rig.ask()
+    rig.prefill.take().prefilled()
+    rig.router.process.send_signal(signal.SIGHUP)
+    decode = rig.decode.take()
+    assert not decode.hung_up.wait(SETTLE)
+    decode.answer(200, {})
+    assert reply(client) == (200, {})
 
 
 def test_repeated_signals_end_it_cleanly(new_rig):

@@ -100,6 +100,11 @@ class Process:
         finally:
             connection.close()
 
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.call("GET", "/metrics")[1])
+        samples = [s for family in families for s in family.samples if s.name == name]
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
     def close(self):
         self.process.terminate()
         try:
@@ -123,11 +128,6 @@ class Server(Process):
         if transfer is not None:
             command += ["--kv-transfer-config", json.dumps(transfer)]
         super().__init__(folder, port, command, environment)
-
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.call("GET", "/metrics")[1])
-        samples = [s for family in families for s in family.samples if s.name == name]
-        return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
 
 class Router(Process):

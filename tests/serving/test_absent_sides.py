@@ -200,6 +200,8 @@ def test_a_decode_that_cannot_compute_a_prompt_refuses_one_and_frees_prefill(pai
     pair.decode.set_can_prefill(False)
     id = pair.ask_both(prompt_of(50), skip_reading_prefix_cache=True)
     assert pair.decode.finish(id)[0] is None
+    pair.decode.add("alone", prompt_of(50), params={"do_remote_prefill": False})
+    assert pair.decode.finish("alone")[0] is None
     pair.check(pair.ask_both(prompt := prompt_of(50)), prompt)
     pair.decode.set_can_prefill(True)
 

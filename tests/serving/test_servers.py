@@ -3,6 +3,9 @@
 import contextlib
 import json
 import random
+import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -15,6 +18,15 @@ pytestmark = pytest.mark.timeout(600)
 
 CHUNK = 96
 NEW = 6
+QUESTIONS = {
+    "/v1/responses": lambda content: {"input": content, "max_output_tokens": NEW},
+    **dict.fromkeys(
+        ("/v1/chat/completions", "/v1/messages"),
+        lambda content: {"messages": [{"role": "user", "content": content}], "max_tokens": NEW},
+    ),
+}
+_TEXT = re.compile(r'"(?:content|text|delta)": ?"((?:[^"\\]|\\.)*)"')
+_CACHED = re.compile(r'"(?:cached|cache_read_input)_tokens": ?(\d+)')
 _numbers = random.Random(6)
 
 
@@ -39,12 +51,32 @@ def tokens_of(server, prompt, new=NEW):
     return complete(server, prompt, new).choices[0].token_ids
 
 
+def question(words):
+    return " ".join(_numbers.choices(["one", "two", "red", "cat", "dog"], k=words))
+
+
+def ask(server, path, content, stream, **fields):
+    body = {"model": MODEL, "temperature": 0, "stream": stream, **QUESTIONS[path](content)}
+    if stream and path == "/v1/chat/completions":
+        body["stream_options"] = {"include_usage": True}
+    status, answer = server.call("POST", path, body | fields)
+    assert status == 200, answer
+    return answer
+
+
+def text_in(answer):
+    text = "".join(_TEXT.findall(answer))
+    assert text, answer
+    return text
+
+
 class Stack:
     def __init__(self, cluster, shared):
         self.folder, self.bootstrap_port = cluster.folder, free_port()
         self.near = cluster.daemon(transport="tcp", pool={"host_bytes": "128MiB"})
         self.far = cluster.daemon(transport="tcp", allowed_sources=[self.near.address])
         flags = "--max-model-len", 1024, "--max-num-batched-tokens", CHUNK
+        flags += "--allowed-origins", '["http://localhost"]'
         producer = connector("kv_producer", self.near, bootstrap=f"127.0.0.1:{self.bootstrap_port}")
         self.plain = shared(Server(self.folder, None, *flags, "--no-enable-prefix-caching"))
         self.prefill = shared(Server(self.folder, producer, *flags))
@@ -127,6 +159,31 @@ def test_a_chat_streams(stack):
     assert "Paris" in "".join(pieces)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", QUESTIONS)
+def test_each_api_moves_its_kv_and_counts_only_prefills_hits_as_cached(stack, path, stream):
+    content, before = question(3 * BLOCK), stack.computed(stack.decode)
+    salt = {"cache_salt": f"{path} {stream}".replace("/", "")}  # the template's start is cached too
+    first, again = (ask(stack.router, path, content, stream=stream, **salt) for _ in range(2))
+    assert text_in(first) == text_in(again) == text_in(ask(stack.plain, path, content, stream))
+    assert eventually(lambda: stack.computed(stack.decode) - before) <= 2
+    cached = [int(_CACHED.findall(answer)[-1]) for answer in (first, again)]
+    assert cached[0] == 0
+    assert cached[1] >= 3 * BLOCK
+    assert cached[1] % BLOCK == 0
+
+
+def test_the_other_routes_answer_as_the_engine_does(stack):
+    preflight = {"Origin": "http://localhost", "Access-Control-Request-Method": "POST"}
+    for call in (
+        ("POST", "/tokenize", {"prompt": "Paris"}),
+        ("POST", "/detokenize", {"tokens": [1000]}),
+        ("GET", "/version"),
+        ("OPTIONS", "/v1/chat/completions", None, preflight),
+    ):
+        assert stack.router.call(*call) == (200, stack.plain.call(*call)[1])
+
+
 def test_a_shared_prefix_is_neither_computed_nor_moved_again(stack):
     prefix = prompt_of(2 * BLOCK)
     stack.check(prefix + prompt_of(5))
@@ -194,14 +251,25 @@ def test_decode_is_preempted(stack):
 
 
 @pytest.mark.parametrize("side", ["near", "far"])
-def test_a_killed_daemon_gives_a_clean_error_and_serves_again(stack, side):
-    daemon = getattr(stack, side)
-    with stack.in_mid_transfer(prompt_of(900)) as answer:
+def test_a_killed_daemon_loses_no_request_and_serves_again(stack, side):
+    """Under the policy `fail`, so it is the router that saves them."""
+    daemon, prompt = getattr(stack, side), prompt_of(4 * CHUNK)
+    errors = stack.router.metric("kvxferd_router_failures_total", reason="error")
+    with stack.in_mid_transfer(prompt) as answer:
         daemon.kill()
-        with pytest.raises(openai.InternalServerError):
-            answer.result()
+        assert tokens_of(stack.plain, prompt) == answer.result()
+    assert stack.router.metric("kvxferd_router_failures_total", reason="error") > errors
+    for path in QUESTIONS:
+        content = question(10)
+        streamed = ask(stack.router, path, content, stream=True)
+        assert text_in(streamed) == text_in(ask(stack.plain, path, content, stream=True))
+        assert '"error":{' not in streamed
     daemon.start()
     daemon.await_metric("ranks", 1)
+    if side == "far":  # decode had no way to release prefill's sends
+        assert stack.near.metric("held_blocks") > 0
+        command = "-m", "kvxferd", "cancel", "--unclaimed", "--socket", stack.near.socket
+        subprocess.run([sys.executable, *command], check=True)
     stack.drained()
     stack.check(prompt_of(BLOCK + 9))
 

@@ -25,8 +25,8 @@ log = init_logger("vllm.kvxferd")
 _NORMAL_ENDS = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED
 _UNSERVED_MAX = 4096
 _CANNOT_PREFILL = (
-    "this decode server cannot compute a prompt, as several prompts or samples and prompt logprobs "
-    "need; start it with mlapo_keep_prefill_weights"
+    "this decode server cannot compute a prompt, as several prompts or samples, prompt logprobs "
+    "and a request without prefill need; start it with mlapo_keep_prefill_weights"
 )
 
 
@@ -79,6 +79,8 @@ class ConnectorScheduler:
             self._refuse(request, f"kv_transfer_params: {error}")
             return
         if handoff is None:
+            if not self._settings.can_prefill:  # as from a router that has no prefill server left
+                self._refuse(request, _CANNOT_PREFILL)
             return
         if handoff.sources and not self._settings.can_prefill and _is_left_to_decode(request):
             self._refuse(request, _CANNOT_PREFILL)
