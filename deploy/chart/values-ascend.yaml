@@ -52,4 +52,4 @@ decode:
       - --kv-transfer-config
       - >-
         {"kv_connector": "KvxferdConnector", "kv_connector_module_path": "kvxferd.engines.vllm",
-        "kv_role": "kv_consumer"}
+        "kv_role": "kv_consumer", "kv_load_failure_policy": "recompute"}
