@@ -49,6 +49,8 @@ class _Check:
 
     def _is_on_the_device(self, item: pytest.Item) -> bool:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if parameters.get("transport") == "mooncake":  # the host need not have it
+            return False
         kind = "cuda" if self._device == "test" else self._device
         if self._device == "test" and "torch_device" in parameters:  # it has no torch operators
             kind = "cpu"

@@ -19,5 +19,6 @@ def takes_a_device(path: Path) -> bool:
         argument.arg in FIXTURES
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.FunctionDef)
+        and (node.name.startswith("test") or node.decorator_list)
         for argument in node.args.args
     )

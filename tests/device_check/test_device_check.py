@@ -27,6 +27,8 @@ def test_crashes(device): ctypes.string_at(0)
 def test_hangs_with_the_gil(device): ctypes.PyDLL(None).sleep(600)
 def test_lacks_a_lever(device): pytest.skip("hardware: no such lever")
 def test_lacks_a_file(device): pytest.skip("no such file")
+@pytest.mark.parametrize("transport", ["mooncake"])
+def test_needs_mooncake(device, transport): assert False
 def test_passes(device): pass
 """
 
@@ -92,7 +94,7 @@ def test_the_test_device_never_stands_in_unasked(runner, tmp_path):
 def test_every_file_with_device_tests_is_found():
     found = {path.name for path in selection.files(TESTS)}
     assert {"test_devices.py", "test_staging_order.py", "test_torch_devices.py"} <= found
-    assert "test_transformers.py" not in found
+    assert not {"test_transformers.py", "test_vendor_contracts.py"} & found
     assert len(found) == len(selection.files(TESTS)), "the report and the journals go by the name"
     # Through a shared fixture, a file could use a device without naming one.
     for path in (TESTS / "conftest.py", *TESTS.glob("support/*.py")):
