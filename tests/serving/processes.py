@@ -79,7 +79,7 @@ class Process:
                 time.sleep(0.1)
             else:
                 return self
-        raise RuntimeError(f"{self.process.args} did not start")
+        raise RuntimeError(f"{self.process.args} did not start:\n{self.log()[-4000:]}")
 
     def log(self):
         return self.log_path.read_text()

@@ -300,6 +300,8 @@ def test_vllms_metrics_count_the_transfers(stack):
     def count(server, kind):
         return server.metric("kvxferd_vllm_transfer_seconds_count", kind=kind, outcome="ok")
 
+    stack.check(prompt_of(9))  # after it, no earlier request is still on its way to prefill
+    stack.drained()
     sends, receives = count(stack.prefill, "send"), count(stack.decode, "receive")
     stack.check(prompt_of(9))
     eventually(lambda: count(stack.prefill, "send") == sends + 1)
