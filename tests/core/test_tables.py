@@ -55,6 +55,7 @@ class Bench:
 
     def distrust(self, link, failure):
         self.distrusted.append(link)
+        return failure
 
     def soon(self, work):
         self.postponed.append(work)

@@ -41,6 +41,14 @@ def test_a_seed_replays_alike_whatever_ran_before_it(sample):
     assert again.items() <= sample.items()
 
 
+_RARE = {"a send's stall timeout passes while its link is broken": 18171}
+
+
+@pytest.mark.parametrize("seed", _RARE.values(), ids=_RARE)
+def test_a_seed_with_a_rare_event_is_clean(seed):
+    assert str(seed) in digests("--first", seed, "--seeds", 1)
+
+
 @pytest.mark.parametrize(
     ("mutation", "symptoms"),
     [

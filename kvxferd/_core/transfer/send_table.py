@@ -45,8 +45,9 @@ class SendEffects(Protocol):
     def report_unsent(self, pull: PullRecord) -> None:
         """Tells the receiver that no rank has called. It may have other sources, so it judges."""
 
-    def distrust(self, link: int, failure: Failure) -> None:
-        """Ends a link on which bytes do not move, so that the next request gets a new one."""
+    def distrust(self, link: int, failure: Failure) -> Failure:
+        """Ends a link on which bytes do not move, so that the next request gets a new one. Returns
+        that failure, or else its cause if the link is broken."""
 
     def soon(self, work: Callable[[], None]) -> None:
         """Calls it once the daemon's other work has had a turn."""
@@ -194,7 +195,7 @@ class SendTable:
             progress, awaited, pull = self._progress(send)
             if failure := send.overdue(now, progress, self._timeouts, awaited):
                 if failure.reason is Reason.STALLED and pull is not None:
-                    self._effects.distrust(pull.link, failure)
+                    failure = self._effects.distrust(pull.link, failure)
                 self._fail(send.rendezvous, failure, now)
 
     def fail_all(self, failure: Failure, now: float) -> None:

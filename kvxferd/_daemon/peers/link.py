@@ -53,6 +53,7 @@ class PeerLink:
         self._endpoint: Endpoint | None = None
         self._replay_log: ReplayLog | None = None  # if it can be resumed
         self._giving_up: Deadline | None = None  # while a broken connection is not back
+        self._giving_up_as: Failure | None = None
         self._closed = False
         self._liveness = Liveness(context.heartbeat_seconds)
         self._told_of_silence = False
@@ -116,6 +117,11 @@ class PeerLink:
             self._native.close()
         if self._endpoint is not None:
             self._endpoint.close()
+
+    def outage(self) -> Failure | None:
+        """What broke the link, while the link waits to be resumed."""
+        broken = self._channel is not None and self._channel.broken
+        return self._named(self._giving_up_as) if broken and self._giving_up_as else None
 
     @property
     def _interrupted(self) -> bool:
@@ -202,11 +208,12 @@ class PeerLink:
         if self._giving_up is None or seconds < self._giving_up.seconds_left:
             self._stop_giving_up()
             self._giving_up = Deadline(seconds, partial(self.break_off, failure))
+            self._giving_up_as = failure
 
     def _stop_giving_up(self) -> None:
         if self._giving_up is not None:
             self._giving_up.cancel()
-            self._giving_up = None
+            self._giving_up = self._giving_up_as = None
 
     def _hear(self, message: Message) -> None:
         assert self._channel is not None

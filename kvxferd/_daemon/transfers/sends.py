@@ -183,8 +183,9 @@ class Sends:
     def report_unsent(self, pull: PullRecord) -> None:
         self.links[pull.link].tell(peer.Unsent(pull.transfer))
 
-    def distrust(self, link: int, failure: Failure) -> None:
+    def distrust(self, link: int, failure: Failure) -> Failure:
         self.soon(partial(self.links[link].break_off, failure))
+        return self.links[link].outage() or failure
 
     def soon(self, work: Callable[[], None]) -> None:
         asyncio.get_running_loop().call_soon(work)
