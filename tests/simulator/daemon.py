@@ -75,7 +75,7 @@ class Daemon:
         self.host = host
         self.attachments = []
         self.record = Record()
-        self.tags_wanted = set()
+        self.tags_wanted = {}  # when a receiver last called for each
         self.admits_ranks = True
         self.process = process = Process(world.kernel, world.lag)
         self._world = world
@@ -169,8 +169,11 @@ class Daemon:
             link.break_off(_ENGINE_LOST)
         self._inner.workers.stop()
 
+    def may_have_forgotten(self, moment):
+        return self.process.time() >= moment + self._world.config.wait_timeout_seconds
+
     def _note_pull(self, take, pull, now):
-        self.tags_wanted.add(pull.tag)
+        self.tags_wanted[pull.tag] = now
         take(pull, now)
 
     def _move_bytes(self, epoll, ready):

@@ -42,7 +42,11 @@ class Send(Transfer):
         self.request.sent_at = min(self.request.sent_at, daemon.process.time())
 
     def witness_withdrawal(self, daemon):
-        if self.request.tag not in daemon.tags_wanted:
+        """It may take effect if no receiver has called, or if one has called and failed so long
+        ago that the daemon may have forgotten the request."""
+        failed = any(receive.failure for receive in self.request.receives)
+        called_at = daemon.tags_wanted.get(self.request.tag)
+        if called_at is None or (failed and daemon.may_have_forgotten(called_at)):
             self.request.excused.add(Reason.EVICTED)
 
     def on_end(self):

@@ -41,7 +41,10 @@ def test_a_seed_replays_alike_whatever_ran_before_it(sample):
     assert again.items() <= sample.items()
 
 
-_RARE = {"a send's stall timeout passes while its link is broken": 18171}
+_RARE = {
+    "a send's stall timeout passes while its link is broken": 18171,
+    "a rank withdraws a send after the daemon has forgotten its receiver": 36894,
+}
 
 
 @pytest.mark.parametrize("seed", _RARE.values(), ids=_RARE)
