@@ -74,6 +74,7 @@ class Bench:
 
     def advance(self, seconds):
         self.now += seconds
+        self.table.tick(self.now - min(seconds, 0.1))  # or the gap would pass for a pause
         self.table.tick(self.now)
 
 
@@ -183,6 +184,15 @@ def test_a_rank_that_is_through_waits_for_a_sibling_that_still_moves():
         bench.moved = {fast: Progress(True, 0), slow: Progress(True, bench.now)}
         bench.advance(10)
     assert bench.ends == {}
+
+
+def test_a_kept_outcome_outlasts_a_pause_of_the_daemon_by_one_tick():
+    bench = Bench()
+    bench.table.cancel(bench.send(0), CANCELLED, 0)
+    bench.table.tick(1000)
+    assert len(bench.table.rendezvous) == 1
+    bench.table.tick(1000.1)
+    assert len(bench.table.rendezvous) == 0
 
 
 def test_kept_outcomes_are_bounded_in_number_and_in_time(monkeypatch):

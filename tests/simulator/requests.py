@@ -110,7 +110,7 @@ class Requests:
         """Every failure needs a cause. A timeout alone is how a lost message or frame looks."""
         failed_ids = set()
         for request in self._all:
-            if self._sender_was_late(request):
+            if self._sender_was_late(request, excused):
                 request.excused.add(Reason.TIMEOUT)
             reasons, causes = request.reasons, excused | request.excused
             if request.id in failed_ids:  # a retry may collect that failure; see docs/client.md
@@ -131,8 +131,10 @@ class Requests:
             if reasons:
                 failed_ids.add(request.id)
 
-    def _sender_was_late(self, request):
-        if request.sender_timeout is None or not self._world.prefill[0].memory.rank_desc.announces:
+    def _sender_was_late(self, request, excused):
+        """An engine that does not announce is waited for, but only while it is attached."""
+        announces = self._world.prefill[0].memory.rank_desc.announces
+        if request.sender_timeout is None or not (announces or Reason.DAEMON_LOST in excused):
             return False
         return request.sent_at >= request.asked_at + request.sender_timeout
 

@@ -184,7 +184,8 @@ class SendTable:
     # From the daemon itself.
 
     def tick(self, now: float) -> None:
-        self.rendezvous.expire(now)
+        # After a pause, the calls for which outcomes were kept may be waiting to be read.
+        self.rendezvous.expire(min(now, self._ticked_at + _TICK_SECONDS_MAX))
         self._watch_early_pulls(min(now - self._ticked_at, _TICK_SECONDS_MAX))
         self._ticked_at = now
         due = [send for send in self.sends.values() if send.check_at <= now]

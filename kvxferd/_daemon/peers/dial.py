@@ -39,6 +39,15 @@ class Connections(NamedTuple):
     data_connections: list[socket.socket]
     presence: socket.socket | None
 
+    def close(self) -> None:
+        self.channel.close()
+        for sock in filter(None, (*self.data_connections, self.presence)):
+            sock.close()
+
+
+def _close(sock: socket.socket) -> None:
+    sock.close()
+
 
 class SourceDial:
     """Both ways to dial raise only DialError."""
@@ -62,7 +71,7 @@ class SourceDial:
         seconds = min(self._context.stall_seconds, _DIAL_SECONDS)
         seconds = max(seconds, self._context.heartbeat_seconds)
         try:
-            return await within(seconds, self._try_first_again(pulls))
+            return await within(seconds, self._try_first_again(pulls), Connections.close)
         except asyncio.TimeoutError:
             raise DialError(Reason.UNREACHABLE, f"no answer in {seconds:g} s") from None
         except ConnectionRefusedError:
@@ -162,14 +171,15 @@ class SourceDial:
     async def _try_to_resume(self, token: str, seconds: float) -> Connections:
         """Each step may take that long: damage to a length leaves a greeting unanswered."""
         with contextlib.ExitStack() as unused:
-            first = await within(seconds, self._dialler.authenticate(await self._reach(seconds)))
+            reached = unused.enter_context(await self._reach(seconds))
+            first = await within(seconds, self._dialler.authenticate(reached), _close)
             # The source would take the close of a failed try for the end of this daemon.
             sockets.reset_on_close(unused.enter_context(first), True)
             channel, welcome = await within(seconds, self._greet(first, unused, token))
             if welcome.token != token:
                 raise DialError(Reason.PEER_LOST, "the source has restarted", final=True)
             connections = await self._dial_rest(
-                channel, welcome, unused, lambda: within(seconds, self._dial_another())
+                channel, welcome, unused, lambda: within(seconds, self._dial_another(), _close)
             )
             sockets.reset_on_close(first, False)
             unused.pop_all()
@@ -177,7 +187,7 @@ class SourceDial:
 
     async def _reach(self, seconds: float) -> socket.socket:
         try:
-            sock = await within(seconds, sockets.dial(*self._where))
+            sock = await within(seconds, sockets.dial(*self._where), _close)
         except asyncio.TimeoutError:
             self.obstacle = "its host does not answer"
             raise

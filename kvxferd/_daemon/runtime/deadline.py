@@ -46,13 +46,18 @@ class Deadline:
         self._expire()
 
 
-async def within(seconds: float, work: Coroutine[Any, Any, T]) -> T:
-    """As `asyncio.wait_for`."""
+async def within(
+    seconds: float, work: Coroutine[Any, Any, T], discard: Callable[[T], object] = lambda _: None
+) -> T:
+    """As `asyncio.wait_for`. If the caller is cancelled just as the work ends, `discard` gets the
+    result."""
     task = asyncio.create_task(work)
     deadline = Deadline(seconds, task.cancel)
     try:
         return await task
     except asyncio.CancelledError:
+        if task.done() and not task.cancelled() and task.exception() is None:
+            discard(task.result())
         if deadline.passed:
             raise asyncio.TimeoutError from None
         raise
