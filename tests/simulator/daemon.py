@@ -136,7 +136,8 @@ class Daemon:
         """What it still holds, once every transfer has ended and kept outcomes have expired."""
         self.process.enter()
         sends, receives = self._inner.sends, self._inner.receives
-        sends.table.tick(self._world.clock.now + self._inner.config.wait_timeout_seconds)
+        for _ in range(2):  # the first passes for one after a pause
+            sends.table.tick(self._world.clock.now + self._inner.config.wait_timeout_seconds)
         attached_ranks, entries = list(self._inner.ranks), self.index._by_age
         held = {
             "sends": len(sends.table.sends) + len(sends.transfers),

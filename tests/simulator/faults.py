@@ -21,6 +21,7 @@ class Faults:
         self._silences = []  # the seconds of each, of a daemon or the network
         self._engine_pause = None  # its seconds, its timeout, and what a longer one excuses
         self._stopping = self._flipped = False
+        self._damaged_greeting_at = None
         self._over_at = world.clock.now + seconds
         self._world = world
         self._rng = rng = world.rng
@@ -43,6 +44,9 @@ class Faults:
         while self._stopping or clock.now < self._over_at:
             clock.pass_time(max(self._over_at - clock.now, 0.01))
         silence = sum(self._silences)  # several count as one long one
+        if self._damaged_greeting_at and silence:  # a paused dial waits that much longer for it
+            over_at = self._damaged_greeting_at + self._world.config.stall_timeout_seconds + silence
+            clock.pass_time(max(over_at - clock.now, 0))
         if silence > _SHARE_OF_A_TIMEOUT * self._world.config.heartbeat_timeout_seconds:
             self.excused |= _SILENT
         if self._engine_pause:
@@ -109,6 +113,7 @@ class Faults:
             return data
         if self._is_greeting():  # which has no checksum
             self.excused |= {Reason.PROTOCOL, Reason.CHECKSUM, *_SILENT}
+            self._damaged_greeting_at = self._world.clock.now
         self._flipped = True
         damaged = bytearray(data)
         damaged[self._rng.randrange(len(data))] ^= 1 << self._rng.randrange(8)

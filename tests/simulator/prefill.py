@@ -42,12 +42,13 @@ class Send(Transfer):
         self.request.sent_at = min(self.request.sent_at, daemon.process.time())
 
     def witness_withdrawal(self, daemon):
-        """It may take effect if no receiver has called, or if one has called and failed so long
-        ago that the daemon may have forgotten the request."""
-        failed = any(receive.failure for receive in self.request.receives)
-        called_at = daemon.tags_wanted.get(self.request.tag)
-        if called_at is None or (failed and daemon.may_have_forgotten(called_at)):
-            self.request.excused.add(Reason.EVICTED)
+        """It may take effect if no receiver has called, if the request has failed already, or if
+        its receivers were through so long ago that the daemon may have forgotten them."""
+        request, called_at = self.request, daemon.tags_wanted.get(self.request.tag)
+        through = not any(receive.open for receive in request.receives)
+        failed = request.reasons - {Reason.EVICTED}
+        if called_at is None or failed or (through and daemon.may_have_forgotten(called_at)):
+            request.excused.add(Reason.EVICTED)
 
     def on_end(self):
         self.rank.free_id(self.request.id)

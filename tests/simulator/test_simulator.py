@@ -47,6 +47,7 @@ _RARE = {
     "a sender's timeout passes while its engine is not attached": 63385,
     "a link is given up just as a connection is made": 69750,
     "a daemon pauses for longer than it keeps an outcome": 84729,
+    "a rank uses an id again on a new link, while the old link seems alive": 206756,
 }
 
 

@@ -160,7 +160,9 @@ class RendezvousTable:
             if rendezvous.ended or not receivers.shares_ids_with(pull.rank_desc):
                 continue
             twin = receivers.members.get(pull.rank_desc.shard)
-            if receivers.engine != pull.rank_desc.engine or (twin and twin.link != pull.link):
+            # A rank that is through may use the id again, on a link that replaces a lost one.
+            is_rival = twin and twin.link != pull.link and not twin.acknowledged
+            if receivers.engine != pull.rank_desc.engine or is_rival:
                 return True
         return False
 
