@@ -6,6 +6,7 @@ FIRST ?= 0
 COUNT ?= 1000000
 SCALE ?= 50
 SEED ?= 0
+VLLM ?= 0.35
 DEVICE ?= cuda
 OUT ?= build/device-check
 RELEASE := e29c662
@@ -17,13 +18,14 @@ NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c tests/simulator/*.cpp) \
   $(wildcard tests/support/late_device/*.h tests/support/late_device/*.cpp)
 CATCH2 := $(if $(wildcard /usr/include/catch2/catch.hpp),,build/catch2/fetched)
-VLLM_BIN := $(CURDIR)/.venv-vllm/bin
+VLLM_ENV := .venv-vllm$(patsubst %,-%,$(filter-out 0.35,$(VLLM)))
+VLLM_BIN := $(CURDIR)/$(VLLM_ENV)/bin
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 INSTALL := $(BIN)/pip install --quiet
 
-.PHONY: setup demo test test-vllm test-sanitizers test-arm test-image test-install test-mixed \
-  test-release simulate fuzz chaos soak lint format bench bench-vllm bench-release device-wheels \
-  device-check clean
+.PHONY: setup demo test test-vllm test-vllm-short test-sanitizers test-arm test-image test-install \
+  test-mixed test-release simulate fuzz chaos soak lint format bench bench-vllm bench-release \
+  device-wheels device-check clean
 
 setup: .venv/kvxferd
 
@@ -35,11 +37,14 @@ test: .venv/kvxferd build/vendor/fetched $(CATCH2)
 	build/wheel/native/tests/native_tests
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-test-vllm: .venv-vllm/kvxferd
+test-vllm: $(VLLM_ENV)/kvxferd
 	$(VLLM_BIN)/pytest --confcutdir tests/serving -o testpaths=tests/serving --tb=short $(ARGS)
 
+test-vllm-short:
+	$(MAKE) test-vllm ARGS="-k 'test_releases or test_devices or test_every_ or each_length' $(ARGS)"
+
 # 1,000 mixed requests through each mode of vllm-router.
-test-mixed: .venv-vllm/kvxferd
+test-mixed: $(VLLM_ENV)/kvxferd
 	KVXFERD_MIXED_REQUESTS=1000 $(VLLM_BIN)/pytest --confcutdir tests/serving -o testpaths=tests/serving \
 	  --tb=short tests/serving/test_mixed.py $(ARGS)
 
@@ -99,8 +104,8 @@ bench: .venv/kvxferd .venv/peers
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net --ipc sh -c \
 	  'ip link set lo up && exec $(BIN)/python -m benchmarks --rounds $(ROUNDS) $(ARGS)'
 
-bench-vllm: .venv-vllm/kvxferd
-	$(VLLM_BIN)/uv pip install --quiet --python .venv-vllm --no-deps $(NIXL)
+bench-vllm: $(VLLM_ENV)/kvxferd
+	$(VLLM_BIN)/uv pip install --quiet --python $(VLLM_ENV) --no-deps $(NIXL)
 	$(VLLM_BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors'
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net --ipc sh -c \
 	  'ip link set lo up && cd build && exec $(VLLM_BIN)/python -m benchmarks.serving --rounds $(ROUNDS) $(ARGS)'
@@ -125,7 +130,7 @@ device-check:
 	$(PYTHON) -m device_check --device $(DEVICE) --out "$(OUT)" $(ARGS)
 
 clean:
-	rm -rf .venv .venv-vllm .venv-release .venv-paired build
+	rm -rf .venv .venv-vllm* .venv-release .venv-paired build
 
 ASAN := -DKVXFERD_SANITIZE=address,undefined
 FOR_ARM := -DCMAKE_BUILD_TYPE=Release --toolchain native/tests/aarch64.cmake
@@ -146,17 +151,17 @@ endef
 	cp build/wheel/kvxferd/_native.pyi kvxferd/
 	touch $@
 
-.venv-vllm/tools: tests/serving/install.py
-	$(PYTHON) -m venv .venv-vllm
-	$(VLLM_BIN)/python $<
+$(VLLM_ENV)/tools: tests/serving/install.py
+	$(PYTHON) -m venv $(VLLM_ENV)
+	$(VLLM_BIN)/python $< $(VLLM)
 	touch $@
 
 # As a wheel, from the objects that the other environment has built.
-.venv-vllm/kvxferd: .venv-vllm/tools .venv/kvxferd $(shell find kvxferd -name '*.py')
+$(VLLM_ENV)/kvxferd: $(VLLM_ENV)/tools .venv/kvxferd $(shell find kvxferd -name '*.py')
 	rm -f build/dist/*.whl
 	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/wheel \
 	  --wheel-dir build/dist .
-	$(VLLM_BIN)/uv pip install --quiet --python .venv-vllm --reinstall-package kvxferd build/dist/*.whl
+	$(VLLM_BIN)/uv pip install --quiet --python $(VLLM_ENV) --reinstall-package kvxferd build/dist/*.whl
 	touch $@
 
 # It is about protocols, so the compiler does not optimise.

@@ -4,10 +4,11 @@ vLLM makes one in its scheduler and one in each worker. Only the class's name an
 public: its methods are vLLM's contract, and change with that.
 """
 
+import contextlib
 from typing import Any
 
-# First, since the package checks vLLM's version.
-from kvxferd.engines._vllm import metadata, patches, refusals, stats
+# First, since the package checks vLLM's release.
+from kvxferd.engines._vllm import children, internals, metadata, refusals, stats
 
 # isort: split
 
@@ -37,7 +38,8 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        return False
+        """vLLM sleeps once no transfer has blocks, and keeps the tensors at their addresses."""
+        return True
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> stats.Stats:
@@ -64,13 +66,13 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler = ConnectorScheduler(self._settings, kv_cache_manager)
-        self._engine_core = patches.watch_engine_core()
+        self._engine_core = internals.watch_engine_core()
 
-    def set_xfer_handshake_metadata(
-        self, handshakes: dict[int, metadata.HandshakeMetadata]
+    def set_xfer_handshake_metadata_pp_aware(
+        self, handshakes: dict[tuple[int, int], metadata.HandshakeMetadata]
     ) -> None:
         core, workers = self._engine_core(), handshakes.values()
-        refusals.refuse_scheduler(core.scheduler, self)
+        refusals.refuse_scheduler(core.scheduler)
         self._settings.agree((worker.name for worker in workers), core)
         self._scheduler.start(core.scheduler, (worker.address for worker in workers))
 
@@ -101,8 +103,7 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._scheduler.build_connector_meta(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if connector_output.kv_connector_worker_meta is not None:
-            self._scheduler.update_connector_output(connector_output.kv_connector_worker_meta)
+        self._scheduler.update_connector_output(connector_output)
 
     def request_finished(
         self, request: Request, block_ids: Any
@@ -125,7 +126,7 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return True
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._worker = ConnectorWorker(self._settings, kv_caches)
+        self._worker = ConnectorWorker(self._settings, kv_caches, children.is_child(self))
 
     def get_handshake_metadata(self) -> metadata.HandshakeMetadata:
         return metadata.HandshakeMetadata(self._worker.engine.address, self._settings.name)
@@ -181,14 +182,11 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
 
 def _prepare_if_chosen(config: VllmConfig) -> None:
-    chosen = config.kv_transfer_config
-    if chosen is None or chosen.kv_connector is None:
-        return
-    if chosen.has_connector(KvxferdConnector.__name__) or issubclass(
-        KVConnectorFactory.get_connector_class(chosen), KvxferdConnector
-    ):
-        prepare(config)
+    if (own := children.config_for(KvxferdConnector, config)) is not None:
+        prepare(config, own)
 
 
-# vLLM imports this module while it builds an engine's config, a little before it calls this method.
-patches.before(VllmConfig, "_post_init_kv_transfer_config", _prepare_if_chosen)
+internals.on_config(_prepare_if_chosen)
+# A MultiConnector finds the class of each child's statistics by its name.
+with contextlib.suppress(ValueError):  # the user has registered it already
+    KVConnectorFactory.register_connector(KvxferdConnector.__name__, __name__, "KvxferdConnector")

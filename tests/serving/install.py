@@ -1,6 +1,7 @@
 """Installs official vLLM for a CPU into the environment that runs this file, with the test plugin.
 
-vLLM's wheel asks for a CUDA build of torch and for GPU libraries. They are left out.
+Its argument is the series, such as 0.36. vLLM's wheel asks for a CUDA build of torch and for GPU
+libraries. They are left out.
 """
 
 import importlib
@@ -14,7 +15,6 @@ import zipfile
 from importlib.metadata import requires
 from pathlib import Path
 
-VLLM = "vllm==0.35.0"
 EXAMPLES = Path(sys.prefix) / "examples"
 ASCEND = Path(sys.prefix) / "vllm-ascend"
 PROXIES = {
@@ -37,12 +37,12 @@ def install(*arguments, stdin=None):
     run("uv", "pip", "install", "--quiet", "--python", sys.executable, *arguments, stdin=stdin)
 
 
-def fetch_examples():
+def fetch_examples(vllm):
     """vLLM's own proxies are only in its source archive, which pip would start to build."""
     from unearth import PackageFinder
 
     finder = PackageFinder(no_binary=["vllm"])
-    archive = finder.session.get(finder.find_best_match(VLLM).best.link.url).raise_for_status()
+    archive = finder.session.get(finder.find_best_match(vllm).best.link.url).raise_for_status()
     EXAMPLES.mkdir(exist_ok=True)
     with tarfile.open(fileobj=io.BytesIO(archive.content), mode="r|gz") as members:
         for member in members:
@@ -60,8 +60,9 @@ def fetch_ascend_sources():
 
 
 if __name__ == "__main__":
+    vllm = f"vllm=={sys.argv[1]}"  # which takes 0.36 as 0.36.0
     run("pip", "install", "--quiet", "--no-compile", "torch==2.13.0", "uv==0.13.15")
-    install("--no-deps", VLLM)
+    install("--no-deps", vllm)
     importlib.invalidate_caches()
     wanted = [r for r in requires("vllm") if not r.lower().startswith(_FOR_GPUS)]
     # A marker that is never true keeps a package out, whoever asks for it.
@@ -73,5 +74,5 @@ if __name__ == "__main__":
     tests = Path(__file__).resolve().parents[1]
     Path(site.getsitepackages()[0], "checkout.pth").write_text(f"{tests}\n{tests.parent}\n")
     importlib.invalidate_caches()
-    fetch_examples()
+    fetch_examples(vllm)
     fetch_ascend_sources()

@@ -1,5 +1,5 @@
 # Each of vLLM's settings and request fields, by what it does to KV. A model labelled them from the
-# source of vLLM 0.35.0.
+# source of vLLM 0.35.0. judged-0.36.yaml has those that 0.36.0 adds.
 #
 # model     changes KV, and is in the model's name
 # contents  says where something is. What lies there is in a name, and the place is not
@@ -13,7 +13,7 @@
 AttentionConfig:
   model: indexer_kv_dtype use_non_causal
   layout: backend backend_per_kind
-  section: hisparse_config
+  refused: hisparse_config
   same: minimax_m3_msa_decode_backend flash_attn_version flash_attn_max_num_splits_for_cuda_graph
     tokenspeed_mla_min_split_kv tq_max_kv_splits_for_cuda_graph use_trtllm_attention
     disable_flashinfer_q_quantization mla_prefill_backend use_prefill_query_quantization
@@ -42,11 +42,12 @@ CacheConfig:
     effective_attention_block_size
   prompt: prefix_caching_hash_algo prefix_match_unit hash_block_size
   derived: is_attention_free
+  refused: kv_offloading_size
   same: user_specified_block_size gpu_memory_utilization num_gpu_blocks_override
     enable_prefix_caching prefix_cache_retention_interval enable_mamba_shared_prefix_checkpoint
     num_gpu_blocks num_cpu_blocks kv_cache_size_tokens kv_cache_max_concurrency
     cache_hit_alignment_tokens kv_sharing_fast_prefill kv_cache_memory_bytes
-    enable_extensible_kv_cache kv_offloading_size kv_offloading_backend _block_size_resolved
+    enable_extensible_kv_cache kv_offloading_backend _block_size_resolved
     _extensible_kv_cache_resolved
 
 CompilationConfig:
@@ -170,14 +171,13 @@ ModelConfig:
     code_revision config_format
   prompt: tokenizer tokenizer_mode tokenizer_revision enable_prompt_embeds io_processor_plugin
   derived: word_embeddings_untied_by_checkpoint is_submodel_config spec_target_max_model_len
-  refused: enable_sleep_mode
   section: pooler_config multimodal_config
   same: allowed_local_media_path allowed_media_domains allow_deprecated_quantization enforce_eager
     return_sampling_mask max_logprobs logprobs_mode use_fp64_gumbel enable_trace_replay
     skip_tokenizer_init served_model_name hf_token generation_config override_generation_config
     masked_token_ids sleep_preserve_parameter_names sleep_mode_backend sleep_mode_offload_cudagraph
     enable_nccl_comm_suspend checkpoint_prepare_on_startup enable_cumem_allocator logits_processors
-    renderer_num_workers
+    renderer_num_workers enable_sleep_mode
 
 MultiModalConfig:
   model: mm_processor_kwargs media_io_kwargs video_pruning_rate video_pruning_method
@@ -204,9 +204,8 @@ OffloadConfig:
   same: offload_backend uva prefetch
 
 ParallelConfig:
-  layout: tensor_parallel_size
-  refused: pipeline_parallel_size prefill_context_parallel_size decode_context_parallel_size
-    enable_elastic_ep
+  layout: tensor_parallel_size pipeline_parallel_size
+  refused: prefill_context_parallel_size decode_context_parallel_size enable_elastic_ep
   section: eplb_config fault_tolerance_config
   same: data_parallel_size data_parallel_size_local data_parallel_rank data_parallel_rank_local
     data_parallel_master_ip data_parallel_rpc_port data_parallel_coordinator_startup_timeout_seconds

@@ -11,15 +11,18 @@ _ids = itertools.count()
 class Pair:
     decode_options = (("sender_timeout_seconds", 300),)  # prefill steps only when a test says so
 
-    def __init__(self, cluster, keep, kind, policy="recompute", prefill=(), decode=()):
+    def __init__(self, cluster, keep, kind, policy="recompute", prefill=(), decode=(), wrap=dict):
+        """`wrap` makes each engine's `kv_transfer_config` from that of the connector alone."""
         if not cluster.daemons:
             cluster.daemon(transport="tcp", pool={"host_bytes": "16MiB"})
             cluster.daemon(transport="tcp")
-        self.near, self.far = cluster.daemons
+        self.near, self.far = cluster.daemons[:2]
+        self.engine_id = f"kvxferd1@{self.near.address}"
         self.model = save_model(cluster.folder, kind)
-        self.prefill = keep(Stepped(self.model, connector("kv_both", self.near), **dict(prefill)))
+        producer = connector("kv_both", self.near)
+        self.prefill = keep(Stepped(self.model, wrap(producer), **dict(prefill)))
         consumer = connector("kv_both", self.far, policy, **dict(self.decode_options))
-        self.decode = keep(Stepped(self.model, consumer, **dict(decode)))
+        self.decode = keep(Stepped(self.model, wrap(consumer), **dict(decode)))
         self.plain = keep(Stepped(self.model, None, enable_prefix_caching=False))
 
     def expected(self, prompt, new=NEW):
@@ -37,8 +40,7 @@ class Pair:
         return id
 
     def ask_decode(self, id, prompt, **options):
-        params = {"do_remote_prefill": True, "transfer_id": id}
-        params["remote_engine_id"] = f"kvxferd1@{self.near.address}"
+        params = {"do_remote_prefill": True, "transfer_id": id, "remote_engine_id": self.engine_id}
         self.decode.add(id, prompt, params=params, **options)
         self.decode.step()
 

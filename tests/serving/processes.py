@@ -51,6 +51,15 @@ def connector(role, daemon, policy="fail", **options):
     }
 
 
+def multi(*children):
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"connectors": list(children)},
+    }
+
+
 class Process:
     """It serves HTTP on `port`, once `ready` has returned."""
 

@@ -52,6 +52,7 @@ MODELS = {
         "lfm2",
         {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 128, "block_dim": 128},
     ),
+    "buffer": ("llama", {}),
     "experts": ("mixtral", {"num_local_experts": 2, "num_experts_per_tok": 1}),
 }
 
@@ -65,7 +66,7 @@ def prompt_of(tokens):
 
 def save_model(folder, kind):
     model_type, options = MODELS[kind]
-    path = folder / model_type / str(len(options))
+    path = folder / kind.replace(" ", "-")
     if not path.exists():
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(model_type, **_TINY | options)
@@ -74,7 +75,8 @@ def save_model(folder, kind):
 
 
 class _Driver:
-    def __init__(self, model, transfer, **options):
+    def __init__(self, model, transfer, environment=(), **options):
+        os.environ.update(environment)
         defaults = {
             "dtype": "float32",
             "enforce_eager": True,
@@ -87,6 +89,9 @@ class _Driver:
             "max_num_batched_tokens": 2 * BLOCK,
             "kv_transfer_config": transfer and KVTransferConfig(**transfer),
         }
+        if Path(model).name == "buffer":  # with a prefix hit, it would lack the last tokens
+            classes = {"LlamaForCausalLM": "serving.circular:LlamaWithBuffer"}
+            defaults |= {"model_class_overrides": classes, "enable_prefix_caching": False}
         self.engine = LLMEngine.from_engine_args(EngineArgs(model, **defaults | options))
         self.scheduler = self.engine.engine_core.engine_core.scheduler
         self.outputs = {}
@@ -130,6 +135,10 @@ class _Driver:
         self.step(3)
         return self.scheduler.has_requests()
 
+    def until_idle(self):
+        """What vLLM's /pause and /sleep wait for."""
+        self._step_until(lambda: not self.scheduler.has_requests())
+
     def set_can_prefill(self, can):
         """As on an Ascend device, for the scheduler."""
         self.scheduler.connector._settings.can_prefill = can
@@ -168,7 +177,9 @@ class _Driver:
         assert self.engine.reset_prefix_cache(reset_connector=pool_too)
 
     def model_name(self):
-        return self.scheduler.connector._settings.name.model
+        connector = self.scheduler.connector
+        children = getattr(connector, "sub_connectors", [connector])
+        return next(child._settings.name.model for child in children if hasattr(child, "_settings"))
 
     def call_engine(self, method, *arguments, **options):
         getattr(self.engine, method)(*arguments, **options)
@@ -178,7 +189,7 @@ class _Driver:
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
 
     def drain(self):
-        self._step_until(lambda: not self.scheduler.has_requests())
+        self.until_idle()
         return self.used_blocks()
 
     def _count_outcomes(self):
@@ -186,7 +197,8 @@ class _Driver:
 
         def counting(scheduled, output):
             if stats := getattr(output.kv_connector_output, "kv_connector_stats", None):
-                self._outcomes.update({key: len(times) for key, times in stats.data.items()})
+                ours = stats.data.get("KvxferdConnector", stats)  # as a child, or alone
+                self._outcomes.update({key: len(times) for key, times in ours.data.items()})
             return update(scheduled, output)
 
         self.scheduler.update_from_output = counting

@@ -143,6 +143,28 @@ def test_decode_computes_a_prompt_that_prefill_never_got_but_waits_for_a_queued_
     pair.prefill.finish(pair.ask_prefill(prompt, "never"))  # as after a long step: it holds nothing
 
 
+def test_a_send_that_nobody_claims_does_not_hold_up_a_pause(pair):
+    params = prefilled(pair.prefill, prompt := prompt_of(50), "held")
+    assert pair.prefill.pause(True)
+    assert pair.prefill.drain() == 0
+    pair.prefill.pause(False)
+    pair.decode.add("held", prompt, params=params)
+    assert pair.decode.finish("held")[:2] == (pair.expected(prompt), 0)
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_nor_does_a_send_that_is_half_computed(pair, sleeps):
+    id = pair.ask_both(prompt := prompt_of(150))
+    pair.prefill.step()
+    assert not pair.prefill.pause(True)
+    if sleeps:
+        pair.prefill.call_engine("sleep", 1, "keep")
+        pair.prefill.spoil_free_blocks()
+        pair.prefill.call_engine("wake_up")
+    pair.prefill.pause(False)
+    pair.check(id, prompt)
+
+
 def test_a_retry_under_the_same_id_is_served_after_a_lost_reply(pair):
     pair.prefill.finish(id := pair.ask_prefill(prompt := prompt_of(50)))
     assert pair.prefill.finish(pair.ask_prefill(prompt, id))[2]["transfer_id"] == id

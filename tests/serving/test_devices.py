@@ -6,15 +6,13 @@ shapes and strides come from vLLM's and vllm-ascend's own code.
 
 import contextlib
 import copy
-import importlib.metadata
 import itertools
-import runpy
 import types
 
 import pytest
 import torch
 from support.waiting import eventually, settles
-from vllm import EngineArgs
+from vllm import EngineArgs, distributed
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.forward_context import DPMetadata, create_forward_context, override_forward_context
@@ -23,8 +21,9 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from kvxferd.engines import _vllm
-from kvxferd.engines._vllm import caches, metadata, patches, worker
+from kvxferd.engines._vllm import caches, metadata
+from kvxferd.engines._vllm.handoffs import ReceivingRequest
+from kvxferd.engines._vllm.settings import Group
 from kvxferd.engines.vllm import KvxferdConnector
 from serving import ascend
 from serving.processes import connector
@@ -78,7 +77,7 @@ class Worker:
         self._memory = rig.device.allocate(size)
         self.write()
         raw = rig.device.view(self._memory, 0, [size], [1], "int8")
-        rig.patch.setattr(worker, "get_tensor_model_parallel_rank", lambda: tp)
+        rig.patch.setattr(distributed, "get_tensor_model_parallel_rank", lambda: tp)
         self.connector.register_kv_caches(dict(zip(NAMES, views(raw, spec), strict=True)))
         self.address = daemon.address
 
@@ -280,30 +279,14 @@ def test_the_names_that_the_connector_looks_for_exist():
 @on_a_gpu
 def test_a_cache_that_another_manager_keeps_is_refused(rig):
     rig.manager = managers.CrossAttentionManager
-    with pytest.raises(ValueError, match="whose blocks a CrossAttentionManager keeps; try"):
+    with pytest.raises(ValueError, match="whose blocks a CrossAttentionManager keeps; vLLM takes"):
         rig.prefill(PLAIN, as_on_a_gpu("LBNHC"), spec_of())
 
 
-@on_a_gpu
-def test_pipeline_stages_are_refused(rig):
-    with pytest.raises(ValueError, match="does not support --pipeline-parallel-size; drop it"):
-        rig.prefill(PLAIN, as_on_a_gpu("LBNHC"), spec_of(), pipeline_parallel_size=2)
-
-
-def test_another_vllm_is_refused(monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.36.0")
-    with pytest.raises(ImportError, match=r"this is 0.36.0: pip install 'vllm==0.35.\*'"):
-        runpy.run_path(_vllm.__file__)
-
-
-def test_an_engine_core_is_found_although_its_class_has_copies_of_its_methods():
-    """As has the class that Ray makes of it for `--data-parallel-backend ray`."""
-
-    class Core:
-        def shake_hands(self):
-            pass
-
-    actor = type("Actor", (Core,), {"shake_hands": Core.shake_hands})()
-    latest = patches._latest(Core, "shake_hands")
-    actor.shake_hands()
-    assert latest() is actor
+@pytest.mark.parametrize(("have", "missing"), [(0, 99), (48, 51), (64, 0), (96, 0)])
+def test_no_window_is_fetched_in_part_if_a_local_hit_has_none_of_it(have, missing):
+    """As with DeepSeek V4.1, whose kernels need a GPU."""
+    groups = [Group(0, BLOCK, None, False, False, True), Group(1, BLOCK, 40, False, False, False)]
+    settings = types.SimpleNamespace(groups=groups, tokens_left_to_decode=1, has_state=False)
+    request = types.SimpleNamespace(num_prompt_tokens=100, skip_reading_external_kv=False)
+    assert ReceivingRequest(request, None, None, settings, None).missing(have) == missing

@@ -29,17 +29,25 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from kvxferd.engines._vllm import ascend, naming, weight_updates
 from serving.ascend import SOURCE
-from serving.processes import connector
+from serving.processes import connector, multi
 from serving.stepped import fine_tune, save_model
 
 pytestmark = pytest.mark.timeout(300)
 
-JUDGED = yaml.safe_load(Path(__file__).with_name("judged.yaml").read_text())
+_FILES = ["judged.yaml", *([] if vllm.__version__.startswith("0.35.") else ["judged-0.36.yaml"])]
+JUDGED = [
+    (kind, field, verdict)
+    for name in _FILES
+    for kind, by_verdict in yaml.safe_load(Path(__file__).with_name(name).read_text()).items()
+    for verdict, fields in by_verdict.items()
+    for field in fields.split()
+]
 _NO_DAEMON = types.SimpleNamespace(socket="/unused")
+_OURS = connector("kv_both", _NO_DAEMON)
 
 
 def with_verdict(verdict):
-    return {(kind, f) for kind, by in JUDGED.items() for f in by.get(verdict, "").split()}
+    return {(kind, field) for kind, field, given in JUDGED if given == verdict}
 
 
 def fields_of_vllm():
@@ -91,7 +99,7 @@ def edited(folder, to, **changes):
 
 
 def test_every_field_has_one_verdict():
-    judged = [(kind, f) for kind, by in JUDGED.items() for f in " ".join(by.values()).split()]
+    judged = [(kind, field) for kind, field, _ in JUDGED]
     present = [(kind, field) for kind, fields in fields_of_vllm().items() for field in fields]
     assert set(present) - set(judged) == set(), "do these change KV? Say so in judged.yaml"
     assert sorted(judged) == sorted(present)
@@ -99,7 +107,8 @@ def test_every_field_has_one_verdict():
 
 def test_every_load_format_and_call_about_weights_is_known():
     unseen = {"ipc_cache", "modelexpress", "tensorizer"}
-    assert set(_LOAD_FORMAT_TO_MODEL_LOADER) == {*naming._KINDS, "dummy", *unseen}
+    formats = set(_LOAD_FORMAT_TO_MODEL_LOADER) - {"model_share"}  # unseen too, from 0.36 on
+    assert formats == {*naming._KINDS, "dummy", *unseen}
     calls = {name for name in dir(Worker) if "weight" in name and not name.startswith("_")}
     assert calls - weight_updates.READS_WEIGHTS == {
         *("reload_weights", "reset_weights", "update_weights"),
@@ -129,6 +138,7 @@ _OTHER_VALUES = {
     "mamba_cache_dtype": "float16",
     "mamba_ssm_cache_dtype": "float16",
     "sliding_window": 64,
+    "sliding_window_cache_dtype": "fp8",
     "indexer_kv_dtype": "mxfp4",
     "use_non_causal": True,
     "canvas_length": 64,
@@ -291,7 +301,7 @@ def test_the_former_name_is_that_of_the_first_release(folder, plain):
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
-        ({"pipeline_parallel_size": 2}, "does not support --pipeline-parallel-size"),
+        ({"kv_offloading_size": 1}, "drop --kv-offloading-size, and list OffloadingConnector"),
         ({"additional_config": {"enable_kv_nz": True}}, "does not support enable_kv_nz"),
         ({"extra": {"sokcet": "a"}}, "unknown field `sokcet`"),
         ({"scheduler_cls": "builtins.object"}, "--scheduler-cls must be"),
@@ -303,13 +313,23 @@ def test_what_is_unsupported_is_refused_before_anything_loads(folder, options, a
         config_of(folder, **options)
 
 
-def test_so_are_multiconnector_and_a_pool_for_windows(folder, tmp_path):
-    children = {"connectors": [connector("kv_both", _NO_DAEMON)]}
-    transfer = KVTransferConfig(
-        "MultiConnector", kv_role="kv_both", kv_connector_extra_config=children
-    )
-    with pytest.raises(ValueError, match="does not support MultiConnector"):
-        config_of(folder, kv_transfer_config=transfer)
+@pytest.mark.parametrize(
+    ("children", "advice"),
+    [
+        (
+            [_OURS, {"kv_connector": "NixlConnector", "kv_role": "kv_both"}],
+            "drop the NixlConnector",
+        ),
+        ([_OURS, _OURS], "drop the KvxferdConnector"),
+        ([connector("kv_both", _NO_DAEMON, sokcet="a")], "unknown field `sokcet`"),
+    ],
+)
+def test_so_are_such_children_of_a_multiconnector(folder, children, advice):
+    with pytest.raises(ValueError, match=advice):
+        config_of(folder, kv_transfer_config=KVTransferConfig(**multi(*children)))
+
+
+def test_so_is_a_pool_for_windows(folder, tmp_path):
     windows = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"] * 2}
     with pytest.raises(ValueError, match="the prefix pool takes one cache group"):
         config_of(edited(folder, tmp_path / "model", **windows), extra={"prefix_pool": True})
@@ -381,6 +401,6 @@ def test_a_process_that_is_given_the_config_finds_its_worker(plain):
         "import pickle, sys; config = pickle.load(sys.stdin.buffer);"
         "from vllm.v1.worker.worker_base import WorkerBase;"
         "worker = WorkerBase(config, 0, 0, '');"
-        "from kvxferd.engines._vllm import patches; assert patches.worker() is worker"
+        "from kvxferd.engines._vllm import internals; assert internals.worker() is worker"
     )
     subprocess.run([sys.executable, "-c", script], input=pickle.dumps(plain), check=True)

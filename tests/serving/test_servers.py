@@ -27,6 +27,7 @@ QUESTIONS = {
 }
 _TEXT = re.compile(r'"(?:content|text|delta)": ?"((?:[^"\\]|\\.)*)"')
 _CACHED = re.compile(r'"(?:cached|cache_read_input)_tokens": ?(\d+)')
+_TO_NOBODY = {"do_remote_decode": True}
 _numbers = random.Random(6)
 
 
@@ -287,6 +288,15 @@ def test_malformed_params_fail_their_request_alone(stack, params, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         complete(stack.decode, prompt_of(9), extra_body={"kv_transfer_params": params})
     stack.check(prompt_of(3))
+
+
+def test_both_servers_sleep_although_a_send_is_unclaimed_and_then_move_kv_again(stack):
+    complete(stack.prefill, prompt_of(40), 1, extra_body={"kv_transfer_params": _TO_NOBODY})
+    assert stack.near.metric("held_blocks") > 0
+    for path in ("/sleep?level=1", "/wake_up"):
+        for server in (stack.prefill, stack.decode):
+            assert server.call("POST", path)[0] == 200
+    stack.check(prompt_of(40))
 
 
 def test_an_engines_error_reaches_the_client(stack):

@@ -34,7 +34,7 @@ def pair(pairs, request):
     pair.drained()
 
 
-each_cache = pytest.mark.parametrize("pair", ["plain", "windows", "state"], indirect=True)
+each_cache = pytest.mark.parametrize("pair", ["plain", "windows", "state", "buffer"], indirect=True)
 
 
 @each_cache
@@ -137,13 +137,6 @@ def test_kv_under_another_rope_is_not_taken(pair, started):
     prompt = prompt_of(50)
     decode.add("other", prompt, params=pair.prefill.finish(pair.ask_prefill(prompt))[2])
     assert decode.finish("other")[0] is None
-
-
-def test_a_multi_connector_is_refused(pair, started):
-    children = {"connectors": [connector("kv_both", pair.near)]}
-    multi = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
-    with pytest.raises(RuntimeError, match="does not support MultiConnector"):
-        started(Stepped(pair.model, multi | {"kv_connector_extra_config": children})).ready()
 
 
 def test_an_id_that_is_open_fails_only_the_later_request(pair):

@@ -1,11 +1,7 @@
-"""The parts of the vLLM connector. Importing any of them checks vLLM's version first."""
+"""The parts of the vLLM connector. Importing any of them checks vLLM's release first."""
 
 from importlib.metadata import version
 
-_SERIES = "0.35"  # the scheduler's state is no stable interface, so each series is checked anew
+from kvxferd.engines._vllm import releases
 
-if not (_found := version("vllm")).startswith(f"{_SERIES}."):
-    raise ImportError(
-        f"kvxferd's connector needs vLLM {_SERIES}, and this is {_found}: "
-        f"pip install 'vllm=={_SERIES}.*'"
-    )
+releases.check(version("vllm"))

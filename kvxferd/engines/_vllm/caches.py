@@ -5,13 +5,15 @@ known to store them plainly. Any other moves whole, and only to the same backend
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 import kvxferd
 from kvxferd import Plane
+from kvxferd.engines._vllm import stages
 from kvxferd.engines._vllm.settings import Group, Settings
 
 _PLAIN_BACKENDS = {
@@ -21,6 +23,11 @@ _PLAIN_BACKENDS = {
 # vllm-ascend's, which name its GQA backend either way. Quantised, they are packed as NZ.
 _PLAIN_ASCEND_BACKENDS = {"ASCEND", "CUSTOM", "ASCEND_MLA", "ASCEND_SFA"}
 _UNQUANTISED = torch.float16, torch.bfloat16, torch.float32
+# Both sides number the layers by their names, and a stage must hold one range of those numbers.
+_UNORDERED_STAGES = (
+    "kvxferd: the pipeline stages do not hold this model's caches in the order of their names, as "
+    "with some drafters; drop --pipeline-parallel-size or --speculative-config"
+)
 
 
 class Layer(NamedTuple):
@@ -30,15 +37,28 @@ class Layer(NamedTuple):
     written_before_hook: bool
 
 
-def attach(engine: kvxferd.Engine, settings: Settings, caches: Mapping[str, Any]) -> list[Layer]:
+def attach(
+    engine: kvxferd.Engine, settings: Settings, caches: Mapping[str, Any], shared: bool
+) -> dict[int, Layer]:
+    """Returns this pipeline stage's layers, by their numbers in the whole model. Caches that are
+    `shared` with another connector stay where they are, since it may have views of them."""
     layers = describe(settings, caches)
+    by_stage = stages.gather(settings.config, {layer.name: list(layer.planes) for layer in layers})
+    planes = {name: each for stage in by_stage for name, each in stage.items()}
+    if list(planes) != sorted(planes, key=_model_order):
+        raise ValueError(_UNORDERED_STAGES)
+    first = sum(map(len, by_stage[: stages.own_stage(settings.config)]))
+    own = range(first, first + len(layers))
     sizes = {group.name: group.block_size for group in settings.groups if not group.state}
-    layout = kvxferd.Layout.of([list(layer.planes) for layer in layers], block_size=sizes or 1)
-    if len(settings.caches.kv_cache_groups) == 1 and all(_can_move(s, settings) for s in layers):
-        _move(layers, engine, layout, settings.caches.num_blocks)
+    layout = kvxferd.Layout.of(list(planes.values()), block_size=sizes or 1)
+    movable = len(settings.caches.kv_cache_groups) == 1 and not shared
+    if movable and all(_can_move(layer, settings) for layer in layers):
+        _move(layers, partial(engine.allocate, layout, settings.caches.num_blocks, layers=own))
     else:
-        engine.register(layout, [{p.name: t for p, t in s.planes.items()} for s in layers])
-    return layers
+        engine.register(
+            layout, [{p.name: t for p, t in s.planes.items()} for s in layers], layers=own
+        )
+    return dict(zip(own, layers, strict=True))
 
 
 def describe(settings: Settings, caches: Mapping[str, Any]) -> list[Layer]:
@@ -47,10 +67,16 @@ def describe(settings: Settings, caches: Mapping[str, Any]) -> list[Layer]:
         for group in settings.groups
         for name, spec in settings.caches.kv_cache_groups[group.number].kv_cache_specs.items()
     }
+    shapes = {(s.num_kv_heads, s.head_size) for _, s in specs.values() if hasattr(s, "head_size")}
+    # Else the model's count of heads may not be that of each layer.
+    alike = len(set().union(*stages.gather(settings.config, shapes))) == 1
+    alike = alike and settings.config.speculative_config is None
     layers: dict[int, Layer] = {}  # a layer that shares an earlier one's KV has the same object
-    for name in sorted(specs, key=_model_order):
-        if id(caches[name]) not in layers:
-            layers[id(caches[name])] = _Describer(settings, name, *specs[name]).layer(caches[name])
+    with stages.failing_together(settings.config):
+        for name in sorted(specs, key=_model_order):
+            if id(caches[name]) not in layers:
+                describer = _Describer(settings, name, *specs[name], alike)
+                layers[id(caches[name])] = describer.layer(caches[name])
     return list(layers.values())
 
 
@@ -63,7 +89,8 @@ def _module(settings: Settings, name: str) -> Any:
 
 
 class _Describer:
-    def __init__(self, settings: Settings, name: str, group: Group, spec: Any) -> None:
+    def __init__(self, settings: Settings, name: str, group: Group, spec: Any, alike: bool) -> None:
+        self._is_like_all_layers = alike
         self._settings, self._name, self._group, self._spec = settings, name, group, spec
         self._module = _module(settings, name)
         self._backend = self._module.get_attn_backend() if self._module else None
@@ -88,7 +115,7 @@ class _Describer:
     ) -> tuple[Plane, torch.Tensor]:
         group, blocks = self._group, self._settings.caches.num_blocks
         common: dict[str, Any] = {"dtype": tensor.dtype, "group": group.name}
-        if group.state:
+        if group.state and not group.circular:
             # Its sections are split over the ranks each by itself, so only equal TP sizes fit.
             view, copies = tensor[:blocks], self._spec.tp_replicated
             parts = [(1 if copies else self._tp_size, view.shape[1])]
@@ -99,6 +126,13 @@ class _Describer:
                 f"kvxferd: the cache of {self._name} has the shape {list(tensor.shape)}, whose "
                 f"first axis does not count its {blocks} blocks; choose another attention backend"
             )
+        if group.circular:
+            # One block for each request. Unless every rank has a copy, only equal TP sizes fit.
+            view, order = _in_memory_order(tensor, blocks)
+            shards = min(self._spec.max_tp_shards or self._tp_size, self._tp_size)
+            parts = [(shards, view.shape[1])]
+            shape = (shards * view.shape[1], *view.shape[2:])
+            return Plane.state(f"{name} {order}", shape=shape, parts=parts, **common), view
         heads, shards = self._spec.num_kv_heads, self._shards()
         common["window"] = group.window
         if (grid := self._as_grid(tensor, siblings)) is not None:
@@ -111,15 +145,9 @@ class _Describer:
             view = tensor.flatten(2)
             common |= {"kv_heads": heads * shards, "head_dim": view.shape[2]}
             return Plane.per_block(f"{name} {packing}", **common), view
-        # A kernel may split a block in several. The axes go as they lie in memory, for long runs.
-        view = torch.unflatten(tensor, 0, (blocks, -1))
-        axes = sorted(
-            range(1, view.dim()), key=lambda axis: (view.shape[axis] > 1, -view.stride()[axis])
-        )
-        view, packing = view.permute(0, *axes), f"{packing} {''.join(map(str, axes))}"
-        return Plane.opaque(
-            name, shape=view.shape[1:], format=packing, shards=shards, **common
-        ), view
+        view, order = _in_memory_order(tensor, blocks)
+        common |= {"shape": view.shape[1:], "format": f"{packing} {order}", "shards": shards}
+        return Plane.opaque(name, **common), view
 
     def _shards(self) -> int:
         """How many TP ranks hold different heads."""
@@ -127,16 +155,9 @@ class _Describer:
         if self._spec.num_kv_heads == 1 and not self._spec.max_tp_shards:
             model = self._settings.config.model_config
             is_main = model.get_num_kv_heads(self._settings.config.parallel_config) == 1
-            if is_main and self._is_like_all_layers():
+            if is_main and self._is_like_all_layers:
                 shards = model.get_total_num_kv_heads()
         return min(shards, self._tp_size)
-
-    def _is_like_all_layers(self) -> bool:
-        """Else the model's count of heads may not be this layer's."""
-        groups = self._settings.caches.transfer_groups
-        specs = [s for g in groups for s in g.distinct_specs if hasattr(s, "num_kv_heads")]
-        alike = len({(spec.num_kv_heads, spec.head_size) for spec in specs}) == 1
-        return alike and self._settings.config.speculative_config is None
 
     def _as_grid(
         self, tensor: torch.Tensor, siblings: list[torch.Tensor] | None
@@ -159,6 +180,16 @@ class _Describer:
         return None
 
 
+def _in_memory_order(tensor: torch.Tensor, blocks: int) -> tuple[torch.Tensor, str]:
+    """Whole blocks, which a kernel may split in several, and the order of their axes. The axes go
+    as they lie in memory, for long runs."""
+    view = torch.unflatten(tensor, 0, (blocks, -1))
+    axes = sorted(
+        range(1, view.dim()), key=lambda axis: (view.shape[axis] > 1, -view.stride()[axis])
+    )
+    return view.permute(0, *axes), "".join(map(str, axes))
+
+
 def _can_move(layer: Layer, settings: Settings) -> bool:
     """Whether it is in host memory, and the model reads it only through this one tensor."""
     return (
@@ -169,11 +200,11 @@ def _can_move(layer: Layer, settings: Settings) -> bool:
     )
 
 
-def _move(layers: list[Layer], engine: kvxferd.Engine, layout: kvxferd.Layout, blocks: int) -> None:
+def _move(layers: list[Layer], allocate: Callable[[], kvxferd.Cache]) -> None:
     """Puts the tensors, which hold nothing yet, on memory that the daemon maps."""
     for layer in layers:
         layer.cache.untyped_storage().resize_(0)  # first, or the cache would have to fit twice
-    for layer, planes in zip(layers, engine.allocate(layout, blocks), strict=True):
+    for layer, planes in zip(layers, allocate(), strict=True):
         (shared,), tensor = planes.values(), layer.cache
         with torch.inference_mode(tensor.is_inference()):
             tensor.set_(shared.untyped_storage(), 0, tensor.shape, tensor.stride())

@@ -6,7 +6,7 @@ from functools import partial
 
 from vllm.v1.request import Request
 
-from kvxferd.engines._vllm import metadata
+from kvxferd.engines._vllm import internals, metadata
 from kvxferd.engines._vllm.open_transfers import OpenTransfers
 from kvxferd.engines._vllm.params import Handoff, claim_id
 from kvxferd.engines._vllm.settings import Group, Settings
@@ -43,13 +43,15 @@ class SendingRequest(_Side):
 
     computed = False  # every token that it sends is in a step by now
     held = 0  # blocks
+    held_back = False  # its chunks are left out of the steps; see siblings.py
+    _reached = 0  # tokens, in those chunks
     _cancelled = False
 
     def start(self, ended: Callable[["SendingRequest", bool], None]) -> None:
         if self._settings.stops_short and self.tokens:
             _shorten(self.request, self.tokens, self._settings)
         self._slot = self._transfers.new_slot()
-        self._given = [0] * len(self._groups)  # entries of each table
+        self._given: list[list[int | None]] = [[] for _ in self._groups]  # of each table
         self._number = self._transfers.open(partial(ended, self), early=True)
         arguments = self.handoff.id, self.tokens, self._slot, *self._name
         self._transfers.call(metadata.Send(self._number, *arguments))
@@ -63,7 +65,7 @@ class SendingRequest(_Side):
         """Whether its id is taken, so that the workers refuse a router's retry under it."""
         return self.is_open and not self._cancelled
 
-    def step(self, block_ids: BlockIds, new: int) -> tuple[int, int, int]:
+    def step(self, block_ids: BlockIds, new: int) -> tuple[int, int, int] | None:
         """Returns its chunk. A local prefix hit is not declared as written: its blocks may be those
         of a request that this very step computes."""
         number, cached = self._number, self.request.num_computed_tokens
@@ -73,7 +75,7 @@ class SendingRequest(_Side):
         for index, group in enumerate(groups):
             if self.computed or not group.state:
                 table = _table(group, block_ids, self.tokens)
-                added[group.name], self._given[index] = table[self._given[index] :], len(table)
+                added[group.name], self._given[index] = table[len(self._given[index]) :], table
         if any(added.values()):
             self._transfers.call(metadata.Extend(number, added))
         if self.computed:
@@ -82,12 +84,35 @@ class SendingRequest(_Side):
             blocks = [block for table in tables for block in table if block]
             self._transfers.hold(number, blocks)
             self.held = len(blocks)
+        if self.held_back:
+            self._reached = min(cached + new, self.tokens)
+            return None
         return self._slot, cached, new
+
+    def catch_up(self) -> None:
+        reached, self._reached, self.held_back = self._reached, 0, False
+        if reached:
+            self._transfers.call(metadata.Written(self._number, self._slot, reached))
+
+    def first_token_in(self, block_ids: set[int]) -> int | None:
+        tokens = (
+            index * group.block_size
+            for group, table in zip(self._groups, self._given, strict=True)
+            for index, block in enumerate(table)
+            if block in block_ids
+        )
+        return min(tokens, default=None)
 
     def preempted(self) -> None:
         if any(self._given) and not self.computed:
             self._transfers.call(metadata.Restart(self._number))
-            self._given = [0] * len(self._groups)
+            self._given, self._reached = [[] for _ in self._groups], 0
+
+    def start_over(self) -> None:
+        """While it is held back, so that no worker has read its blocks."""
+        self._transfers.release(self._number)
+        self.computed, self.held = False, 0
+        self.preempted()
 
     def cancel(self, outcome: str | None = None) -> None:
         self._cancelled = True
@@ -106,7 +131,15 @@ class ReceivingRequest(_Side):
         self._ended, self.arrived_at = partial(ended, self), time.monotonic()
 
     def missing(self, have: int) -> int:
+        """0 if a window reaches into a hit that has no KV for it. vLLM then computes that KV."""
         self._have = have
+        for group in self._groups:
+            if (
+                group.window
+                and not group.prefix_cached
+                and have > max(0, self.tokens - group.window)
+            ):
+                return 0
         return max(0, self.tokens - have)
 
     def claim(self) -> None:
@@ -140,21 +173,14 @@ def _table(group: Group, block_ids: BlockIds, tokens: int) -> list[int | None]:
     """As far as vLLM has allocated it, for a transfer of that many tokens."""
     ids, end = block_ids[group.number], -(-tokens // group.block_size)
     if group.state:
-        return [ids[end - 1]]
+        return [ids[0 if group.circular else end - 1]]
     first = max(0, tokens - group.window) // group.block_size if group.window else 0
     return [*[None] * min(first, len(ids)), *ids[first:end]]
 
 
 def _shorten(request: Request, tokens: int, settings: Settings) -> None:
-    """Makes prefill stop after exactly that many tokens of the prompt."""
-    if request.prompt_token_ids is not None:
-        del request.prompt_token_ids[tokens:]
-    if request.prompt_embeds is not None:
-        request.prompt_embeds = request.prompt_embeds[:tokens]
-    del request._all_token_ids[tokens:]  # noqa: SLF001
-    request.num_prompt_tokens, request.max_tokens = tokens, 1
+    size = settings.caches.hash_block_size
+    internals.shorten(request, tokens, size, settings.config.num_hash_lookahead_tokens)
     # With a drafter, vLLM pads a new request that has one token left, and a state would pass it.
-    if settings.has_state and (tokens - 1) % settings.caches.hash_block_size == 0:
+    if settings.has_state and (tokens - 1) % size == 0:
         request.prefix_cache_hit_limit = tokens - 2
-    lookahead = settings.config.num_hash_lookahead_tokens
-    request.truncate_block_hashes(settings.caches.hash_block_size, lookahead)

@@ -83,9 +83,23 @@ class Save(NamedTuple):
     first_block: int
 
 
+class Written(NamedTuple):
+    """The chunks of a send that were left out of their steps."""
+
+    number: int
+    slot: int
+    tokens: int
+
+
+class Barrier(NamedTuple):
+    """Ends with this step's forward pass."""
+
+    number: int
+
+
 Opening = Send | Probe | Receive | Release | Load | Save
-Change = Extend | Restart | Cancel | Withdraw
-Call = Opening | Change
+Change = Extend | Written | Restart | Cancel | Withdraw
+Call = Opening | Change | Barrier
 
 
 @dataclass

@@ -18,7 +18,7 @@ from vllm.config import VllmConfig
 from kvxferd.engines._naming.checkpoints import KINDS, Checkpoint
 from kvxferd.engines._naming.digests import ChangedError
 from kvxferd.engines._naming.names import config_contents, fingerprint, model_name, own_code
-from kvxferd.engines._vllm import ascend, patches
+from kvxferd.engines._vllm import ascend, internals
 
 _SETTINGS = {
     "--dtype": "model_config.dtype",
@@ -46,7 +46,9 @@ _SETTINGS = {
 _OF_A_DRAFT = "method", "custom_method", "quantization", "kv_cache_dtype", "speculator_options"
 _OF_VLLM_ASCEND = "sfa_c8", "sfa_turboquant", "li_c8", "li_c4"
 
-_ATTRIBUTE = "_kvxferd_naming"  # of the KVTransferConfig
+# Of the engine's DeviceConfig. The configs that vLLM derives from an engine's, as for a draft model
+# or a child of a MultiConnector, share that object, and other engines do not.
+_ATTRIBUTE = "_kvxferd_naming"
 _MISTRAL = "consolidated*.safetensors"
 # By --load-format. Any other gets its weights from somewhere that we cannot see.
 _KINDS: dict[str, Sequence[str]] = {
@@ -75,7 +77,6 @@ class Naming:
 
     def __init__(self, config: VllmConfig, by_hand: str | None) -> None:
         self.parts = dict(_parts(config))
-        self.device_config = config.device_config
         self._by_hand, self._host, self._began_ns = by_hand, socket.gethostname(), time.time_ns()
         self._model_type: str = config.model_config.hf_config.model_type or ""
         self._checkpoints = {} if by_hand else _checkpoints(config)
@@ -84,19 +85,16 @@ class Naming:
 
     @classmethod
     def begin(cls, config: VllmConfig, by_hand: str | None) -> "Naming":
-        setattr(config.kv_transfer_config, _ATTRIBUTE, naming := cls(config, by_hand))
+        setattr(config.device_config, _ATTRIBUTE, naming := cls(config, by_hand))
         return naming
 
     @classmethod
     def has_begun(cls, config: VllmConfig) -> bool:
-        """vLLM derives further configs from an engine's, as for a draft model. They share its
-        device config, unlike another engine that is given the same KVTransferConfig."""
-        begun = getattr(config.kv_transfer_config, _ATTRIBUTE, None)
-        return begun is not None and begun.device_config is config.device_config
+        return hasattr(config.device_config, _ATTRIBUTE)
 
     @classmethod
     def of(cls, config: VllmConfig, by_hand: str | None) -> "Naming":
-        begun: Naming | None = getattr(config.kv_transfer_config, _ATTRIBUTE, None)
+        begun: Naming | None = getattr(config.device_config, _ATTRIBUTE, None)
         return begun or cls.begin(config, by_hand)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -109,7 +107,7 @@ class Naming:
 
     def finish_in_worker(self, config: VllmConfig) -> ModelName:
         """Without the worker's model, the name may lack a part."""
-        if (worker := patches.worker()) is not None:
+        if (worker := internals.worker()) is not None:
             return self.finish(config, worker.get_model())
         return self.finish(config)._replace(is_certain=bool(self._by_hand))
 
@@ -209,6 +207,8 @@ def _parts(config: VllmConfig) -> Iterator[tuple[str, Any]]:
         owner, _, field = path.rpartition(".")
         section = attrgetter(owner)(config)
         yield label, section and (getattr(section, field) or None)
+    by_window = getattr(config.cache_config, "sliding_window_cache_dtype", None)  # from 0.36 on
+    yield "--kv-cache-dtype of sliding windows", by_window
     yield "--max-model-len", _length_class(model)
     yield "rope_parameters", getattr(model.hf_text_config, "rope_parameters", None)
     yield "config.json with --hf-overrides", config_contents(model.hf_config)

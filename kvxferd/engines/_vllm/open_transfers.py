@@ -27,7 +27,7 @@ class OpenTransfers:
         self._numbers = itertools.count()
         self._open: dict[int, _Entry] = {}
         self._calls: list[metadata.Call] = []
-        self._early: set[int] = set()  # sends whose requests have yet to run
+        self._early: set[int] = set()  # sends whose requests have yet to run, or to run again
 
     def __bool__(self) -> bool:
         """Whether the engine must keep stepping. A queued request's send does not make it, or vLLM
@@ -50,7 +50,9 @@ class OpenTransfers:
     def call(self, call: metadata.Call) -> None:
         if call.number in self._open:
             self._calls.append(call)
-            if not isinstance(call, metadata.Send):
+            if isinstance(call, metadata.Restart):
+                self._early.add(call.number)
+            elif not isinstance(call, metadata.Send):
                 self._early.discard(call.number)
 
     def hold(self, number: int, block_ids: Iterable[int]) -> None:
@@ -58,6 +60,12 @@ class OpenTransfers:
         if entry := self._open.get(number):
             entry.blocks = [self._block_pool.blocks[id] for id in block_ids]
             self._block_pool.touch(entry.blocks)
+
+    def release(self, number: int) -> None:
+        """Undoes `hold`, for a send that has read nothing."""
+        if entry := self._open.get(number):
+            self._block_pool.free_blocks(reversed(entry.blocks))
+            entry.blocks = []
 
     def take_calls(self) -> list[metadata.Call]:
         calls, self._calls = self._calls, []

@@ -23,30 +23,33 @@ NO_SOURCES = (
 
 
 def refuse_unsupported(config: VllmConfig) -> None:
-    parallel, roles = config.parallel_config, config.kv_transfer_config
+    parallel = config.parallel_config
     flags = {
-        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
-        # Another's load may land, or turn out to have failed, after we have sent those blocks.
-        "MultiConnector": roles.kv_connector == "MultiConnector",
         "--enable-elastic-ep": parallel.enable_elastic_ep,
-        "--enable-sleep-mode": config.model_config.enable_sleep_mode,
+        "hisparse_config in --attention-config": config.attention_config.hisparse_config,
+        "enable_kv_checksum, since it checks the KV itself": getattr(  # from 0.36 on
+            config.kv_transfer_config, "enable_kv_checksum", False
+        ),
         "enable_kv_nz in --additional-config": ascend.additional(config).get("enable_kv_nz"),
     }
     for flag, is_set in flags.items():
         if is_set:
             raise ValueError(_UNSUPPORTED.format(flag))
+    if config.cache_config.kv_offloading_size is not None:  # which would replace the connector
+        raise ValueError(
+            "kvxferd: drop --kv-offloading-size, and list OffloadingConnector beside "
+            "KvxferdConnector in a MultiConnector"
+        )
     ascend.check(config)
 
 
-def refuse_scheduler(scheduler: object, connector: object) -> None:
+def refuse_scheduler(scheduler: object) -> None:
     from vllm.v1.core.sched.scheduler import Scheduler
 
     if not isinstance(scheduler, Scheduler):
         raise ValueError(_OTHER_SCHEDULER)
-    if scheduler.get_kv_connector() is not connector:
-        raise ValueError(_UNSUPPORTED.format("MultiConnector"))
 
 
 def refuse_foreseen(config: VllmConfig, options: Options) -> None:

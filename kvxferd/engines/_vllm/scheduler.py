@@ -6,18 +6,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from vllm.logger import init_logger
-from vllm.outputs import RequestError
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from kvxferd.engines._vllm import metadata, params
+from kvxferd.engines._vllm import internals, metadata, params
 from kvxferd.engines._vllm.bootstrap import Bootstrap
 from kvxferd.engines._vllm.handoffs import Name, ReceivingRequest, SendingRequest
 from kvxferd.engines._vllm.open_transfers import OpenTransfers
 from kvxferd.engines._vllm.prefixes import Prefixes
 from kvxferd.engines._vllm.prompts import prompt_name
 from kvxferd.engines._vllm.settings import Settings
+from kvxferd.engines._vllm.siblings import SiblingLoads
 from kvxferd.engines._vllm.unclaimed import CLAIM_AFTER_SECONDS, Unclaimed
 
 log = init_logger("vllm.kvxferd")
@@ -42,6 +44,7 @@ class ConnectorScheduler:
             settings.groups[0].block_size,
         )
         self._unclaimed = Unclaimed(self._transfers, timeout, cache_manager, block_size)
+        self._siblings = SiblingLoads(self._transfers)
         # By vLLM's id, for unfinished requests.
         self._sending: dict[str, SendingRequest] = {}
         self._receiving: dict[str, ReceivingRequest] = {}
@@ -119,6 +122,7 @@ class ConnectorScheduler:
         return self.prefixes.missing(request, have)
 
     def update_state_after_alloc(self, request: Request, blocks: Any, missing: int) -> None:
+        self._siblings.admitted(request)
         receiving = self._receiving.get(request.request_id)
         if receiving is not None and not receiving.asked:
             self._queued.pop(request.request_id, None)
@@ -132,11 +136,20 @@ class ConnectorScheduler:
                 self._sending[id].preempted()
             if id not in output.num_scheduled_tokens:
                 self.prefixes.prompts.pop(id, None)
+        pause = self._scheduler.pause_state
+        if pause is PauseState.PAUSED_ALL:  # a send that is half computed would hold up the pause
+            for each in self._sending.values():
+                each.preempted()
+        for id in self._siblings.in_doubt(output):
+            self.prefixes.prompts.pop(id, None)
+            if (sending := self._sending.get(id)) and not sending.computed:
+                self._siblings.hold_back(sending)
         chunks = []
         scheduled, tables = output.num_scheduled_tokens, output.kv_connector_block_state
         for id, new in scheduled.items() if self._sending or self.prefixes.prompts else ():
             if (sending := self._sending.get(id)) and not sending.computed:
-                chunks.append(sending.step(tables.get_block_ids(id), new))
+                if chunk := sending.step(tables.get_block_ids(id), new):
+                    chunks.append(chunk)
                 if sending.computed:
                     self._unclaimed.add(sending)
             if id in self.prefixes.prompts and (
@@ -144,7 +157,7 @@ class ConnectorScheduler:
             ):
                 chunks.append(chunk)
         self._claim_queued()
-        self._unclaimed.review(receiving=bool(self._receiving))
+        self._unclaimed.review(bool(self._receiving), pausing=pause is not PauseState.UNPAUSED)
         return metadata.ConnectorMetadata(
             self._transfers.take_calls(), chunks if scheduled else None
         )
@@ -152,9 +165,15 @@ class ConnectorScheduler:
     def has_pending_push_work(self) -> bool:
         return bool(self._transfers or self._queued)
 
-    def update_connector_output(self, report: metadata.WorkerMetadata) -> None:
-        for number, succeeded in self._transfers.update(report).items():
-            self.prefixes.ended(number, succeeded)
+    def update_connector_output(self, output: KVConnectorOutput) -> None:
+        if output.invalid_block_ids:
+            for sending in self._siblings.failed(output.invalid_block_ids):
+                self._unclaimed.ended(sending, succeeded=False)
+            internals.evict(self._scheduler, output.invalid_block_ids)
+        if (report := output.kv_connector_worker_meta) is not None:
+            for number, succeeded in self._transfers.update(report).items():
+                self.prefixes.ended(number, succeeded)
+            self._siblings.update()
 
     def request_finished(self, request: Request) -> dict[str, Any] | None:
         """Returns the params for the request to decode, if this was its prefill."""
@@ -246,13 +265,10 @@ class ConnectorScheduler:
             self._queued.popitem(last=False)[1].claim()
 
     def _receive_ended(self, receiving: ReceivingRequest, succeeded: bool) -> None:
-        """Workers keep from vLLM the failures that `kv_load_failure_policy` is not to judge. This
-        does for them what its `recompute` does."""
+        """Workers keep from vLLM the failures that `kv_load_failure_policy` is not to judge."""
         request = receiving.request
         if not succeeded and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            request.num_computed_tokens = 0
-            self._scheduler._refresh_queued_workload(request)  # noqa: SLF001
-            self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
+            internals.recompute(self._scheduler, request)
 
     def _finish_decode(self, receiving: ReceivingRequest, normal: bool) -> None:
         self._queued.pop(receiving.request.request_id, None)
@@ -278,11 +294,8 @@ class ConnectorScheduler:
             return None, {}
 
     def _refuse(self, request: Request, cause: str) -> None:
-        """A connector has no call for this. But the scheduler ends each request in this table
-        after its next step, and gives the client the error."""
         log.warning("Request %r is refused: %s", request.request_id, cause)
-        error = RequestError(code="validation_error", message=cause)
-        self._scheduler.grammar_compile_error_reqs[request.request_id] = error
+        internals.refuse(self._scheduler, request, cause)
         self._refused.add(request.request_id)
         request.kv_transfer_params = None  # vLLM reads them too, unchecked
 

@@ -19,12 +19,28 @@ from kvxferd.engines._vllm.weight_updates import WeightUpdates
 log = init_logger("vllm.kvxferd")
 
 _SETTING_CHARS_MAX = 200  # that `kvxferd.connect` takes in a value
+# The first three keep every block of a prompt.
+MOVED_MANAGERS = {
+    *("FullAttentionManager", "RSWAManager", "SinkFullAttentionManager"),
+    *("SlidingWindowManager", "MambaManager", "CircularBufferManager"),
+}
+_HISPARSE = "Device", "Host", "Hot", "Resident", "Source"
+REFUSED_MANAGERS = {
+    "ChunkedLocalAttentionManager": "add --disable-hybrid-kv-cache-manager",
+    "DFlashSlidingWindowManager": "drop --speculative-config, or choose another method in it",
+    "CrossAttentionManager": "vLLM takes no connector for this model, so drop --kv-transfer-config",
+    **{
+        f"HiSparse{kind}Manager": "drop hisparse_config from --attention-config"
+        for kind in _HISPARSE
+    },
+}
 
 
-def prepare(config: VllmConfig) -> None:
-    """Refuses what it can, and begins to name the model, while vLLM builds an engine's config."""
+def prepare(engine: VllmConfig, config: VllmConfig) -> None:
+    """Refuses what it can, and begins to name the model, while vLLM builds an engine's config.
+    The connector's own `config` differs from that in a MultiConnector."""
     if config.model_config is not None and not Naming.has_begun(config):
-        refusals.refuse_unsupported(config)
+        refusals.refuse_unsupported(engine)
         options = parse_options(config.kv_transfer_config.kv_connector_extra_config)
         refusals.refuse_foreseen(config, options)
         Naming.begin(config, options.model)
@@ -36,7 +52,9 @@ class Group(NamedTuple):
     number: int
     block_size: int
     window: int | None
-    state: bool
+    state: bool  # a request has one block that counts, which is right only where prefill stopped
+    circular: bool  # that state is a circular buffer of its last tokens
+    prefix_cached: bool  # or else a local prefix hit has nothing in this group
 
     @property
     def name(self) -> str:
@@ -89,13 +107,9 @@ class Settings:
                 "changes with them"
             )
 
-    def connect(self, tp: int | None) -> kvxferd.Engine:
-        """As that TP rank, or else as the scheduler."""
-        parallel = self.config.parallel_config
-        dp_size, rank = parallel.data_parallel_size, None
-        if tp is not None:
-            tp_size, dp = parallel.tensor_parallel_size, parallel.data_parallel_rank
-            rank = kvxferd.Rank(tp=tp, tp_size=tp_size, dp=dp, dp_size=dp_size)
+    def connect(self, rank: kvxferd.Rank | None) -> kvxferd.Engine:
+        """As that rank, or else as the scheduler."""
+        dp_size = self.config.parallel_config.data_parallel_size
         if self.name is None:
             self.name = Naming.of(self.config, self.options.model).finish_in_worker(self.config)
         name = self.config.kv_transfer_config.engine_id
@@ -103,8 +117,8 @@ class Settings:
             self.options.socket,
             model=self.name.model,
             former_model=self.name.former,
-            settings=None if tp is None else self._described(),
-            announces=tp is not None,
+            settings=None if rank is None else self._described(),
+            announces=rank is not None,
             wait_seconds=self.options.daemon_wait_seconds,
             rank=rank,
             name=_without_dp_rank(name) if dp_size > 1 else name,
@@ -164,10 +178,12 @@ def _without_dp_rank(engine_id: str) -> str:
 def _group(number: int, group: Any) -> Group:
     """By the manager's exact class, since a subclass may free or reuse blocks by other rules."""
     kind = group.manager_cls.__name__
-    if kind not in ("FullAttentionManager", "SlidingWindowManager", "MambaManager"):
+    if kind not in MOVED_MANAGERS:
+        advice = REFUSED_MANAGERS.get(kind, "upgrade kvxferd, or drop --kv-transfer-config")
         raise ValueError(
-            f"kvxferd: the connector cannot move the cache of {group.layer_names[0]}, whose blocks "
-            f"a {kind} keeps; try --disable-hybrid-kv-cache-manager"
+            f"kvxferd: the connector cannot move a cache whose blocks a {kind} keeps; {advice}"
         )
     window = max(1, group.sliding_window_reach) if kind == "SlidingWindowManager" else None
-    return Group(number, group.block_size, window, kind == "MambaManager")
+    circular = kind == "CircularBufferManager"
+    state = circular or kind == "MambaManager"
+    return Group(number, group.block_size, window, state, circular, group.prefix_cacheable)

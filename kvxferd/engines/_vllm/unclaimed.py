@@ -12,7 +12,7 @@ from typing import Any
 
 from vllm.v1.request import Request
 
-from kvxferd.engines._vllm import metadata
+from kvxferd.engines._vllm import internals, metadata
 from kvxferd.engines._vllm.handoffs import SendingRequest
 from kvxferd.engines._vllm.open_transfers import OpenTransfers
 from kvxferd.engines._vllm.params import claim_id
@@ -42,8 +42,7 @@ class Unclaimed:
         self._transfers, self._timeout = transfers, timeout
         self._block_pool, self._block_size = cache_manager.block_pool, block_size
         self._blocks_short = 0  # about how many this step lacked
-        # vLLM's own hook for a shortage misses requests with a prefix hit.
-        self._allocate, cache_manager.allocate_slots = cache_manager.allocate_slots, self._watch
+        internals.on_shortage(cache_manager, self._lacks_blocks)
         self._held: dict[SendingRequest, _Held] = {}  # oldest first
         self._reviews = 0
         self._reviewed_at = self._sent_at = 0.0
@@ -61,18 +60,19 @@ class Unclaimed:
         if succeeded:
             self._sent_at = time.monotonic()
 
-    def review(self, receiving: bool) -> None:
+    def review(self, receiving: bool, pausing: bool) -> None:
         """Once a step. If the engine is `receiving` too, the engine that has claimed its sends may
-        be waiting for it in turn, so claims count only briefly."""
+        be waiting for it in turn, so claims count only briefly. If it is `pausing`, as for sleep,
+        it waits for every send to end."""
         short, self._blocks_short = self._blocks_short, 0
-        if not self._held or not (short or self._timeout):
+        if not self._held or not (short or pausing or self._timeout):
             return
         if (now := time.monotonic()) < self._reviewed_at + _REVIEW_SECONDS:
             return
         self._reviews, self._reviewed_at = self._reviews + 1, now
         timeout = self._timeout or float("inf")
         claim_seconds = 2 * _GRACE_SECONDS if receiving else _CLAIM_SECONDS
-        look_after = _GRACE_SECONDS if short else timeout - _GRACE_SECONDS
+        look_after = _GRACE_SECONDS if short or pausing else timeout - _GRACE_SECONDS
         for send, held in self._held.items():
             age = now - held.since
             if age < look_after:
@@ -80,7 +80,7 @@ class Unclaimed:
             if held.withdrawn_in is not None:  # if it stays open, its receiver is reading it
                 short -= send.held * (self._reviews < held.withdrawn_in + _ANSWER_REVIEWS)
                 continue
-            needed = short > 0 and send.held > 0
+            needed = pausing or (short > 0 and send.held > 0)
             if held.claimed:
                 due = needed and min(age, now - self._sent_at) >= claim_seconds
             else:
@@ -90,14 +90,10 @@ class Unclaimed:
                 held.withdrawn_in = self._reviews
                 short -= send.held
 
-    def _watch(self, request: Request, *arguments: Any, **options: Any) -> Any:
-        blocks = self._allocate(request, *arguments, **options)
-        if blocks is None:
-            have = request.num_computed_tokens + options.get("num_new_computed_tokens", 0)
-            needed = -(-(request.num_tokens - have) // self._block_size)
-            short = needed - self._block_pool.get_num_free_blocks()
-            self._blocks_short = max(self._blocks_short, 1, short)
-        return blocks
+    def _lacks_blocks(self, request: Request, have: int) -> None:
+        needed = -(-(request.num_tokens - have) // self._block_size)
+        short = needed - self._block_pool.get_num_free_blocks()
+        self._blocks_short = max(self._blocks_short, 1, short)
 
     def _has_no_claim(self, send: SendingRequest, held: _Held, now: float) -> bool:
         if held.probe is None:

@@ -1,16 +1,16 @@
 """The connector in each of vLLM's workers. It makes the scheduler's calls to the daemon."""
 
+import contextlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.logger import init_logger
 
 import kvxferd
-from kvxferd.engines._vllm import caches, metadata
+from kvxferd.engines._vllm import caches, metadata, stages
 from kvxferd.engines._vllm.forward import Forward, Layers
 from kvxferd.engines._vllm.settings import Settings
 from kvxferd.engines._vllm.stats import Stats
@@ -33,17 +33,17 @@ class _Job:
 
 
 class ConnectorWorker:
-    def __init__(self, settings: Settings, tensors: Mapping[str, Any]) -> None:
-        self.engine = settings.connect(get_tensor_model_parallel_rank())
-        try:
-            layers = caches.attach(self.engine, settings, tensors)
-        except BaseException:
-            self.engine.close()
-            raise
+    def __init__(self, settings: Settings, tensors: Mapping[str, Any], shared: bool) -> None:
+        with contextlib.ExitStack() as on_failure:
+            with stages.failing_together(settings.config):
+                self.engine = settings.connect(stages.own_rank(settings.config))
+                on_failure.callback(self.engine.close)
+            layers = caches.attach(self.engine, settings, tensors, shared)
+            on_failure.pop_all()
         # With micro-batches a layer's hooks fire once for each, so none of them says it is whole.
         self._layers: Layers = {
             layer.name: (number, layer.written_before_hook)
-            for number, layer in enumerate(layers)
+            for number, layer in layers.items()
             if not settings.config.parallel_config.use_ubatching
         }
         self._can_prefill = settings.can_prefill
@@ -54,6 +54,7 @@ class ConnectorWorker:
         self._transfers: dict[int, kvxferd.Transfer] = {}
         self._jobs: dict[kvxferd.Transfer, _Job] = {}
         self._postponed: dict[int, _Job] = {}  # early sends that failed, to be opened again
+        self._barriers: list[int] = []
         self._gated = 0  # open transfers that may wait for a window
         self._forward: Forward | None = None
         self._results = KVConnectorTransferResults()
@@ -64,6 +65,9 @@ class ConnectorWorker:
         """Returns what the layers' hooks go to, if anything depends on them."""
         self.end(finished=False)  # the last one raised
         for call in given.calls:
+            if isinstance(call, metadata.Barrier):
+                self._barriers.append(call.number)
+                continue
             if isinstance(call, metadata.Opening):
                 self._start(_Job(call, early=isinstance(call, metadata.Send) and call.tokens > 0))
                 continue
@@ -83,6 +87,8 @@ class ConnectorWorker:
         if (forward := self._forward) is not None:
             self._forward = None
             forward.end(finished)
+        while self._barriers:
+            self._report(self._barriers.pop(), failed=False)
 
     def results(self) -> KVConnectorTransferResults:
         self._collect()
@@ -129,6 +135,9 @@ class ConnectorWorker:
             match call:
                 case metadata.Extend(_, blocks):
                     known.extend(blocks)
+                case metadata.Written(_, slot, tokens):
+                    with self.engine.step([(slot, tokens, 0)]):
+                        pass
                 case metadata.Restart():
                     known.restart()
                 case metadata.Withdraw():
@@ -167,12 +176,15 @@ class ConnectorWorker:
             if isinstance(job.call, metadata.Send | metadata.Save) and job.call.slot in slots:
                 transfer.cancel()
 
+    def _report(self, number: int, failed: bool) -> None:
+        report = self.report = self.report or metadata.WorkerMetadata()
+        report.ended[number] += 1
+        if failed:
+            report.failed.add(number)
+
     def _ended(self, job: _Job, error: kvxferd.TransferError | None) -> None:
         call = job.call
-        report = self.report = self.report or metadata.WorkerMetadata()
-        report.ended[call.number] += 1
-        if error is not None:
-            report.failed.add(call.number)
+        self._report(call.number, failed=error is not None)
         self._count(job, error)
         if isinstance(call, metadata.Receive | metadata.Load):
             self._results.finished_recving.add(call.request)

@@ -1,0 +1,90 @@
+"""Which releases of vLLM the connector serves, and what it uses beyond the connector interface."""
+
+import inspect
+import logging
+import pkgutil
+import re
+
+_OLDEST, _NEWEST = (0, 35), (0, 36)  # the series that the tests have run
+
+# By class. vLLM may rename any of these in any release. internals.py changes their state.
+INTERNALS = {
+    "vllm.config:VllmConfig": (
+        "_post_init_kv_transfer_config num_hash_lookahead_tokens num_reprefillable_tokens"
+    ),
+    "vllm.v1.worker.worker_base:WorkerBase": "get_model",
+    "vllm.v1.engine.core:EngineCore": (
+        "_set_kv_connector_handshake_metadata scheduler collective_rpc set_weight_version add_lora "
+        "remove_lora"
+    ),
+    "vllm.v1.core.sched.scheduler:Scheduler": (
+        "_refresh_queued_workload failed_recving_kv_req_ids grammar_compile_error_reqs "
+        "kv_cache_manager pause_state running"
+    ),
+    "vllm.v1.core.sched.output:SchedulerOutput": (
+        "has_sync_kv_loads kv_connector_block_state num_scheduled_tokens preempted_req_ids"
+    ),
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": (
+        "allocate_slots block_pool evict_blocks free get_block_ids"
+    ),
+    "vllm.v1.core.block_pool:BlockPool": "blocks free_blocks get_num_free_blocks touch",
+    "vllm.v1.request:Request": (
+        "_all_token_ids abort_immediately block_hashes num_computed_tokens num_prompt_tokens "
+        "prefix_cache_hit_limit prompt_is_token_ids skip_reading_external_kv truncate_block_hashes"
+    ),
+    "vllm.v1.kv_cache_interface:KVCacheConfig": (
+        "hash_block_size needs_kv_cache_zeroing transfer_group_ids"
+    ),
+    "vllm.v1.kv_cache_interface:KVCacheGroup": (
+        "block_size kv_cache_specs manager_cls prefix_cacheable prefix_replay_tokens "
+        "sliding_window_reach"
+    ),
+    "vllm.v1.kv_cache_interface:AttentionSpec": (
+        "head_size kv_quant_mode max_tp_shards num_kv_heads state_content_bytes"
+    ),
+    "vllm.v1.kv_cache_interface:MambaSpec": "tp_replicated",
+}
+
+
+def check(release: str) -> None:
+    """Raises ImportError for a release that is too old, or that lacks one of `INTERNALS`."""
+    series = tuple(map(int, re.findall(r"\d+", release)[:2]))
+    if _OLDEST <= series <= _NEWEST:
+        return
+    oldest, newest = (".".join(map(str, known)) for known in (_OLDEST, _NEWEST))
+    advice = f"pip install 'vllm=={newest}.*'"
+    if series < _OLDEST:
+        raise ImportError(
+            f"kvxferd's connector needs vLLM {oldest} or later, and this is {release}: {advice}"
+        )
+    if lacking := missing():
+        raise ImportError(
+            f"kvxferd's connector uses {', '.join(lacking)}, which vLLM {release} does not have. "
+            f"Upgrade kvxferd, or {advice}"
+        )
+    logging.getLogger("vllm.kvxferd").warning(
+        "kvxferd's connector was tested up to vLLM %s. This is %s, which has all that the "
+        "connector uses. If you use a setting that is new in it and changes KV, set "
+        '"model" in kv_connector_extra_config',
+        newest,
+        release,
+    )
+
+
+def missing() -> list[str]:
+    lacking = []
+    for path, names in INTERNALS.items():
+        try:
+            kind = pkgutil.resolve_name(path)
+        except (ImportError, AttributeError):
+            lacking.append(path)
+        else:
+            lacking += [f"{kind.__name__}.{n}" for n in names.split() if not _has(kind, n)]
+    return lacking
+
+
+def _has(kind: type, name: str) -> bool:
+    """No instance exists yet, so an attribute counts if the class's source assigns it."""
+    if hasattr(kind, name) or any(name in inspect.get_annotations(base) for base in kind.__mro__):
+        return True
+    return bool(re.search(rf"self\.{name}(:| = )", inspect.getsource(kind)))
