@@ -41,7 +41,7 @@ test-vllm: $(VLLM_ENV)/kvxferd
 	$(VLLM_BIN)/pytest --confcutdir tests/serving -o testpaths=tests/serving --tb=short $(ARGS)
 
 test-vllm-short:
-	$(MAKE) test-vllm ARGS="-k 'test_releases or test_devices or test_every_ or each_length' $(ARGS)"
+	$(MAKE) test-vllm ARGS="-k 'test_releases or test_devices or test_every_ or (each_length and plain)' $(ARGS)"
 
 # 1,000 mixed requests through each mode of vllm-router.
 test-mixed: $(VLLM_ENV)/kvxferd

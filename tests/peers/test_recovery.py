@@ -163,7 +163,8 @@ def test_a_break_at_the_limit_of_descriptors_costs_only_the_link(cluster, proxy_
 
 def test_a_source_at_the_limit_of_descriptors_names_it(cluster):
     near, _, prefill, decode = cluster.pair(transport="shm")
-    await_heard(prefill, decode)
+    for _ in range(3):  # each takes turns of the source's loop, in which the data connections join
+        await_heard(prefill, decode)
     out, limits = prefill.offer("r"), resource.prlimit(near.process.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(near.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
     fail("peer_lost", decode.fetch("r", prefill), out, naming="its limit is 3; raise that")

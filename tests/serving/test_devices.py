@@ -61,7 +61,7 @@ def as_on_an_npu(backend):
 
 class Worker:
     def __init__(self, rig, daemon, backend, views, spec, tp=0, engine=None, **parallel):
-        self._device, self._views, self._spec = rig.device, views, spec
+        self.id, self._device, self._views, self._spec = rig.id, rig.device, views, spec
         self.config = config = copy.deepcopy(rig.config)
         transfer = connector("kv_both", daemon) | {"engine_id": engine or next(_engine_ids)}
         config.kv_transfer_config = KVTransferConfig(**transfer)
@@ -100,12 +100,14 @@ class Worker:
         self.connector.clear_connector_metadata()
 
     def prefilling(self, **options):
-        calls = metadata.Send(0, "r", TOKENS, 0, None), metadata.Extend(0, {"group 0": SENT})
+        calls = metadata.Send(0, self.id, TOKENS, 0, None), metadata.Extend(0, {"group 0": SENT})
         return self.step(*calls, chunks=[(0, 0, TOKENS)], **options)
 
     def ask(self, source):
         table = {"group 0": RECEIVED}
-        with self.step(metadata.Receive(0, "q", "r", (source.address,), table, 0, TOKENS, None)):
+        with self.step(
+            metadata.Receive(0, "q", self.id, (source.address,), table, 0, TOKENS, None)
+        ):
             pass
 
     def received(self):
@@ -131,6 +133,7 @@ def rig(setting, late_device, monkeypatch, started):
     torch.manual_seed(0)
     config, near, far = setting
     rig = types.SimpleNamespace(config=config, device=late_device, patch=monkeypatch, near=near)
+    rig.id = f"r{next(_engine_ids)}"  # the daemons keep the failure of an earlier test's request
     rig.manager = managers.FullAttentionManager
     rig.prefill = lambda *given, **options: started(Worker(rig, near, *given, **options))
     rig.decode = lambda *given, **options: started(Worker(rig, far, *given, **options))
@@ -201,7 +204,7 @@ def test_a_layer_leaves_when_the_device_reaches_its_attention_and_not_in_a_dummy
         make(PLAIN, as_on_a_gpu("LBNHC"), spec_of()) for make in (rig.prefill, rig.decode)
     )
     decode.ask(prefill)
-    calls = metadata.Send(0, "r", TOKENS, 0, None), metadata.Extend(0, {"group 0": SENT})
+    calls = metadata.Send(0, self.id, TOKENS, 0, None), metadata.Extend(0, {"group 0": SENT})
     with prefill.step(*calls):
         pass
     prefill.connector.wait_for_layer_load(NAMES[0])
@@ -223,7 +226,7 @@ def test_a_step_that_the_client_refuses_fails_its_sends_and_not_the_worker(rig):
         make(PLAIN, as_on_a_gpu("LBNHC"), spec_of()) for make in (rig.prefill, rig.decode)
     )
     decode.ask(prefill)
-    with prefill.step(metadata.Send(0, "r", TOKENS, 0, None), chunks=[(0, -1, TOKENS)]):
+    with prefill.step(metadata.Send(0, rig.id, TOKENS, 0, None), chunks=[(0, -1, TOKENS)]):
         pass
     assert not decode.received()
 

@@ -57,7 +57,7 @@ def fail(reason, *transfers, naming=""):
         with pytest.raises(kvxferd.TransferError) as caught:
             transfer.result(WAIT_SECONDS)
         assert caught.value.reason == reason, caught.value
-        assert naming in caught.value.detail
+        assert naming in caught.value.detail, caught.value
 
 
 def status_under_repeated_sigterm(process):
