@@ -204,7 +204,7 @@ def test_a_layer_leaves_when_the_device_reaches_its_attention_and_not_in_a_dummy
         make(PLAIN, as_on_a_gpu("LBNHC"), spec_of()) for make in (rig.prefill, rig.decode)
     )
     decode.ask(prefill)
-    calls = metadata.Send(0, self.id, TOKENS, 0, None), metadata.Extend(0, {"group 0": SENT})
+    calls = metadata.Send(0, rig.id, TOKENS, 0, None), metadata.Extend(0, {"group 0": SENT})
     with prefill.step(*calls):
         pass
     prefill.connector.wait_for_layer_load(NAMES[0])
