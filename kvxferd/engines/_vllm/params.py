@@ -8,6 +8,8 @@ import secrets
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import vllm
+
 import kvxferd
 
 # Routers pass an engine's id on unread. Ours lists its daemons, so decode need not ask anyone, and
@@ -21,6 +23,9 @@ _ID_BYTES_MAX = 512  # as the client's
 # Its reply has the params of whichever sample of the first prompt ends last.
 _SAMPLE = re.compile(r"(\d+)_(.*)", re.DOTALL)
 _PROMPT = re.compile(r"(?:\d+_)?cmpl-.*?-(\d{1,7})(?:-[0-9a-f]{8})?", re.DOTALL)
+# From 0.36 on, vLLM adds "-n" to the transfer id for the n-th prompt of a list. Decode would add it
+# to an id that prefill has chosen, too. Nothing tells a list from one prompt, so it always goes.
+_NUMBERS_PROMPTS = not vllm.__version__.startswith("0.35.")
 
 
 class Handoff(NamedTuple):
@@ -89,6 +94,11 @@ def _new_transfer_id(request_id: str) -> str:
 
 
 def _checked_id(id: Any) -> str:
+    if _NUMBERS_PROMPTS and isinstance(id, str):
+        end = len(id)
+        while end > 2 and id.endswith("-0", 0, end):
+            end -= 2
+        id = id[:end]
     with contextlib.suppress(UnicodeEncodeError):
         if isinstance(id, str) and 1 <= len(id.encode()) <= _ID_BYTES_MAX:
             return id
