@@ -24,10 +24,7 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    if options.command in (
-        "serve",
-        "route",
-    ):  # a server outlives an early reload or a closed terminal
+    if options.command in ("serve", "route"):  # each outlives an early reload or a closed terminal
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     else:  # the others stop their children and remove their files
         for number in (signal.SIGTERM, signal.SIGHUP):

@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 from kvxferd._core.address import Address
 from kvxferd._router import routes
 from kvxferd._router.bodies import Body
-from kvxferd._router.dispatch import Dispatch, Fleet
+from kvxferd._router.dispatch import Dispatch, Fleet, no_decode
 from kvxferd._router.errors import RouterError
 from kvxferd._router.metrics import Metrics
 from kvxferd._router.servers import Health, Servers, log
@@ -107,7 +107,7 @@ class _Router:
 
     async def _health(self, _: web.Request) -> web.Response:
         if not self._fleet.decode.having(Health.UP):
-            raise RouterError(503, "no decode server is healthy")
+            raise no_decode()
         return web.Response(text="ok\n")
 
 

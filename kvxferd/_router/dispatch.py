@@ -46,7 +46,7 @@ class Dispatch:
         body = self._body if isinstance(self._body, Body) and self._body.needs_prefill else None
         tried: Counter[Server] = Counter()
         spent = set()  # decode servers that would only say the same again
-        failure = _no_decode()
+        failure = no_decode()
         for number in range(_TRIES):
             if (target := fleet.decode.pick(tried)) is None or target in spent:
                 break
@@ -85,7 +85,7 @@ class Dispatch:
                     continue
                 if call.status != 404 or (server is servers[-1] and failure is None):
                     return await call.relay()
-        raise failure or _no_decode()
+        raise failure or no_decode()
 
     async def _try_pair(
         self, body: Body, source: Server, target: Server
@@ -141,7 +141,7 @@ class Dispatch:
         return Call(self._fleet.session, server, self._request, payload, body)
 
 
-def _no_decode() -> RouterError:
+def no_decode() -> RouterError:
     return RouterError(503, "no decode server is healthy")
 
 

@@ -62,9 +62,9 @@ class OpenTransfers:
             self._block_pool.touch(entry.blocks)
 
     def release(self, number: int) -> None:
-        """Undoes `hold`, for a send that has read nothing."""
+        """Undoes `hold`, once no worker can read the blocks."""
         if entry := self._open.get(number):
-            self._block_pool.free_blocks(reversed(entry.blocks))
+            self._block_pool.free_blocks(reversed(entry.blocks))  # a tail is evicted first
             entry.blocks = []
 
     def take_calls(self) -> list[metadata.Call]:
@@ -79,9 +79,9 @@ class OpenTransfers:
             entry.ranks_left -= ranks
             entry.failed |= number in report.failed
             if not entry.ranks_left:
+                self.release(number)
                 del self._open[number]
                 self._early.discard(number)
-                self._block_pool.free_blocks(reversed(entry.blocks))  # a tail is evicted first
                 outcomes[number] = not entry.failed
                 if entry.ended is not None:
                     entry.ended(not entry.failed)
