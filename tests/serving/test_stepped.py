@@ -166,6 +166,7 @@ def test_of_several_samples_only_the_first_waits_for_kv(pair):
         {"do_remote_prefill": True, "do_remote_decode": True},
         {"mrope_position_delta": 2.0**40},
         {"do_remote_decode": True, "transfer_id": "x" * 513},
+        {"do_remote_decode": True, "transfer_id": "x" + "-0" * 300},
         {"do_remote_decode": True, "transfer_id": "\ud800"},
         {"do_remote_prefill": True, "remote_engine_id": "kvxferd1@127.0.0.1:1"},
         {"do_remote_prefill": True, "transfer_id": "a", "remote_engine_id": "kvxferd1@"},

@@ -94,7 +94,7 @@ def _new_transfer_id(request_id: str) -> str:
 
 
 def _checked_id(id: Any) -> str:
-    if _NUMBERS_PROMPTS and isinstance(id, str):
+    if _NUMBERS_PROMPTS and isinstance(id, str) and len(id) <= _ID_BYTES_MAX + len("-0"):
         end = len(id)
         while end > 2 and id.endswith("-0", 0, end):
             end -= 2
