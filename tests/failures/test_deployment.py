@@ -183,9 +183,9 @@ def test_10000_request_and_model_names_make_no_new_series(case):
     prefill, decode = case.ranks()
     series = lambda: {(s.name, tuple(s.labels.items())) for s in case.near.samples()}  # noqa: E731
     before, failure = series(), {"reason": "cancelled", "detail": ""}
-    with dial(case.near) as control:
+    with dial(case.near) as control, dial(case.near) as data_connection:
         say(control, type="hello", versions=[3], checksums=True)
-        hear(control)
+        say(data_connection, type="join", token=hear(control)["token"])
         for number in range(1, 10_001):
             names = {
                 "request": f"request {number}",

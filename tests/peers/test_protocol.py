@@ -167,7 +167,7 @@ def test_a_peer_hears_the_reason_of_a_failed_load(cluster, dial):
     prefill.load([b"absent"], blocks=[5])
     fail("evicted", prefill.offer("r", [5, 2], tokens=3))
     say(control, type="hello", versions=[3], checksums=True)
-    assert hear(control)["version"] == 3
+    say(dial(daemon), type="join", token=hear(control)["token"])
     say(
         control,
         True,
@@ -241,7 +241,7 @@ def test_a_reused_number_or_an_impossible_party_ends_only_the_link(cluster, dial
     out, bystander = prefill.offer("r", [5, 2], tokens=3), prefill.offer("other", [1], tokens=2)
     layout = {**RANK_DESC["layout"], "planes": [{"name": n, **PLANE, "kv_heads": 4} for n in "kv"]}
     say(control, type="hello", versions=[3], checksums=True)
-    hear(control)
+    say(dial(daemon), type="join", token=hear(control)["token"])
     daemon.await_metric("open_transfers", 2)
     for rank in ({"tp_size": 2}, second):
         party = {**RANK_DESC, "layout": layout, "rank": {**RANK_DESC["rank"], **rank}}
