@@ -116,6 +116,12 @@ class _Driver:
         tokens = None if out.outputs[0].finish_reason == "error" else list(out.outputs[0].token_ids)
         return tokens, out.num_cached_tokens, out.kv_transfer_params
 
+    def logprobs(self, id):
+        """By token, for each place in a finished request's prompt and answer."""
+        out = self.outputs[id]
+        places = [*out.prompt_logprobs, *out.outputs[0].logprobs]
+        return [{token: each.logprob for token, each in (p or {}).items()} for p in places]
+
     def run(self, seconds):
         """Steps for that long. Returns the ids of all requests that have finished."""
         end = time.monotonic() + seconds

@@ -51,7 +51,7 @@ def params_for_decode(pair, id):
 
 
 def test_the_reply_to_several_samples_has_the_params_and_all_use_the_kv(pair):
-    samples = {"n": 3, "temperature": 1, "output_kind": RequestOutputKind.FINAL_ONLY}
+    samples = {"n": 3, "temperature": 1, "top_k": 1, "output_kind": RequestOutputKind.FINAL_ONLY}
     prompt = prompt_of(2 * BLOCK + 1)
     pair.decode.add("n", prompt, params=prefilled(pair.prefill, prompt, "n", **samples), **samples)
     assert pair.decode.finish("n")[:2] == (pair.expected(prompt), 2 * BLOCK)

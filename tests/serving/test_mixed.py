@@ -44,7 +44,8 @@ def mixed_calls(numbers):
             "prompt": numbers.choice([prompt(), [prompt() for _ in range(numbers.randint(1, 3))]]),
             "n": numbers.choice([1, 1, 2, 3, 4]),
             "max_tokens": numbers.randint(1, 4),
-            "temperature": 1,  # as `n` needs. The tests' plugin takes the likeliest token anyway
+            "temperature": 1,
+            "seed": number,
             "stream": numbers.random() < 0.3,
             "return_token_ids": True,
         }

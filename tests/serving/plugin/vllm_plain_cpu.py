@@ -1,10 +1,13 @@
 """A vLLM plugin with plain PyTorch in place of the CPU kernels that the official wheel lacks.
 
-It serves greedy decoding without drafts. All else, from HTTP to the connector's hooks, is vLLM's.
+It serves sampling and logprobs, but no drafts. All else, from HTTP to the connector's hooks, is
+vLLM's.
 """
 
+import inspect
 import os
 
+import numpy as np
 import torch
 
 _KERNELS = {}
@@ -31,6 +34,34 @@ def install():
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather_rows, _scatter_rows
     for name, function in _KERNELS.items():
         setattr(torch.ops._C, name, function)
+    CpuPlatform.validate_request = staticmethod(_refuse_long_lists)
+    _sample_without_compiling()
+
+
+def _refuse_long_lists(_, params):
+    """vLLM checks these only in the worker, which dies of it."""
+    from vllm.exceptions import VLLMValidationError
+    from vllm.v1.worker.cpu import logits_processors as limits
+
+    most = {
+        "allowed_token_ids": limits.MAX_NUM_ALLOWED_TOKEN_IDS,
+        "logit_bias": limits.MAX_NUM_LOGIT_BIAS_TOKENS,
+    }
+    if getattr(params, "min_tokens", 0):  # half of the room is left for the model's own
+        most["stop_token_ids"] = limits.MAX_NUM_STOP_TOKEN_IDS // 2
+    for name, count in most.items():
+        if len(getattr(params, name, None) or ()) > count:
+            raise VLLMValidationError(f"{name} may have at most {count} tokens", parameter=name)
+
+
+def _sample_without_compiling():
+    """vLLM compiles these even in eager mode, which needs a C++ compiler and a long wait."""
+    from vllm.v1.worker.cpu import logprob, sampler
+
+    for module in (logprob, sampler):
+        for name, value in list(vars(module).items()):
+            if inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable"):
+                setattr(module, name, inspect.unwrap(value))
 
 
 def _gather_rows(group, rows, dim, sizes):
@@ -123,17 +154,41 @@ def cpu_fused_moe(output, inputs, ups, downs, up_bias, down_bias, weights, exper
 
 @_kernel
 def apply_logit_bias_cpu(logits, states, positions, *tables):
-    """Only `min_tokens`, which vllm-router gives prefill."""
-    allowed, _, biased, _, _, min_lengths, stops, _, stop_ids, _ = tables
-    for row, state in enumerate(states.tolist()):
-        assert allowed[state] == biased[state] == 0
-        if positions[row] + 1 < min_lengths[state]:
-            logits[row, stop_ids[state, : stops[state]].long()] = -torch.inf
+    allowed, allowed_ids, biased, biased_ids, biases, min_lengths, stops, may_stop, stop_ids, _ = (
+        tables
+    )
+    tokens = torch.arange(logits.shape[1])
+    for row, state, position in zip(logits, states.tolist(), positions.tolist(), strict=True):
+        if allowed[state]:
+            row[~torch.isin(tokens, allowed_ids[state, : allowed[state]])] = -torch.inf
+        row.index_add_(0, biased_ids[state, : biased[state]], biases[state, : biased[state]])
+        if position + 1 < min_lengths[state]:
+            stop = torch.isin(tokens, stop_ids[state, : stops[state]])
+            # A grammar that is complete leaves no other token.
+            if not may_stop[state] or row[~stop].isfinite().any():
+                row[stop] = -torch.inf
 
 
 @_kernel
-def gumbel_sample_cpu(logits, *_):
-    return logits.argmax(-1)
+def gumbel_sample_cpu(logits, states, temperatures, seeds, positions, unscaled, *_):
+    """A token's noise depends only on its request's seed and its position, not on the batch."""
+    sampled, temperatures = logits.argmax(-1), temperatures.tolist()
+    for row, state in enumerate(states.tolist()):
+        if state >= 0 and (temperature := temperatures[state]):
+            numbers = np.random.default_rng([int(seeds[state]) % 2**64, int(positions[row])])
+            noise = torch.from_numpy(numbers.gumbel(size=logits.shape[1]))
+            sampled[row] = (logits[row] / (temperature if unscaled else 1) + noise).argmax()
+    return sampled
+
+
+@_kernel
+def get_prompt_logprobs_token_ids_cpu(count, starts, states, computed, tokens):
+    """Each token's successor. A sequence's last has none, and vLLM drops its row."""
+    successors = torch.zeros(count, dtype=torch.int64)
+    for _, state, new in _sequences(states, starts):
+        following = tokens[state, computed[state] + 1 :][: new.stop - new.start]
+        successors[new][: len(following)] = following
+    return successors
 
 
 @_kernel
