@@ -1,7 +1,7 @@
-"""Runs the steps of deploy/Dockerfile in clean Debian roots, with no container engine, and then
-the result as its own user. `make test-image` calls it. It needs root and mmdebstrap.
+"""Runs the steps of both Dockerfiles in clean Debian roots, with no container engine, and then
+each result as its pod's user. `make test-image` calls it. It needs root and mmdebstrap.
 
-The build makes the wheel from the sdist, so this covers both.
+The sidecar's build makes the wheel from the sdist, so this covers both.
 """
 
 import json
@@ -14,7 +14,8 @@ import tempfile
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
-_SUITES = {"debian:12-slim": "bookworm"}
+# Debian 12 with these packages stands in for each base image.
+_BASES = {"debian:12-slim": "apt", "$BASE": "python3-pip,python3-dev"}
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _UNSLIM = ("/usr/share/doc/*", "/usr/share/info/*", "/usr/share/locale/*", "/usr/share/man/*")
 _MEGABYTES_MAX = 250
@@ -27,8 +28,8 @@ exec chroot --userspec "$user" "$root" "$@"
 """
 
 
-def steps():
-    text = (_ROOT / "deploy/Dockerfile").read_text().replace("\\\n", " ")
+def steps(name):
+    text = (_ROOT / "deploy" / name).read_text().replace("\\\n", " ")
     return [line.split(maxsplit=1) for line in text.splitlines() if line and line[0] != "#"]
 
 
@@ -61,22 +62,29 @@ class Stage:
 
 
 def bootstrap(folder, image):
-    base = folder / _SUITES[image]
+    base = folder / "base"
     if not base.exists():
         slim = [f"--dpkgopt=path-exclude={pattern}" for pattern in _UNSLIM]
         clean = '--aptopt=DPkg::Post-Invoke { "rm -f /var/cache/apt/archives/*.deb"; }'
         no_cache = '--aptopt=Dir::Cache::pkgcache ""; Dir::Cache::srcpkgcache ""'
-        options = "--quiet", "--variant=minbase", *slim, clean, no_cache
-        subprocess.run(["mmdebstrap", *options, _SUITES[image], base], check=True)
+        options = (
+            "--quiet",
+            "--variant=minbase",
+            f"--include={_BASES[image]}",
+            *slim,
+            clean,
+            no_cache,
+        )
+        subprocess.run(["mmdebstrap", *options, "bookworm", base], check=True)
     return base
 
 
-def build(folder):
+def build(folder, name):
     context, stages = folder / "context", {}
     shutil.copytree(
         _ROOT, context, ignore=shutil.ignore_patterns(".*", "build", "__pycache__", "*.so")
     )
-    for verb, rest in steps():
+    for verb, rest in steps(name):
         print(verb, rest, flush=True)
         words = shlex.split(rest)
         if verb == "FROM":
@@ -94,12 +102,12 @@ def build(folder):
             stage.user = rest
         elif verb == "ENTRYPOINT":
             stage.entry_point = json.loads(rest)
-        elif verb not in ("CMD", "EXPOSE"):
+        elif verb not in ("ARG", "CMD", "EXPOSE"):
             raise ValueError(f"this script does not know {verb}")
     return stage
 
 
-def check(image):
+def check_sidecar(image):
     def output(*command):
         return image.run(*command, stdout=subprocess.PIPE)
 
@@ -112,8 +120,15 @@ def check(image):
     assert megabytes <= _MEGABYTES_MAX
 
 
+def check_engine(image):
+    image.user = "1000:0"
+    image.run("kvxferd", "bench", "--mib", "8", "--repeats", "1")
+    assert "--service-discovery" in image.run("vllm-router", "--help", stdout=subprocess.PIPE)
+
+
 if __name__ == "__main__":
     if os.geteuid() != 0 or not shutil.which("mmdebstrap"):
         sys.exit("This needs root, and Debian's mmdebstrap.")
-    with tempfile.TemporaryDirectory(prefix="kvxferd-image-") as name:
-        check(build(Path(name)))
+    for name, check in (("Dockerfile", check_sidecar), ("Dockerfile.engine", check_engine)):
+        with tempfile.TemporaryDirectory(prefix="kvxferd-image-") as folder:
+            check(build(Path(folder), name))
