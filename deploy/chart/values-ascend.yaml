@@ -1,6 +1,6 @@
 # vLLM on Ascend NPUs, through the device plugin and Ascend Docker Runtime, which mounts the driver.
-# It has not run on one. Set engine.image to vllm-ascend with the kvxferd package added, and `model`.
-# The resource's name depends on the chip.
+# It has not run on one. Set `model`, and set engine.image to deploy/Dockerfile.engine built on
+# vllm-ascend's image. The resource's name depends on the chip.
 
 # It has no `command`, so that the image's entry point can set up CANN.
 engine:

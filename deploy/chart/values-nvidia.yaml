@@ -1,5 +1,5 @@
-# vLLM on NVIDIA GPUs, through the device plugin. It has not run on one. Set engine.image to
-# vllm/vllm-openai with the kvxferd package added, and `model`.
+# vLLM on NVIDIA GPUs, through the device plugin. It has not run on one. Set `model`, and set
+# engine.image to deploy/Dockerfile.engine built on vllm/vllm-openai.
 
 engine:
   command: [vllm, serve]

@@ -1,4 +1,5 @@
-# See docs/deployment.md. values-nvidia.yaml and values-ascend.yaml fill in vLLM for each vendor.
+# See docs/deployment.md. values-nvidia.yaml and values-ascend.yaml fill in vLLM for each vendor,
+# and values-tp8.yaml is an example for nodes with eight cards.
 
 # The sidecar's image, built from deploy/Dockerfile and pushed to your registry.
 image:
@@ -15,6 +16,12 @@ auth:
 
 model: ""                       # the engine gets it as $MODEL, and its args as $(MODEL)
 ipv6: false                     # whether a pod's first address is IPv6
+
+# Mounted in the engines, if it has a source.
+modelVolume:
+  source: {}                    # as in a pod's volumes: {persistentVolumeClaim: {claimName: models}}
+  mountPath: /models
+  readOnly: true
 
 # The next four are for both roles. A role's own `config`, `sidecar`, `engine` and `pod` are merged
 # over them: maps key by key, while a list replaces a list.
@@ -51,10 +58,11 @@ sidecar:
     periodSeconds: 5
     timeoutSeconds: 3
 
-# Fields of the engine's container. Its image needs the kvxferd package. `extraArgs` and `extraEnv`
-# are added after `args` and `env`, which the vendors' files set.
+# Fields of the engine's container. The vendors' files set `args` and `env`. The chart adds `options`
+# and then `extraArgs` to the first, and `extraEnv` to the second.
 engine:
-  image: ""
+  image: ""                     # built from deploy/Dockerfile.engine
+  options: {}                   # flags by name, such as {max-model-len: 32768, enforce-eager: true}
   securityContext:
     runAsNonRoot: true
     runAsUser: 1000
@@ -62,24 +70,75 @@ engine:
     capabilities: {drop: [ALL]}
     seccompProfile: {type: RuntimeDefault}
 
-# Fields of the pod's spec, such as nodeSelector, tolerations, imagePullSecrets and volumes.
+# Fields of the pod's spec, such as nodeSelector, tolerations, imagePullSecrets and volumes. Unless
+# you set terminationGracePeriodSeconds, it is the sum of leaveSeconds, the engine's
+# --shutdown-timeout, the daemon's drain_timeout_seconds, and 10 to exit.
 pod:
   automountServiceAccountToken: false
-  # The engine's --shutdown-timeout, then the daemon's drain_timeout_seconds, and 10 to exit.
-  terminationGracePeriodSeconds: 60
   securityContext:
     fsGroup: 7440               # lets the engine open the socket, and the sidecar read its secret
     fsGroupChangePolicy: OnRootMismatch
 
 # A rollout stops a pod before it starts its successor, so that it needs no spare accelerator. It
 # counts as failed after the role's `progressDeadlineSeconds`: by default what the two startup probes
-# allow, and 600 more for the images.
+# allow, and 600 more for the images. A role without `replicas` starts with one pod, and upgrades
+# leave its number to you or to an autoscaler.
 prefill:
-  replicas: 1
   strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
 decode:
-  replicas: 1
   strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+
+# How long a terminating pod's engine still takes requests. The router has to hear of the pod's end,
+# and the requests that it has already given to a decode pod have to get through prefill.
+leaveSeconds: 15
+
+# vllm-router, the one endpoint for clients.
+router:
+  enabled: true
+  replicas: 2                   # null leaves the number to an autoscaler
+  service: {type: ClusterIP, port: 8000, annotations: {}}
+  # Its flags by name. The chart sets the addresses, the connector and discovery.
+  options:
+    policy: power_of_two
+    health-check-interval-secs: 2
+    # While it waits for a new pod's /health, it hears of no other pod. Keep this below leaveSeconds.
+    worker-startup-timeout-secs: 10
+    worker-startup-check-interval: 1
+  # Fields of its container and of its pod's spec. It also gets decode's imagePullSecrets.
+  container:
+    image: ""                   # decode's engine.image
+    command: [vllm-router]
+    resources:
+      requests: {cpu: "1", memory: 512Mi}
+    securityContext:
+      runAsNonRoot: true
+      runAsUser: 1000
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      capabilities: {drop: [ALL]}
+      seccompProfile: {type: RuntimeDefault}
+    startupProbe:
+      httpGet: {path: /liveness, port: router}
+      periodSeconds: 1
+      timeoutSeconds: 3
+      failureThreshold: 120
+    readinessProbe:             # passes while it has a healthy pod of each role
+      httpGet: {path: /readiness, port: router}
+      periodSeconds: 2
+      timeoutSeconds: 3
+    livenessProbe:
+      httpGet: {path: /liveness, port: router}
+      timeoutSeconds: 3
+    lifecycle:                  # it leaves the Service before it stops listening
+      preStop: {exec: {command: [sleep, "10"]}}
+  pod:
+    terminationGracePeriodSeconds: 300  # it exits as soon as its last answer has ended
+
+# The next three are for all pods. `prefill`, `decode` and `router` can each have their own as well.
+podLabels: {}
+podAnnotations: {}
+disruptionBudget:
+  enabled: true                 # with maxUnavailable: 1, unless you set that or minAvailable
 
 enginePort: 8000                # the Services lead to it; the engine gets $ENGINE_HOST and $ENGINE_PORT
 sharedMemory: 8Gi               # the limit of /dev/shm
@@ -90,8 +149,9 @@ queueKeyPath: ""
 
 networkPolicy:
   enabled: true
-  # Decode pods may reach prefill's port for KV. These lists say who may reach the other ports; an
-  # empty one admits nobody.
+  # Decode pods may reach prefill's port for KV, and the router may reach the engines. These lists
+  # say who else is admitted; an empty one admits nobody. `routerFrom` is the list for the router's
+  # port, and is the same as engineFrom unless you set it.
   engineFrom:
     - podSelector: {}
   metricsFrom:
@@ -104,4 +164,6 @@ monitoring:
   podMonitor: false             # these two need the Prometheus Operator
   alerts: false
   dashboard: false              # a ConfigMap that Grafana's dashboard sidecar picks up
-  labels: {}                    # on all three, for your Prometheus's selectors
+  # The PodMonitor scrapes vLLM too. Its metrics share its API's port, so that opens to metricsFrom.
+  engineMetrics: true
+  labels: {}                    # on every object above, for your Prometheus's selectors

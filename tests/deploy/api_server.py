@@ -44,18 +44,31 @@ class ApiServer:
             for command in (("etcd", *etcd), ("kube-apiserver", *api))
         ]
         patiently(lambda: all(r() for r in running) and self.call("GET", "/readyz")[0] == 200)
-        self.kubeconfig = folder / "kubeconfig"
-        self._write_kubeconfig(folder / "ca.crt")
+        self._authority, self.kubeconfig = folder / "ca.crt", folder / "kubeconfig"
+        self.write_kubeconfig(self.kubeconfig, self._token)
 
-    def call(self, method, path, body=None):
+    def call(self, method, path, body=None, token=None):
         """Returns the status and the text. A field that the API does not know is an error."""
         connection = http.client.HTTPSConnection(self._host, _PORT, context=self._trust, timeout=60)
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
+        kind = "merge-patch+json" if method == "PATCH" else "json"
+        headers = {
+            "Authorization": f"Bearer {token or self._token}",
+            "Content-Type": f"application/{kind}",
+        }
         with contextlib.closing(connection):
             query = "?fieldValidation=Strict" * (body is not None)
             connection.request(method, path + query, body and json.dumps(body), headers)
             response = connection.getresponse()
             return response.status, response.read().decode()
+
+    def must(self, method, path, body=None):
+        status, text = self.call(method, path, body)
+        assert status < 300, text
+        return json.loads(text)
+
+    def token_of(self, namespace, account):
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
+        return self.must("POST", path, {"spec": {}})["status"]["token"]
 
     def create(self, thing, namespace=None):
         version, kind = thing["apiVersion"], thing["kind"].lower()
@@ -78,18 +91,18 @@ class ApiServer:
         assert status == 201, text
         return name
 
-    def _write_kubeconfig(self, authority):
+    def write_kubeconfig(self, path, token):
         cluster = {
             "server": f"https://{self._host}:{_PORT}",
-            "certificate-authority": str(authority),
+            "certificate-authority": str(self._authority),
         }
         config = {
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{"name": "test", "cluster": cluster}],
-            "users": [{"name": "test", "user": {"token": self._token}}],
+            "users": [{"name": "test", "user": {"token": token}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
             "current-context": "test",
         }
-        self.kubeconfig.touch(0o600)
-        self.kubeconfig.write_text(yaml.safe_dump(config))
+        path.touch(0o600)
+        path.write_text(yaml.safe_dump(config))

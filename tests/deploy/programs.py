@@ -14,11 +14,12 @@ from kvxferd._cli.launch import die_with_parent
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/chart"
+_FOLDERS = ("build/kubernetes/bin", ".venv-vllm/bin")
 _START_SECONDS = 100
 
 
 def program(name):
-    path = os.pathsep.join([os.environ["PATH"], str(ROOT / "build/kubernetes/bin")])
+    path = os.pathsep.join([os.environ["PATH"], *(str(ROOT / folder) for folder in _FOLDERS)])
     return shutil.which(name, path=path) or pytest.skip(f"{name} is not installed")
 
 
@@ -46,13 +47,13 @@ def patiently(condition, what="the start"):
 
 
 @contextlib.contextmanager
-def server(folder, name, *arguments):
+def server(folder, name, *arguments, **options):
     """Yields a check that fails, with the log, once the server has ended."""
     log_path = folder / f"{name}.log"
     command = [program(name), *map(str, arguments)]
     with log_path.open("wb") as log:
         process = subprocess.Popen(
-            command, cwd=folder, stdout=log, stderr=log, preexec_fn=die_with_parent
+            command, cwd=folder, stdout=log, stderr=log, preexec_fn=die_with_parent, **options
         )
 
     def running():

@@ -1,15 +1,12 @@
 """The Helm chart, against a real API server."""
 
-import contextlib
 import json
-import re
 from importlib.metadata import version
 
 import pytest
 import yaml
 
-from deploy.api_server import ApiServer
-from deploy.chart import helm, pod_of, render
+from deploy.chart import TP8, command_of, helm, pod_of, render
 from deploy.programs import CHART
 from kvxferd._daemon.config.file import load_config
 
@@ -27,25 +24,22 @@ UNUSUAL = {
     },
     "networkPolicy": {"allPortsBetweenPods": True, "metricsFrom": []},
     "monitoring": {"dashboard": True, "labels": {"release": "1"}},
+    "router": {"service": {"type": "NodePort", "port": 80}, "podLabels": {"team": "1"}},
+    "disruptionBudget": {"minAvailable": "50%"},
+    "modelVolume": {"source": {"emptyDir": {}}, "readOnly": False},
 }
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with contextlib.ExitStack() as stack:
-        yield ApiServer(tmp_path_factory.mktemp("api"), stack)
 
 
 def named(pod, name):
     return {**pod, "metadata": {**pod["metadata"], "name": name}}
 
 
-@pytest.mark.parametrize(("vendor", "values"), [("nvidia", {}), ("ascend", {}), (None, UNUSUAL)])
-def test_the_api_takes_every_object_and_the_pods_are_restricted(api, vendor, values):
-    things, namespace = render(values, vendor), api.restricted_namespace()
+@pytest.mark.parametrize("given", [({}, "nvidia", *TP8), ({}, "ascend"), (UNUSUAL,)])
+def test_the_api_takes_every_object_and_the_pods_are_restricted(api, given):
+    things, namespace = render(*given), api.restricted_namespace()
     pods = [named(pod_of(things, role), role) for role in ROLES]
     assert {"ConfigMap", "Deployment", "NetworkPolicy", "Service"} <= {kind for kind, _ in things}
-    for thing in (*things.values(), *pods):
+    for thing in (*things.values(), *pods, named(pod_of(things, "router"), "router")):
         status, text = api.create(thing, namespace)
         assert status == 201, text
     for pod in pods:
@@ -93,35 +87,78 @@ def test_the_engine_gets_its_address_and_what_is_added(vendor):
     things = render({"engine": extra, "enginePort": 9000, "ipv6": True}, vendor)
     for role in ROLES:
         (engine,) = pod_of(things, role)["spec"]["containers"]
-        variables = {entry["name"]: entry["value"] for entry in engine["env"]}
-        words = [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], w) for w in engine["args"]]  # noqa: B023
+        words = command_of(things, role)
         assert {"--host=::", "--port=9000", "--kv-transfer-config", "-tp=2"} <= set(words)
-        assert {"HOME", "A"} <= variables.keys()
+        assert {"HOME", "A"} <= {entry["name"] for entry in engine["env"]}
 
 
-def test_only_decode_pods_reach_the_kv_port_and_an_empty_list_admits_nobody():
-    things = render({"networkPolicy": {"engineFrom": [], "metricsFrom": []}})
-    policy = things["NetworkPolicy", "kv"]["spec"]
-    (rule,) = policy["ingress"]
-    (source,) = rule["from"]
+def admitted(things):
+    """Who may reach what, as (source, role, port). A source outside the release is its selector."""
 
     def chosen(selector):
-        wanted = selector["matchLabels"].items()
-        return [r for r in ROLES if wanted <= pod_of(things, r)["metadata"]["labels"].items()]
+        for role in (*ROLES, "router"):
+            labels = pod_of(things, role)["metadata"]["labels"]
+            rules = selector.get("matchExpressions", [])
+            assert all(rule["operator"] == "NotIn" for rule in rules)
+            barred = any(labels[rule["key"]] in rule["values"] for rule in rules)
+            if selector["matchLabels"].items() <= labels.items() and not barred:
+                yield role
 
-    assert chosen(policy["podSelector"]) == list(ROLES)
-    assert (chosen(source["podSelector"]), rule["ports"]) == (["decode"], [{"port": 7440}])
+    def sources(peer):
+        return chosen(peer["podSelector"]) if "podSelector" in peer else [peer["ipBlock"]["cidr"]]
+
+    policies = [thing["spec"] for (kind, _), thing in things.items() if kind == "NetworkPolicy"]
+    assert sorted(r for p in policies for r in chosen(p["podSelector"])) == [
+        *sorted(ROLES),
+        "router",
+    ]
+    return {
+        (source, role, port["port"])
+        for policy in policies
+        for role in chosen(policy["podSelector"])
+        for rule in policy["ingress"] or []
+        for peer in rule["from"]
+        for source in sources(peer)
+        for port in rule["ports"]
+    }
 
 
-def test_the_monitoring_objects_fit_the_pods_and_hold_the_files():
-    things = render({"monitoring": dict.fromkeys(("podMonitor", "alerts", "dashboard"), True)})
+def test_each_port_admits_only_whom_it_should_and_an_empty_list_admits_nobody():
+    def policy(monitoring=None, **lists):
+        peers = {key: [{"ipBlock": {"cidr": name}}] for key, name in lists.items()}
+        values = {"networkPolicy": {"engineFrom": [], "metricsFrom": [], **peers}}
+        return admitted(render({**values, "enginePort": 9000, "monitoring": monitoring or {}}))
+
+    def to_engines(source, port):
+        return {(source, role, port) for role in ROLES}
+
+    own = to_engines("decode", 7440) | to_engines("router", 9000)
+    assert policy() == own
+    assert policy(engineFrom="a") == own | to_engines("a", 9000) | {("a", "router", 8000)}
+    scraped = own | to_engines("m", 9440) | {("m", "router", 29000)}
+    assert policy(routerFrom="c", metricsFrom="m") == scraped | {("c", "router", 8000)}
+    assert policy({"podMonitor": True}, metricsFrom="m") == scraped | to_engines("m", 9000)
+    assert policy({"podMonitor": True, "engineMetrics": False}, metricsFrom="m") == scraped
+
+
+def test_the_monitor_scrapes_daemons_engines_and_routers_as_three_jobs():
+    things, found = render({"monitoring": {"podMonitor": True}}), set()
     monitor = things["PodMonitor", "kv"]["spec"]
-    for pod in (pod_of(things, role) for role in ROLES):
+    for role in (*ROLES, "router"):
+        pod = pod_of(things, role)
         labels = pod["metadata"]["labels"]
         assert monitor["selector"]["matchLabels"].items() <= labels.items()
-        assert labels[monitor["jobLabel"]] == "kvxferd"
-        ports = {p["name"]: p["containerPort"] for p in pod["spec"]["initContainers"][0]["ports"]}
-        assert ports[monitor["podMetricsEndpoints"][0]["port"]] == 9440
+        containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+        ports = {p["name"]: p["containerPort"] for c in containers for p in c["ports"]}
+        for endpoint in (e for e in monitor["podMetricsEndpoints"] if e["port"] in ports):
+            new = {r["targetLabel"]: r.get("replacement") for r in endpoint.get("relabelings", [])}
+            found.add((role, ports[endpoint["port"]], new.get("job", labels[monitor["jobLabel"]])))
+    engines = {(r, *target) for r in ROLES for target in ((9440, "kvxferd"), (8000, "vllm"))}
+    assert found == engines | {("router", 29000, "vllm-router")}
+
+
+def test_the_monitoring_objects_hold_the_files():
+    things = render({"monitoring": {"alerts": True, "dashboard": True}})
     rules, dashboard = (
         (CHART / "monitoring" / n).read_text() for n in ("alerts.yaml", "dashboard.json")
     )
@@ -136,6 +173,15 @@ def test_the_monitoring_objects_fit_the_pods_and_hold_the_files():
         ({"model": ""}, "set model"),
         ({"auth": {"tls": True}}, "auth.tls needs auth.existingSecret"),
         ({"prefil": {}}, "prefil"),
+        ({"decode": {"engine": {"options": {"--seed": 1}}}}, "'--seed' not allowed"),
+        ({"decode": {"engine": {"options": ["seed"]}}}, "/decode/engine/options"),
+        ({"decode": {"engine": {"options": {"port": 1}}}}, "use enginePort"),
+        ({"router": {"options": {"kv-connector": "mooncake"}}}, "router.options.kv-connector"),
+        ({"router": {"service": {"type": "Ingress"}}}, "/router/service/type"),
+        ({"podLabels": {"app.kubernetes.io/component": "x"}}, "/podLabels/app.kubernetes.io"),
+        ({"modelVolume": {"source": {"claimName": "x"}}}, "/modelVolume/source/claimName"),
+        ({"disruptionBudget": {"minAvailable": 1, "maxUnavailable": 1}}, "not both"),
+        ({"leaveSeconds": "15s"}, "/leaveSeconds"),
     ],
 )
 def test_wrong_values_are_named(values, message):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from deploy.chart import pod_of, render
+from deploy.chart import TP8, pod_of, render
 from deploy.unit import SETTINGS, allowed_calls
 from kvxferd._daemon.config.keys import Config
 
@@ -38,7 +38,22 @@ def test_kubernetes_waits_for_a_slow_start_a_busy_server_and_both_drains(vendor)
         probes = [v for c in (sidecar, engine) for k, v in c.items() if k.endswith("Probe")]
         assert min(probe.get("timeoutSeconds", 1) for probe in probes) >= 3
         engine_drain = int(re.search(r"--shutdown-timeout=(\d+)", " ".join(engine["args"]))[1])
-        assert pod["terminationGracePeriodSeconds"] > engine_drain + Config().drain_timeout_seconds
+        program, leaving = engine["lifecycle"]["preStop"]["exec"]["command"]
+        assert program == "sleep"
+        stop = int(leaving) + engine_drain + Config().drain_timeout_seconds
+        assert pod["terminationGracePeriodSeconds"] == stop + 10
+
+
+def test_the_grace_period_follows_each_step_of_a_stop_unless_it_is_given():
+    def periods(*given):
+        things = render(*given)
+        return [pod_of(things, role)["spec"]["terminationGracePeriodSeconds"] for role in ROLES]
+
+    assert periods({}, "nvidia", *TP8) == [75, 165]
+    slow = {"extraArgs": ["--shutdown_timeout", "100"]}
+    prefill = {"engine": slow, "config": {"drain_timeout_seconds": 0.5}}
+    decode = {"pod": {"terminationGracePeriodSeconds": 7}}
+    assert periods({"leaveSeconds": 0, "prefill": prefill, "decode": decode}, "nvidia") == [111, 7]
 
 
 def test_the_progress_deadline_follows_a_roles_probes_unless_it_is_given():

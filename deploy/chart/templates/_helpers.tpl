@@ -14,11 +14,14 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* How long a container's startup probe lets it start. The defaults are Kubernetes'. */}}
-{{- define "kvxferd.startSeconds" -}}
-{{- $probe := .startupProbe | default dict }}
-{{- $tries := ternary ($probe.failureThreshold | default 3) 0 (not (empty $probe)) }}
-{{- add ($probe.initialDelaySeconds | default 0) (mul $tries ($probe.periodSeconds | default 10)) }}
+{{/* After `helm upgrade --reuse-values`, a release may have no `router` at all. */}}
+{{- define "kvxferd.hasRouter" -}}
+{{- if (.Values.router).enabled }}true{{ end }}
+{{- end }}
+
+{{/* Takes a role's values. Without the field, an upgrade leaves an autoscaler's number alone. */}}
+{{- define "kvxferd.replicas" -}}
+{{- if not (kindIs "invalid" .replicas) }}replicas: {{ int .replicas }}{{ end }}
 {{- end }}
 
 {{/* The rest take a dict of `root` and `role`. */}}
@@ -27,6 +30,15 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "kvxferd.merged" -}}
 {{- $own := get (get .root.Values .role) .key | default dict }}
 {{- mergeOverwrite (deepCopy (get .root.Values .key | default dict)) (deepCopy $own) | toYaml }}
+{{- end }}
+
+{{/* Also takes the chart's own `annotations`. */}}
+{{- define "kvxferd.podMetadata" -}}
+{{- $labels := include "kvxferd.merged" (dict "root" .root "role" .role "key" "podLabels") | fromYaml }}
+{{- $labels = mergeOverwrite (include "kvxferd.labels" .root | fromYaml) $labels }}
+{{- $_ := set $labels "app.kubernetes.io/component" .role }}
+{{- $theirs := include "kvxferd.merged" (dict "root" .root "role" .role "key" "podAnnotations") | fromYaml }}
+{{- dict "labels" $labels "annotations" (mergeOverwrite .annotations $theirs) | toYaml }}
 {{- end }}
 
 {{- define "kvxferd.config" -}}

@@ -8,6 +8,14 @@
 {{- if has "$(MODEL)" ($engine.args | default list) }}
 {{- $_ := required "set model to the model that the engines serve" $.Values.model }}
 {{- end }}
+{{- if not (hasKey $pod "terminationGracePeriodSeconds") }}
+{{- $_ := set $pod "terminationGracePeriodSeconds" (include "kvxferd.stopSeconds" (dict "root" $ "role" $role) | int) }}
+{{- end }}
+{{- if and $.Values.leaveSeconds (not ($engine.lifecycle).preStop) }}
+{{- $wait := dict "exec" (dict "command" (list "sleep" (int $.Values.leaveSeconds | toString))) }}
+{{- $_ := set $engine "lifecycle" (set ($engine.lifecycle | default dict) "preStop" $wait) }}
+{{- end }}
+{{- $model := $.Values.modelVolume | default dict }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -34,9 +42,8 @@ metadata:
   name: {{ $name }}
   labels: {{- include "kvxferd.labels" $ | nindent 4 }}
 spec:
-  replicas: {{ int (get $.Values $role).replicas }}
-  {{- $start := add 600 (include "kvxferd.startSeconds" $sidecar) (include "kvxferd.startSeconds" $engine) }}
-  progressDeadlineSeconds: {{ (get $.Values $role).progressDeadlineSeconds | default $start | int }}
+  {{- include "kvxferd.replicas" (get $.Values $role) | nindent 2 }}
+  progressDeadlineSeconds: {{ include "kvxferd.progressSeconds" (dict "root" $ "role" $role) }}
   {{- with (get $.Values $role).strategy }}
   strategy: {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -44,12 +51,8 @@ spec:
     matchLabels: {{- include "kvxferd.selector" $ | nindent 6 }}
       app.kubernetes.io/component: {{ $role }}
   template:
-    metadata:
-      labels: {{- include "kvxferd.labels" $ | nindent 8 }}
-        app.kubernetes.io/component: {{ $role }}
-      annotations:
-        checksum/config: {{ sha256sum $config | quote }}
-        kubectl.kubernetes.io/default-container: engine
+    {{- $annotations := dict "checksum/config" (sha256sum $config) "kubectl.kubernetes.io/default-container" "engine" }}
+    metadata: {{- include "kvxferd.podMetadata" (dict "root" $ "role" $role "annotations" $annotations) | nindent 6 }}
     spec:
       # A Service named kvxferd would put KVXFERD_* variables in the daemon's environment.
       enableServiceLinks: false
@@ -102,11 +105,14 @@ spec:
             {{- with $.Values.queueKeyPath }}
             - {name: kvxferd-queue-key, mountPath: {{ quote . }}, readOnly: true}
             {{- end }}
+            {{- if $model.source }}
+            - {name: kvxferd-model, mountPath: {{ quote $model.mountPath }}, readOnly: {{ $model.readOnly }}}
+            {{- end }}
             {{- with $engine.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
-          {{- with concat ($engine.args | default list) ($engine.extraArgs | default list) }}
+          {{- with include "kvxferd.engineArgs" $engine | fromYamlArray }}
           args: {{- toYaml . | nindent 12 }}
           {{- end }}
-          {{- omit $engine "args" "extraArgs" "env" "extraEnv" "ports" "volumeMounts" | toYaml | nindent 10 }}
+          {{- omit $engine "args" "options" "extraArgs" "env" "extraEnv" "ports" "volumeMounts" | toYaml | nindent 10 }}
         {{- with $pod.containers }}{{ toYaml . | nindent 8 }}{{ end }}
       volumes:
         - {name: kvxferd-socket, emptyDir: {}}
@@ -119,5 +125,10 @@ spec:
           secret:
             secretName: {{ $.Values.auth.existingSecret | default (printf "%s-auth" (include "kvxferd.name" $)) | quote }}
             defaultMode: 288  # 0440
+        {{- with deepCopy ($model.source | default dict) }}
+        {{- /* The kubelet gives every file of a writable claim to fsGroup. */}}
+        {{- with .persistentVolumeClaim }}{{ $_ := set . "readOnly" $model.readOnly }}{{ end }}
+        - {{ set . "name" "kvxferd-model" | toJson }}
+        {{- end }}
         {{- with $pod.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 {{- end }}

@@ -13,6 +13,20 @@ spec:
   jobLabel: app.kubernetes.io/name  # gives job="kvxferd", which the alerts expect
   podMetricsEndpoints:
     - {port: kvxferd-metrics, interval: 15s}
+    {{- /* Jobs of their own, or an engine that is loading its model would count as a daemon that is down. */}}
+    {{- if .Values.monitoring.engineMetrics }}
+    - port: engine
+      interval: 15s
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: vllm}
+        - {action: replace, targetLabel: role, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]}
+    {{- end }}
+    {{- if include "kvxferd.hasRouter" . }}
+    - port: router-metrics
+      interval: 15s
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: vllm-router}
+    {{- end }}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---
