@@ -63,7 +63,8 @@ class CacheShape:
         """The table and the first block of a save or load of these packed keys."""
         if not can_be_pooled(self.layout):
             raise ValueError(
-                "the prefix pool takes layouts of one group, without a window or a state"
+                "the prefix pool takes layouts of one group, without a window or a state, and "
+                "with no dcp_size"
             )
         (table,), count = self._parsed(blocks, None), len(keys) // limits.KEY_DIGEST_BYTES
         if len(table) != count:

@@ -175,4 +175,4 @@ def allocate(
 
 
 def shape_of_block(rank_desc: RankDescriptor, plane: Plane) -> tuple[int, ...]:
-    return block_shape(plane, rank_desc.rank, group_of(rank_desc.layout, plane).block_size)
+    return block_shape(plane, rank_desc.rank, group_of(rank_desc.layout, plane).rows)

@@ -1,7 +1,8 @@
 """The planner: which rank sends what to which, and where those bytes lie in a request's blocks.
 
 Between any two ways of splitting one model's KV, each pair of ranks has a part: the layers and
-heads that one sends the other.
+heads that one sends the other. Where either is sharded by token, a part has one head, and only the
+tokens that both hold.
 
 A segment of a layer travels from one rank to another as one byte stream, with the heads that the
 two have in common. It goes row by row, unless both keep each head's tokens side by side. Then it
@@ -9,7 +10,7 @@ goes tile by tile, and within a tile head by head; a tile is the most tokens tha
 sizes. So between equal layouts it is in memory order.
 
 A plan describes that stream by position in one side's block table, so it serves every layer of a
-kind and costs the same for any number of blocks.
+kind. It costs the same for any number of blocks, unless a token shard takes only some of them.
 """
 
 import functools
@@ -18,26 +19,31 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvxferd._core import limits
-from kvxferd._core.layout.layout import Group, group_of
+from kvxferd._core.layout.layout import Group, group_of, is_sharded_by_token
 from kvxferd._core.layout.rank import Rank, heads_of
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.layout.segments import Segment
+from kvxferd._core.layout.token_shard import UNSHARDED, Rows, TokenShard, rows_shared
 
 _Cut = tuple[int, int, int, int]  # first block, blocks, first row in the block, rows per block
+_Split = tuple[int, TokenShard, TokenShard]  # a segment's heads; the sender's and receiver's rows
 
 
 class Part(NamedTuple):
     """Some heads of some layers, by their global numbers.
 
-    Segments with equally many heads are split alike, so `heads` goes by that number.
+    Segments with equal head counts and token shards are split alike, so `heads` goes by those.
     """
 
+    sender: RankDescriptor
     layers: range
-    heads: tuple[tuple[int, range], ...]
+    heads: tuple[tuple[_Split, range], ...]
+    whole: bool  # it is all that the receiver holds
 
     def overlaps(self, other: "Part") -> bool:
+        """For two senders whose engines shard their tokens alike."""
         theirs = dict(other.heads)
-        heads = (_common(mine, theirs.get(total, range(0))) for total, mine in self.heads)
+        heads = (_common(mine, theirs.get(split, range(0))) for split, mine in self.heads)
         return bool(_common(self.layers, other.layers)) and any(heads)
 
 
@@ -70,6 +76,10 @@ class Plan(NamedTuple):
     layer_kinds: list[int]
     kinds: list[list[SegmentPlan]]  # one for each segment of such a layer
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(segment.spans for kind in self.kinds for segment in kind)
+
 
 class _Slice(NamedTuple):
     """What moves of one segment."""
@@ -78,24 +88,35 @@ class _Slice(NamedTuple):
     group: Group
     heads: range  # counted from the rank's first
     tile: int
+    among: TokenShard  # only the rows that this holds too
 
 
 @functools.lru_cache(maxsize=limits.PAIRS_KEPT)
 def held_by(desc: RankDescriptor) -> Part:
-    totals = _head_counts(desc, desc.layers)
-    return Part(desc.layers, tuple((n, heads_of(desc.rank, n)) for n in totals))
+    heads = ((split, heads_of(desc.rank, split[0])) for split in _splits(desc, desc, desc.layers))
+    return Part(desc, desc.layers, tuple(heads), whole=True)
 
 
 @functools.lru_cache(maxsize=limits.PAIRS_KEPT)
 def part_between(sender: RankDescriptor, receiver: RankDescriptor) -> Part | None:
     """Over all of a sending engine's ranks, these cover the receiver once. The layouts must fit."""
     layers = _common(sender.layers, receiver.layers)
-    heads = tuple(
-        (total, sent)
-        for total in _head_counts(sender, layers)
-        if (sent := _heads_between(sender.rank, receiver.rank, total))
+    splits = _splits(sender, receiver, layers)
+    sent = {split: _heads_between(sender.rank, receiver.rank, *split) for split in splits}
+    whole = layers == receiver.layers and all(
+        heads == heads_of(receiver.rank, total) and held.includes(wanted)
+        for (total, held, wanted), heads in sent.items()
     )
-    return Part(layers, heads) if heads else None
+    heads = tuple(item for item in sent.items() if item[1])
+    return Part(sender, layers, heads, whole) if heads else None
+
+
+def serves(sender: RankDescriptor, receiver: RankDescriptor, have: int, tokens: int) -> bool:
+    """Whether the two have a part. Of a few tokens, a token shard may hold none."""
+    part = part_between(sender, receiver)
+    if part is None or not any(is_sharded_by_token(desc.layout) for desc in (sender, receiver)):
+        return part is not None
+    return not plan_part(receiver, sender, part, have, tokens).is_empty
 
 
 def stage_problem(senders: Iterable[RankDescriptor], receiver: RankDescriptor) -> str | None:
@@ -107,18 +128,29 @@ def stage_problem(senders: Iterable[RankDescriptor], receiver: RankDescriptor) -
     return None
 
 
-def _heads_between(sender: Rank, receiver: Rank, total: int) -> range:
-    """The ranks that hold copies of one head take the receivers in turn."""
+def _heads_between(
+    sender: Rank, receiver: Rank, total: int, held: TokenShard, wanted: TokenShard
+) -> range:
+    """The ranks that hold copies of one head's tokens take the receivers in turn."""
+    if not held.meets(wanted):
+        return range(0)
     heads = _common(heads_of(sender, total), heads_of(receiver, total))
     if not heads or sender.tp_size <= total:
         return heads
     first, end = (-(-head * sender.tp_size // total) for head in (heads.start, heads.stop))
-    return heads if sender.tp == first + (receiver.tp - first) % (end - first) else range(0)
+    copies = range(first + held.number, end, held.ranks)
+    chosen = copies[(receiver.tp - first) // held.ranks % len(copies)]
+    return heads if sender.tp == chosen else range(0)
 
 
-def _head_counts(desc: RankDescriptor, layers: range) -> list[int]:
-    segments = desc.segments
-    return sorted({segment.traits.kv_heads for layer in layers for segment in segments[layer]})
+def _splits(sender: RankDescriptor, receiver: RankDescriptor, layers: range) -> list[_Split]:
+    sent, wanted = sender.segments, receiver.segments
+    kinds = {(id(sent[n]), id(wanted[n])): (sent[n], wanted[n]) for n in layers}
+    return sorted({_split(*pair) for kind in kinds.values() for pair in zip(*kind, strict=True)})
+
+
+def _split(sent: Segment, wanted: Segment) -> _Split:
+    return sent.traits.kv_heads, sent.shard, wanted.shard
 
 
 def _common(a: range, b: range) -> range:
@@ -152,7 +184,7 @@ def plan_part(
 def is_plain(sender: RankDescriptor, receiver: RankDescriptor, part: Part) -> bool:
     """Whether the part comes as `plan` has it, so that the receiver need not be told about it."""
     whole = held_by(receiver)
-    return _slices(receiver, sender, part) == _slices(receiver, receiver, whole) and part == whole
+    return part.whole and _slices(receiver, sender, part) == _slices(receiver, receiver, whole)
 
 
 @functools.lru_cache(maxsize=limits.PAIRS_KEPT)
@@ -160,13 +192,15 @@ def _slices(
     desc: RankDescriptor, other: RankDescriptor, part: Part
 ) -> tuple[list[int], list[tuple[_Slice, ...]]]:
     """The kind of each of the part's layers, and what moves of each kind's segments."""
-    heads = dict(part.heads)
+    heads, sending = dict(part.heads), desc == part.sender
 
     def slice_of(mine: Segment, theirs: Segment) -> _Slice:
-        sent, first = heads.get(mine.traits.kv_heads, range(0)), mine.heads.start
+        split = _split(mine, theirs) if sending else _split(theirs, mine)
+        sent, first = heads.get(split, range(0)), mine.heads.start
         tile = math.gcd(mine.rows, theirs.rows) if mine.tiled and theirs.tiled else 1
         group = group_of(desc.layout, mine.plane)
-        return _Slice(mine, group, range(sent.start - first, sent.stop - first), tile)
+        among = UNSHARDED if theirs.shard.includes(mine.shard) else theirs.shard
+        return _Slice(mine, group, range(sent.start - first, sent.stop - first), tile, among)
 
     mine, theirs = desc.segments, other.segments
     kinds: dict[tuple[_Slice, ...], int] = {}
@@ -178,15 +212,15 @@ def _slices(
 
 
 def _segment_plan(moved: _Slice, have: int, tokens: int, computed: int) -> SegmentPlan:
-    segment, group, heads, tile = moved
-    size, per = group.block_size, segment.traits.per
-    if per == "token":
-        cuts = _cut(group.first_token(have, tokens), tokens, size)
-    else:
-        entries = group.entries(have, tokens)
-        cuts = [(entries.start, len(entries), 0, segment.rows)]
+    segment, group, heads, tile, among = moved
+    size, shard = group.block_size, segment.shard
+    begin, end = _rows_moved(segment, group, have, tokens)
+    cuts = _cut(shard.held_before(begin), shard.held_before(end), segment.rows)
     if not heads:
         spans = []
+    elif among.ranks > 1:
+        shared = rows_shared(shard, among, segment.rows, begin, end)
+        spans = [_shard_span(segment, heads.start, rows) for rows in shared]
     elif segment.tiled:
         spans = [span for cut in cuts for span in _tile_spans(segment, heads, tile, *cut)]
     else:
@@ -198,8 +232,27 @@ def _segment_plan(moved: _Slice, have: int, tokens: int, computed: int) -> Segme
     return SegmentPlan(tokens, size, spans)
 
 
+def _rows_moved(segment: Segment, group: Group, have: int, tokens: int) -> tuple[int, int]:
+    """Counted over all token shards."""
+    if segment.traits.per == "token":
+        return group.first_token(have, tokens), tokens
+    if segment.traits.per == "block" and segment.traits.dcp is None:
+        entries = group._replace(block_size=group.rows).entries(have, tokens)
+        return entries.start, entries.stop
+    entries, rows = group.entries(have, tokens), segment.rows * group.dcp_size
+    return entries.start * rows, entries.stop * rows
+
+
+def _shard_span(segment: Segment, head: int, rows: Rows) -> Span:
+    size, stride = segment.head_bytes, segment.row_stride
+    place = *rows[:2], segment.offset + rows.first * stride + head * segment.head_stride
+    if size == stride or rows.length == 1:
+        return Span(*place, rows.length * size, rows.repeats, rows.step * stride)
+    return Span(*place, size, rows.length, stride, rows.repeats, rows.step * stride)
+
+
 def _cut(begin: int, end: int, size: int) -> list[_Cut]:
-    """Splits tokens [begin, end) into a partial block, whole blocks and another partial block."""
+    """Splits rows [begin, end) into a partial block, whole blocks and another partial block."""
     parts = []
     while begin < end:
         block, skipped = divmod(begin, size)

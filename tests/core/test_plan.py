@@ -5,11 +5,11 @@ import random
 
 import numpy as np
 import pytest
-from support.shapes import Shape, kv, random_pair, recurrent, scale
+from support.shapes import Shape, kv, random_dcp_pair, random_pair, recurrent, scale
 
 from kvxferd import _native
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
-from kvxferd._core.planner import held_by, is_plain, part_between, plan, plan_part
+from kvxferd._core.planner import held_by, is_plain, part_between, plan, plan_part, serves
 
 
 def rank_descs(shape):
@@ -33,7 +33,7 @@ def pool(shape, rank_desc, have, tokens):
     return planes
 
 
-def streams(rank_desc, its_plan):
+def streams(rank_desc, its_plan, spans_max=5):
     """Each stream's layer and plane, and the table entry and the offset of each of its bytes."""
     _native.Plan(*its_plan)
     for layer, kind in enumerate(
@@ -42,7 +42,7 @@ def streams(rank_desc, its_plan):
         for segment, segment_plan in zip(
             rank_desc.segments[layer], its_plan.kinds[kind], strict=True
         ):
-            assert len(segment_plan.spans) <= 5
+            assert len(segment_plan.spans) <= spans_max
             places = [np.zeros((2, 0), int)]
             for span in segment_plan.spans:
                 counts = span.blocks, span.rows, span.runs, span.run_bytes
@@ -55,7 +55,16 @@ def streams(rank_desc, its_plan):
 @pytest.mark.parametrize("seed", range(150))
 def test_each_wanted_byte_comes_once_and_from_where_it_lies(seed):
     rng = random.Random(seed)
-    sending, receiving, step = random_pair(rng, (1, 2, 3, 4, 6, 8))
+    check_plans(rng, *random_pair(rng, (1, 2, 3, 4, 6, 8)), spans_max=5)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_so_it_does_where_tokens_are_sharded(seed):
+    rng = random.Random(seed)
+    check_plans(rng, *random_dcp_pair(rng), spans_max=40)
+
+
+def check_plans(rng, sending, receiving, step, spans_max):
     have = rng.choice([0, rng.randint(0, 30) // step * step])
     tokens, receiver = have + rng.randint(1, 40), rng.choice(rank_descs(receiving))
     wanted = pool(receiving, receiver, have, tokens)
@@ -69,8 +78,10 @@ def test_each_wanted_byte_comes_once_and_from_where_it_lies(seed):
         if is_plain(sender, receiver, part):
             written = plan(receiver, have, tokens)
         source = pool(sending, sender, have, tokens)
-        reads = streams(sender, plan_part(sender, receiver, part, have, tokens, tokens))
-        for (origin, read), (key, write) in zip(reads, streams(receiver, written), strict=True):
+        sent = plan_part(sender, receiver, part, have, tokens, tokens)
+        assert serves(sender, receiver, have, tokens) != sent.is_empty
+        reads, writes = streams(sender, sent, spans_max), streams(receiver, written, spans_max)
+        for (origin, read), (key, write) in zip(reads, writes, strict=True):
             assert (origin[0], len(read[0])) == (key[0], len(write[0]))
             found[key][write] = source[origin][read]
             moved += len(read[0])
@@ -79,9 +90,10 @@ def test_each_wanted_byte_comes_once_and_from_where_it_lies(seed):
     assert moved == sum(len(at[0]) for _, at in streams(receiver, plan(receiver, have, tokens)))
 
 
+@pytest.mark.parametrize("pair", [random_pair, random_dcp_pair])
 @pytest.mark.parametrize("seed", range(20))
-def test_between_equal_engines_each_rank_serves_its_twin_and_offers_nothing(seed):
-    ranks = rank_descs(random_pair(random.Random(seed))[0])
+def test_between_equal_engines_each_rank_serves_its_twin_and_offers_nothing(seed, pair):
+    ranks = rank_descs(pair(random.Random(seed))[0])
     for sender, receiver in itertools.product(ranks, ranks):
         part = part_between(sender, receiver)
         assert (part is not None) == (sender == receiver)

@@ -34,7 +34,31 @@ class OtherPlanes(Worker):
         view[table] = noise.integers(0, 256, view[table].shape, np.uint8)
 
 
+class Sharded(Worker):
+    def _new_cache(self, layout, blocks):
+        planes = [kvxferd.Plane.per_token(n, kv_heads=1, head_dim=8, dtype="int8") for n in "kv"]
+        dcp = {"dcp_size": self.rank.tp_size} if self.rank.tp_size > 1 else {}
+        return self.engine.allocate(kvxferd.Layout.of([planes], **dcp), blocks)
+
+    def planes(self):
+        return []
+
+
 class Rank:
+    def connect_one_of(self, socket, model, dcp_size):
+        """Returns the daemon's address, or the error's text."""
+        try:
+            self._worker = Sharded(socket, model=model, rank=kvxferd.Rank(0, dcp_size))
+        except kvxferd.DaemonError as error:
+            return str(error)
+        return self._worker.address
+
+    def detail(self):
+        try:
+            self._transfer.result(0)
+        except kvxferd.TransferError as error:
+            return error.detail
+
     def connect(self, socket, staged, options, other_planes=False):
         options = {"shape": HALF, **options}
         if staged:

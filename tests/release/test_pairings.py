@@ -104,3 +104,21 @@ def test_operators_commands_work_with_the_other_daemon(cluster, rank, command, d
     kvxferd("flush", "--model", "m")
     assert engine.hits("r") == 0
     engine.close()
+
+
+@pytest.mark.parametrize("daemons", ["tcp"], indirect=True)
+@pytest.mark.parametrize("sharded", ["prefill", "decode"])
+def test_a_released_daemon_takes_no_part_in_token_sharding_and_the_error_says_so(
+    daemons, rank, sharded
+):
+    ranks, model = {"prefill": rank("current"), "decode": rank("current")}, secrets.token_hex(4)
+    assert "upgrade" in ranks[sharded].connect_one_of(daemons[sharded, "released"].socket, "m", 2)
+    addresses = {}
+    for side, process in ranks.items():
+        version, size = ("current", 2) if side == sharded else ("released", 1)
+        addresses[side] = process.connect_one_of(daemons[side, version].socket, model, size)
+    ranks["prefill"].send("r", {})
+    ranks["decode"].receive("r", addresses["prefill"], {})
+    for process in ranks.values():
+        assert process.outcome(WAIT_SECONDS) == "mismatch"
+        assert "upgrade" in process.detail()

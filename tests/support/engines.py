@@ -84,11 +84,14 @@ class ShapedRank:
         for (layer, spec), place in zip(self._specs, self._places, strict=True):
             if layers is not None and layer not in layers:
                 continue
-            size = self.shape.size(spec.group)
+            size = self.shape.entry_tokens(spec.group)
             for name, entry, offsets, labels in self.shape.elements(
                 spec, self.rank, begin, end, tokens
             ):
                 filled = min(computed, (entry + 1) * size)
+                if spec.group == "full" and self.shape.interleave == self.shape.size("full"):
+                    later = self.shape.dcp_size - 1 - self.rank.tp % self.shape.dcp_size
+                    filled = min(computed, (entry + 1) * size - later * self.shape.interleave)
                 age = {"state": computed, "block": filled, "opaque": filled}.get(spec.form)
                 salt = zlib.crc32(f"{request} {layer} {name} {age}".encode())
                 mixed = (labels + salt) % 65521 * 40503
@@ -115,7 +118,7 @@ class ShapedEngine(list):
         )
         tables = {}
         for group, spec in {s.group: s for layer in self.shape.layers for s in layer}.items():
-            size = tokens if group == "state" else self.shape.size(group)
+            size = tokens if group == "state" else self.shape.entry_tokens(group)
             first = tokens - (spec.window or tokens)
             tables[group] = [
                 next(ids) if at + size > first else None for at in range(0, tokens, size)

@@ -86,6 +86,24 @@ class Spec:
                 row = view[token % size] if self.order == "NHD" else view[:, token % size]
                 yield name, token // size, row.ravel(), numbers(token, row[0].size).ravel()
 
+    def dealt(self, rank, size, begin, end, ranks, interleave):
+        """As `elements`, where that many ranks share the tokens."""
+        if self.form in ("block", "opaque"):
+            if interleave == size:
+                for name, entry, *rest in self.elements(rank, size, begin, end):
+                    if entry % ranks == rank.tp % ranks:
+                        yield name, entry // ranks, *rest
+            else:
+                for *place, labels in self.elements(rank, size * ranks, begin, end):
+                    yield *place, labels * ranks + rank.tp % ranks
+            return
+        own = [t for t in range(end) if t // interleave % ranks == rank.tp % ranks]
+        for position, token in enumerate(own):
+            if token >= begin:
+                places = self.elements(rank, size, position, position + 1)
+                labels = self.elements(rank, size, token, token + 1)
+                yield from ((*a[:3], b[3]) for a, b in zip(places, labels, strict=True))
+
     def _state(self, rank):
         whole = offsets((*self.shape, getattr(torch, self.dtype).itemsize))
         if self.axis is None:
@@ -146,6 +164,11 @@ class Shape:
     tp_size: int = 1
     block_size: int | dict = 16
     stages: list | None = None  # of ranges
+    dcp_size: int = 1  # of the group "full"
+    interleave: int = 1
+
+    def entry_tokens(self, group):
+        return self.size(group) * (self.dcp_size if group == "full" else 1)
 
     def size(self, group):
         return (
@@ -154,7 +177,8 @@ class Shape:
 
     def layout(self):
         layers = [[spec.plane() for spec in layer] for layer in self.layers]
-        return Layout.of(layers, block_size=self.block_size)
+        dcp = {"dcp_size": self.dcp_size, "dcp_interleave": self.interleave}
+        return Layout.of(layers, block_size=self.block_size, **dcp)
 
     def ranks(self):
         stages = self.stages or [range(len(self.layers))]
@@ -167,7 +191,10 @@ class Shape:
     def elements(self, spec, rank, begin, end, tokens):
         """Those of tokens [begin, end) that move for a request of `tokens`."""
         begin = max(begin, tokens - (spec.window or tokens))
-        return spec.elements(rank, self.size(spec.group), begin, end)
+        size = self.size(spec.group)
+        if spec.group == "full" and self.dcp_size > 1:
+            return spec.dealt(rank, size, begin, end, self.dcp_size, self.interleave)
+        return spec.elements(rank, size, begin, end)
 
 
 def random_pair(rng, tp_sizes=(1, 2, 3, 4, 6), paged_only=False):
@@ -190,6 +217,31 @@ def random_pair(rng, tp_sizes=(1, 2, 3, 4, 6), paged_only=False):
         return Shape([_stored(rng, layer) for layer in layers], tp_size, sizes or 16, stages)
 
     return side(tps[0]), side(tps[1]), math.lcm(*whole.values())
+
+
+def random_dcp_pair(rng, tp_sizes=(1, 2, 4, 6, 8)):
+    """As `random_pair`, with one side or both sharded by token."""
+    tps = rng.sample([rng.choice(tp_sizes), rng.choice(tp_sizes[1:])], 2)
+    heads = rng.choice([1, 1, 2]) if min(tps) >= 4 else 1
+    choices = [[n for n in range(1, tp + 1) if tp % (n * heads) == 0] for tp in tps]
+    while max(dcps := [rng.choice(each) for each in choices]) == 1:
+        pass
+    sizes = rng.choices([1, 2, 4, 6, 8, 16], k=2)
+    runs = [rng.choice([n for n in range(1, size + 1) if size % n == 0]) for size in sizes]
+    layers = [kv(heads, 2, 2), [token(name, heads, 3) for name in ("latent", "rope")]]
+    layers += rng.choice([[], [kv(heads, 1, 1, window=5)], [recurrent(((24, 1),))[:1]]])
+    step = 1
+    if rng.random() < 0.4:  # whole blocks need equal sharding, or a block's tokens side by side
+        layers.append([Spec("opaque", "packed", heads, shape=(3,))])
+        sizes[1], runs = sizes[0], [sizes[0]] * 2
+        if common := [n for n in choices[0][1:] if n in choices[1] and rng.random() < 0.5]:
+            dcps, runs = [common[0]] * 2, [1, 1]
+        step = sizes[0] * dcps[1]
+    sides = (
+        Shape([_stored(rng, layer) for layer in layers], tp, size, None, dcp, run)
+        for tp, size, dcp, run in zip(tps, sizes, dcps, runs, strict=True)
+    )
+    return *sides, step
 
 
 def _random_layer(rng, counts, shards, window, paged_only):

@@ -97,6 +97,7 @@ class Source:
             "have": 0,
             "tokens": 3,
             "tag": None,
+            "knows_dcp": True,
         }
 
     def send(self, attempt, pieces, fill, size=None):

@@ -10,10 +10,22 @@ import torch
 from support.devices import Cpu
 from support.fixtures import fixed
 from support.kv import TOKENS, keys
-from support.shapes import Shape, Spec, joined, kv, mla, random_pair, recurrent, scale, token
+from support.shapes import (
+    Shape,
+    Spec,
+    joined,
+    kv,
+    mla,
+    random_dcp_pair,
+    random_pair,
+    recurrent,
+    scale,
+    token,
+)
 from support.staged import TINY_RING
 from support.waiting import SETTLE, WAIT_SECONDS, fail, succeed
 
+from kvxferd import TransferError
 from kvxferd._core.planes import DTYPE_BYTES
 
 HYBRID = [recurrent(), kv(), kv(window=24), recurrent()]
@@ -32,7 +44,53 @@ def random_memory(rng):
 @pytest.mark.parametrize("seed", range(20))
 def test_any_shape_moves_between_any_engines(engines, transport, seed):
     rng = random.Random(f"{transport} {seed}")
-    sending, receiving, step = random_pair(rng, (1, 2, 3))
+    move_in_random_chunks(engines, rng, *random_pair(rng, (1, 2, 3)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_tokens_move_between_any_shardings(engines, transport, seed):
+    rng = random.Random(f"{transport} {seed}")
+    move_in_random_chunks(engines, rng, *random_dcp_pair(rng, (1, 2, 4)))
+
+
+@pytest.mark.parametrize("dcp_sizes", [(4, 1), (1, 4), (4, 2)])
+def test_a_token_shard_that_holds_none_of_a_short_prompt_succeeds_too(engines, dcp_sizes):
+    sending, receiving = (Shape([mla()] * 2, 4, dcp_size=size, interleave=4) for size in dcp_sizes)
+    prefill, decode = engines.prefill(sending), engines.decode(receiving)
+    into = decode.fetch("r", prefill, 3)
+    succeed(*into, *prefill.offer("r", 3))
+    assert all(each.wait_layer(1, 0) for each in into)
+    decode.assert_holds("r", 0, 3)
+
+
+def test_whole_blocks_with_interleaved_tokens_need_equal_sharding(engines):
+    packed = [[Spec("opaque", "kv", shape=(4,))]]
+    prefill, decode = engines.prefill(Shape(packed)), engines.decode(Shape(packed, 2, dcp_size=2))
+    transfers = *decode.fetch("r", prefill), *prefill.offer("r")
+    fail("mismatch", *transfers)
+    with pytest.raises(TransferError, match=r"sharding by token of kv differs.*dcp_size 2"):
+        transfers[0].result()
+    decode.assert_holds()
+
+
+@pytest.mark.parametrize(
+    ("shape", "problem"),
+    [
+        (Shape([kv(2)], 2, dcp_size=2), "dcp_size 2 needs that many ranks for each of the 2 heads"),
+        (
+            Shape([mla()], 2, dcp_size=2, interleave=3),
+            "dcp_interleave 3 must divide",
+        ),
+        (Shape([mla()], 2, dcp_size=0), "dcp_size must be"),
+        (Shape([kv(1, window=4)], 2, dcp_size={"window": 2}), "no group that keeps every token"),
+    ],
+)
+def test_a_sharding_that_no_engine_has_is_refused(engines, shape, problem):
+    with pytest.raises(ValueError, match=problem):
+        engines.prefill(shape)
+
+
+def move_in_random_chunks(engines, rng, sending, receiving, step):
     prefill = engines.prefill(sending, **random_memory(rng))
     decode = engines.decode(receiving, **random_memory(rng))
     tokens = rng.randint(1, 70)
@@ -44,7 +102,7 @@ def test_any_shape_moves_between_any_engines(engines, transport, seed):
         if begin == moment:
             transfers += decode.fetch("r", prefill, tokens, have)
         for group, table in tables.items() if end else ():
-            needed = -(-end // sending.size(group))
+            needed = -(-end // sending.entry_tokens(group))
             for out in outs:
                 out.extend({group: table[given[group] : needed]})
             given[group] = needed

@@ -30,7 +30,7 @@ def arrange(desc: RankDescriptor, blocks: Sequence[int]) -> CacheMap:
     for layer in desc.layers:
         for plane in planes_of(layout, layer):
             group = layout.groups.index(plane.group)
-            each = block_bytes(plane, desc.rank, group_of(layout, plane).block_size)
+            each = block_bytes(plane, desc.rank, group_of(layout, plane).rows)
             sites[layer][plane.name] = Site(size, each, group)
             size += -(-blocks[group] * each // _PAGE_BYTES) * _PAGE_BYTES
     return CacheMap(sites, size)

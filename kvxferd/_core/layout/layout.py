@@ -9,6 +9,7 @@ import msgspec
 from kvxferd._core import checks, limits
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.segments import Segment, block_bytes, segments_in
+from kvxferd._core.layout.token_shard import TokenShard
 from kvxferd._core.models.planes import planes_from
 from kvxferd._core.planes import Plane, checked_planes
 
@@ -17,10 +18,16 @@ _BLOCK_SIZE_MAX = 1 << 20
 
 class Group(NamedTuple):
     name: str
-    block_size: int
+    block_size: int  # the tokens of one entry of its table, over all the ranks that share them
     window: int | None
     state: bool
     whole: bool  # some of its planes move only as whole blocks
+    dcp_size: int = 1
+
+    @property
+    def rows(self) -> int:
+        """The tokens in one rank's block."""
+        return self.block_size // self.dcp_size
 
     def first_token(self, have: int, tokens: int) -> int:
         """The first of tokens [have, tokens) that moves."""
@@ -50,6 +57,8 @@ class Layout(
     _planes: tuple[Plane, ...]
     _layer_planes: tuple[tuple[int, ...], ...] = ()  # by number; none if every layer has them all
     _block_sizes: tuple[tuple[str, int], ...] = ()  # of the groups that have another
+    _dcp_sizes: tuple[tuple[str, int], ...] = ()  # of the groups that are sharded by token
+    _dcp_interleave: int = 1
 
     def __post_init__(self) -> None:
         for field, high in (("layers", limits.LAYERS_MAX), ("block_size", _BLOCK_SIZE_MAX)):
@@ -66,11 +75,24 @@ class Layout(
             checks.integer(f"the block_size of {checks.brief(name)}", size, 1, _BLOCK_SIZE_MAX)
             if name not in _paged_groups(self._planes)[1:]:
                 raise ValueError(f"{checks.brief(name)} is no group with a block_size of its own")
+        self._check_dcp()
         checks.integer("the number of groups", len(groups_of(self)), 1, limits.GROUPS_MAX)
         for plane in self._planes:
-            size = block_bytes(plane, Rank(), group_of(self, plane).block_size)
+            size = block_bytes(plane, Rank(), group_of(self, plane).rows)
             checks.integer(f"the bytes in a block of {plane.name}", size, 1, limits.BLOCK_BYTES_MAX)
         segments_of(self, Rank())
+
+    def _check_dcp(self) -> None:
+        interleave = checks.integer("dcp_interleave", self._dcp_interleave, 1, _BLOCK_SIZE_MAX)
+        for name, ranks in self._dcp_sizes:
+            if name not in _full_groups(self._planes):
+                raise ValueError(
+                    f"dcp_size names {checks.brief(name)}, which is no group that keeps every token"
+                )
+            size = dict(self._block_sizes).get(name, self.block_size)
+            checks.integer("dcp_size", ranks, 2, min(limits.RANKS_MAX, _BLOCK_SIZE_MAX // size))
+            if size % interleave:
+                raise ValueError(f"dcp_interleave {interleave} must divide the block_size, {size}")
 
     @classmethod
     def attention(
@@ -93,11 +115,18 @@ class Layout(
 
     @classmethod
     def of(
-        cls, layers: Sequence[Sequence[Plane]], *, block_size: int | Mapping[str, int] = 16
+        cls,
+        layers: Sequence[Sequence[Plane]],
+        *,
+        block_size: int | Mapping[str, int] = 16,
+        dcp_size: int | Mapping[str, int] = 1,
+        dcp_interleave: int = 1,
     ) -> "Layout":
         """Any cache: the planes of each of the model's layers. A layer may have none.
 
         `block_size` is one for all groups, or {group: size} for each group that is not a state.
+        With a `dcp_size`, that many neighbouring TP ranks take `dcp_interleave` tokens each, in
+        turn. It is one for all groups that keep every token, or {group: size}.
         """
         if not isinstance(layers, list | tuple):
             raise ValueError(
@@ -111,8 +140,9 @@ class Layout(
         )
         if set(listed) == {tuple(numbers.values())}:
             listed = ()
+        dcp = _dcp_fields(numbers, dcp_size, dcp_interleave)
         if not isinstance(block_size, Mapping):
-            return cls(len(layers), block_size, tuple(numbers), listed)
+            return cls(len(layers), block_size, tuple(numbers), listed, (), *dcp)
         paged = _paged_groups(numbers)
         if set(block_size) != set(paged) or not paged:
             raise ValueError(
@@ -120,7 +150,7 @@ class Layout(
             )
         sizes = {g: checks.integer("block_size", block_size[g], 1, _BLOCK_SIZE_MAX) for g in paged}
         others = tuple((name, size) for name, size in sizes.items() if size != sizes[paged[0]])
-        return cls(len(layers), sizes[paged[0]], tuple(numbers), listed, others)
+        return cls(len(layers), sizes[paged[0]], tuple(numbers), listed, others, *dcp)
 
     @classmethod
     def from_config(
@@ -148,6 +178,27 @@ def _paged_groups(planes: Iterable[Plane]) -> list[str]:
     return list(dict.fromkeys(plane.group for plane in planes if plane._form != "state"))
 
 
+def _full_groups(planes: Iterable[Plane]) -> list[str]:
+    return _paged_groups(plane for plane in planes if plane._window is None)
+
+
+def _dcp_fields(
+    planes: Iterable[Plane], sizes: Any, interleave: Any
+) -> tuple[tuple[tuple[str, int], ...], int]:
+    def checked(size: Any) -> int:
+        return checks.integer("dcp_size", size, 1, limits.RANKS_MAX)
+
+    if not isinstance(sizes, Mapping):
+        sizes = dict.fromkeys(_full_groups(planes), checked(sizes))
+    interleave = checks.integer("dcp_interleave", interleave, 1, _BLOCK_SIZE_MAX)
+    sharded = tuple((name, checked(size)) for name, size in sizes.items() if checked(size) > 1)
+    return sharded, interleave if sharded else 1
+
+
+def is_sharded_by_token(layout: Layout) -> bool:
+    return bool(layout._dcp_sizes)
+
+
 def planes_of(layout: Layout, layer: int) -> tuple[Plane, ...]:
     if not layout._layer_planes:
         return layout._planes
@@ -157,10 +208,11 @@ def planes_of(layout: Layout, layer: int) -> tuple[Plane, ...]:
 @functools.lru_cache(maxsize=limits.PEERS_MAX)
 def groups_of(layout: Layout) -> tuple[Group, ...]:
     groups: dict[str, Group] = {}
-    sizes = dict(layout._block_sizes)
+    sizes, dcp_sizes = dict(layout._block_sizes), dict(layout._dcp_sizes)
     for plane in layout._planes:
-        size = sizes.get(plane.group, layout.block_size)
-        new = Group(plane.group, size, plane._window, plane._form == "state", False)
+        ranks = dcp_sizes.get(plane.group, 1)
+        size = sizes.get(plane.group, layout.block_size) * ranks
+        new = Group(plane.group, size, plane._window, plane._form == "state", False, ranks)
         known = groups.setdefault(new.name, new)
         if (known.window, known.state) != (new.window, new.state):
             raise ValueError(
@@ -184,7 +236,7 @@ def main_group(layout: Layout) -> Group:
 @functools.lru_cache(maxsize=limits.PEERS_MAX)
 def segments_of(layout: Layout, rank: Rank) -> tuple[tuple[Segment, ...], ...]:
     """For each of the model's layers, in the order of their names."""
-    by_plane = {p: segments_in(p, rank, group_of(layout, p).block_size) for p in layout._planes}
+    by_plane = {plane: _segments_in(layout, plane, rank) for plane in layout._planes}
     by_planes: dict[tuple[Plane, ...], tuple[Segment, ...]] = {}
     layers = [planes_of(layout, layer) for layer in range(layout.layers)]
     for layer, planes in enumerate(layers):
@@ -202,6 +254,13 @@ def segments_of(layout: Layout, rank: Rank) -> tuple[tuple[Segment, ...], ...]:
             raise ValueError(f"{alone[0]} in layer {layer} must be in the group of what it scales")
         by_planes[planes] = tuple(sorted(found, key=lambda segment: segment.name))
     return tuple(by_planes[planes] for planes in layers)
+
+
+def _segments_in(layout: Layout, plane: Plane, rank: Rank) -> list[Segment]:
+    group = group_of(layout, plane)
+    interleave = layout._dcp_interleave if group.dcp_size > 1 else 1
+    shard = TokenShard(rank.tp % group.dcp_size, group.dcp_size, interleave)
+    return segments_in(plane, rank, group.rows, shard)
 
 
 def stage_layers(layout: Layout, rank: Rank, layers: Any = None) -> range:

@@ -1,12 +1,21 @@
 """Who takes part in a transfer, and whether two rank descriptors fit each other."""
 
 import functools
+import hashlib
 from collections.abc import Iterator
 
 import msgspec
 
 from kvxferd._core import checks, limits
-from kvxferd._core.layout.layout import Layout, groups_of, planes_of, segments_of, stage_layers
+from kvxferd._core.layout.layout import (
+    Layout,
+    group_of,
+    groups_of,
+    is_sharded_by_token,
+    planes_of,
+    segments_of,
+    stage_layers,
+)
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.segments import Segment, Traits, check_split
 
@@ -36,7 +45,7 @@ class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults
         if not any(planes_of(self.layout, layer) for layer in self.layers):
             raise ValueError(f"none of this rank's layers, {self.layers}, has a plane")
         for plane in self.layout._planes:
-            check_split(plane, self.rank)
+            check_split(plane, self.rank, group_of(self.layout, plane).dcp_size)
 
     @property
     def model(self) -> str:
@@ -44,7 +53,7 @@ class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults
 
     @property
     def former_model(self) -> str | None:
-        return self.renamed_model and self.wire_model
+        return None if is_sharded_by_token(self.layout) else self.renamed_model and self.wire_model
 
     def shares_ids_with(self, other: "RankDescriptor") -> bool:
         """Ids are scoped by model, under either of its names."""
@@ -74,12 +83,20 @@ class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults
         return self.rank.pp_size * self.rank.tp_size
 
 
+def sharded_model(model: str) -> str:
+    """The `wire_model` of a cache that is sharded by token. A daemon that skips the layout's fields
+    for that would move wrong bytes. With this name, it reports a mismatch."""
+    return f"with DCP, so upgrade the daemon ({hashlib.sha256(model.encode()).hexdigest()[:16]})"
+
+
 @functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
 def token_bytes(rank_desc: RankDescriptor) -> int:
     """In all of the rank's layers. It is an estimate: windows count in full, and states not."""
     segments = [segment for layer in rank_desc.layers for segment in rank_desc.segments[layer]]
     return sum(
-        len(segment.heads) * segment.head_bytes // (segment.traits.block_size or 1)
+        len(segment.heads)
+        * segment.head_bytes
+        // ((segment.traits.block_size or 1) * segment.shard.ranks)
         for segment in segments
         if segment.traits.per != "request"
     )
@@ -152,4 +169,6 @@ def _called(field: str, segment: Segment) -> str:
         return "parts" if segment.traits.per == "request" else "shards"
     if field == "format" and segment.traits.per == "request":
         return "axis"
+    if field == "dcp":
+        return "the sharding by token"
     return "what a row is kept for" if field == "per" else field

@@ -9,6 +9,7 @@ import math
 from typing import Literal, NamedTuple
 
 from kvxferd._core.layout.rank import Rank, heads_of
+from kvxferd._core.layout.token_shard import UNSHARDED, TokenShard
 from kvxferd._core.planes import DTYPE_BYTES, Plane, Section
 
 
@@ -23,6 +24,7 @@ class Traits(NamedTuple):
     head_dim: int
     window: int | None
     block_size: int | None  # of a segment whose row is a whole block
+    dcp: str | None = None  # of such a segment, if a block's tokens do not follow one another
 
 
 class Segment(NamedTuple):
@@ -35,6 +37,7 @@ class Segment(NamedTuple):
     offset: int  # in the block
     row_stride: int
     head_stride: int
+    shard: TokenShard = UNSHARDED  # of its rows
 
     @property
     def tiled(self) -> bool:
@@ -72,7 +75,12 @@ def block_bytes(plane: Plane, rank: Rank, block_size: int) -> int:
     return math.prod(block_shape(plane, rank, block_size)) * DTYPE_BYTES[plane.dtype]
 
 
-def check_split(plane: Plane, rank: Rank) -> None:
+def check_split(plane: Plane, rank: Rank, dcp_size: int) -> None:
+    if dcp_size > 1 and rank.tp_size % (dcp_size * plane._kv_heads):
+        raise ValueError(
+            f"dcp_size {dcp_size} needs that many ranks for each of the {plane._kv_heads} heads of "
+            f"{plane.name}, and tp_size is {rank.tp_size}"
+        )
     if plane._form == "opaque" and plane._kv_heads > rank.tp_size:
         raise ValueError(
             f"{plane.name} has {plane._kv_heads} shards, and tp_size is only {rank.tp_size}"
@@ -86,7 +94,7 @@ def check_split(plane: Plane, rank: Rank) -> None:
             )
 
 
-def segments_in(plane: Plane, rank: Rank, block_size: int) -> list[Segment]:
+def segments_in(plane: Plane, rank: Rank, block_size: int, shard: TokenShard) -> list[Segment]:
     if plane._form == "state":
         return _state_segments(plane, rank)
     whole = plane._form in ("blocks", "opaque")
@@ -95,12 +103,20 @@ def segments_in(plane: Plane, rank: Rank, block_size: int) -> list[Segment]:
     interleaved = plane._form == "interleaved"
     pitch = item_bytes * (sum(s.width for s in sections) if interleaved else sections[0].width)
     strides = (len(held) * pitch, pitch) if plane._order == "NHD" else (pitch, rows * pitch)
+    dcp = None
+    if whole:
+        if shard.ranks > 1 and shard.interleave < block_size:
+            dcp = f"dcp_size {shard.ranks}, dcp_interleave {shard.interleave}"
+        shard = shard._replace(interleave=1)
     segments, offset = [], 0
     for name, heads, width in sections:
         packing = (plane.dtype, plane._format, plane._shape or None, heads, width, plane._window)
-        traits = Traits("block", *packing, block_size) if whole else Traits("token", *packing, None)
+        traits = Traits("token", *packing, None)
+        if whole:
+            traits = Traits("block", *packing, block_size, dcp)
         head_bytes = width * item_bytes
-        segments.append(Segment(name, plane, traits, rows, held, head_bytes, offset, *strides))
+        place = offset, *strides, shard
+        segments.append(Segment(name, plane, traits, rows, held, head_bytes, *place))
         offset += head_bytes if interleaved else rows * len(held) * pitch
     return segments
 

@@ -27,7 +27,7 @@ class EntryPlan(NamedTuple):
 def can_be_pooled(layout: Layout) -> bool:
     """Whether a prefix's blocks are all that a longer prompt needs of it."""
     first, *others = groups_of(layout)
-    return not (others or first.window or first.state)
+    return not (others or first.window or first.state or first.dcp_size > 1)
 
 
 def layer_sizes(layout: Layout) -> list[int]:

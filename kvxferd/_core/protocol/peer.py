@@ -72,6 +72,7 @@ class Pull(Message, tag="want", omit_defaults=True):
     tag: Tag | None
     inputs: Inputs | None = None
     sender_timeout: Seconds | None = None  # asks for `Unsent`
+    knows_dcp: bool = False  # its daemon can take parts from a cache that is sharded by token
 
 
 class Accept(Message):

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
 from kvxferd._core.layout.rank_descriptor import EngineKey, RankDescriptor, Shard, difference
-from kvxferd._core.planner import part_between
+from kvxferd._core.planner import serves
 from kvxferd._core.transfer.lifecycle import TransferRecord
 
 
@@ -35,8 +35,13 @@ class PullRecord:
     tag: bytes | None
     inputs: dict[str, bytes] | None = None
     sender_timeout: float | None = None
+    knows_dcp: bool = False
     acknowledged: bool = field(default=False, init=False)
     rendezvous: "Rendezvous" = field(init=False)
+
+    def is_served_by(self, sender: RankDescriptor) -> bool:
+        """The layouts must fit."""
+        return serves(sender, self.rank_desc, self.have, self.tokens)
 
 
 Member = TypeVar("Member", SendRecord, PullRecord)
@@ -226,7 +231,7 @@ def _is_owed(rendezvous: Rendezvous, caller: SendRecord | PullRecord) -> bool:
 
 def _needs(sender: RankDescriptor, pull: PullRecord) -> bool:
     """False only if the two fit, and the sender has no bytes for that rank."""
-    return bool(difference(sender, pull.rank_desc) or part_between(sender, pull.rank_desc))
+    return bool(difference(sender, pull.rank_desc) or pull.is_served_by(sender))
 
 
 def all_present(receivers: Side[PullRecord]) -> bool:

@@ -8,13 +8,14 @@ from typing import Protocol
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.layout.layout import is_sharded_by_token
 from kvxferd._core.layout.rank_descriptor import (
     RankDescriptor,
     difference,
     inputs_problem,
     tokens_problem,
 )
-from kvxferd._core.planner import held_by, part_between, stage_problem
+from kvxferd._core.planner import part_between, stage_problem
 from kvxferd._core.protocol.framing import ProtocolError
 from kvxferd._core.transfer.lifecycle import Event, Progress, State, Timeouts, in_turns
 from kvxferd._core.transfer.rendezvous import (
@@ -245,11 +246,11 @@ class SendTable:
 
     def _towards(self, send: SendRecord, pull: PullRecord) -> Progress:
         """A rank that has sent its part is owed an answer only when all parts have gone."""
-        own, receiver = self._effects.progress(send, pull), pull.rank_desc
-        if not own.drained or part_between(send.rank_desc, receiver) == held_by(receiver):
+        own, part = self._effects.progress(send, pull), part_between(send.rank_desc, pull.rank_desc)
+        if not own.drained or (part is not None and part.whole):
             return own
         senders = send.rendezvous.senders.members.values()
-        serving = (other for other in senders if part_between(other.rank_desc, receiver))
+        serving = (other for other in senders if pull.is_served_by(other.rank_desc))
         parts = [self._effects.progress(other, pull) for other in serving]
         all_gone = len(senders) == send.rank_desc.shard_count and all(p.drained for p in parts)
         return Progress(all_gone, max(part.at for part in parts))
@@ -269,7 +270,7 @@ class SendTable:
             self._tell_everyone(rendezvous)
         else:
             for send, pull in new_pairs:
-                if part_between(send.rank_desc, pull.rank_desc):
+                if pull.is_served_by(send.rank_desc):
                     self._pair(send, pull)
         self.rendezvous.review(rendezvous, now)
 
@@ -294,11 +295,13 @@ class SendTable:
 
 def _served_by(send: SendRecord) -> list[PullRecord]:
     pulls = send.rendezvous.receivers.members.values()
-    return [pull for pull in pulls if part_between(send.rank_desc, pull.rank_desc)]
+    return [pull for pull in pulls if pull.is_served_by(send.rank_desc)]
 
 
 def _misfit(send: SendRecord, pull: PullRecord) -> str | None:
     sender, receiver = send.rank_desc, pull.rank_desc
+    if is_sharded_by_token(sender.layout) and not pull.knows_dcp:
+        return "the sender has a dcp_size, which the receiver's daemon does not know: upgrade it"
     if problem := difference(sender, receiver):
         return problem
     senders, receivers = send.rendezvous.senders.members, send.rendezvous.receivers.members
@@ -306,6 +309,8 @@ def _misfit(send: SendRecord, pull: PullRecord) -> str | None:
     for one, other in (first_send.rank_desc, sender), (first_pull.rank_desc, receiver):
         if (one.rank.tp_size, one.rank.pp_size) != (other.rank.tp_size, other.rank.pp_size):
             return f"tp_size or pp_size differs between two ranks of the engine {one.name!r}"
+        if is_sharded_by_token(one.layout) != is_sharded_by_token(other.layout):
+            return f"dcp_size differs between two ranks of the engine {one.name!r}"
     one_stage = sender.rank.pp_size == 1 and sender.layers == receiver.layers
     if len(senders) == sender.shard_count and not one_stage:
         descs = (other.rank_desc for other in senders.values())

@@ -49,9 +49,9 @@ class Receives:
         if call.have > call.tokens:
             raise ProtocolError("a receive has more tokens than it asks for")
         id, stream, tables = next(self._ids), None, [call.blocks, *call.more_blocks]
-        if call.have < call.tokens:
-            whole = _native.Plan(*plan(attached.rank_desc, call.have, call.tokens))
-            entry = call.control_entry
+        planned = plan(attached.rank_desc, call.have, call.tokens)
+        if not planned.is_empty:  # a token shard may hold none of a few tokens
+            whole, entry = _native.Plan(*planned), call.control_entry
             stream = _native.Inbound(attached.native, id, entry, call.handle, tables, whole)
         sources = dict.fromkeys(call.sources).keys()
         refusal = self._refusal_of(sources)
@@ -66,7 +66,7 @@ class Receives:
             timeout=call.timeout,
             inputs=call.inputs,
             sender_timeout=call.sender_timeout,
-            have=call.have,
+            have=call.tokens if stream is None else call.have,
             links=[link.id for link in links],
         )
         cancel, blocks = partial(self.table.settle, id), sum(map(len, tables))
