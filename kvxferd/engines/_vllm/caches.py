@@ -5,7 +5,8 @@ known to store them plainly. Any other moves whole, and only to the same backend
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,8 +26,8 @@ _PLAIN_ASCEND_BACKENDS = {"ASCEND", "CUSTOM", "ASCEND_MLA", "ASCEND_SFA"}
 _UNQUANTISED = torch.float16, torch.bfloat16, torch.float32
 # Both sides number the layers by their names, and a stage must hold one range of those numbers.
 _UNORDERED_STAGES = (
-    "kvxferd: the pipeline stages do not hold this model's caches in the order of their names, as "
-    "with some drafters; drop --pipeline-parallel-size or --speculative-config"
+    "kvxferd: the pipeline stages do not hold this model's caches in the order of their names, and "
+    'then the drafter\'s; drop "draft_layers_last": false, or --pipeline-parallel-size'
 )
 
 
@@ -42,15 +43,20 @@ def attach(
 ) -> dict[int, Layer]:
     """Returns this pipeline stage's layers, by their numbers in the whole model. Caches that are
     `shared` with another connector stay where they are, since it may have views of them."""
-    layers = describe(settings, caches)
+    specs = {
+        name: (group, spec)
+        for group in settings.groups
+        for name, spec in settings.caches.kv_cache_groups[group.number].kv_cache_specs.items()
+    }
+    order = _Order(settings, specs)
+    layers = _describe(settings, specs, order, caches)
     by_stage = stages.gather(settings.config, {layer.name: list(layer.planes) for layer in layers})
     planes = {name: each for stage in by_stage for name, each in stage.items()}
-    if list(planes) != sorted(planes, key=_model_order):
+    if list(planes) != sorted(planes, key=order.names.index):
         raise ValueError(_UNORDERED_STAGES)
     first = sum(map(len, by_stage[: stages.own_stage(settings.config)]))
     own = range(first, first + len(layers))
-    sizes = {group.name: group.block_size for group in settings.groups if not group.state}
-    layout = kvxferd.Layout.of(list(planes.values()), block_size=sizes or 1)
+    layout = _layout(settings, list(planes.values()))
     movable = len(settings.caches.kv_cache_groups) == 1 and not shared
     if movable and all(_can_move(layer, settings) for layer in layers):
         _move(layers, partial(engine.allocate, layout, settings.caches.num_blocks, layers=own))
@@ -61,26 +67,51 @@ def attach(
     return dict(zip(own, layers, strict=True))
 
 
-def describe(settings: Settings, caches: Mapping[str, Any]) -> list[Layer]:
-    specs = {
-        name: (group, spec)
-        for group in settings.groups
-        for name, spec in settings.caches.kv_cache_groups[group.number].kv_cache_specs.items()
-    }
+def _layout(settings: Settings, layers: list[list[Plane]]) -> kvxferd.Layout:
+    paged = [group for group in settings.groups if not group.state]
+    interleave = settings.config.parallel_config.cp_kv_cache_interleave_size
+    return kvxferd.Layout.of(
+        layers,
+        block_size={group.name: group.block_size // group.dcp_size for group in paged} or 1,
+        dcp_size={group.name: group.dcp_size for group in paged},
+        # vLLM leaves a loaded block unzeroed. With 1, one that has no token yet comes too.
+        dcp_interleave=1 if settings.caches.needs_kv_cache_zeroing else interleave,
+    )
+
+
+class _Order:
+    """Of all stages' layers. It goes by the numbers in their names, as in every release. But some
+    drafters count from 0 again, and the last stage holds them, so they can be put last."""
+
+    def __init__(self, settings: Settings, own: Iterable[str]) -> None:
+        drafts = {name: getattr(_module(settings, name), "is_draft_layer", False) for name in own}
+        drafts = dict(ChainMap(*stages.gather(settings.config, drafts)))
+        self.names = by_name = sorted(drafts, key=_by_numbers)
+        if settings.draft_layers_last:
+            self.names = sorted(by_name, key=drafts.__getitem__)
+        self.moved = {name for name in drafts if drafts[name] and self.names != by_name}
+
+
+def _describe(
+    settings: Settings,
+    specs: Mapping[str, tuple[Group, Any]],
+    order: _Order,
+    caches: Mapping[str, Any],
+) -> list[Layer]:
     shapes = {(s.num_kv_heads, s.head_size) for _, s in specs.values() if hasattr(s, "head_size")}
     # Else the model's count of heads may not be that of each layer.
     alike = len(set().union(*stages.gather(settings.config, shapes))) == 1
     alike = alike and settings.config.speculative_config is None
     layers: dict[int, Layer] = {}  # a layer that shares an earlier one's KV has the same object
     with stages.failing_together(settings.config):
-        for name in sorted(specs, key=_model_order):
+        for name in sorted(specs, key=order.names.index):
             if id(caches[name]) not in layers:
                 describer = _Describer(settings, name, *specs[name], alike)
-                layers[id(caches[name])] = describer.layer(caches[name])
+                layers[id(caches[name])] = describer.layer(caches[name], name in order.moved)
     return list(layers.values())
 
 
-def _model_order(name: str) -> tuple[list[int], str]:
+def _by_numbers(name: str) -> tuple[list[int], str]:
     return [int(number) for number in re.findall(r"\d+", name)], name
 
 
@@ -97,12 +128,15 @@ class _Describer:
         self._backend_name: str = self._backend.get_name() if self._backend else "unknown"
         self._tp_size: int = settings.config.parallel_config.tensor_parallel_size
 
-    def layer(self, cache: Any) -> Layer:
+    def layer(self, cache: Any, moved: bool) -> Layer:
+        """The planes of one that was `moved` fit no engine that has it in the other place."""
         ascend = isinstance(cache, tuple | list)
         tensors = [t for t in cache if t is not None and t.numel()] if ascend else [cache]
         dtype = self._settings.config.cache_config.cache_dtype
         planes = dict(
-            self._plane(f"kv{index} {dtype}", tensor, tensors if ascend else None)
+            self._plane(
+                f"{'draft' if moved else 'kv'}{index} {dtype}", tensor, tensors if ascend else None
+            )
             for index, tensor in enumerate(tensors)
         )
         early = not (ascend or self._group.state) and not getattr(
@@ -140,6 +174,7 @@ class _Describer:
             common |= {"kv_heads": heads * shards, "head_dim": grid.shape[3], "order": order}
             return Plane.per_token(name, **common), grid.transpose(1, 2) if order == "NHD" else grid
         packing = f"{self._backend_name} {getattr(self._module, 'isa', '')}".strip()
+        packing += self._fixed_sharding()
         by_head = tensor.shape[:2] == (blocks, heads) and tensor[0].is_contiguous()
         if self._backend_name == "CPU_ATTN" and by_head:
             view = tensor.flatten(2)
@@ -149,6 +184,14 @@ class _Describer:
         common |= {"shape": view.shape[1:], "format": f"{packing} {order}", "shards": shards}
         return Plane.opaque(name, **common), view
 
+    def _fixed_sharding(self) -> str:
+        """For blocks that are not just their own tokens' KV, and so fit only an equal DCP."""
+        ranks, parallel = self._group.dcp_size, self._settings.config.parallel_config
+        is_plain = self._spec.tokens_per_state == 1
+        if ranks == 1 or (is_plain and not self._settings.caches.needs_kv_cache_zeroing):
+            return ""
+        return f" DCP {ranks}x{parallel.cp_kv_cache_interleave_size}"
+
     def _shards(self) -> int:
         """How many TP ranks hold different heads."""
         shards: int = self._spec.max_tp_shards or self._tp_size
@@ -157,14 +200,14 @@ class _Describer:
             is_main = model.get_num_kv_heads(self._settings.config.parallel_config) == 1
             if is_main and self._is_like_all_layers:
                 shards = model.get_total_num_kv_heads()
-        return min(shards, self._tp_size)
+        return min(shards, self._tp_size // self._group.dcp_size)
 
     def _as_grid(
         self, tensor: torch.Tensor, siblings: list[torch.Tensor] | None
     ) -> torch.Tensor | None:
         """As [blocks, heads, tokens, content], if a token's bytes are known to lie so."""
         spec, caches = self._spec, self._settings.caches
-        grid = caches.num_blocks, spec.num_kv_heads, self._group.block_size
+        grid = caches.num_blocks, spec.num_kv_heads, self._group.block_size // self._group.dcp_size
         # vLLM leaves a loaded block unzeroed, so its unused end must come from prefill too.
         if tensor.dim() != 4 or caches.needs_kv_cache_zeroing:
             return None

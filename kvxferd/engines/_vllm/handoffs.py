@@ -1,7 +1,7 @@
 """The scheduler's side of one request's way from prefill to decode."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from vllm.v1.request import Request
@@ -156,6 +156,14 @@ class ReceivingRequest(_Side):
         self.asked, self._number = True, self._transfers.open(self._ended)
         arguments = self.request.request_id, *self.handoff, tables, self._have, tokens, *self._name
         self._transfers.call(metadata.Receive(self._number, *arguments))
+
+    def leading_blocks_not_whole(self, missing: int) -> Iterator[tuple[int, int]]:
+        """By group. Tokens before a window do not come, though a block may have room for them. A
+        prefix hit that ends before this request's last token could read those."""
+        for group in self._groups:
+            first = self._have + missing - (group.window or 0)
+            if group.window and first > self._have:
+                yield group.number, -(-first // group.block_size)
 
     def release(self, outcome: str) -> None:
         """Takes nothing, so that prefill lets go."""

@@ -99,6 +99,13 @@ def evict(scheduler: Any, invalid: set[int]) -> None:
     manager.evict_blocks(spoiled)
 
 
+def keep_uncached(scheduler: Any, request: Request, group: int, blocks: int) -> None:
+    """Keeps the request's first blocks in that group out of the prefix cache."""
+    manager = scheduler.kv_cache_manager.coordinator.single_type_managers[group]
+    cached = manager.num_cached_block
+    cached[request.request_id] = max(blocks, cached.get(request.request_id, 0))
+
+
 def shorten(request: Request, tokens: int, hash_block_size: int, lookahead: int) -> None:
     """Makes prefill stop after exactly that many tokens of the prompt."""
     if request.prompt_token_ids is not None:

@@ -1,5 +1,6 @@
 """What the connector cannot serve, as far as the engine's config tells before anything loads."""
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
@@ -8,8 +9,12 @@ from kvxferd.engines._vllm.options import Options
 
 _UNSUPPORTED = "kvxferd: the connector does not support {}; drop it"
 _OTHER_SCHEDULER = "kvxferd: --scheduler-cls must be a subclass of vLLM's own scheduler"
+_CHUNKED = (
+    "kvxferd: the connector cannot move chunked local attention in a cache group of its own; "
+    "add --disable-hybrid-kv-cache-manager"
+)
 NO_POOL = (
-    "kvxferd: the prefix pool takes one cache group, without a window, a state or "
+    "kvxferd: the prefix pool takes one cache group, without a window, a state, DCP or "
     'several draft modules; drop "prefix_pool" from kv_connector_extra_config'
 )
 NO_BOOTSTRAP_RANKS = (
@@ -23,9 +28,17 @@ NO_SOURCES = (
 
 
 def refuse_unsupported(config: VllmConfig) -> None:
-    parallel = config.parallel_config
+    model, parallel = config.model_config, config.parallel_config
+    dcp_size = parallel.decode_context_parallel_size
     flags = {
-        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+        "--decode-context-parallel-size with vllm-ascend": (
+            dcp_size > 1 and config.device_config.device_type == "npu"
+        ),
+        "a --decode-context-parallel-size above the number of ranks that share a KV head": (
+            dcp_size > 1
+            and not model.use_mla
+            and dcp_size * model.get_total_num_kv_heads() > parallel.tensor_parallel_size
+        ),
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--enable-elastic-ep": parallel.enable_elastic_ep,
         "hisparse_config in --attention-config": config.attention_config.hisparse_config,
@@ -61,17 +74,23 @@ def refuse_foreseen(config: VllmConfig, options: Options) -> None:
 
         if not issubclass(scheduler.get_scheduler_cls(), Scheduler):
             raise ValueError(_OTHER_SCHEDULER)
-    has_window = (
-        "sliding_attention" in (getattr(model.hf_text_config, "layer_types", None) or ())
-        and model.get_sliding_window()
-        and model.attention_chunk_size is None
-        and current_platform.support_hybrid_kv_cache()
+    layer_types = getattr(model.hf_text_config, "layer_types", None) or ()
+    has_groups = (
+        current_platform.support_hybrid_kv_cache()
+        and not scheduler.disable_hybrid_kv_cache_manager
+        and (
+            model.attention_chunk_size is None
+            or envs.VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE
+        )
     )
+    if has_groups and "chunked_attention" in layer_types:
+        raise ValueError(_CHUNKED)
     if options.prefix_pool and (
         model.is_hybrid
         or model.is_attention_free
         or config.num_reprefillable_tokens
-        or (has_window and not scheduler.disable_hybrid_kv_cache_manager)
+        or parallel.decode_context_parallel_size > 1
+        or (has_groups and "sliding_attention" in layer_types and model.get_sliding_window())
     ):
         raise ValueError(NO_POOL)
     if options.bootstrap and parallel.data_parallel_size > 1 and not parallel.data_parallel_rank:

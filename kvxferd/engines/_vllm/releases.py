@@ -25,8 +25,11 @@ INTERNALS = {
         "has_sync_kv_loads kv_connector_block_state num_scheduled_tokens preempted_req_ids"
     ),
     "vllm.v1.core.kv_cache_manager:KVCacheManager": (
-        "allocate_slots block_pool evict_blocks free get_block_ids"
+        "allocate_slots block_pool coordinator evict_blocks free get_block_ids"
     ),
+    "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers",
+    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager": "num_cached_block",
+    "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase": "is_draft_layer",
     "vllm.v1.core.block_pool:BlockPool": "blocks free_blocks get_num_free_blocks touch",
     "vllm.v1.request:Request": (
         "_all_token_ids abort_immediately block_hashes num_computed_tokens num_prompt_tokens "
@@ -36,11 +39,11 @@ INTERNALS = {
         "hash_block_size needs_kv_cache_zeroing transfer_group_ids"
     ),
     "vllm.v1.kv_cache_interface:KVCacheGroup": (
-        "block_size kv_cache_specs manager_cls prefix_cacheable prefix_replay_tokens "
+        "block_size dcp_sharded kv_cache_specs manager_cls prefix_cacheable prefix_replay_tokens "
         "sliding_window_reach"
     ),
     "vllm.v1.kv_cache_interface:AttentionSpec": (
-        "head_size kv_quant_mode max_tp_shards num_kv_heads state_content_bytes"
+        "head_size kv_quant_mode max_tp_shards num_kv_heads state_content_bytes tokens_per_state"
     ),
     "vllm.v1.kv_cache_interface:MambaSpec": "tp_replicated",
 }

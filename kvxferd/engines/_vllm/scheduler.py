@@ -127,6 +127,8 @@ class ConnectorScheduler:
         if receiving is not None and not receiving.asked:
             self._queued.pop(request.request_id, None)
             receiving.fetch(blocks.get_block_ids(), missing)
+            for group, count in receiving.leading_blocks_not_whole(missing):
+                internals.keep_uncached(self._scheduler, request, group, count)
         elif missing:
             self.prefixes.load(request, blocks.get_block_ids(), missing)
 

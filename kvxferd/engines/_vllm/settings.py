@@ -22,12 +22,12 @@ _SETTING_CHARS_MAX = 200  # that `kvxferd.connect` takes in a value
 # The first three keep every block of a prompt.
 MOVED_MANAGERS = {
     *("FullAttentionManager", "RSWAManager", "SinkFullAttentionManager"),
-    *("SlidingWindowManager", "MambaManager", "CircularBufferManager"),
+    *("SlidingWindowManager", "DFlashSlidingWindowManager", "MambaManager"),
+    "CircularBufferManager",
 }
 _HISPARSE = "Device", "Host", "Hot", "Resident", "Source"
 REFUSED_MANAGERS = {
     "ChunkedLocalAttentionManager": "add --disable-hybrid-kv-cache-manager",
-    "DFlashSlidingWindowManager": "drop --speculative-config, or choose another method in it",
     "CrossAttentionManager": "vLLM takes no connector for this model, so drop --kv-transfer-config",
     **{
         f"HiSparse{kind}Manager": "drop hisparse_config from --attention-config"
@@ -50,11 +50,12 @@ class Group(NamedTuple):
     """One of vLLM's cache groups."""
 
     number: int
-    block_size: int
+    block_size: int  # the tokens of one entry of its table, over all DCP ranks
     window: int | None
     state: bool  # a request has one block that counts, which is right only where prefill stopped
     circular: bool  # that state is a circular buffer of its last tokens
     prefix_cached: bool  # or else a local prefix hit has nothing in this group
+    dcp_size: int = 1
 
     @property
     def name(self) -> str:
@@ -68,7 +69,11 @@ class Settings:
         self.config, self.caches = config, caches
         refusals.refuse_unsupported(config)
         self.options = parse_options(config.kv_transfer_config.kv_connector_extra_config)
-        self.groups = [_group(n, caches.kv_cache_groups[n]) for n in caches.transfer_group_ids]
+        parallel = config.parallel_config
+        self.groups = [
+            _group(number, caches.kv_cache_groups[number], parallel.decode_context_parallel_size)
+            for number in caches.transfer_group_ids
+        ]
         if not self.groups:
             raise ValueError("kvxferd: this model has no KV cache; drop --kv-transfer-config")
         # Decode computes the prompt's last token itself, for its logits. A drafter may need more.
@@ -80,6 +85,8 @@ class Settings:
             or any(group.prefix_replay_tokens for group in caches.transfer_groups)
             or config.num_reprefillable_tokens > 0
         )
+        last = self.options.draft_layers_last
+        self.draft_layers_last: bool = parallel.pipeline_parallel_size > 1 if last is None else last
         self.can_prefill = not ascend.drops_prefill_weights(config)
         self.uses_pool = self._uses_pool()
         self.bootstrap_ranks = self._bootstrap_ranks()
@@ -135,13 +142,15 @@ class Settings:
         found["the number of cache groups (--disable-hybrid-kv-cache-manager)"] = len(self.groups)
         if self.has_state:
             found["--tensor-parallel-size"] = config.parallel_config.tensor_parallel_size
+        if config.speculative_config is not None:
+            found['"draft_layers_last" in kv_connector_extra_config'] = self.draft_layers_last
         if by_role := ascend.kv_by_role(config):
             found[f"the KV's dtype, which with {by_role[0]} follows kv_role,"] = by_role[1]
         return {label: _brief(value) for label, value in found.items()}
 
     def _uses_pool(self) -> bool:
         (first, *others), wanted = self.groups, self.options.prefix_pool
-        possible = not (others or first.window or self.stops_short)
+        possible = not (others or first.window or first.dcp_size > 1 or self.stops_short)
         if wanted and not possible:
             raise ValueError(refusals.NO_POOL)
         if wanted is None:
@@ -175,7 +184,7 @@ def _without_dp_rank(engine_id: str) -> str:
     return re.sub(r"(_dp\d+)+$", "", engine_id)
 
 
-def _group(number: int, group: Any) -> Group:
+def _group(number: int, group: Any, dcp_size: int) -> Group:
     """By the manager's exact class, since a subclass may free or reuse blocks by other rules."""
     kind = group.manager_cls.__name__
     if kind not in MOVED_MANAGERS:
@@ -183,7 +192,14 @@ def _group(number: int, group: Any) -> Group:
         raise ValueError(
             f"kvxferd: the connector cannot move a cache whose blocks a {kind} keeps; {advice}"
         )
-    window = max(1, group.sliding_window_reach) if kind == "SlidingWindowManager" else None
+    window = None
+    if kind == "SlidingWindowManager":
+        window = max(1, group.sliding_window_reach)
+    elif kind == "DFlashSlidingWindowManager":
+        # It reads, and a prefix hit has, only the window behind the whole prompt's last token.
+        window = max(1, group.sliding_window_reach - 1)
     circular = kind == "CircularBufferManager"
     state = circular or kind == "MambaManager"
-    return Group(number, group.block_size, window, state, circular, group.prefix_cacheable)
+    ranks = dcp_size if group.dcp_sharded and not state else 1
+    size = group.block_size * ranks
+    return Group(number, size, window, state, circular, group.prefix_cacheable, ranks)
