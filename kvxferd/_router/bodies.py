@@ -31,8 +31,8 @@ class Body:
 
     @property
     def needs_prefill(self) -> bool:
-        """Beam search takes no KV, and a prompt that is cut to fit depends on `max_tokens`."""
-        if self._one_token is None or self._raw("use_beam_search") == b"true":
+        """A prompt that is cut to fit depends on `max_tokens`, which differs for prefill."""
+        if self._one_token is None or self._takes_no_kv():
             return False
         if self._raw("truncate_prompt_tokens") == b"-1" or self._raw("truncation") == b'"auto"':
             return False
@@ -53,19 +53,32 @@ class Body:
         """Its own stop string then looks like vllm-ascend's reason for ending it early."""
         return b'"recomputed"' in self._raw("stop") + self._raw("stop_sequences")
 
-    def for_prefill(self, transfer_id: str) -> bytes:
+    def for_prefill(self, transfer_id: str, whole_list: bool) -> bytes:
+        """Without `whole_list`, prefill gets only the first of several prompts."""
         fields = {key: value for key, value in self._fields.items() if key not in _ONLY_FOR_DECODE}
         params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer_id}
         fields |= {**(self._one_token or {}), "stream": False, "kv_transfer_params": params}
-        with contextlib.suppress(KeyError, IndexError, msgspec.DecodeError):
-            # Of several prompts, only the first one's KV moves.
-            if bytes(first := _ITEMS.decode(fields["prompt"])[0]).startswith((b'"', b"[")):
-                fields["prompt"] = first
+        if whole_list:
+            params["list_id"] = transfer_id
+        else:
+            with contextlib.suppress(KeyError, IndexError, msgspec.DecodeError):
+                if bytes(first := _ITEMS.decode(fields["prompt"])[0]).startswith((b'"', b"[")):
+                    fields["prompt"] = first
         return msgspec.json.encode(fields)
 
     def for_decode(self, params: dict[str, Any]) -> bytes:
         """A client's own params never pass: they would name a host for a daemon to dial."""
         return msgspec.json.encode(self._fields | {"kv_transfer_params": params})
+
+    def _takes_no_kv(self) -> bool:
+        """For the prompt's logprobs, an engine must run every token of it through the model."""
+        if self._raw("use_beam_search") == b"true" or self._raw("prompt_logprobs") != b"null":
+            return True
+        if self._raw("echo") != b"true":
+            return False
+        if "messages" in self._fields:  # a chat's `top_logprobs` is 0 unless it is given
+            return bytes(self._fields.get("top_logprobs", b"0")) != b"null"
+        return self._raw("logprobs") != b"null"
 
     def _calls_tools(self) -> bool:
         """A server runs a response's built-in tools itself, with a new prompt after each."""

@@ -92,6 +92,7 @@ class Dispatch:
     ) -> web.StreamResponse | None:
         """None if prefill refuses it, as it does when its one token is half of a tool call."""
         id, assumed = secrets.token_hex(16), source.engine_id
+        list_id = id if assumed is None or source.sends_lists else None
         self._fleet.metrics.tries.labels("in_turn" if assumed is None else "together").inc()
         with contextlib.ExitStack() as decodes, contextlib.ExitStack() as prefills:
 
@@ -104,9 +105,8 @@ class Dispatch:
             if assumed is None:
                 decodes.enter_context(target.working())
             else:
-                params = {"do_remote_prefill": True, "do_remote_decode": False, _CACHED: 0}
-                decode = call_decode(params | {"transfer_id": id, "remote_engine_id": assumed})
-            prefill = self._call(source, body, body.for_prefill(id))
+                decode = call_decode(_made_up_params(id, assumed, list_id))
+            prefill = self._call(source, body, body.for_prefill(id, list_id is not None))
             prefills.callback(prefill.close)
             prefill.answer.add_done_callback(lambda _: prefill.close())
             calls = [call.answer for call in (prefill, decode) if call is not None]
@@ -121,7 +121,8 @@ class Dispatch:
                 if prefill.status != 200:
                     return None
                 given = _learn(source, reply, id)
-                if decode is None or given.get("remote_engine_id") != assumed:
+                told = given.get("remote_engine_id"), given.get("list_id")
+                if decode is None or told != (assumed, list_id):
                     decode = call_decode(given)
             await decode.answer
             if decode.status == 200 and prefill.status == 200:
@@ -154,6 +155,13 @@ def _share_blame(source: Server, target: Server, target_was_suspect: bool) -> No
         source.suspect()
 
 
+def _made_up_params(id: str, engine_id: str, list_id: str | None) -> dict[str, Any]:
+    """What prefill's reply will have for decode."""
+    params = {"do_remote_prefill": True, "do_remote_decode": False, _CACHED: 0}
+    ids = {"transfer_id": id, "remote_engine_id": engine_id}
+    return params | ids | ({} if list_id is None else {"list_id": list_id})
+
+
 def _learn(source: Server, reply: bytes, id: str) -> dict[str, Any]:
     """Only a connector that gives our id back can be called together with decode."""
     if not (params := params_in(reply)):
@@ -162,6 +170,7 @@ def _learn(source: Server, reply: bytes, id: str) -> dict[str, Any]:
     engine_id = params.get("remote_engine_id")
     ours = params.get("transfer_id") == id and isinstance(engine_id, str)
     source.engine_id = engine_id if ours else None
+    source.sends_lists = params.get("list_id") == id
     return params
 
 

@@ -35,6 +35,7 @@ class Server:
         self.load = 0  # requests under way
         self.last_turn = 0
         self.engine_id: str | None = None  # from its last reply as prefill
+        self.sends_lists = False  # likewise: whether it sends the KV of every prompt of a list
         self.slow_probes = 0  # since it last sent anything
         self.avoided_until: float | None = None  # set from a failure until the next success
         self.unanswered: set[Callable[[], None]] = set()  # each gives up one call

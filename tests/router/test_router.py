@@ -38,6 +38,7 @@ def test_both_are_called_before_either_answers(rig):
             "do_remote_decode": True,
             "do_remote_prefill": False,
             "transfer_id": id,
+            "list_id": id,
         },
     }
     assert decode.body == body | {"kv_transfer_params": decode.params}
@@ -115,8 +116,44 @@ def test_a_call_that_is_dropped_unanswered_is_made_again_under_a_new_id(rig):
     assert reply(client) == (200, {})
 
 
-def test_beam_search_goes_to_decode_alone(rig):
-    client = rig.ask(PROMPT | {"use_beam_search": True})
+def test_a_list_goes_whole_only_to_a_prefill_that_sends_it_whole(tmp_path):
+    prompts = [[1], [2]]
+    with contextlib.ExitStack() as cleanup:
+        rig = Rig(tmp_path, cleanup).acquainted()
+        client = rig.ask({"prompt": prompts})
+        prefill, stale = rig.prefill.take(), rig.decode.take()
+        assert prefill.body["prompt"] == prompts
+        assert stale.params["list_id"] == prefill.params["list_id"]
+        prefill.prefilled(lists=False)  # as after a rollback
+        (decode := rig.decode.take()).answer(200, {})
+        assert (reply(client), "list_id" in decode.params) == ((200, {}), False)
+        rig.ask({"prompt": prompts})
+        assert rig.prefill.take().body["prompt"] == prompts[0]
+        assert "list_id" not in rig.decode.take().params
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"logprobs": 1}, {"echo": True}, {"prompt_logprobs": None, "echo": False, "messages": []}],
+)
+def test_what_only_looks_like_a_prompts_logprobs_is_prefilled(rig, fields):
+    client = rig.ask(PROMPT | fields)
+    rig.prefill.take().prefilled()
+    (decode := rig.decode.take()).answer(200, {})
+    assert (reply(client), decode.params["do_remote_prefill"]) == ((200, {}), True)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"use_beam_search": True},
+        {"prompt_logprobs": 0},
+        {"echo": True, "logprobs": 0},
+        {"echo": True, "messages": []},
+    ],
+)
+def test_what_can_use_no_kv_goes_to_decode_alone(rig, fields):
+    client = rig.ask(PROMPT | fields)
     (decode := rig.decode.take()).answer(200, {})
     assert (reply(client), decode.params) == ((200, {}), {"do_remote_prefill": False})
     assert rig.prefill.calls.empty()

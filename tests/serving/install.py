@@ -21,6 +21,9 @@ PROXIES = {
     "together": "examples/disaggregated/mooncake_connector/mooncake_connector_proxy.py",
     "in turn": "tests/v1/kv_connector/nixl_integration/toy_proxy_server.py",
 }
+_BALANCER = "examples/disaggregated_prefill_v1/load_balance_proxy_{}server_example.py"
+ASCEND_PROXIES = {"ascend": _BALANCER.format(""), "layerwise": _BALANCER.format("layerwise_")}
+_ASCEND = "vllm-ascend==0.35.0rc1"
 _TOOLS = ["openai==3.76.1", "pytest==9.2.0", "pytest-timeout==2.4.0", "sysv_ipc", "unearth==0.19.0"]
 _ROUTER = "vllm-router==0.1.17"
 _FOR_GPUS = (
@@ -37,16 +40,16 @@ def install(*arguments, stdin=None):
     run("uv", "pip", "install", "--quiet", "--python", sys.executable, *arguments, stdin=stdin)
 
 
-def fetch_examples(vllm):
-    """vLLM's own proxies are only in its source archive, which pip would start to build."""
+def fetch_examples(release, paths):
+    """A project's own proxies are only in its source archive, which pip would start to build."""
     from unearth import PackageFinder
 
-    finder = PackageFinder(no_binary=["vllm"])
-    archive = finder.session.get(finder.find_best_match(vllm).best.link.url).raise_for_status()
+    finder = PackageFinder(no_binary=[release.partition("==")[0]])
+    archive = finder.session.get(finder.find_best_match(release).best.link.url).raise_for_status()
     EXAMPLES.mkdir(exist_ok=True)
     with tarfile.open(fileobj=io.BytesIO(archive.content), mode="r|gz") as members:
         for member in members:
-            if (path := member.name.partition("/")[2]) in PROXIES.values():
+            if (path := member.name.partition("/")[2]) in paths:
                 (EXAMPLES / Path(path).name).write_bytes(members.extractfile(member).read())
 
 
@@ -54,7 +57,7 @@ def fetch_ascend_sources():
     """Only unzipped, and only from a wheel: to install or build it would bring in torch_npu."""
     platform = "--only-binary=:all:", "--python-version=3.12", "--platform=manylinux_2_34_x86_64"
     with tempfile.TemporaryDirectory() as folder:
-        run("pip", "download", "-q", "--no-deps", *platform, "-d", folder, "vllm-ascend==0.35.0rc1")
+        run("pip", "download", "-q", "--no-deps", *platform, "-d", folder, _ASCEND)
         with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as archive:
             archive.extractall(ASCEND, [n for n in archive.namelist() if n.endswith(".py")])
 
@@ -74,5 +77,6 @@ if __name__ == "__main__":
     tests = Path(__file__).resolve().parents[1]
     Path(site.getsitepackages()[0], "checkout.pth").write_text(f"{tests}\n{tests.parent}\n")
     importlib.invalidate_caches()
-    fetch_examples(vllm)
+    fetch_examples(vllm, PROXIES.values())
+    fetch_examples(_ASCEND, ASCEND_PROXIES.values())
     fetch_ascend_sources()

@@ -186,3 +186,16 @@ class ExampleProxy(Process):
             assert time.monotonic() < deadline, self.log()
             time.sleep(0.05)
         return self
+
+
+class AscendProxy(Process):
+    """One of vllm-ascend's own, unchanged: "ascend" calls in turn, "layerwise" is called back."""
+
+    health = "/healthcheck"
+
+    def __init__(self, folder, kind, prefill, decode, port):
+        command = [sys.executable, install.EXAMPLES / Path(install.ASCEND_PROXIES[kind]).name]
+        command += ["--host", "127.0.0.1", "--port", port, "--workers", 1]
+        command += ["--prefiller-hosts", "127.0.0.1", "--prefiller-ports", prefill.port]
+        command += ["--decoder-hosts", "127.0.0.1", "--decoder-ports", decode.port]
+        super().__init__(folder, port, command, {"TMPDIR": str(folder)})

@@ -4,6 +4,7 @@ import socket
 import threading
 
 import pytest
+from support.router import Upstream
 from support.waiting import eventually
 from vllm.sampling_params import RequestOutputKind
 
@@ -18,14 +19,22 @@ BLOCKS = 17
 THIRD = 5 * BLOCK  # three such prompts fit
 
 
-class DefaultPair(Pair):
-    decode_options = ()
+@pytest.fixture(scope="module")
+def proxy(shared):
+    """Stands for vllm-ascend's layerwise proxy."""
+    return shared(Upstream())
 
 
 @pytest.fixture(scope="module")
-def engines(shared_cluster, shared):
-    for _ in range(2):
-        shared_cluster.daemon(transport="tcp")
+def engines(shared_cluster, shared, proxy):
+    daemons = [shared_cluster.daemon(transport="tcp") for _ in range(2)]
+
+    class DefaultPair(Pair):
+        decode_options = (
+            ("layerwise_proxies", [proxy.url.removeprefix("http://")]),
+            ("layerwise_sources", [daemon.address for daemon in daemons]),
+        )
+
     few = {"num_gpu_blocks_override": BLOCKS + 1}
     return DefaultPair(shared_cluster, shared, "plain", "fail", few, few)
 
@@ -55,6 +64,99 @@ def test_the_reply_to_several_samples_has_the_params_and_all_use_the_kv(pair):
     prompt = prompt_of(2 * BLOCK + 1)
     pair.decode.add("n", prompt, params=prefilled(pair.prefill, prompt, "n", **samples), **samples)
     assert pair.decode.finish("n")[:2] == (pair.expected(prompt), 2 * BLOCK)
+
+
+def prefilled_list(pair, name, prompts, **params):
+    for number, prompt in enumerate(prompts):
+        pair.prefill.add(f"cmpl-{name}-{number}", prompt, 1, {"do_remote_decode": True, **params})
+    replies = [pair.prefill.finish(f"cmpl-{name}-{n}")[2] for n in range(len(prompts))]
+    return {key: value for key, value in replies[0].items() if "cached" not in key}
+
+
+def decoded_list(pair, prompts, params):
+    """How many tokens of each prompt have moved."""
+    ids = [f"cmpl-decoded-{number}" for number in range(len(prompts))]
+    for id, prompt in zip(ids, prompts, strict=True):
+        pair.decode.add(id, prompt, params=params)
+    found = [pair.decode.finish(id) for id in ids]
+    assert [tokens for tokens, _, _ in found] == [pair.expected(prompt) for prompt in prompts]
+    return [moved for _, moved, _ in found]
+
+
+def test_two_lists_under_one_request_id_keep_their_own_kv(pair):
+    lists = [[prompt_of(9), prompt_of(20)] for _ in range(2)]
+    replies = [prefilled_list(pair, "same", prompts) for prompts in lists]
+    for prompts, params in zip(lists, replies, strict=True):
+        assert decoded_list(pair, prompts, params) == [8, 19]
+
+
+def test_a_list_moves_under_the_transfer_id_of_a_nixl_router(pair):
+    prompts = [prompt_of(9), prompt_of(20)]
+    params = prefilled_list(pair, "nixl", prompts, transfer_id="nixl", remote_engine_id=None)
+    assert decoded_list(pair, prompts, params) == [8, 19]
+
+
+def test_decode_does_not_wait_for_the_prompts_that_an_old_router_keeps_from_prefill(pair):
+    prompts = [prompt_of(9), prompt_of(20)]
+    params = prefilled_list(pair, "old", prompts[:1], transfer_id="old router")
+    assert decoded_list(pair, prompts, params) == [8, 0]
+    assert pair.decode.outcomes() == {"receive ok": 1}
+
+
+def test_later_prompts_are_freed_if_decode_asks_only_for_the_first_but_not_if_they_queue(pair):
+    """Decode asks only for the first if it is old, or if it rejects the list."""
+    pair.decode.reject(prefilled_list(pair, "rejected", [prompt_of(9), prompt_of(20)]))
+    params = prefilled_list(pair, "queued", prompts := [prompt_of(9), prompt_of(20)])
+    assert decoded_list(pair, prompts[:1], params) == [8]
+    pair.decode.pause(True)
+    pair.decode.add("cmpl-decoded-1", prompts[1], params=params)
+    pair.decode.run(0.4)
+    pair.prefill.run(3)
+    pair.decode.pause(False)
+    assert pair.decode.finish("cmpl-decoded-1")[:2] == (pair.expected(prompts[1]), 19)
+    pair.drained()
+    assert pair.prefill.outcomes() == {"send ok": 3, "send evicted": 1}
+
+
+def called_back(pair, proxy, id, prompt):
+    params = {"do_remote_prefill": True, "metaserver": f"{proxy.url}/v1/metaserver"}
+    pair.decode.add(id, prompt, params=params)
+    pair.decode.step()
+    return proxy.take()
+
+
+def test_decode_finds_the_prefill_that_a_layerwise_proxy_has_chosen(pair, proxy):
+    call = called_back(pair, proxy, "chatcmpl-1", prompt := prompt_of(50))
+    assert (call.path, call.body["request_id"]) == ("/v1/metaserver", "chatcmpl-1")
+    pair.prefill.add("chatcmpl-1", prompt, 1, call.body)
+    pair.check("chatcmpl-1", prompt)
+    call.answer(200, {})
+
+
+@pytest.mark.parametrize("fault", ["an error", "a redirect", "no answer"])
+def test_decode_computes_the_prompt_at_once_if_its_call_back_fails(pair, proxy, fault):
+    call = called_back(pair, proxy, fault, prompt := prompt_of(50))
+    if fault == "no answer":
+        call.break_off()
+    else:
+        call.begin(502 if fault == "an error" else 307, "text/plain", "Location", "/elsewhere")
+    assert pair.decode.finish(fault)[:2] == (pair.expected(prompt), 0)
+    assert (pair.decode.outcomes(), proxy.calls.empty()) == ({"receive unreachable": 1}, True)
+
+
+def test_a_decode_that_cannot_compute_a_prompt_fails_it_if_its_call_back_does(pair, proxy):
+    pair.decode.set_can_prefill(False)
+    called_back(pair, proxy, "failed", prompt_of(50)).answer(404, {})
+    assert pair.decode.finish("failed")[0] is None
+    pair.decode.set_can_prefill(True)
+
+
+@pytest.mark.parametrize("ending", ["/v1/other", "/v1/metaserver?", "/v1/metaserver/"])
+def test_only_a_listed_proxy_is_called_back(pair, proxy, ending):
+    params = {"do_remote_prefill": True, "metaserver": proxy.url + ending}
+    pair.decode.add("unlisted", prompt_of(9), params=params)
+    assert pair.decode.finish("unlisted")[0] is None
+    assert proxy.calls.empty()
 
 
 @pytest.mark.parametrize("hit", [0, BLOCK])

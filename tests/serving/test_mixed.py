@@ -126,4 +126,7 @@ def test_each_is_answered_as_by_one_engine_and_no_block_stays_held(stack, starte
     while any(held := stack.held()):
         assert time.monotonic() < deadline, held
         time.sleep(0.1)
-    assert stack.received() - before >= sum(status == 200 for status, _ in found)
+    whole = [call.body for call in stack.calls if call.hang_up_after is None]
+    served = zip(whole, found, strict=True)
+    prompts = sum(len(choices) // body["n"] for body, (status, choices) in served if status == 200)
+    assert stack.received() - before >= prompts

@@ -4,6 +4,7 @@ import inspect
 import logging
 
 import pytest
+import vllm
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -42,6 +43,10 @@ def test_a_newer_one_that_lacks_some_is_refused_with_their_names(monkeypatch):
     names = "Scheduler._refresh_queued_workload, Request._all_token, vllm.v1.gone:Thing"
     with pytest.raises(ImportError, match=f"uses {names}, which vLLM 0.37.0 does not have"):
         releases.check("0.37.0")
+
+
+def test_whether_vllm_numbers_a_lists_transfer_ids_is_found_in_its_source():
+    assert releases.numbers_prompts() == (not vllm.__version__.startswith("0.35."))
 
 
 def test_every_cache_manager_moves_or_has_advice():

@@ -12,7 +12,16 @@ import openai
 import pytest
 from support.waiting import eventually
 
-from serving.processes import BLOCK, MODEL, ExampleProxy, Router, Server, connector, free_port
+from serving.processes import (
+    BLOCK,
+    MODEL,
+    AscendProxy,
+    ExampleProxy,
+    Router,
+    Server,
+    connector,
+    free_port,
+)
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -42,9 +51,10 @@ def client_of(server):
 
 def complete(server, prompt, new=NEW, **options):
     extra = {"return_token_ids": True, "ignore_eos": True, **options.pop("extra_body", {})}
+    options.setdefault("temperature", 0)
     with client_of(server) as client:
         return client.completions.create(
-            model=MODEL, prompt=prompt, max_tokens=new, temperature=0, extra_body=extra, **options
+            model=MODEL, prompt=prompt, max_tokens=new, extra_body=extra, **options
         )
 
 
@@ -81,7 +91,14 @@ class Stack:
         producer = connector("kv_producer", self.near, bootstrap=f"127.0.0.1:{self.bootstrap_port}")
         self.plain = shared(Server(self.folder, None, *flags, "--no-enable-prefix-caching"))
         self.prefill = shared(Server(self.folder, producer, *flags))
-        self.decode = shared(Server(self.folder, connector("kv_consumer", self.far), *flags))
+        self.proxy_port = free_port()
+        consumer = connector(
+            "kv_consumer",
+            self.far,
+            layerwise_proxies=[f"127.0.0.1:{self.proxy_port}"],
+            layerwise_sources=[self.near.address],
+        )
+        self.decode = shared(Server(self.folder, consumer, *flags))
         for server in (self.plain, self.prefill, self.decode):
             server.ready()
         self.router = shared(Router(self.folder, [self.prefill], [self.decode])).ready()
@@ -98,6 +115,18 @@ class Stack:
         assert reply.choices[0].token_ids == expected.result()
         assert reply.usage.prompt_tokens == len(prompt)
         assert eventually(lambda: self.computed(self.decode) - before) == 1
+
+    def check_list(self, through):
+        """Likewise for each sample of each prompt. Later samples find only whole blocks."""
+        prompts = [prompt_of(BLOCK + 1), prompt_of(1), prompt_of(BLOCK + 1)]
+        before, options = self.computed(self.decode), {"n": 2, "temperature": 1, "seed": 6}
+        with ThreadPoolExecutor() as threads:
+            servers = through, self.plain
+            replies = threads.map(lambda server: complete(server, prompts, 2, **options), servers)
+            found, expected = ([c.token_ids for c in reply.choices] for reply in replies)
+        assert found == expected
+        eventually(lambda: self.computed(self.decode) - before >= len(found))
+        assert self.computed(self.decode) - before == len(found)
 
     @contextlib.contextmanager
     def in_mid_transfer(self, prompt):
@@ -209,15 +238,53 @@ def test_the_pool_has_what_prefill_has_dropped(stack):
 
 
 def test_several_prompts_in_one_request(stack):
-    prompts = [prompt_of(40), prompt_of(10), prompt_of(3)]
-    found, expected = (complete(s, prompts).choices for s in (stack.router, stack.plain))
-    assert [choice.token_ids for choice in found] == [choice.token_ids for choice in expected]
+    stack.check_list(stack.router)
+
+
+def test_a_prompts_logprobs_are_computed_once(stack):
+    prompt, before = prompt_of(9), stack.computed(stack.prefill)
+    options = {"echo": True, "logprobs": 1, "extra_body": {"return_token_ids": False}}
+    found, expected = (
+        complete(server, prompt, 1, **options).choices[0].logprobs.token_logprobs
+        for server in (stack.router, stack.plain)
+    )
+    assert (len(found), found[1:]) == (10, pytest.approx(expected[1:], abs=1e-3))
+    assert stack.computed(stack.prefill) == before
+
+
+def test_the_cpu_trial_takes_a_grammar_and_bad_words_and_refuses_what_would_kill_it(stack):
+    def text(**fields):
+        asked = "The capital of France is"
+        return complete(stack.router, asked, 2, extra_body=fields).choices[0].text
+
+    assert "Paris" in text()
+    assert "Paris" not in text(bad_words=["Paris"])
+    assert text(structured_outputs={"choice": ["x"]}, min_tokens=2, ignore_eos=False) == "x"
+    many = list(range(1025))
+    for fields in (
+        {"logit_bias": dict.fromkeys(many, 1)},
+        {"allowed_token_ids": many},
+        {"stop_token_ids": many, "min_tokens": 1},
+    ):
+        with pytest.raises(openai.BadRequestError, match=next(iter(fields))):
+            text(**fields)
 
 
 @pytest.mark.parametrize("kind", ["together", "in turn"])
 def test_vllms_own_proxy_works_unchanged(stack, started, kind):
     proxy = ExampleProxy(stack.folder, kind, stack.prefill, stack.decode, stack.bootstrap_port)
     stack.check(prompt_of(BLOCK + 9), through=started(proxy).ready())
+    stack.check_list(proxy)
+
+
+@pytest.mark.parametrize("kind", ["ascend", "layerwise"])
+def test_vllm_ascends_own_proxy_works_unchanged(stack, started, kind):
+    proxy = started(AscendProxy(stack.folder, kind, stack.prefill, stack.decode, stack.proxy_port))
+    stack.check_list(proxy.ready())
+    path, content, before = "/v1/chat/completions", question(3), stack.computed(stack.decode)
+    answers = [text_in(ask(server, path, content, stream=True)) for server in (proxy, stack.plain)]
+    assert answers[0] == answers[1]
+    assert eventually(lambda: stack.computed(stack.decode) - before) == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -280,7 +347,7 @@ def test_a_killed_daemon_loses_no_request_and_serves_again(stack, side):
     [
         ({"do_remote_prefill": "yes"}, "do_remote_prefill must be true or false"),
         ({"do_remote_prefill": True, "transfer_id": "a"}, "remote_engine_id must be"),
-        ({"do_remote_prefill": True, "metaserver": "http://127.0.0.1:1"}, "layerwise proxy"),
+        ({"do_remote_prefill": True, "metaserver": "http://127.0.0.1:1"}, "layerwise_proxies"),
         ({"do_remote_decode": True}, "kv_role is kv_producer"),
     ],
 )

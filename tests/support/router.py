@@ -41,9 +41,11 @@ class Call(http.server.BaseHTTPRequestHandler):
         self.begin(status, "application/json", "Content-Length", len(data := json.dumps(body)))
         self.wfile.write(data.encode())
 
-    def prefilled(self, engine="e1", cached=0):
+    def prefilled(self, engine="e1", cached=0, lists=True):
         params = {"do_remote_prefill": True, "transfer_id": self.params["transfer_id"]}
         params["remote_prefill_cached_tokens"] = cached
+        if lists and "list_id" in self.params:
+            params["list_id"] = self.params["list_id"]
         self.answer(200, {"kv_transfer_params": params | {"remote_engine_id": engine}})
 
     def begin(self, status, kind, *framing):

@@ -23,14 +23,20 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     sender_timeout_seconds: Annotated[float, msgspec.Meta(gt=0, le=3600)] | None = None
     draft_layers_last: bool | None = None
     receiver_timeout_seconds: Annotated[float, msgspec.Meta(ge=2, le=3600)] | None = None
+    layerwise_proxies: list[str] = []
+    layerwise_sources: list[str] = []
 
 
 def parse_options(given: dict[str, Any]) -> Options:
     try:
         ours = {key: value for key, value in given.items() if key not in _READ_BY_VLLM_ASCEND}
         options = msgspec.convert(ours, Options)
-        if options.sources:
-            kvxferd.parse_sources(options.sources)
+        for sources in filter(None, (options.sources, options.layerwise_sources)):
+            kvxferd.parse_sources(sources)
+        if bool(options.layerwise_proxies) != bool(options.layerwise_sources):
+            raise ValueError("set both layerwise_proxies and layerwise_sources, or neither")
+        for proxy in options.layerwise_proxies:
+            host_and_port(proxy)
         if options.bootstrap is not None:
             host_and_port(options.bootstrap)
     except (msgspec.ValidationError, ValueError) as error:

@@ -1,5 +1,7 @@
 """Which releases of vLLM the connector serves, and what it uses beyond the connector interface."""
 
+import functools
+import importlib.resources
 import inspect
 import logging
 import pkgutil
@@ -72,6 +74,14 @@ def check(release: str) -> None:
         newest,
         release,
     )
+
+
+@functools.cache
+def numbers_prompts() -> bool:
+    """Whether vLLM adds "-n" to the transfer id of a list's n-th prompt, as it does from 0.36 on.
+    That code is the HTTP server's, which an engine's process would take seconds to import."""
+    source = importlib.resources.files("vllm") / "entrypoints/openai/completion/serving.py"
+    return not source.is_file() or b"transfer_id" in source.read_bytes()
 
 
 def missing() -> list[str]:

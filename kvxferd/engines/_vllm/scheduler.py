@@ -12,7 +12,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from kvxferd.engines._vllm import internals, metadata, params
+from kvxferd.engines._vllm import internals, metadata, metaservers, params, request_ids
 from kvxferd.engines._vllm.bootstrap import Bootstrap
 from kvxferd.engines._vllm.handoffs import Name, ReceivingRequest, SendingRequest
 from kvxferd.engines._vllm.open_transfers import OpenTransfers
@@ -27,7 +27,7 @@ log = init_logger("vllm.kvxferd")
 _NORMAL_ENDS = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED
 _UNSERVED_MAX = 4096
 _CANNOT_PREFILL = (
-    "this decode server cannot compute a prompt, as several prompts or samples, prompt logprobs "
+    "this decode server cannot compute a prompt, as several samples, prompt logprobs "
     "and a request without prefill need; start it with mlapo_keep_prefill_weights"
 )
 
@@ -45,13 +45,14 @@ class ConnectorScheduler:
         )
         self._unclaimed = Unclaimed(self._transfers, timeout, cache_manager, block_size)
         self._siblings = SiblingLoads(self._transfers)
+        self._metaservers = metaservers.Metaservers(settings.options)
         # By vLLM's id, for unfinished requests.
         self._sending: dict[str, SendingRequest] = {}
         self._receiving: dict[str, ReceivingRequest] = {}
         self._queued: OrderedDict[str, ReceivingRequest] = (
             OrderedDict()
         )  # neither asked nor claimed
-        self._replies: dict[str, str] = {}  # the transfer id that a prefill's reply gives
+        self._replies: dict[str, dict[str, Any]] = {}  # the params that a prefill's reply gives
         self._first_samples: dict[str, str] = {}  # of the later ones, on decode
         self._refused: set[str] = set()
         # By transfer id.
@@ -68,43 +69,33 @@ class ConnectorScheduler:
         options, ranks = self._settings.options, self._settings.bootstrap_ranks
         self._engine_id = params.engine_id(options.sources or addresses)
         if options.bootstrap and ranks and self._bootstrap is None:
-            self._bootstrap = Bootstrap(options.bootstrap, ranks, self._engine_id)
+            engine_id = params.for_bootstrap(self._engine_id)
+            self._bootstrap = Bootstrap(options.bootstrap, ranks, engine_id)
 
     def on_new_request(self, request: Request) -> None:
         id, roles = request.request_id, self._settings.config.kv_transfer_config
-        if request.kv_transfer_params is None:
+        if (given := request.kv_transfer_params) is None:
             return
         try:
-            handoff = params.parse(
-                request.kv_transfer_params, id, roles.is_kv_producer, roles.is_kv_consumer
-            )
+            if calls_back := metaservers.is_asked_for(given):
+                given = self._metaservers.completed(given, id)
+            parsed = params.parse(given, id, roles.is_kv_producer, roles.is_kv_consumer)
         except ValueError as error:
             self._refuse(request, f"kv_transfer_params: {error}")
             return
-        if handoff is None:
+        if parsed is None:
             if not self._settings.can_prefill:  # as from a router that has no prefill server left
                 self._refuse(request, _CANNOT_PREFILL)
-            return
-        if handoff.sources and not self._settings.can_prefill and _is_left_to_decode(request):
-            self._refuse(request, _CANNOT_PREFILL)
-        if handoff.sources and request.abort_immediately and request.prompt_token_ids == [0]:
-            self._rejected(handoff)
-        elif params.is_later_prompt(id):
-            pass
-        elif handoff.sources and request.abort_immediately:  # the engine is paused
-            if params.first_sample(id) is None:
-                self._unserved.pop(handoff.id, None)
-                self._rejected(handoff)
-                self._remember_unserved(handoff.id)
-        elif not handoff.sources:
-            self._replies[id] = handoff.id
-            if params.first_sample(id) is None:
-                self._add_prefill(request, handoff)
-        elif first := params.first_sample(id):
-            if self._settings.config.cache_config.enable_prefix_caching:
-                self._first_samples[id] = first
+        elif not parsed.first.sources:
+            self._new_prefill(request, parsed)
+        elif request.abort_immediately and request.prompt_token_ids == [0]:
+            self._rejected(parsed.first)
         else:
-            self._add_decode(request, handoff)
+            self._new_decode(request, parsed)
+            # If it can use no KV, the proxy is left waiting and never calls prefill.
+            wants_kv = id in self._receiving and not request.skip_reading_external_kv
+            if calls_back and wants_kv and id not in self._refused:
+                self._metaservers.call(given["metaserver"], id)
 
     def from_peer(self, request: Request) -> bool:
         """Whether its matched tokens would come from prefill, not from the pool."""
@@ -158,6 +149,8 @@ class ConnectorScheduler:
                 chunk := self.prefixes.step(id, tables.get_block_ids(id), new)
             ):
                 chunks.append(chunk)
+        for id, cause in self._metaservers.take_failures():
+            self._call_back_failed(self._receiving[id], cause)
         self._claim_queued()
         self._unclaimed.review(bool(self._receiving), pausing=pause is not PauseState.UNPAUSED)
         return metadata.ConnectorMetadata(
@@ -183,6 +176,7 @@ class ConnectorScheduler:
         self._refused.discard(id)
         self._first_samples.pop(id, None)
         self.prefixes.forget(id)
+        self._metaservers.forget(id)
         if receiving := self._receiving.pop(id, None):
             self._finish_decode(receiving, normal)
         if sending := self._sending.pop(id, None):
@@ -191,17 +185,26 @@ class ConnectorScheduler:
             else:
                 sending.cancel()
             self._forget_if_done(sending)
-        transfer_id = self._replies.pop(id, None)
-        return params.for_decode(transfer_id, self._engine_id) if transfer_id and normal else None
+        reply = self._replies.pop(id, None)
+        return reply if normal else None
 
     def close(self) -> None:
         self.prefixes.close()
+        self._metaservers.close()
         if self._bootstrap is not None:
             self._bootstrap.close()
 
     # Prefill.
 
-    def _add_prefill(self, request: Request, handoff: params.Handoff) -> None:
+    def _new_prefill(self, request: Request, parsed: params.Parsed) -> None:
+        (first, given), id = parsed, request.request_id
+        if not request_ids.prompt_number(id):
+            self._replies[id] = params.for_decode(first.id, self._engine_id, given)
+        if request_ids.first_sample(id) is None:
+            list_id = given or first.id
+            self._add_prefill(request, _own_handoff(request, first, list_id), list_id)
+
+    def _add_prefill(self, request: Request, handoff: params.Handoff, list_id: str) -> None:
         if receiving := self._receives.get(handoff.id):  # this engine is its decode too
             self._queued.pop(receiving.request.request_id, None)
             receiving.cancel(metadata.LOCAL)
@@ -214,6 +217,7 @@ class ConnectorScheduler:
         if earlier is None or not earlier.serves:
             self._sends[handoff.id] = sending
         sending.start(self._send_ended)
+        self._unclaimed.opened(sending, list_id, request_ids.prompt_number(request.request_id) > 0)
         lora = request.lora_request
         if lora is not None and self._settings.updates.loras.was_replaced(lora):
             request.prefix_cache_hit_limit = 0  # a hit could be the former adapter's KV
@@ -228,6 +232,29 @@ class ConnectorScheduler:
             del self._sends[sending.handoff.id]
 
     # Decode.
+
+    def _new_decode(self, request: Request, parsed: params.Parsed) -> None:
+        id, (handoff, list_id) = request.request_id, parsed
+        if list_id is not None:
+            handoff = _own_handoff(request, handoff, list_id)
+        # Two lists under one id may have a prompt in common. Only one can fetch it.
+        unsent = request_ids.prompt_number(id) > 0 and (
+            list_id is None or handoff.id in self._receives
+        )
+        first = request_ids.first_sample(id)
+        if not self._settings.can_prefill and (unsent or first or request.skip_reading_external_kv):
+            self._refuse(request, _CANNOT_PREFILL)
+        if first is not None:
+            if self._settings.config.cache_config.enable_prefix_caching:
+                self._first_samples[id] = first
+        elif unsent:
+            pass
+        elif request.abort_immediately:  # the engine is paused
+            self._unserved.pop(handoff.id, None)
+            self._rejected(handoff)
+            self._remember_unserved(handoff.id)
+        else:
+            self._add_decode(request, handoff)
 
     def _add_decode(self, request: Request, handoff: params.Handoff) -> None:
         receiving = ReceivingRequest(
@@ -253,6 +280,17 @@ class ConnectorScheduler:
             if sending := self._sends.get(handoff.id):
                 sending.cancel()
             self._transfers.call(metadata.Release(self._transfers.open(), *handoff, "rejected"))
+
+    def _call_back_failed(self, receiving: ReceivingRequest, cause: str) -> None:
+        request, cause = receiving.request, f"the call to its layerwise proxy failed: {cause}"
+        if receiving.asked and request.status != RequestStatus.WAITING_FOR_REMOTE_KVS:
+            return
+        if self._settings.can_prefill:
+            log.warning("Request %r is computed here, since %s", request.request_id, cause)
+        else:
+            self._refuse(request, cause)
+        self._queued.pop(request.request_id, None)
+        receiving.cancel("unreachable")
 
     def _awaits_first_sample(self, request_id: str) -> bool:
         """Once that one's KV has come, the later samples find it in vLLM's prefix cache."""
@@ -302,7 +340,7 @@ class ConnectorScheduler:
         request.kv_transfer_params = None  # vLLM reads them too, unchecked
 
 
-def _is_left_to_decode(request: Request) -> bool:
-    id = request.request_id
-    is_later = params.is_later_prompt(id) or params.first_sample(id) is not None
-    return is_later or bool(request.skip_reading_external_kv)
+def _own_handoff(request: Request, first: params.Handoff, list_id: str) -> params.Handoff:
+    if number := request_ids.prompt_number(request.request_id):
+        return first._replace(id=params.later_prompt_id(list_id, number, request.prompt_token_ids))
+    return first
