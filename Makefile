@@ -13,6 +13,8 @@ RELEASE := e29c662
 HOST_PATH := $(PATH)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# Or each of the tests' many processes would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c tests/simulator/*.cpp) \
@@ -24,7 +26,7 @@ NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 INSTALL := $(BIN)/pip install --quiet
 
 .PHONY: setup demo test test-vllm test-vllm-short test-sanitizers test-arm test-image test-install \
-  test-mixed test-release simulate fuzz chaos soak lint format bench bench-vllm bench-release \
+  test-mixed test-fleet test-release simulate fuzz chaos soak lint format bench bench-vllm bench-release \
   device-wheels device-check clean
 
 setup: .venv/kvxferd
@@ -48,6 +50,10 @@ test-mixed: $(VLLM_ENV)/kvxferd
 	KVXFERD_MIXED_REQUESTS=1000 $(VLLM_BIN)/pytest --confcutdir tests/serving -o testpaths=tests/serving \
 	  --tb=short tests/serving/test_mixed.py $(ARGS)
 
+# Two prefill and two decode servers under load, while each engine and daemon is restarted or killed.
+test-fleet: $(VLLM_ENV)/kvxferd
+	$(VLLM_BIN)/pytest --confcutdir tests/serving --tb=short -rP tests/serving/fleet.py $(ARGS)
+
 # Today's daemon and client beside those of the release, in every pairing.
 test-release: .venv/kvxferd .venv-release/kvxferd
 	$(BIN)/pytest tests/release $(ARGS)
@@ -61,7 +67,7 @@ test-sanitizers: .venv/tools $(CATCH2)
 test-arm: .venv/tools $(CATCH2)
 	$(call native_tests,arm,$(FOR_ARM),qemu-aarch64 -L /usr/aarch64-linux-gnu)
 
-# Runs the Dockerfile's steps in a clean root. Needs root and Debian's mmdebstrap.
+# Runs both Dockerfiles' steps in a clean root. Needs root and Debian's mmdebstrap.
 test-image:
 	$(PYTHON) tests/deploy/image.py
 

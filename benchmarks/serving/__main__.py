@@ -7,11 +7,37 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.rows import HEAD, Series, row
-from benchmarks.serving import handoff, hooks, routers
+from benchmarks.serving import handoff, hooks, load, prefill, routers
 
 
 def _ms(label: str, seconds: list[float]) -> Series:
     return Series(label, [value * 1e3 for value in seconds], "ms")
+
+
+def _load_rows(folder: Path, rounds: int) -> Iterator[str]:
+    found = load.measure(folder, rounds)
+
+    def rows(what: str, link: str, key: str, unit: str, **target: float) -> Iterator[str]:
+        series = {
+            who: Series(who, [result[key] for result in results], unit)
+            for (on, who), results in found.items()
+            if on == link
+        }
+        yield row(what, series[load.OURS], series[load.NIXL], **target)
+        yield row("", series[load.OURS_IN_TURN], series[load.NIXL], **target)
+        if load.SPINNING_NIXL in series:
+            yield row("", series[load.OURS], series[load.SPINNING_NIXL])
+
+    yield from rows("Loopback: first token", "fast", "mean_ttft_ms", "ms", high=1)
+    yield from rows("Loopback: between tokens", "fast", "mean_tpot_ms", "ms", high=1)
+    yield from rows("Loopback: requests", "fast", "request_throughput", "/s", low=1)
+    yield from rows("Slow link: first token", "slow", "median_ttft_ms", "ms", high=0.75)
+
+
+def _prefill_rows(folder: Path, rounds: int) -> Iterator[str]:
+    found = {name: _ms(name, each) for name, each in prefill.measure(folder, rounds).items()}
+    yield row("Prefill beside its transfer", found[prefill.OURS], found[prefill.ALONE], high=1.03)
+    yield row("", found[prefill.OURS], found[prefill.BESIDE_DECODE])
 
 
 def _handoff_rows(folder: Path, rounds: int) -> Iterator[str]:
@@ -20,8 +46,6 @@ def _handoff_rows(folder: Path, rounds: int) -> Iterator[str]:
     yield row("Prefill's end to the first token", ours, _ms("NIXL", found["NIXL"]), high=0.2)
     yield row("The same", ours, _ms("called in turn", found["in turn"]), high=0.2)
     yield row("The same", ours, _ms("the link's own time", found["wire"]))
-    prefills = _ms("", found["together, prefill"]), _ms("NIXL", found["NIXL, prefill"])
-    yield row("That prefill", *prefills)
 
 
 def _hook_rows(folder: Path, rounds: int) -> Iterator[str]:
@@ -45,7 +69,13 @@ def _router_rows(folder: Path, rounds: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {"handoff": _handoff_rows, "hooks": _hook_rows, "router": _router_rows}
+    parts = {
+        "load": _load_rows,
+        "prefill": _prefill_rows,
+        "handoff": _handoff_rows,
+        "hooks": _hook_rows,
+        "router": _router_rows,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=parts)

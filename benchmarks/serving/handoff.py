@@ -12,16 +12,14 @@ import psutil
 from serving.processes import Server, connector
 
 from benchmarks.namespaces import HOSTS, cap_link, inside, joined_namespaces
-from benchmarks.serving import calls
+from benchmarks.serving import calls, pairs
 from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.launch import LocalDaemon
 
 _TOKENS, _NEW_TOKENS = 2048, 8
-_KV_BITS = _TOKENS * 46080 * 8
-_FLAGS = "--max-model-len", 4096, "--max-num-batched-tokens", _TOKENS, "--no-enable-prefix-caching"
+_KV_BITS = _TOKENS * pairs.KV_BITS
 # UCX looks for its device in /sys, which shows the namespace of whoever mounted it.
 _OWN_SYSFS = "unshare", "--mount", "sh", "-c", 'mount -t sysfs none /sys && exec "$@"', "sh"
-_ROLES = "kv_producer", "kv_consumer"
 
 Samples = dict[str, list[float]]
 
@@ -33,12 +31,12 @@ class _Run(NamedTuple):
 
 
 class _Node:
-    """A server in a network namespace. It is stopped while it has no part, or it would spin."""
+    """A server in a network namespace. It is stopped while it has no part."""
 
     def __init__(self, namespace: int, *arguments: Any, **options: Any) -> None:
         self._namespace = namespace
         with inside(namespace):
-            self.server = Server(*arguments, *_FLAGS, under=_OWN_SYSFS, **options)
+            self.server = Server(*arguments, *pairs.FLAGS, under=_OWN_SYSFS, **options)
 
     def open(self, *arguments: Any) -> Any:
         with inside(self._namespace):
@@ -46,8 +44,7 @@ class _Node:
 
     def computed(self) -> float:
         with inside(self._namespace):
-            name = "vllm:prompt_tokens_by_source_total"
-            return float(self.server.metric(name, source="local_compute"))
+            return pairs.computed_tokens(self.server)
 
     def ready(self) -> None:
         with inside(self._namespace):
@@ -100,7 +97,6 @@ def measure(folder: Path, rounds: int) -> Samples:
                 raise WrongBytesError(f"the tokens differ: {runs}")
             for name, run in runs.items():
                 samples.setdefault(name, []).append(run.exposed_seconds)
-                samples.setdefault(f"{name}, prefill", []).append(run.prefill_seconds)
             ways.reverse()
         for _, decode in (ours, nixl):
             with decode.running():
@@ -113,22 +109,13 @@ def _ours(stack: contextlib.ExitStack, folder: Path, namespace: int, index: int)
     settings = {"listen": f"{HOSTS[index]}:7440", "allow_unauthenticated_peers": True}
     with inside(namespace):
         daemon = stack.enter_context(LocalDaemon(folder, f"d{index}", transport="tcp", **settings))
-    node = _Node(namespace, folder, connector(_ROLES[index], daemon))
+    node = _Node(namespace, folder, connector(pairs.ROLES[index], daemon))
     return stack.enter_context(contextlib.closing(node))
 
 
 def _nixl(folder: Path, namespace: int, index: int) -> _Node:
-    transfer = {
-        "kv_connector": "NixlConnector",
-        "kv_role": _ROLES[index],
-        "kv_buffer_device": "cpu",
-    }
-    environment = {
-        "UCX_TLS": "tcp,self",
-        "UCX_NET_DEVICES": f"link{index}",
-        "VLLM_NIXL_SIDE_CHANNEL_HOST": HOSTS[index],
-    }
-    return _Node(namespace, folder, transfer, environment=environment)
+    environment = pairs.nixl_environment(f"link{index}", HOSTS[index])
+    return _Node(namespace, folder, pairs.nixl_config(pairs.ROLES[index]), environment=environment)
 
 
 def _together(pair: list[_Node], prompt: list[int]) -> _Run:
