@@ -34,4 +34,15 @@ def test_each_rank_sends_while_the_other_makes_dummy_runs(cluster, started):
         plain.add(id, prompt, NEW)
         assert decode.finish(id)[:2] == (plain.finish(id)[0], len(prompt) - 1)
         assert near.metric("dp_bytes_total", dp=rank) > 0
+    # vLLM deals the prompts of a list to the ranks.
+    prompts = [prompt_of(40) for _ in range(4)]
+    sent = [near.growth("dp_bytes_total", dp=rank) for rank in engines]
+    body |= {"prompt": prompts, "kv_transfer_params": {"do_remote_decode": True}}
+    params = json.loads(prefill.call("POST", "/v1/completions", body)[1])["kv_transfer_params"]
+    params.pop("remote_prefill_cached_tokens", None)
+    for number, prompt in enumerate(prompts):
+        decode.add(id := f"cmpl-list-{number}", prompt, params=params)
+        plain.add(id, prompt, NEW)
+        assert decode.finish(id)[:2] == (plain.finish(id)[0], len(prompt) - 1)
+    assert all(growth() for growth in sent)
     near.await_metric("held_blocks", 0)
