@@ -16,9 +16,9 @@ from kvxferd._client.step import Step
 from kvxferd._client.transfer import Send, Transfer
 from kvxferd._core import checks, limits
 from kvxferd._core.address import DEFAULT_SOCKET, Address
-from kvxferd._core.layout.layout import Layout, is_sharded_by_token, stage_layers
+from kvxferd._core.layout.layout import Layout, stage_layers, version_of
 from kvxferd._core.layout.rank import Rank
-from kvxferd._core.layout.rank_descriptor import RankDescriptor, sharded_model
+from kvxferd._core.layout.rank_descriptor import RankDescriptor, guarded_model
 from kvxferd._core.protocol import client as messages
 
 _SINGLE_RANK = Rank()
@@ -337,8 +337,8 @@ class Engine:
         held = stage_layers(layout, hello.rank, layers)
         self._session.check_can_map()
         model, renamed = hello.wire_model, hello.renamed_model
-        if is_sharded_by_token(layout):
-            model, renamed = sharded_model(hello.model), hello.model
+        if version_of(layout) > 1:
+            model, renamed = guarded_model(hello.model), hello.model
         more = renamed, self._settings, self._announces
         return RankDescriptor(model, hello.name, hello.rank, layout, held[0], len(held), *more)
 

@@ -13,7 +13,7 @@ from kvxferd._client.open_transfers import OpenTransfers
 from kvxferd._client.prefix import Lookups
 from kvxferd._client.signals import Counters, KeyedQueue, OwnQueue, Signals
 from kvxferd._core.errors import DaemonError, Failure, Reason
-from kvxferd._core.layout.layout import is_sharded_by_token
+from kvxferd._core.layout.layout import version_of
 from kvxferd._core.protocol import client as messages
 from kvxferd._core.protocol.framing import Message, Refused, unexpected
 from kvxferd._memory import sealed_memfd
@@ -33,7 +33,7 @@ class Session:
         self.ring_node: int | None = None
         self.has_prefix_pool = False
         self.closed = False
-        self._knows_dcp = False  # the daemon
+        self._layout_version = 1  # the newest that the daemon reads
         self._mapping: futures.Future[None] | None = None
         self._daemons_lost = 0
         self._pinning: threading.Thread | None = None
@@ -102,7 +102,7 @@ class Session:
         self.address, self.ring_bytes = attached.address, attached.ring_bytes
         self.ring_node = attached.ring_node
         self.has_prefix_pool = attached.pool_bytes > 0
-        self._knows_dcp = attached.version >= messages.DCP_VERSION
+        self._layout_version = messages.LAYOUT_VERSIONS[attached.version]
         if self.cache is not None:
             try:
                 self._post_map(self.cache)
@@ -148,8 +148,8 @@ class Session:
         return bool(self.transfers)
 
     def _post_map(self, cache: AttachedCache) -> None:
-        if is_sharded_by_token(cache.shape.layout) and not self._knows_dcp:
-            raise DaemonError("this daemon is too old for a layout with a dcp_size: upgrade it")
+        if version_of(cache.shape.layout) > self._layout_version:
+            raise DaemonError("this daemon is too old for dcp_size, chunked or rows: upgrade it")
         first, *others = cache.shape.block_counts
         call = messages.Map(cache.shape.rank_desc, first, cache.ring_bytes, others)
         self._connection.post(call, [cache.fd, cache.progress_fd])

@@ -63,6 +63,7 @@ class Plane(
     _shape: tuple[int, ...] = ()  # of an opaque block, or of a whole state
     _axis: int = 0  # of a state, along which its sections lie
     _format: str | None = None
+    _rows: int = 1  # of heads, in a block of a per-block plane
 
     def __post_init__(self) -> None:
         checks.label("a plane's name", self.name)
@@ -75,6 +76,7 @@ class Plane(
             raise ValueError(f"order must be NHD or HND, not {checks.brief(self._order)}")
         self._set_integer("kv_heads", limits.RANKS_MAX)
         self._set_integer("head_dim", _WIDTH_MAX)
+        self._set_integer("rows", _WIDTH_MAX)
         if self._window is not None:
             self._set_integer("window", limits.INT32_MAX)
         if self._group is not None:
@@ -111,9 +113,13 @@ class Plane(
         dtype: Any,
         window: int | None = None,
         group: str | None = None,
+        rows: int = 1,
     ) -> "Plane":
-        """Values that belong to a whole block, such as its scales: [blocks, heads, dim]."""
-        return cls(name, dtype, kv_heads, head_dim, "NHD", "blocks", window, group)
+        """Values that belong to a whole block, such as its scales: [blocks, heads, dim].
+
+        With several `rows`, it is [blocks, rows, heads, dim].
+        """
+        return cls(name, dtype, kv_heads, head_dim, "NHD", "blocks", window, group, _rows=rows)
 
     @classmethod
     def interleaved(cls, name: str, planes: Sequence["Plane"], *, per: str = "head") -> "Plane":
@@ -206,6 +212,7 @@ class Plane(
             "shape": self._shape and form not in ("opaque", "state"),
             "format": self._format is not None and form != "opaque",
             "order": self._order != "NHD" and form in ("blocks", "opaque", "state"),
+            "rows": self._rows > 1 and form != "blocks",
             "window": self._window and form == "state",
         }
         for field, stray in strays.items():

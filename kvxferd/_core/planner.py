@@ -19,7 +19,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvxferd._core import limits
-from kvxferd._core.layout.layout import Group, group_of, is_sharded_by_token
+from kvxferd._core.layout.layout import Group, group_of, version_of
 from kvxferd._core.layout.rank import Rank, heads_of
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.layout.segments import Segment
@@ -112,9 +112,9 @@ def part_between(sender: RankDescriptor, receiver: RankDescriptor) -> Part | Non
 
 
 def serves(sender: RankDescriptor, receiver: RankDescriptor, have: int, tokens: int) -> bool:
-    """Whether the two have a part. Of a few tokens, a token shard may hold none."""
+    """Whether the two have a part. A token shard or a last chunk may have none of the tokens."""
     part = part_between(sender, receiver)
-    if part is None or not any(is_sharded_by_token(desc.layout) for desc in (sender, receiver)):
+    if part is None or version_of(sender.layout) == version_of(receiver.layout) == 1:
         return part is not None
     return not plan_part(receiver, sender, part, have, tokens).is_empty
 
@@ -237,8 +237,7 @@ def _rows_moved(segment: Segment, group: Group, have: int, tokens: int) -> tuple
     if segment.traits.per == "token":
         return group.first_token(have, tokens), tokens
     if segment.traits.per == "block" and segment.traits.dcp is None:
-        entries = group._replace(block_size=group.rows).entries(have, tokens)
-        return entries.start, entries.stop
+        group = group._replace(block_size=group.rows, dcp_size=1)
     entries, rows = group.entries(have, tokens), segment.rows * group.dcp_size
     return entries.start * rows, entries.stop * rows
 

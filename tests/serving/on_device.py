@@ -100,6 +100,8 @@ class _Worker:
             if group.manager_cls is managers.DFlashSlidingWindowManager:
                 reader = max(begin, request.num_prompt_tokens)
             positions = range(max(0, reader - reach) if reach else 0, end)
+            if chunk := getattr(group.manager_config.params, "attention_chunk_size", None):
+                positions = range(begin // chunk * chunk, end)
             held = np.frombuffer(self._device.read(self._memory[name]), np.uint32)[::_WIDTH]
             for position, slot in self._slots(name, tables, positions):
                 expected = _kv_of(name, request.all_token_ids, position)

@@ -179,3 +179,14 @@ def test_no_prefix_hit_reads_the_tokens_before_a_window_that_has_moved(rig):
         for own in (prompt, prompt[:96] + prompt_of(3)):
             decode.add(own, 2)
             run(decode)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_chunked_local_attention_gets_its_last_chunk(rig, packed):
+    manager, options = managers.ChunkedLocalAttentionManager, {"attention_chunk_size": 32}
+    groups = (
+        group_of(LAYERS[:1], packed=packed),
+        group_of(LAYERS[1:], manager, packed=packed, **options),
+    )
+    prompt = prompt_of(97)
+    serve(rig.prefill(*groups), rig.decode(*groups), prompt[:64], prompt, prompt[:70], *with_hits())

@@ -29,9 +29,9 @@ def build(tmp_path_factory):
     ("flags", "advice", "followed"),
     [
         (
-            {"hf_overrides": CHUNKED},
-            "add --disable-hybrid-kv-cache-manager",
-            {"disable_hybrid_kv_cache_manager": True},
+            {"hf_overrides": CHUNKED, "options": {"prefix_pool": True}},
+            'drop "prefix_pool"',
+            {"options": {}},
         ),
         ({"kv_offloading_size": 1}, "drop --kv-offloading-size", {"kv_offloading_size": None}),
         (

@@ -226,11 +226,15 @@ def test_a_prefix_that_is_evicted_after_its_lookup_is_computed_even_under_fail(c
 
 
 @pytest.mark.parametrize(
-    ("kind", "prefill", "decode"), [("plain", 2, 1), ("one head", 1, 2), ("state", 2, 2)]
+    ("kind", "prefill", "decode"), [("plain", 2, 1), ("one head", 1, 2), ("state", 2, 1)]
 )
 def test_tensor_parallel_ranks(cluster, started, kind, prefill, decode):
+    def resharding(transfer):
+        transfer["kv_connector_extra_config"]["reshard_state"] = kind == "state"
+        return transfer
+
     sizes = ({"tensor_parallel_size": size} for size in (prefill, decode))
-    pair = Pair(cluster, started, kind, "fail", *sizes)
+    pair = Pair(cluster, started, kind, "fail", *sizes, wrap=resharding)
     for tokens in (1, 33, 150):
         pair.check(pair.ask_both(prompt := prompt_of(tokens)), prompt)
     pair.drained()

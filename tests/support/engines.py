@@ -119,7 +119,7 @@ class ShapedEngine(list):
         tables = {}
         for group, spec in {s.group: s for layer in self.shape.layers for s in layer}.items():
             size = tokens if group == "state" else self.shape.entry_tokens(group)
-            first = tokens - (spec.window or tokens)
+            first = self.shape.first_token(spec, tokens)
             tables[group] = [
                 next(ids) if at + size > first else None for at in range(0, tokens, size)
             ]

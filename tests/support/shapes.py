@@ -25,6 +25,7 @@ class Spec:
     axis: int | None = 0
     parts: tuple = ()  # (heads, width)
     format: str = "packed"
+    rows: int = 1  # of a plane per block
 
     @property
     def group(self):
@@ -41,7 +42,10 @@ class Spec:
             packing = {"shape": self.shape, "format": self.format, "shards": self.heads}
             return Plane.opaque(name, **packing, **paged)
         if self.form == "block":
-            return Plane.per_block(name, kv_heads=self.heads, head_dim=self.dims[name], **paged)
+            rows = {"rows": self.rows} if self.rows > 1 else {}
+            return Plane.per_block(
+                name, kv_heads=self.heads, head_dim=self.dims[name], **paged | rows
+            )
         planes = [
             Plane.per_token(inner, kv_heads=self.heads, head_dim=dim, order=self.order, **paged)
             for inner, dim in self.dims.items()
@@ -58,7 +62,7 @@ class Spec:
             return offsets(self._state(rank).shape)
         shape = {
             "stacked": (len(dims), *grid, *dims[:1]),
-            "block": (heads, *dims),
+            "block": (*[self.rows] * (self.rows > 1), heads, *dims),
             "opaque": self.shape,
         }.get(self.form, (*grid, sum(dims)))
         return offsets((*shape, getattr(torch, self.dtype).itemsize))
@@ -75,8 +79,9 @@ class Spec:
             yield self.name, 0, block.ravel(), self._state(rank).ravel()
         elif begin < end and self.form in ("block", "opaque"):
             for entry in range(begin // size, (end - 1) // size + 1):
-                labels = numbers(entry, block.size // len(heads))
-                yield self.name, entry, block.ravel(), labels.ravel()
+                width, first = block.size // len(heads) // self.rows, entry * self.rows
+                labels = [numbers(first + row, width) for row in range(self.rows)]
+                yield self.name, entry, block.ravel(), np.ravel(labels)
         elif begin < end:
             cuts = list(itertools.accumulate(self.dims.values()))[:-1]
             views = block if self.form == "stacked" else np.split(block, cuts, axis=2)
@@ -166,6 +171,12 @@ class Shape:
     stages: list | None = None  # of ranges
     dcp_size: int = 1  # of the group "full"
     interleave: int = 1
+    chunked: bool = False  # the group "window"
+
+    def first_token(self, spec, tokens):
+        if spec.window and self.chunked:
+            return tokens // spec.window * spec.window
+        return tokens - (spec.window or tokens)
 
     def entry_tokens(self, group):
         return self.size(group) * (self.dcp_size if group == "full" else 1)
@@ -177,8 +188,9 @@ class Shape:
 
     def layout(self):
         layers = [[spec.plane() for spec in layer] for layer in self.layers]
-        dcp = {"dcp_size": self.dcp_size, "dcp_interleave": self.interleave}
-        return Layout.of(layers, block_size=self.block_size, **dcp)
+        more = {"dcp_size": self.dcp_size, "dcp_interleave": self.interleave}
+        more["chunked"] = ["window"] * self.chunked
+        return Layout.of(layers, block_size=self.block_size, **more)
 
     def ranks(self):
         stages = self.stages or [range(len(self.layers))]
@@ -190,7 +202,7 @@ class Shape:
 
     def elements(self, spec, rank, begin, end, tokens):
         """Those of tokens [begin, end) that move for a request of `tokens`."""
-        begin = max(begin, tokens - (spec.window or tokens))
+        begin = max(begin, self.first_token(spec, tokens))
         size = self.size(spec.group)
         if spec.group == "full" and self.dcp_size > 1:
             return spec.dealt(rank, size, begin, end, self.dcp_size, self.interleave)
@@ -232,7 +244,8 @@ def random_dcp_pair(rng, tp_sizes=(1, 2, 4, 6, 8)):
     layers += rng.choice([[], [kv(heads, 1, 1, window=5)], [recurrent(((24, 1),))[:1]]])
     step = 1
     if rng.random() < 0.4:  # whole blocks need equal sharding, or a block's tokens side by side
-        layers.append([Spec("opaque", "packed", heads, shape=(3,))])
+        whole = Spec("opaque", "packed", heads, shape=(3,)), scale("rows", heads, 2, rows=3)
+        layers.append([rng.choice(whole)])
         sizes[1], runs = sizes[0], [sizes[0]] * 2
         if common := [n for n in choices[0][1:] if n in choices[1] and rng.random() < 0.5]:
             dcps, runs = [common[0]] * 2, [1, 1]

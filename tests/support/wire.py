@@ -97,7 +97,7 @@ class Source:
             "have": 0,
             "tokens": 3,
             "tag": None,
-            "knows_dcp": True,
+            "layout_version": 2,
         }
 
     def send(self, attempt, pieces, fill, size=None):

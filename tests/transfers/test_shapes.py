@@ -63,6 +63,23 @@ def test_a_token_shard_that_holds_none_of_a_short_prompt_succeeds_too(engines, d
     decode.assert_holds("r", 0, 3)
 
 
+@pytest.mark.parametrize("layers", [HYBRID[2:3], HYBRID[1:3]])
+def test_a_chunk_that_has_just_ended_moves_nothing_and_has_arrived(engines, layers):
+    prefill = engines.prefill(shape := Shape(layers, block_size=8, chunked=True))
+    (into,) = (decode := engines.decode(shape)).fetch("r", prefill, 48)
+    succeed(into, *prefill.offer("r", 48))
+    assert into.wait_layer(len(layers) - 1, 0)
+    decode.assert_holds("r", 0, 48)
+
+
+def test_a_chunk_is_no_sliding_window(engines):
+    prefill, decode = (
+        engines.prefill(Shape(HYBRID[1:3], chunked=True)),
+        engines.decode(Shape(HYBRID[1:3])),
+    )
+    fail("mismatch", *decode.fetch("r", prefill), *prefill.offer("r"))
+
+
 def test_whole_blocks_with_interleaved_tokens_need_equal_sharding(engines):
     packed = [[Spec("opaque", "kv", shape=(4,))]]
     prefill, decode = engines.prefill(Shape(packed)), engines.decode(Shape(packed, 2, dcp_size=2))
@@ -82,6 +99,7 @@ def test_whole_blocks_with_interleaved_tokens_need_equal_sharding(engines):
             "dcp_interleave 3 must divide",
         ),
         (Shape([mla()], 2, dcp_size=0), "dcp_size must be"),
+        (Shape([mla()], chunked=True), "no group with a window"),
         (Shape([kv(1, window=4)], 2, dcp_size={"window": 2}), "no group that keeps every token"),
     ],
 )
@@ -124,6 +142,8 @@ NAMED = {
     "int8 with scales": (Shape([INT8], 2), Shape([INT8], 1, 12)),
     "fp8 with scales": (Shape([FP8], 1), Shape([FP8], 4)),
     "windows": (Shape(HYBRID[1:3], 2), Shape(HYBRID[1:3], 1, {"full": 32, "window": 5})),
+    "chunks": tuple(Shape(HYBRID[1:3], *side, chunked=True) for side in ((2, 8), (1, 12))),
+    "rows of heads": tuple(Shape([[scale("kv", 4, 8, rows=3)]], size) for size in (4, 2)),
     "states": (Shape([DELTA_NET], 4), Shape([DELTA_NET], 2)),
     "a draft layer": (Shape([kv(), kv(), kv(1, 32, 32)], 2), Shape([kv(), kv(), kv(1, 32, 32)], 4)),
     "opaque blocks": (Shape([[PACKED]] * 2, 2), Shape([[PACKED]] * 2, 4)),

@@ -13,6 +13,7 @@ from kvxferd._core.layout.token_shard import TokenShard
 from kvxferd._core.models.planes import planes_from
 from kvxferd._core.planes import Plane, checked_planes
 
+LAYOUT_VERSION = 2
 _BLOCK_SIZE_MAX = 1 << 20
 
 
@@ -23,6 +24,7 @@ class Group(NamedTuple):
     state: bool
     whole: bool  # some of its planes move only as whole blocks
     dcp_size: int = 1
+    chunked: bool = False  # its window starts at the last multiple of that size
 
     @property
     def rows(self) -> int:
@@ -31,7 +33,9 @@ class Group(NamedTuple):
 
     def first_token(self, have: int, tokens: int) -> int:
         """The first of tokens [have, tokens) that moves."""
-        return have if self.window is None else max(have, tokens - self.window)
+        if self.window is None:
+            return have
+        return max(have, tokens - (tokens % self.window if self.chunked else self.window))
 
     def entries(self, have: int, tokens: int) -> range:
         """The part of a block table that tokens [have, tokens) move from or to."""
@@ -59,6 +63,7 @@ class Layout(
     _block_sizes: tuple[tuple[str, int], ...] = ()  # of the groups that have another
     _dcp_sizes: tuple[tuple[str, int], ...] = ()  # of the groups that are sharded by token
     _dcp_interleave: int = 1
+    _chunked: tuple[str, ...] = ()  # groups
 
     def __post_init__(self) -> None:
         for field, high in (("layers", limits.LAYERS_MAX), ("block_size", _BLOCK_SIZE_MAX)):
@@ -76,6 +81,11 @@ class Layout(
             if name not in _paged_groups(self._planes)[1:]:
                 raise ValueError(f"{checks.brief(name)} is no group with a block_size of its own")
         self._check_dcp()
+        for name in self._chunked:
+            if name not in _paged_groups(p for p in self._planes if p._window is not None):
+                raise ValueError(
+                    f"chunked names {checks.brief(name)}, which is no group with a window"
+                )
         checks.integer("the number of groups", len(groups_of(self)), 1, limits.GROUPS_MAX)
         for plane in self._planes:
             size = block_bytes(plane, Rank(), group_of(self, plane).rows)
@@ -121,13 +131,17 @@ class Layout(
         block_size: int | Mapping[str, int] = 16,
         dcp_size: int | Mapping[str, int] = 1,
         dcp_interleave: int = 1,
+        chunked: Sequence[str] = (),
     ) -> "Layout":
         """Any cache: the planes of each of the model's layers. A layer may have none.
 
         `block_size` is one for all groups, or {group: size} for each group that is not a state.
         With a `dcp_size`, that many neighbouring TP ranks take `dcp_interleave` tokens each, in
-        turn. It is one for all groups that keep every token, or {group: size}.
+        turn. It is one for all groups that keep every token, or {group: size}. The groups in
+        `chunked` have chunked local attention, with their window as the chunk's size.
         """
+        if not isinstance(chunked, list | tuple):
+            raise ValueError(f"chunked must be a list of groups, not {checks.brief(chunked)}")
         if not isinstance(layers, list | tuple):
             raise ValueError(
                 f"layers must be a list of lists of planes, not {checks.brief(layers)}"
@@ -140,9 +154,9 @@ class Layout(
         )
         if set(listed) == {tuple(numbers.values())}:
             listed = ()
-        dcp = _dcp_fields(numbers, dcp_size, dcp_interleave)
+        more = *_dcp_fields(numbers, dcp_size, dcp_interleave), tuple(chunked)
         if not isinstance(block_size, Mapping):
-            return cls(len(layers), block_size, tuple(numbers), listed, (), *dcp)
+            return cls(len(layers), block_size, tuple(numbers), listed, (), *more)
         paged = _paged_groups(numbers)
         if set(block_size) != set(paged) or not paged:
             raise ValueError(
@@ -150,7 +164,7 @@ class Layout(
             )
         sizes = {g: checks.integer("block_size", block_size[g], 1, _BLOCK_SIZE_MAX) for g in paged}
         others = tuple((name, size) for name, size in sizes.items() if size != sizes[paged[0]])
-        return cls(len(layers), sizes[paged[0]], tuple(numbers), listed, others, *dcp)
+        return cls(len(layers), sizes[paged[0]], tuple(numbers), listed, others, *more)
 
     @classmethod
     def from_config(
@@ -199,6 +213,13 @@ def is_sharded_by_token(layout: Layout) -> bool:
     return bool(layout._dcp_sizes)
 
 
+@functools.lru_cache(maxsize=limits.PEERS_MAX)
+def version_of(layout: Layout) -> int:
+    """The lowest that has all its fields. A daemon that skipped one would move wrong bytes."""
+    has_rows = any(plane._rows > 1 for plane in layout._planes)
+    return 2 if layout._dcp_sizes or layout._chunked or has_rows else 1
+
+
 def planes_of(layout: Layout, layer: int) -> tuple[Plane, ...]:
     if not layout._layer_planes:
         return layout._planes
@@ -212,7 +233,8 @@ def groups_of(layout: Layout) -> tuple[Group, ...]:
     for plane in layout._planes:
         ranks = dcp_sizes.get(plane.group, 1)
         size = sizes.get(plane.group, layout.block_size) * ranks
-        new = Group(plane.group, size, plane._window, plane._form == "state", False, ranks)
+        state, chunked = plane._form == "state", plane.group in layout._chunked
+        new = Group(plane.group, size, plane._window, state, False, ranks, chunked)
         known = groups.setdefault(new.name, new)
         if (known.window, known.state) != (new.window, new.state):
             raise ValueError(
@@ -260,7 +282,7 @@ def _segments_in(layout: Layout, plane: Plane, rank: Rank) -> list[Segment]:
     group = group_of(layout, plane)
     interleave = layout._dcp_interleave if group.dcp_size > 1 else 1
     shard = TokenShard(rank.tp % group.dcp_size, group.dcp_size, interleave)
-    return segments_in(plane, rank, group.rows, shard)
+    return segments_in(plane, rank, group.rows, shard, group.chunked)
 
 
 def stage_layers(layout: Layout, rank: Rank, layers: Any = None) -> range:

@@ -11,10 +11,10 @@ from kvxferd._core.layout.layout import (
     Layout,
     group_of,
     groups_of,
-    is_sharded_by_token,
     planes_of,
     segments_of,
     stage_layers,
+    version_of,
 )
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.segments import Segment, Traits, check_split
@@ -53,7 +53,7 @@ class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults
 
     @property
     def former_model(self) -> str | None:
-        return None if is_sharded_by_token(self.layout) else self.renamed_model and self.wire_model
+        return None if version_of(self.layout) > 1 else self.renamed_model and self.wire_model
 
     def shares_ids_with(self, other: "RankDescriptor") -> bool:
         """Ids are scoped by model, under either of its names."""
@@ -83,10 +83,10 @@ class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults
         return self.rank.pp_size * self.rank.tp_size
 
 
-def sharded_model(model: str) -> str:
-    """The `wire_model` of a cache that is sharded by token. A daemon that skips the layout's fields
-    for that would move wrong bytes. With this name, it reports a mismatch."""
-    return f"with DCP, so upgrade the daemon ({hashlib.sha256(model.encode()).hexdigest()[:16]})"
+def guarded_model(model: str) -> str:
+    """The `wire_model` for a layout of version 2. With it, an older daemon reports a mismatch."""
+    digest = hashlib.sha256(model.encode()).hexdigest()[:16]
+    return f"of layout version 2, so upgrade the daemon ({digest})"
 
 
 @functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
@@ -95,6 +95,7 @@ def token_bytes(rank_desc: RankDescriptor) -> int:
     segments = [segment for layer in rank_desc.layers for segment in rank_desc.segments[layer]]
     return sum(
         len(segment.heads)
+        * segment.traits.rows
         * segment.head_bytes
         // ((segment.traits.block_size or 1) * segment.shard.ranks)
         for segment in segments

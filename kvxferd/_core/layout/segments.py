@@ -25,6 +25,8 @@ class Traits(NamedTuple):
     window: int | None
     block_size: int | None  # of a segment whose row is a whole block
     dcp: str | None = None  # of such a segment, if a block's tokens do not follow one another
+    rows: int = 1  # in a block of such a segment
+    chunked: bool = False  # its window is the last chunk of that size
 
 
 class Segment(NamedTuple):
@@ -63,7 +65,7 @@ def block_shape(plane: Plane, rank: Rank, block_size: int) -> tuple[int, ...]:
         case "stacked":
             return len(sections), *grid, sections[0].width
         case "blocks":
-            return heads, plane._head_dim
+            return *[plane._rows] * (plane._rows > 1), heads, plane._head_dim
         case "opaque":
             return plane._shape
         case "state":
@@ -94,11 +96,13 @@ def check_split(plane: Plane, rank: Rank, dcp_size: int) -> None:
             )
 
 
-def segments_in(plane: Plane, rank: Rank, block_size: int, shard: TokenShard) -> list[Segment]:
+def segments_in(
+    plane: Plane, rank: Rank, block_size: int, shard: TokenShard, chunked: bool
+) -> list[Segment]:
     if plane._form == "state":
         return _state_segments(plane, rank)
     whole = plane._form in ("blocks", "opaque")
-    rows, held = 1 if whole else block_size, heads_of(rank, plane._kv_heads)
+    rows, held = plane._rows if whole else block_size, heads_of(rank, plane._kv_heads)
     item_bytes, sections = DTYPE_BYTES[plane.dtype], _sections(plane)
     interleaved = plane._form == "interleaved"
     pitch = item_bytes * (sum(s.width for s in sections) if interleaved else sections[0].width)
@@ -107,13 +111,13 @@ def segments_in(plane: Plane, rank: Rank, block_size: int, shard: TokenShard) ->
     if whole:
         if shard.ranks > 1 and shard.interleave < block_size:
             dcp = f"dcp_size {shard.ranks}, dcp_interleave {shard.interleave}"
-        shard = shard._replace(interleave=1)
+        shard = shard._replace(interleave=rows) if shard.ranks > 1 else shard
     segments, offset = [], 0
     for name, heads, width in sections:
         packing = (plane.dtype, plane._format, plane._shape or None, heads, width, plane._window)
-        traits = Traits("token", *packing, None)
+        traits = Traits("token", *packing, None, chunked=chunked)
         if whole:
-            traits = Traits("block", *packing, block_size, dcp)
+            traits = Traits("block", *packing, block_size, dcp, rows, chunked)
         head_bytes = width * item_bytes
         place = offset, *strides, shard
         segments.append(Segment(name, plane, traits, rows, held, head_bytes, *place))

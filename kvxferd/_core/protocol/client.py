@@ -27,7 +27,7 @@ from kvxferd._core.protocol.framing import (
 from kvxferd._core.protocol.operator import Command
 
 CLIENT_VERSIONS = (3, 4)  # also cover the shared memories and our own queue messages
-DCP_VERSION = 4  # the first whose daemon reads a layout's `dcp_sizes`
+LAYOUT_VERSIONS = {3: 1, 4: 2}  # the newest that a daemon reads, by the client version
 
 Table = Annotated[list[Int32], Meta(max_length=limits.TABLE_BLOCKS_MAX)]
 MoreTables = Annotated[list[Table], Meta(max_length=limits.GROUPS_MAX)]  # after the first group's

@@ -11,6 +11,7 @@ _PER_PACKED_BYTE, _PER_LAYER, _PER_SEGMENT = 8, 32, 1000
 _CACHES = (
     layout.groups_of,
     layout.segments_of,
+    layout.version_of,
     planner.held_by,
     planner.part_between,
     rank_desc.difference,

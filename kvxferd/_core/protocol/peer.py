@@ -72,7 +72,7 @@ class Pull(Message, tag="want", omit_defaults=True):
     tag: Tag | None
     inputs: Inputs | None = None
     sender_timeout: Seconds | None = None  # asks for `Unsent`
-    knows_dcp: bool = False  # its daemon can take parts from a cache that is sharded by token
+    layout_version: Int32 = 1  # the newest that its daemon reads in an offer
 
 
 class Accept(Message):

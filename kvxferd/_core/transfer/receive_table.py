@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.layout.layout import is_sharded_by_token
+from kvxferd._core.layout.layout import LAYOUT_VERSION, is_sharded_by_token
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
 from kvxferd._core.planner import Part, part_between
 from kvxferd._core.protocol import peer
@@ -72,7 +72,7 @@ class ReceiveTable:
         receive.asked = True
         rank_desc = pack_rank_desc(receive.rank_desc)
         asked = receive.have, receive.tokens, receive.tag, receive.inputs, receive.sender_timeout
-        pull = peer.Pull(id, receive.request, rank_desc, *asked, knows_dcp=True)
+        pull = peer.Pull(id, receive.request, rank_desc, *asked, LAYOUT_VERSION)
         for link in receive.links:
             if link in self._by_link:
                 self._effects.tell(link, pull)

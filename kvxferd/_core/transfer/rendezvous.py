@@ -35,7 +35,7 @@ class PullRecord:
     tag: bytes | None
     inputs: dict[str, bytes] | None = None
     sender_timeout: float | None = None
-    knows_dcp: bool = False
+    layout_version: int = 1
     acknowledged: bool = field(default=False, init=False)
     rendezvous: "Rendezvous" = field(init=False)
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.layout.layout import is_sharded_by_token
+from kvxferd._core.layout.layout import is_sharded_by_token, version_of
 from kvxferd._core.layout.rank_descriptor import (
     RankDescriptor,
     difference,
@@ -300,8 +300,8 @@ def _served_by(send: SendRecord) -> list[PullRecord]:
 
 def _misfit(send: SendRecord, pull: PullRecord) -> str | None:
     sender, receiver = send.rank_desc, pull.rank_desc
-    if is_sharded_by_token(sender.layout) and not pull.knows_dcp:
-        return "the sender has a dcp_size, which the receiver's daemon does not know: upgrade it"
+    if version_of(sender.layout) > pull.layout_version:
+        return "the receiver's daemon is too old for the sender's layout: upgrade it"
     if problem := difference(sender, receiver):
         return problem
     senders, receivers = send.rendezvous.senders.members, send.rendezvous.receivers.members

@@ -154,7 +154,7 @@ class SendingLink(PeerLink):
                     tag=message.tag,
                     inputs=message.inputs,
                     sender_timeout=message.sender_timeout,
-                    knows_dcp=message.knows_dcp,
+                    layout_version=message.layout_version,
                 )
                 self._sends.pulled(pull)
             case messages.Accept(transfer, offer, number):

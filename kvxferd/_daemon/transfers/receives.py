@@ -50,7 +50,7 @@ class Receives:
             raise ProtocolError("a receive has more tokens than it asks for")
         id, stream, tables = next(self._ids), None, [call.blocks, *call.more_blocks]
         planned = plan(attached.rank_desc, call.have, call.tokens)
-        if not planned.is_empty:  # a token shard may hold none of a few tokens
+        if not planned.is_empty:  # a token shard or a last chunk may have none of the tokens
             whole, entry = _native.Plan(*planned), call.control_entry
             stream = _native.Inbound(attached.native, id, entry, call.handle, tables, whole)
         sources = dict.fromkeys(call.sources).keys()

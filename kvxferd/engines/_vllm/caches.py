@@ -4,6 +4,7 @@ Each of vLLM's cache names is one layer. A block is taken apart by tokens only w
 known to store them plainly. Any other moves whole, and only to the same backend.
 """
 
+import contextlib
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +15,7 @@ import torch
 
 import kvxferd
 from kvxferd import Plane
-from kvxferd.engines._vllm import stages
+from kvxferd.engines._vllm import stages, states
 from kvxferd.engines._vllm.settings import Group, Settings
 
 _PLAIN_BACKENDS = {
@@ -76,6 +77,7 @@ def _layout(settings: Settings, layers: list[list[Plane]]) -> kvxferd.Layout:
         dcp_size={group.name: group.dcp_size for group in paged},
         # vLLM leaves a loaded block unzeroed. With 1, one that has no token yet comes too.
         dcp_interleave=1 if settings.caches.needs_kv_cache_zeroing else interleave,
+        chunked=[group.name for group in paged if group.chunked],
     )
 
 
@@ -133,6 +135,8 @@ class _Describer:
         ascend = isinstance(cache, tuple | list)
         tensors = [t for t in cache if t is not None and t.numel()] if ascend else [cache]
         dtype = self._settings.config.cache_config.cache_dtype
+        if not ascend and (planes := self._split_state()) is not None:
+            return Layer(self._name, cache, planes, written_before_hook=False)
         planes = dict(
             self._plane(
                 f"{'draft' if moved else 'kv'}{index} {dtype}", tensor, tensors if ascend else None
@@ -143,6 +147,13 @@ class _Describer:
             self._backend, "forward_includes_kv_cache_update", True
         )
         return Layer(self._name, cache, planes, early)
+
+    def _split_state(self) -> dict[Plane, torch.Tensor] | None:
+        group = self._group
+        wanted = self._settings.options.reshard_state and group.state and not group.circular
+        if not wanted or self._spec.tp_replicated:
+            return None
+        return states.split_planes(self._module, group.name, self._tp_size)
 
     def _plane(
         self, name: str, tensor: torch.Tensor, siblings: list[torch.Tensor] | None
@@ -180,6 +191,9 @@ class _Describer:
             view = tensor.flatten(2)
             common |= {"kv_heads": heads * shards, "head_dim": view.shape[2]}
             return Plane.per_block(f"{name} {packing}", **common), view
+        if siblings is None and (rows := self._as_rows_of_heads(tensor)) is not None:
+            common |= {"kv_heads": heads * shards, "head_dim": rows.shape[3], "rows": rows.shape[1]}
+            return Plane.per_block(f"{name} {packing}", **common), rows.squeeze(1)
         view, order = _in_memory_order(tensor, blocks)
         common |= {"shape": view.shape[1:], "format": f"{packing} {order}", "shards": shards}
         return Plane.opaque(name, **common), view
@@ -202,6 +216,27 @@ class _Describer:
                 shards = model.get_total_num_kv_heads()
         return min(shards, self._tp_size // self._group.dcp_size)
 
+    @property
+    def _is_plain(self) -> bool:
+        plain = self._backend_name in _PLAIN_BACKENDS and self._spec.state_content_bytes is None
+        return plain and self._spec.kv_quant_mode.name in ("NONE", "FP8_PER_TENSOR")
+
+    def _as_rows_of_heads(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """As [blocks, rows, heads, content], for the whole blocks beside a state that reshards. A
+        row is a token, or else one of the blocks that a kernel has split a block in."""
+        wanted = self._settings.options.reshard_state and self._is_plain
+        if not (wanted and tensor.dim() == 4 and tensor.shape[1] == self._spec.num_kv_heads):
+            return None
+        view = torch.unflatten(tensor, 0, (self._settings.caches.num_blocks, -1))
+        blocks, split, heads, tokens, content = view.shape
+        # The strides do not tell, where a rank has one head.
+        order = self._settings.config.cache_config.get_resolved_kv_cache_layout().name
+        with contextlib.suppress(RuntimeError):  # padding lies between those that it would join
+            if order.index("H") < order.index("N"):
+                return view.view(blocks, split, heads, tokens * content)
+            return view.transpose(2, 3).view(blocks, split * tokens, heads, content)
+        return None
+
     def _as_grid(
         self, tensor: torch.Tensor, siblings: list[torch.Tensor] | None
     ) -> torch.Tensor | None:
@@ -212,9 +247,7 @@ class _Describer:
         if tensor.dim() != 4 or caches.needs_kv_cache_zeroing:
             return None
         if siblings is None:
-            plain = self._backend_name in _PLAIN_BACKENDS and spec.state_content_bytes is None
-            plain = plain and spec.kv_quant_mode.name in ("NONE", "FP8_PER_TENSOR")
-            return tensor if plain and tensor.shape[:3] == grid else None
+            return tensor if self._is_plain and tensor.shape[:3] == grid else None
         plain = self._backend_name in _PLAIN_ASCEND_BACKENDS and grid[1] != grid[2]
         if plain and all(sibling.dtype in _UNQUANTISED for sibling in siblings):
             for view in (tensor.transpose(1, 2), tensor):

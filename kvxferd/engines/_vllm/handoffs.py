@@ -134,11 +134,7 @@ class ReceivingRequest(_Side):
         """0 if a window reaches into a hit that has no KV for it. vLLM then computes that KV."""
         self._have = have
         for group in self._groups:
-            if (
-                group.window
-                and not group.prefix_cached
-                and have > max(0, self.tokens - group.window)
-            ):
+            if group.window and not group.prefix_cached and have > group.first_token(self.tokens):
                 return 0
         return max(0, self.tokens - have)
 
@@ -161,8 +157,7 @@ class ReceivingRequest(_Side):
         """By group. Tokens before a window do not come, though a block may have room for them. A
         prefix hit that ends before this request's last token could read those."""
         for group in self._groups:
-            first = self._have + missing - (group.window or 0)
-            if group.window and first > self._have:
+            if (first := group.first_token(self._have + missing)) > self._have:
                 yield group.number, -(-first // group.block_size)
 
     def release(self, outcome: str) -> None:
@@ -182,7 +177,7 @@ def _table(group: Group, block_ids: BlockIds, tokens: int) -> list[int | None]:
     ids, end = block_ids[group.number], -(-tokens // group.block_size)
     if group.state:
         return [ids[0 if group.circular else end - 1]]
-    first = max(0, tokens - group.window) // group.block_size if group.window else 0
+    first = group.first_token(tokens) // group.block_size
     return [*[None] * min(first, len(ids)), *ids[first:end]]
 
 

@@ -21,6 +21,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     bootstrap_ranks: Annotated[int, msgspec.Meta(ge=1, le=4096)] | None = None
     daemon_wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 60
     sender_timeout_seconds: Annotated[float, msgspec.Meta(gt=0, le=3600)] | None = None
+    reshard_state: bool = False
     draft_layers_last: bool | None = None
     receiver_timeout_seconds: Annotated[float, msgspec.Meta(ge=2, le=3600)] | None = None
     layerwise_proxies: list[str] = []

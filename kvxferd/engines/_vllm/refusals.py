@@ -9,10 +9,6 @@ from kvxferd.engines._vllm.options import Options
 
 _UNSUPPORTED = "kvxferd: the connector does not support {}; drop it"
 _OTHER_SCHEDULER = "kvxferd: --scheduler-cls must be a subclass of vLLM's own scheduler"
-_CHUNKED = (
-    "kvxferd: the connector cannot move chunked local attention in a cache group of its own; "
-    "add --disable-hybrid-kv-cache-manager"
-)
 NO_POOL = (
     "kvxferd: the prefix pool takes one cache group, without a window, a state, DCP or "
     'several draft modules; drop "prefix_pool" from kv_connector_extra_config'
@@ -83,13 +79,12 @@ def refuse_foreseen(config: VllmConfig, options: Options) -> None:
             or envs.VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE
         )
     )
-    if has_groups and "chunked_attention" in layer_types:
-        raise ValueError(_CHUNKED)
     if options.prefix_pool and (
         model.is_hybrid
         or model.is_attention_free
         or config.num_reprefillable_tokens
         or parallel.decode_context_parallel_size > 1
+        or (has_groups and "chunked_attention" in layer_types)
         or (has_groups and "sliding_attention" in layer_types and model.get_sliding_window())
     ):
         raise ValueError(NO_POOL)

@@ -14,6 +14,7 @@ INTERNALS = {
     "vllm.config:VllmConfig": (
         "_post_init_kv_transfer_config num_hash_lookahead_tokens num_reprefillable_tokens"
     ),
+    "vllm.config:CacheConfig": "get_resolved_kv_cache_layout",
     "vllm.v1.worker.worker_base:WorkerBase": "get_model",
     "vllm.v1.engine.core:EngineCore": (
         "_set_kv_connector_handshake_metadata scheduler collective_rpc set_weight_version add_lora "
@@ -41,11 +42,15 @@ INTERNALS = {
         "hash_block_size needs_kv_cache_zeroing transfer_group_ids"
     ),
     "vllm.v1.kv_cache_interface:KVCacheGroup": (
-        "block_size dcp_sharded kv_cache_specs manager_cls prefix_cacheable prefix_replay_tokens "
-        "sliding_window_reach"
+        "block_size dcp_sharded kv_cache_specs manager_cls manager_config prefix_cacheable "
+        "prefix_replay_tokens sliding_window_reach"
     ),
     "vllm.v1.kv_cache_interface:AttentionSpec": (
         "head_size kv_quant_mode max_tp_shards num_kv_heads state_content_bytes tokens_per_state"
+    ),
+    "vllm.model_executor.layers.mamba.abstract:MambaBase": "kv_cache",
+    "vllm.v1.core.single_type_kv_cache_manager:ChunkedLocalAttentionManager.Params": (
+        "attention_chunk_size"
     ),
     "vllm.v1.kv_cache_interface:MambaSpec": "tp_replicated",
 }

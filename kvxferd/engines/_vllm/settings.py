@@ -23,11 +23,10 @@ _SETTING_CHARS_MAX = 200  # that `kvxferd.connect` takes in a value
 MOVED_MANAGERS = {
     *("FullAttentionManager", "RSWAManager", "SinkFullAttentionManager"),
     *("SlidingWindowManager", "DFlashSlidingWindowManager", "MambaManager"),
-    "CircularBufferManager",
+    *("CircularBufferManager", "ChunkedLocalAttentionManager"),
 }
 _HISPARSE = "Device", "Host", "Hot", "Resident", "Source"
 REFUSED_MANAGERS = {
-    "ChunkedLocalAttentionManager": "add --disable-hybrid-kv-cache-manager",
     "CrossAttentionManager": "vLLM takes no connector for this model, so drop --kv-transfer-config",
     **{
         f"HiSparse{kind}Manager": "drop hisparse_config from --attention-config"
@@ -56,6 +55,13 @@ class Group(NamedTuple):
     circular: bool  # that state is a circular buffer of its last tokens
     prefix_cached: bool  # or else a local prefix hit has nothing in this group
     dcp_size: int = 1
+    chunked: bool = False  # its window starts at the last multiple of that size
+
+    def first_token(self, tokens: int) -> int:
+        """The first that it keeps of so many."""
+        if self.window is None:
+            return 0
+        return max(0, tokens - (tokens % self.window if self.chunked else self.window))
 
     @property
     def name(self) -> str:
@@ -141,6 +147,7 @@ class Settings:
         found["--attention-backend"] = ", ".join(sorted(b.get_name() for b in backends))
         found["the number of cache groups (--disable-hybrid-kv-cache-manager)"] = len(self.groups)
         if self.has_state:
+            found['"reshard_state" in kv_connector_extra_config'] = self.options.reshard_state
             found["--tensor-parallel-size"] = config.parallel_config.tensor_parallel_size
         if config.speculative_config is not None:
             found['"draft_layers_last" in kv_connector_extra_config'] = self.draft_layers_last
@@ -192,8 +199,10 @@ def _group(number: int, group: Any, dcp_size: int) -> Group:
         raise ValueError(
             f"kvxferd: the connector cannot move a cache whose blocks a {kind} keeps; {advice}"
         )
-    window = None
-    if kind == "SlidingWindowManager":
+    window, chunked = None, kind == "ChunkedLocalAttentionManager"
+    if chunked:
+        window = group.manager_config.params.attention_chunk_size
+    elif kind == "SlidingWindowManager":
         window = max(1, group.sliding_window_reach)
     elif kind == "DFlashSlidingWindowManager":
         # It reads, and a prefix hit has, only the window behind the whole prompt's last token.
@@ -202,4 +211,4 @@ def _group(number: int, group: Any, dcp_size: int) -> Group:
     state = circular or kind == "MambaManager"
     ranks = dcp_size if group.dcp_sharded and not state else 1
     size = group.block_size * ranks
-    return Group(number, size, window, state, circular, group.prefix_cacheable, ranks)
+    return Group(number, size, window, state, circular, group.prefix_cacheable, ranks, chunked)
