@@ -6,7 +6,7 @@ nothing moves. vLLM has no option for that. With a wait, it sleeps until UCX has
 
 from typing import Any
 
-from nixl_cu12 import _api
+from nixl_cu12 import _api  # type: ignore[import-not-found, unused-ignore]
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector
 
 __all__ = ["NixlConnector"]

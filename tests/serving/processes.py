@@ -160,7 +160,7 @@ class VllmRouter(Process):
         port = free_port()
         command = [sys.executable, "-m", "vllm_router.launch_router", "--kv-connector", kind]
         command += ["--vllm-pd-disaggregation"]
-        command += ["--host", "127.0.0.1", "--port", port, "--log-level", "warning"]
+        command += ["--host", "127.0.0.1", "--port", port, "--log-level", "error"]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         command += ["--prefill", prefill.url, bootstrap_port, "--decode", decode.url]
         super().__init__(folder, port, [*command, "--worker-startup-check-interval", 1])
