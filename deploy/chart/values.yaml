@@ -96,6 +96,7 @@ leaveSeconds: 15
 router:
   enabled: true
   replicas: 2                   # null leaves the number to an autoscaler
+  # For callers from outside the cluster, also add their ipBlock to networkPolicy.routerFrom.
   service: {type: ClusterIP, port: 8000, annotations: {}}
   # Its flags by name. The chart sets the addresses, the connector and discovery.
   options:
@@ -104,7 +105,8 @@ router:
     # While it waits for a new pod's /health, it hears of no other pod. Keep this below leaveSeconds.
     worker-startup-timeout-secs: 10
     worker-startup-check-interval: 1
-  # Fields of its container and of its pod's spec. It also gets decode's imagePullSecrets.
+  # Fields of its container and of its pod's spec. It also gets decode's imagePullSecrets, its
+  # tolerations, and the kubernetes.io/arch of its nodeSelector.
   container:
     image: ""                   # decode's engine.image
     command: [vllm-router]

@@ -116,7 +116,12 @@ def serves(sender: RankDescriptor, receiver: RankDescriptor, have: int, tokens: 
     part = part_between(sender, receiver)
     if part is None or version_of(sender.layout) == version_of(receiver.layout) == 1:
         return part is not None
-    return not plan_part(receiver, sender, part, have, tokens).is_empty
+    return any(
+        segment.shard.shares_some(among, *_rows_moved(segment, group, have, tokens))
+        for kind in _slices(receiver, sender, part)[1]
+        for segment, group, heads, _, among in kind
+        if heads
+    )
 
 
 def stage_problem(senders: Iterable[RankDescriptor], receiver: RankDescriptor) -> str | None:

@@ -1,6 +1,7 @@
 """The bodies that prefill and decode get. Values that the router does not set pass on unparsed."""
 
 import contextlib
+import functools
 from typing import Any
 
 import msgspec
@@ -37,6 +38,15 @@ class Body:
         if self._raw("truncate_prompt_tokens") == b"-1" or self._raw("truncation") == b'"auto"':
             return False
         return not (self.continues or self.in_background or self._calls_tools())
+
+    @functools.cached_property
+    def streams_a_list(self) -> bool:
+        if self._raw("stream") != b"true" or not self._raw("prompt").startswith(b"["):
+            return False
+        with contextlib.suppress(msgspec.DecodeError):
+            prompts = _ITEMS.decode(self._fields["prompt"])
+            return len(prompts) > 1 and bytes(prompts[0]).startswith((b'"', b"["))
+        return False
 
     @property
     def in_background(self) -> bool:

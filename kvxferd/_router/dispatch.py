@@ -111,7 +111,9 @@ class Dispatch:
             prefill.answer.add_done_callback(lambda _: prefill.close())
             calls = [call.answer for call in (prefill, decode) if call is not None]
             await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
-            if decode is not None and decode.status == 200:
+            if body.streams_a_list and decode is not None and decode.status == 200:
+                await asyncio.wait([prefill.answer])  # decode has shown only one prompt's token
+            if decode is not None and decode.status == 200 and not body.streams_a_list:
                 # Prefill is about to answer, and its connection is worth keeping.
                 prefills.pop_all()
                 later = asyncio.get_running_loop().call_later

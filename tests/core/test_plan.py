@@ -64,6 +64,13 @@ def test_so_it_does_where_tokens_are_sharded(seed):
     check_plans(rng, *random_dcp_pair(rng), spans_max=40)
 
 
+def test_whether_a_shard_is_served_is_known_without_a_plan_for_every_block():
+    (whole,), (_, shard) = (
+        rank_descs(Shape([kv(1)], size, dcp_size=size, interleave=16)) for size in (1, 2)
+    )
+    assert [serves(shard, whole, 0, tokens) for tokens in (16, 17, 1 << 50)] == [False, True, True]
+
+
 def check_plans(rng, sending, receiving, step, spans_max):
     have = rng.choice([0, rng.randint(0, 30) // step * step])
     tokens, receiver = have + rng.randint(1, 40), rng.choice(rank_descs(receiving))

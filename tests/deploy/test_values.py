@@ -69,6 +69,9 @@ def test_the_router_has_the_engines_image_and_pull_secrets_but_not_their_nodes()
     assert pod["containers"][0]["image"] == "engine:1"
     assert pod["imagePullSecrets"] == shared["imagePullSecrets"]
     assert "nodeSelector" not in pod
+    fitting = {"tolerations": [{"key": "cards"}], "nodeSelector": {"kubernetes.io/arch": "arm64"}}
+    pod = pod_of(render({"pod": fitting}), "router")["spec"]
+    assert {key: pod[key] for key in fitting} == fitting
 
 
 def test_the_router_and_the_budgets_can_be_left_out():

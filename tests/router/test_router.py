@@ -5,13 +5,14 @@ tests/serving has it before real vLLM servers.
 
 import contextlib
 import json
+import select
 import signal
 import subprocess
 import sys
 
 import pytest
 from serving.processes import free_port
-from support.router import PROMPT, Rig, error_of, reply
+from support.router import PROMPT, Rig, error_of, reply, sse
 from support.waiting import LIMIT, SETTLE, WAIT_SECONDS, eventually, status_under_repeated_sigterm
 
 
@@ -114,6 +115,19 @@ def test_a_call_that_is_dropped_unanswered_is_made_again_under_a_new_id(rig):
     assert stale.params["transfer_id"] != decode.params["transfer_id"]
     decode.answer(200, {})
     assert reply(client) == (200, {})
+
+
+def test_a_streamed_list_is_tried_again_if_prefill_fails_after_one_prompts_token(tmp_path):
+    with contextlib.ExitStack() as cleanup:
+        rig = Rig(tmp_path, cleanup).acquainted()
+        client = rig.ask({"prompt": [[1], [2]], "stream": True})
+        prefill = rig.prefill.take()
+        rig.decode.take().stream({"choices": [{"text": "early"}]}, end=False)
+        assert not select.select([client.sock], [], [], 0.3)[0]
+        prefill.answer(503, {})
+        rig.prefill.take().prefilled()
+        rig.decode.take().stream(event := {"choices": [{"text": "whole"}]})
+        assert client.getresponse().read() == sse(event)
 
 
 def test_a_list_goes_whole_only_to_a_prefill_that_sends_it_whole(tmp_path):

@@ -144,6 +144,17 @@ def test_decode_computes_the_prompt_at_once_if_its_call_back_fails(pair, proxy, 
     assert (pair.decode.outcomes(), proxy.calls.empty()) == ({"receive unreachable": 1}, True)
 
 
+def test_the_prompts_of_a_list_are_all_computed_if_one_call_back_fails(pair, proxy):
+    ids, prompt = [f"cmpl-halved-{number}" for number in range(3)], prompt_of(20)
+    called_back(pair, proxy, ids[0], prompt)
+    called_back(pair, proxy, ids[1], prompt).answer(502, {})
+    found = [pair.decode.finish(id)[0] for id in ids[:2]]
+    params = {"do_remote_prefill": True, "metaserver": f"{proxy.url}/v1/metaserver"}
+    pair.decode.add(ids[2], prompt, params=params)
+    assert [*found, pair.decode.finish(ids[2])[0]] == [pair.expected(prompt)] * 3
+    assert proxy.calls.empty()
+
+
 def test_a_decode_that_cannot_compute_a_prompt_fails_it_if_its_call_back_does(pair, proxy):
     pair.decode.set_can_prefill(False)
     called_back(pair, proxy, "failed", prompt_of(50)).answer(404, {})

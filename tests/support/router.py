@@ -38,8 +38,9 @@ class Call(http.server.BaseHTTPRequestHandler):
     do_OPTIONS = do_POST
 
     def answer(self, status, body):
-        self.begin(status, "application/json", "Content-Length", len(data := json.dumps(body)))
-        self.wfile.write(data.encode())
+        """In one write, since a caller may hang up as soon as it has the status."""
+        data = json.dumps(body)
+        self.begin(status, "application/json", "Content-Length", len(data), body=data)
 
     def prefilled(self, engine="e1", cached=0, lists=True):
         params = {"do_remote_prefill": True, "transfer_id": self.params["transfer_id"]}
@@ -48,9 +49,9 @@ class Call(http.server.BaseHTTPRequestHandler):
             params["list_id"] = self.params["list_id"]
         self.answer(200, {"kv_transfer_params": params | {"remote_engine_id": engine}})
 
-    def begin(self, status, kind, *framing):
+    def begin(self, status, kind, *framing, body=""):
         head = "HTTP/1.1 {} -\r\nConnection: close\r\nContent-Type: {}\r\n{}: {}\r\n\r\n"
-        self.wfile.write(head.format(status, kind, *framing).encode())
+        self.wfile.write((head.format(status, kind, *framing) + body).encode())
 
     def event(self, data):
         self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))

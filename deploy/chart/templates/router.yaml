@@ -3,7 +3,11 @@
 {{- $router := .Values.router }}
 {{- $engine := include "kvxferd.merged" (dict "root" . "role" "decode" "key" "engine") | fromYaml }}
 {{- $shared := include "kvxferd.merged" (dict "root" . "role" "decode" "key" "pod") | fromYaml }}
-{{- $pod := mergeOverwrite (pick $shared "imagePullSecrets") $router.pod }}
+{{- $inherited := pick $shared "imagePullSecrets" "tolerations" }}
+{{- with pick ($shared.nodeSelector | default dict) "kubernetes.io/arch" }}
+{{- $_ := set $inherited "nodeSelector" . }}
+{{- end }}
+{{- $pod := mergeOverwrite $inherited $router.pod }}
 {{- $container := deepCopy $router.container }}
 {{- $_ := set $container "image" ($container.image | default $engine.image) }}
 apiVersion: v1

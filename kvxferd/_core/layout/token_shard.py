@@ -31,6 +31,13 @@ class TokenShard(NamedTuple):
         """True in the usual cases. False is always safe."""
         return self.ranks == 1 or self == other
 
+    def shares_some(self, other: "TokenShard", begin: int, end: int) -> bool:
+        """Of tokens [begin, end). It takes fewer turns than either has tokens in a cycle."""
+        token = begin if self.meets(other) else end
+        while (token := self.token_at(self.held_before(token))) < end and not other.holds(token):
+            token = other.token_at(other.held_before(token))
+        return token < end
+
     def meets(self, other: "TokenShard") -> bool:
         """Whether some token is in both."""
         distance = other.token_at(other.interleave - 1) - self.token_at(0)

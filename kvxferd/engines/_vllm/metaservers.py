@@ -7,7 +7,7 @@ It answers when prefill has, and never says which server that was. So decode dia
 import asyncio
 import reprlib
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,6 +17,7 @@ from kvxferd.engines._vllm import params, request_ids
 from kvxferd.engines._vllm.options import Options
 
 _CALLS_MAX = 512  # each has a connection until its prefill ends
+_FAILED_LISTS_MAX = 4096
 _TIMEOUT = aiohttp.ClientTimeout(total=3600, connect=5)
 _LINGER_SECONDS = 5  # after its request's end, since the other prompts of a list need the call too
 
@@ -35,6 +36,7 @@ class Metaservers:
         self._engine_id = params.engine_id(options.layerwise_sources)
         self._calls: dict[str, Future[None]] = {}  # by vLLM's id, for unfinished requests
         self._failures: deque[tuple[str, Future[None]]] = deque()
+        self._failed_lists: OrderedDict[str, str] = OrderedDict()  # the cause, by transfer id
         self._open = 0
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -60,17 +62,28 @@ class Metaservers:
             if not call.cancelled() and call.exception():
                 self._failures.append((request_id, call))
 
-        call = asyncio.run_coroutine_threadsafe(self._post(url, request_id), self._loop)
+        cause = self._failed_lists.get(_transfer_id(request_id))
+        post = self._post(url, request_id) if cause is None else _fail(cause)
+        call = asyncio.run_coroutine_threadsafe(post, self._loop)
         self._calls[request_id] = call
         call.add_done_callback(ended)
 
     def take_failures(self) -> list[tuple[str, str]]:
-        """The unfinished requests whose calls have failed, each with the cause."""
-        found = []
+        """The unfinished requests whose calls have failed, each with the cause. The proxy waits for
+        every prompt of a list, so they fail together."""
+        causes: dict[str, str] = {}
         while self._failures:
             request_id, call = self._failures.popleft()
             if self._calls.get(request_id) is call:
-                found.append((request_id, str(error := call.exception()) or repr(error)))
+                causes[_transfer_id(request_id)] = str(error := call.exception()) or repr(error)
+        if not causes:
+            return []
+        self._failed_lists.update(causes)
+        while len(self._failed_lists) > _FAILED_LISTS_MAX:
+            self._failed_lists.popitem(last=False)
+        found = [(id, causes[_transfer_id(id)]) for id in self._calls if _transfer_id(id) in causes]
+        for request_id, _ in found:
+            self._calls.pop(request_id).cancel()
         return found
 
     def forget(self, request_id: str) -> None:
@@ -110,6 +123,10 @@ class Metaservers:
 def _transfer_id(request_id: str) -> str:
     """The proxy makes its own ids unique. The prompts of a list may be on different DP ranks."""
     return params.digest(request_ids.of_prompts(request_id) or request_ids.external(request_id))
+
+
+async def _fail(cause: str) -> None:
+    raise ConnectionError(cause)
 
 
 async def _stop() -> None:

@@ -1,6 +1,7 @@
 """Which releases of vLLM the connector serves, and what it uses beyond the connector interface."""
 
 import functools
+import importlib.metadata
 import importlib.resources
 import inspect
 import logging
@@ -58,7 +59,7 @@ INTERNALS = {
 
 def check(release: str) -> None:
     """Raises ImportError for a release that is too old, or that lacks one of `INTERNALS`."""
-    series = tuple(map(int, re.findall(r"\d+", release)[:2]))
+    series = _series(release)
     if _OLDEST <= series <= _NEWEST:
         return
     oldest, newest = (".".join(map(str, known)) for known in (_OLDEST, _NEWEST))
@@ -84,7 +85,10 @@ def check(release: str) -> None:
 @functools.cache
 def numbers_prompts() -> bool:
     """Whether vLLM adds "-n" to the transfer id of a list's n-th prompt, as it does from 0.36 on.
-    That code is the HTTP server's, which an engine's process would take seconds to import."""
+    That code is the HTTP server's, which an engine's process would take seconds to import.
+    In a newer release it may have moved, and it does no harm to expect the ending."""
+    if _series(importlib.metadata.version("vllm")) > _NEWEST:
+        return True
     source = importlib.resources.files("vllm") / "entrypoints/openai/completion/serving.py"
     return not source.is_file() or b"transfer_id" in source.read_bytes()
 
@@ -99,6 +103,10 @@ def missing() -> list[str]:
         else:
             lacking += [f"{kind.__name__}.{n}" for n in names.split() if not _has(kind, n)]
     return lacking
+
+
+def _series(release: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", release)[:2]))
 
 
 def _has(kind: type, name: str) -> bool:
