@@ -18,6 +18,7 @@ from kvxferd.engines._vllm.stats import Stats
 log = init_logger("vllm.kvxferd")
 
 _SENDER_TIMEOUT_SECONDS = 5
+_IDLE_STEPS, _IDLE_WAIT_SECONDS = 20, 0.008
 _GATED = metadata.Send, metadata.Save, metadata.Load
 # Prefill took its blocks back or never had the request. Neither is a fault, so decode computes the
 # prompt whatever `kv_load_failure_policy` says.
@@ -56,6 +57,8 @@ class ConnectorWorker:
         self._postponed: dict[int, _Job] = {}  # early sends that failed, to be opened again
         self._barriers: list[int] = []
         self._gated = 0  # open transfers that may wait for a window
+        self._idle_steps = 0
+        self._steps_alone = settings.config.parallel_config.data_parallel_size == 1
         self._forward: Forward | None = None
         self._results = KVConnectorTransferResults()
         self.report: metadata.WorkerMetadata | None = None
@@ -64,6 +67,9 @@ class ConnectorWorker:
     def begin(self, given: metadata.ConnectorMetadata) -> Forward | None:
         """Returns what the layers' hooks go to, if anything depends on them."""
         self.end(finished=False)  # the last one raised
+        self._idle_steps = 0 if given.calls or given.chunks is not None else self._idle_steps + 1
+        if self._idle_steps > _IDLE_STEPS and self._steps_alone:
+            self._await_only_receive()
         for call in given.calls:
             if isinstance(call, metadata.Barrier):
                 self._barriers.append(call.number)
@@ -94,6 +100,14 @@ class ConnectorWorker:
         self._collect()
         results, self._results = self._results, KVConnectorTransferResults()
         return results
+
+    def _await_only_receive(self) -> None:
+        """vLLM steps every millisecond while a request waits for KV, which takes much of a core.
+        This wait ends as soon as the KV has come. It would hold up any other transfer's end."""
+        if len(self._jobs) == 1:
+            ((transfer, job),) = self._jobs.items()
+            if isinstance(job.call, metadata.Receive):
+                transfer.wait(_IDLE_WAIT_SECONDS)
 
     def _collect(self) -> None:
         for transfer in self.engine.finished() if self._jobs else ():
