@@ -23,7 +23,7 @@ CATCH2 := $(if $(wildcard /usr/include/catch2/catch.hpp),,build/catch2/fetched)
 VLLM_ENV := .venv-vllm$(patsubst %,-%,$(filter-out 0.35,$(VLLM)))
 VLLM_BIN := $(CURDIR)/$(VLLM_ENV)/bin
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
-INSTALL := $(BIN)/pip install --quiet
+INSTALL := $(BIN)/pip install --quiet --no-compile
 
 .PHONY: setup demo test test-vllm test-vllm-short test-sanitizers test-arm test-image test-install \
   test-mixed test-fleet test-release simulate fuzz chaos soak lint format bench bench-vllm bench-release \
