@@ -16,7 +16,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from support.waiting import WAIT_SECONDS
+from support.waiting import WAIT_SECONDS, eventually
 from vllm import EngineArgs, SamplingParams, distributed
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -70,6 +70,20 @@ def engine_config(model, **flags):
 
 def is_draft(name):
     return "mtp" in name
+
+
+class BareWorker:
+    """Has a `connector`, to which a test gives the scheduler's calls itself."""
+
+    def received(self):
+        def results():
+            found = self.connector.get_transfer_results(set())
+            return found.finished_recving and found
+
+        return not eventually(results).failed_recving
+
+    def close(self):
+        self.connector.shutdown()
 
 
 class _Worker:

@@ -6,7 +6,6 @@ import types
 
 import pytest
 import torch
-from support.waiting import eventually
 from vllm import distributed
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -20,7 +19,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvxferd.engines._vllm import metadata, states
 from kvxferd.engines.vllm import KvxferdConnector
-from serving.on_device import engine_config
+from serving.on_device import BareWorker, engine_config
 from serving.processes import connector
 from serving.stepped import save_model
 
@@ -52,7 +51,7 @@ def layer_of(kind, shapes):
     return object.__new__(type("Layer", (kind,), methods))
 
 
-class Rank:
+class Rank(BareWorker):
     def __init__(self, rig, daemon, engine, tp, tp_size, options):
         self._rig, config = rig, copy.deepcopy(rig.config)
         transfer = connector("kv_both", daemon, **options) | {"engine_id": engine}
@@ -110,16 +109,6 @@ class Rank:
     def call(self, *calls, chunks=None):
         self.connector.bind_connector_metadata(metadata.ConnectorMetadata(list(calls), chunks))
         self.connector.wait_for_save()
-
-    def received(self):
-        def results():
-            found = self.connector.get_transfer_results(set())
-            return found.finished_recving and found
-
-        return not eventually(results).failed_recving
-
-    def close(self):
-        self.connector.shutdown()
 
 
 @pytest.fixture(scope="module")

@@ -26,6 +26,7 @@ from kvxferd.engines._vllm.handoffs import ReceivingRequest
 from kvxferd.engines._vllm.settings import Group
 from kvxferd.engines.vllm import KvxferdConnector
 from serving import ascend
+from serving.on_device import BareWorker
 from serving.processes import connector
 from serving.stepped import save_model
 
@@ -59,7 +60,7 @@ def as_on_an_npu(backend):
     return views
 
 
-class Worker:
+class Worker(BareWorker):
     def __init__(self, rig, daemon, backend, views, spec, tp=0, engine=None, **parallel):
         self.id, self._device, self._views, self._spec = rig.id, rig.device, views, spec
         self.config = config = copy.deepcopy(rig.config)
@@ -109,16 +110,6 @@ class Worker:
             metadata.Receive(0, "q", self.id, (source.address,), table, 0, TOKENS, None)
         ):
             pass
-
-    def received(self):
-        def results():
-            found = self.connector.get_transfer_results(set())
-            return found.finished_recving and found
-
-        return not eventually(results).failed_recving
-
-    def close(self):
-        self.connector.shutdown()
 
 
 @pytest.fixture(scope="module")
