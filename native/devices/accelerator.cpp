@@ -69,6 +69,18 @@ class Accelerator final : public Device, public std::enable_shared_from_this<Acc
     submit(stream, direction, std::move(runs));
   }
 
+  std::unique_ptr<DeviceMemory> allocate(size_t) override {
+    throw std::runtime_error("this device has no direct path");
+  }
+  std::unique_ptr<Packer> open_packer(Stream) override {
+    throw std::runtime_error("this device has no direct path");
+  }
+  std::string checksum_name() const override { return "crc32c"; }
+  void enter(const std::function<void()>& body) override {
+    const Entered driver = enter();
+    body();
+  }
+
  private:
   // A spare event may still stand for its old point. Nobody sees it before it is recorded again.
   struct Point final : DeviceEvent {

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -35,6 +36,31 @@ class DeviceEvent {
   virtual void wait() = 0;
 };
 
+// Memory on the device, in one piece that a network card can register. It keeps the device alive.
+class DeviceMemory {
+ public:
+  virtual ~DeviceMemory() = default;
+
+  virtual uintptr_t address() const = 0;
+};
+
+// Moves a frame between the engine's tensors and DeviceMemory, on one stream and for one thread.
+// A copy's `host` is here an address in that memory, and a call's copies lie back to back there.
+// It keeps the device alive, and is destroyed only when its stream is idle.
+class Packer {
+ public:
+  static constexpr uint32_t kChecksumsMax = 256;
+
+  virtual ~Packer() = default;
+
+  // These two leave the checksum of the frame's bytes under `index`.
+  virtual void pack(std::span<const Copy> copies, uint32_t index) = 0;
+  virtual void sum(uintptr_t address, size_t bytes, uint32_t index) = 0;
+  virtual void unpack(std::span<const Copy> copies) = 0;
+  // Once an event that was recorded after the call has been reached.
+  virtual uint32_t checksum(uint32_t index) = 0;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -56,6 +82,14 @@ class Device {
 
   // Queues the copies, which run in any order. After a failure, some may be queued.
   virtual void copy(Stream stream, Direction direction, std::span<const Copy> copies) = 0;
+
+  // These four serve the direct path. The first two also name the fix when they throw.
+  virtual std::unique_ptr<DeviceMemory> allocate(size_t bytes) = 0;
+  virtual std::unique_ptr<Packer> open_packer(Stream stream) = 0;
+  // Two devices can check each other's frames only if this is equal.
+  virtual std::string checksum_name() const = 0;
+  // Calls `body` with the device's context current, for a library that uses the device itself.
+  virtual void enter(const std::function<void()>& body) = 0;
 };
 
 std::shared_ptr<Device> open_cpu();
