@@ -198,27 +198,36 @@ class Engine:
         timeout: float | None = None,
         inputs: Mapping[str, bytes] | None = None,
         sender_timeout: float | None = None,
+        wants_payload: bool = False,
     ) -> Transfer:
         """Fetches tokens [have, tokens) of a request from the daemon, or daemons, at `source`.
 
         `blocks` is the request's whole table. Its first `have` tokens are left alone. With
         `sender_timeout`, it fails if by then an engine that announces has not called `send`.
+        With `wants_payload`, it succeeds only once the sender's payload has come too.
         """
         cache, transfers = self._cache(), self._transfers
         id, clean_tag, hashes = checks.text("id", id), checks.tag(tag), checks.inputs(inputs)
         sender_timeout = checks.seconds("sender_timeout", sender_timeout)
         timeout = checks.seconds("timeout", timeout)
+        if not isinstance(wants_payload, bool):
+            wrong = checks.brief(wants_payload)
+            raise ValueError(f"wants_payload must be True or False, not {wrong}")
         sources = parse_sources(source)
         tokens = checks.integer("tokens", tokens, 0, limits.INT32_MAX)
         have = checks.integer("have", have, 0, tokens)
         table, *others = cache.shape.for_receive(blocks, have, tokens)
         state = TransferState("receive", id, cache.shape, timeout, [])
+        state.wants_payload = wants_payload
         into, after = Transfer(transfers, state), cache.record_progress()
         with transfers.lock:
             if transfers.open_request(state, into):
                 call = id, sources, table, tokens, have, clean_tag, timeout, after, others, hashes
                 message = messages.Receive(state.handle, state.entry, *call, sender_timeout)
+                message.wants_payload = wants_payload
                 transfers.connection.post(message)
+                if wants_payload:
+                    transfers.daemon_carries_payloads(state)
         return into
 
     def save(

@@ -38,6 +38,10 @@ class TransferState:
 
     first_block = 0  # of a save or a load: which of its request's blocks its table starts with
 
+    # Of a receive. One that wants the payload succeeds only by the daemon's message, which has it.
+    wants_payload = False
+    payload: bytes | None = None
+
     # Of a save.
     reached = 0  # by its slot's steps, in the request's tokens
 
@@ -175,6 +179,13 @@ class OpenTransfers:
         self.take_slot(send, slot)
         self.connection.post(messages.Restart(send.handle, generation))
 
+    def daemon_carries_payloads(self, state: TransferState) -> bool:
+        """Fails it if not."""
+        if self.connection.version < 5:
+            detail = "this node's daemon is too old for a payload: upgrade it"
+            self.abort(state, Failure(Reason.MISMATCH, detail))
+        return self.connection.version >= 5
+
     def _cancel_saves(self, send: TransferState) -> None:
         """They would store whatever the blocks hold next."""
         in_slot = (s for s in self._open if s.kind == "save" and s.slot == send.slot)
@@ -263,7 +274,7 @@ class OpenTransfers:
 
     def poll(self, state: TransferState) -> bool:
         """Whether it has ended. The control table shows a receive's success before any message."""
-        if not state.ended and self.control_table.complete(state.entry):
+        if not (state.ended or state.wants_payload) and self.control_table.complete(state.entry):
             self._end(state, None)
         elif state in self._draining and not self._device_copier_writes(state):
             self._end(state, state.failure)
@@ -288,13 +299,14 @@ class OpenTransfers:
         for state in list(self._open):
             self.abort(state, failure)
 
-    def release(self, handle: int, failure: Failure | None) -> None:
+    def release(self, handle: int, failure: Failure | None, payload: bytes | None = None) -> None:
         """The daemon has let go of this transfer."""
         state = self._posted.get(handle)
         if state is None:
             return
         self.control_table.revoke(state.entry)  # a daemon on the same host may still be reading
         if not state.ended:
+            state.payload = payload
             self._end_fenced(state, failure and (state.failure or failure))
         del self._posted[handle]
         if state.ended:

@@ -112,7 +112,7 @@ class Session:
 
     def on_message(self, message: Message) -> None:
         if isinstance(message, messages.Ended):
-            self.transfers.release(message.handle, message.failure)
+            self.transfers.release(message.handle, message.failure, message.payload)
         elif isinstance(message, messages.Found):
             self.lookups.answer(message.number, message.blocks, message.remote_blocks)
         elif isinstance(message, messages.Mapped):

@@ -25,6 +25,11 @@ class Transfer:
         """The request's id. A save or load has a label, such as "load-3"."""
         return self._state.id
 
+    @property
+    def payload(self) -> bytes | None:
+        """What the sender has set, once a receive with `wants_payload` has succeeded."""
+        return self._state.payload
+
     def done(self) -> bool:
         """True once it has ended, in success or failure, and the blocks are the caller's again."""
         with self._transfers.lock:
@@ -65,7 +70,8 @@ class Transfer:
         if state.ended:
             outcome = "succeeded" if state.failure is None else state.failure.reason.value
         else:
-            outcome = "succeeded" if self._transfers.control_table.complete(state.entry) else "open"
+            complete = self._transfers.control_table.complete(state.entry)
+            outcome = "succeeded" if complete and not state.wants_payload else "open"
         return f"<kvxferd.{type(self).__name__} {state.id!r} {outcome}>"
 
     def _wait(self, layer_index: int | None, timeout: float | None, raising: bool) -> bool:
@@ -99,7 +105,7 @@ class Transfer:
             # left for later. Until that has ended the transfer, the control entry is still its own.
             complete = table.wait(state.entry, per_layer, seen, min(left, _WAIT_SLICE_SECONDS))
             # And a failure is recorded before the control entry is read for the last time.
-            if complete and not state.ended and state.failure is None:
+            if complete and not (state.ended or state.wants_payload) and state.failure is None:
                 return True
         if raising and state.failure is not None:
             raise TransferError(state.failure.reason.value, state.failure.detail)
@@ -127,6 +133,20 @@ class Send(Transfer):
         slot = send.slot if slot is None else checks.integer("slot", slot, 0, limits.INT32_MAX)
         with self._transfers.lock:
             self._transfers.restart(send, slot)
+
+    def set_payload(self, data: bytes) -> None:
+        """Gives a few bytes, such as the first token, to every receiving rank that wants them.
+
+        One sending rank's call is enough, and the first counts. Does nothing once it has ended.
+        """
+        if not isinstance(data, bytes) or len(data) > limits.PAYLOAD_BYTES_MAX:
+            given = f"{len(data)} bytes" if isinstance(data, bytes) else checks.brief(data)
+            most = limits.PAYLOAD_BYTES_MAX
+            raise ValueError(f"a payload must be bytes, and at most {most}, not {given}")
+        transfers, send = self._transfers, self._state
+        with transfers.lock:
+            if not send.ended and transfers.daemon_carries_payloads(send):
+                transfers.connection.post(messages.SetPayload(send.handle, data))
 
     def withdraw(self) -> None:
         """Cancels it as `evicted`, on all its ranks, unless a receiver has asked for it.

@@ -2,6 +2,8 @@
 
 NAME_BYTES_MAX = 512  # a request id, a model, an engine's name
 TAG_BYTES_MAX = 256
+PAYLOAD_BYTES_MAX = 128 << 10
+PAYLOAD_PIECE_BYTES_MAX = 32 << 10  # in one message between daemons
 INPUTS_MAX = 8  # hashes beside a transfer's tag
 SETTINGS_MAX, SETTING_NAME_CHARS_MAX, SETTING_VALUE_CHARS_MAX = 64, 100, 200
 DETAIL_CHARS_MAX = 2000

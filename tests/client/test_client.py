@@ -269,8 +269,10 @@ def test_the_public_classes_have_no_name_by_accident():
         return " ".join(name for name in dir(kind) if not name.startswith("_"))
 
     assert names(kvxferd.Step) == "attention_end attention_start layer_written"
-    assert names(kvxferd.Transfer) == "cancel done id result wait wait_layer"
-    assert names(kvxferd.Send) == "cancel done extend id restart result wait wait_layer withdraw"
+    assert names(kvxferd.Transfer) == "cancel done id payload result wait wait_layer"
+    assert names(kvxferd.Send) == (
+        "cancel done extend id payload restart result set_payload wait wait_layer withdraw"
+    )
     assert names(kvxferd.Cache) == "blocks layers layout memory"
     assert names(kvxferd.Engine) == (
         "address allocate close finished has_prefix_pool load locate lookup receive register save "

@@ -270,7 +270,7 @@ def test_a_client_before_version_3_is_refused_with_both_lists(cluster, versions)
         client.connect(cluster.daemon().socket)
         who = {"model": RANK_DESC["model"], "name": "old", "rank": RANK_DESC["rank"]}
         say(client, type="attach", versions=versions, signals="client", queue_key=None, **who)
-        assert f"the daemon speaks [3, 4], its caller {versions}" in hear(client)["detail"]
+        assert f"the daemon speaks [3, 4, 5], its caller {versions}" in hear(client)["detail"]
 
 
 def test_a_version_3_client_is_served(cluster, cleanup):

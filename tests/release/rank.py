@@ -73,6 +73,9 @@ class Rank:
     def withdraw(self):
         self._transfer.withdraw()
 
+    def set_payload(self, text):
+        self._transfer.set_payload(text.encode())
+
     def compute(self, request):
         self._worker.compute(request, SOURCE)
 

@@ -122,3 +122,19 @@ def test_a_released_daemon_takes_no_part_in_token_sharding_and_the_error_says_so
     for process in ranks.values():
         assert process.outcome(WAIT_SECONDS) == "mismatch"
         assert "upgrade" in process.detail()
+
+
+@pytest.mark.parametrize("daemons", ["tcp"], indirect=True)
+@pytest.mark.parametrize("old", ["prefill", "decode"])
+def test_a_released_daemon_carries_no_payload_and_the_error_says_so(daemons, rank, old):
+    ranks, model = {"prefill": rank("current"), "decode": rank("current")}, secrets.token_hex(4)
+    addresses = {}
+    for side, process in ranks.items():
+        daemon = daemons[side, "released" if side == old else "current"]
+        addresses[side] = process.connect(daemon.socket, False, {"model": model})
+    ranks["prefill"].send("r", {})
+    ranks["decode"].receive("r", addresses["prefill"], {"wants_payload": True})
+    ranks["prefill"].set_payload("first token")
+    for process in ranks.values():
+        assert process.outcome(WAIT_SECONDS) == "mismatch"
+        assert "upgrade" in process.detail()

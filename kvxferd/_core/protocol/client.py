@@ -26,12 +26,13 @@ from kvxferd._core.protocol.framing import (
 )
 from kvxferd._core.protocol.operator import Command
 
-CLIENT_VERSIONS = (3, 4)  # also cover the shared memories and our own queue messages
-LAYOUT_VERSIONS = {3: 1, 4: 2}  # the newest that a daemon reads, by the client version
+CLIENT_VERSIONS = (3, 4, 5)  # also cover the shared memories and our own queue messages
+LAYOUT_VERSIONS = {3: 1, 4: 2, 5: 2}  # the newest that a daemon reads, by the client version
 
 Table = Annotated[list[Int32], Meta(max_length=limits.TABLE_BLOCKS_MAX)]
 MoreTables = Annotated[list[Table], Meta(max_length=limits.GROUPS_MAX)]  # after the first group's
 Keys = Annotated[bytes, Meta(max_length=limits.KEYS_MAX * limits.KEY_DIGEST_BYTES)]
+Payload = Annotated[bytes, Meta(max_length=limits.PAYLOAD_BYTES_MAX)]
 RingBytes = Annotated[int, Meta(ge=limits.RING_BYTES_MIN, le=limits.RING_BYTES_MAX)]
 SequenceNumber = Int62  # a call counts once the device progress has passed it
 Chunk = tuple[Int32, Int32, Int32]  # slot, tokens cached, tokens new
@@ -109,6 +110,13 @@ class Withdraw(Message):
     handle: Serial
 
 
+class SetPayload(Message):
+    """From version 5."""
+
+    handle: Serial
+    data: Payload
+
+
 class Receive(Message, omit_defaults=True):
     handle: Serial
     control_entry: Int32 = msgspec.field(name="cell")
@@ -123,6 +131,7 @@ class Receive(Message, omit_defaults=True):
     more_blocks: MoreTables = []
     inputs: Inputs | None = None
     sender_timeout: Seconds | None = None
+    wants_payload: bool = False  # from version 5
 
 
 class Save(Message):
@@ -191,11 +200,12 @@ class Mapped(Message, omit_defaults=True):
     shared_staging_bytes: int | None = msgspec.field(name="commons_bytes", default=None)
 
 
-class Ended(Message):
+class Ended(Message, omit_defaults=True):
     """The daemon has fenced the transfer and forgotten it. Its control entry is free again."""
 
     handle: Serial
     failure: Failure | None
+    payload: Payload | None = None  # of a receive that wanted one, and has succeeded
 
 
 class Found(Message, omit_defaults=True):
@@ -205,7 +215,7 @@ class Found(Message, omit_defaults=True):
 
 
 _Call = Borrow | Send | Extend | Restart | Receive | Save | Load | Cancel | StepBegin | StepEnd
-_FromClient = Attach | Map | Lookup | _Call | Withdraw | Command | Ping
+_FromClient = Attach | Map | Lookup | _Call | Withdraw | SetPayload | Command | Ping
 _FromDaemon = Attached | Refused | Mapped | Ended | Found | Pong
 FROM_CLIENT = Grammar(_FromClient, limits.CLIENT_MESSAGE_BYTES_MAX)
 FROM_DAEMON = Grammar(_FromDaemon, limits.CLIENT_MESSAGE_BYTES_MAX)

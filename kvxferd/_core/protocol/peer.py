@@ -73,6 +73,7 @@ class Pull(Message, tag="want", omit_defaults=True):
     inputs: Inputs | None = None
     sender_timeout: Seconds | None = None  # asks for `Unsent`
     layout_version: Int32 = 1  # the newest that its daemon reads in an offer
+    wants_payload: bool = False  # asks for `Payload`
 
 
 class Accept(Message):
@@ -140,6 +141,14 @@ class Unsent(Message):
     transfer: Serial
 
 
+class Payload(Message):
+    """The next piece of the sender's payload, for a pull that wants it."""
+
+    transfer: Serial
+    data: Annotated[bytes, Meta(max_length=limits.PAYLOAD_PIECE_BYTES_MAX)]
+    last: bool
+
+
 class Share(Message):
     """Comes with an engine's cache and control table, both read-only."""
 
@@ -173,7 +182,7 @@ class Goodbye(Message):
 _FromPeer = Fail | Heard | Goodbye | Ping | Pong
 _Opening = Hello | Join | Presence
 _FromReceiver = _Opening | Pull | Accept | Ack | Missing | Detached | Shared | _FromPeer
-_FromSender = Welcome | Refused | Offer | Unsent | Share | Unshare | _FromPeer
+_FromSender = Welcome | Refused | Offer | Unsent | Payload | Share | Unshare | _FromPeer
 
 FROM_RECEIVER = Grammar(_FromReceiver, limits.PEER_MESSAGE_BYTES_MAX)
 FROM_SENDER = Grammar(_FromSender, limits.PEER_MESSAGE_BYTES_MAX)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.layout import LAYOUT_VERSION, is_sharded_by_token
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
@@ -25,6 +26,14 @@ class Receive(TransferRecord):
     unsent_at: frozenset[int] = frozenset()  # the links whose source has seen no send in that time
     asked: bool = False  # whether its sources have heard of it
     parts: list[tuple[RankDescriptor, Part]] = field(default_factory=list)  # accepted, by sender
+    wants_payload: bool = False
+    payload: bytes | None = None  # the first that has come whole
+    payload_starts: dict[int, bytes] = field(default_factory=dict)  # by link
+    has_kv: bool = False  # its stream has counted every byte, or it needs none
+
+    @property
+    def lacks_payload(self) -> bool:
+        return self.wants_payload and self.payload is None
 
 
 class ReceiveEffects(Protocol):
@@ -58,7 +67,8 @@ class ReceiveTable:
         self.receives[receive.id] = receive
         for link in receive.links:
             self._by_link.setdefault(link, {})[receive.id] = receive
-        if receive.have == receive.tokens:
+        receive.has_kv = receive.have == receive.tokens
+        if receive.has_kv and not receive.wants_payload:
             self._end(receive, None)
         elif self.refusal is not None:
             self.settle(receive.id, self.refusal)
@@ -73,6 +83,7 @@ class ReceiveTable:
         rank_desc = pack_rank_desc(receive.rank_desc)
         asked = receive.have, receive.tokens, receive.tag, receive.inputs, receive.sender_timeout
         pull = peer.Pull(id, receive.request, rank_desc, *asked, LAYOUT_VERSION)
+        pull.wants_payload = receive.wants_payload
         for link in receive.links:
             if link in self._by_link:
                 self._effects.tell(link, pull)
@@ -97,14 +108,28 @@ class ReceiveTable:
     def complete(self, id: int) -> None:
         """Its stream has counted every byte."""
         if receive := self.receives.get(id):
-            self._effects.fence(receive)
-            self._end(receive, None)
+            receive.has_kv = True
+            self._end_if_whole(receive)
+
+    def add_payload(self, link: int, piece: peer.Payload) -> None:
+        receive = self._by_link.get(link, {}).get(piece.transfer)
+        if receive is None or receive.payload is not None:
+            return
+        data = receive.payload_starts.pop(link, b"") + piece.data
+        if not (receive.wants_payload and receive.asked) or len(data) > limits.PAYLOAD_BYTES_MAX:
+            raise ProtocolError("a payload was not asked for, or is over the limit")
+        if piece.last:
+            receive.payload = data
+            self._end_if_whole(receive)
+        else:
+            receive.payload_starts[link] = data
 
     def settle(self, id: int, failure: Failure) -> None:
         """Fails a receive, unless its last byte has arrived in the meantime."""
         receive = self.receives.get(id)
         if receive is not None:
-            self._end(receive, None if self._effects.fence(receive) else failure)
+            whole = self._effects.fence(receive) and not receive.lacks_payload
+            self._end(receive, None if whole else failure)
 
     def refused(self, link: int, id: int, failure: Failure) -> None:
         if id in self._by_link.get(link, {}):
@@ -140,9 +165,16 @@ class ReceiveTable:
     def _check(self, receive: Receive, now: float) -> None:
         if receive.open:
             progress = self._effects.progress(receive)
-            awaited = "the sender's KV" if receive.asked else "the device's earlier work"
+            awaited = "the sender's payload" if receive.has_kv else "the sender's KV"
+            if not receive.asked:
+                awaited = "the device's earlier work"
             if failure := receive.overdue(now, progress, self._timeouts, awaited):
                 self.settle(receive.id, failure)
+
+    def _end_if_whole(self, receive: Receive) -> None:
+        if receive.has_kv and not receive.lacks_payload:
+            self._effects.fence(receive)
+            self._end(receive, None)
 
     def _end(self, receive: Receive, failure: Failure | None) -> None:
         self.ask(receive.id)  # a source must hear of it in order to let go

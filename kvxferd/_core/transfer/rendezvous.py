@@ -36,6 +36,8 @@ class PullRecord:
     inputs: dict[str, bytes] | None = None
     sender_timeout: float | None = None
     layout_version: int = 1
+    wants_payload: bool = False
+    payload_sent_at: float | None = field(default=None, init=False)
     acknowledged: bool = field(default=False, init=False)
     rendezvous: "Rendezvous" = field(init=False)
 
@@ -76,6 +78,7 @@ class Rendezvous:
     senders: Side[SendRecord] = field(default_factory=Side)
     receivers: Side[PullRecord] = field(default_factory=Side)
     failure: Failure | None = None
+    payload: bytes | None = None  # the first that a sending rank has set; dropped at the end
     delivered: bool = False  # every receiving rank has acknowledged
 
     @property

@@ -46,6 +46,8 @@ class SendEffects(Protocol):
     def report_unsent(self, pull: PullRecord) -> None:
         """Tells the receiver that no rank has called. It may have other sources, so it judges."""
 
+    def pass_payload(self, pull: PullRecord, payload: bytes) -> None: ...
+
     def distrust(self, link: int, failure: Failure) -> Failure:
         """Ends a link on which bytes do not move, so that the next request gets a new one. Returns
         that failure, or else its cause if the link is broken."""
@@ -98,6 +100,11 @@ class SendTable:
     def withdraw(self, send: SendRecord, now: float) -> None:
         if not send.rendezvous.receivers.members:
             self._fail(send.rendezvous, _WITHDRAWN, now)
+
+    def set_payload(self, send: SendRecord, payload: bytes, now: float) -> None:
+        if send.rendezvous.payload is None:
+            send.rendezvous.payload = payload
+            self._proceed(send.rendezvous, [], now)
 
     # From receiving daemons.
 
@@ -235,7 +242,10 @@ class SendTable:
             progress, pull = min(ready, key=lambda stream: stream[0].at)
             return progress, "the link", pull
         if streams:
-            return max(progress for progress, _ in streams), "the engine to write the KV", None
+            progress = max(progress for progress, _ in streams)
+            sent = all(stream.drained for stream, _ in streams)
+            owed = sent and any(_lacks_payload(pull) for _, pull in streams)
+            return progress, f"the engine to {'set the payload' if owed else 'write the KV'}", None
         if not served and not all_present(send.rendezvous.receivers):
             return progress_of(send, None), "the receiver to call", None
         # This rank's part is over. It waits for as long as another rank may still get on.
@@ -245,15 +255,20 @@ class SendTable:
         return Progress(ready=False, at=latest), "the request's other ranks", None
 
     def _towards(self, send: SendRecord, pull: PullRecord) -> Progress:
-        """A rank that has sent its part is owed an answer only when all parts have gone."""
+        """A rank that has sent its part is owed an answer only when all parts have gone, and the
+        payload too."""
         own, part = self._effects.progress(send, pull), part_between(send.rank_desc, pull.rank_desc)
+        if own.drained and _lacks_payload(pull):
+            return own._replace(ready=False)
+        payload_at = pull.payload_sent_at or 0.0
+        own = own._replace(at=max(own.at, payload_at))
         if not own.drained or (part is not None and part.whole):
             return own
         senders = send.rendezvous.senders.members.values()
         serving = (other for other in senders if pull.is_served_by(other.rank_desc))
         parts = [self._effects.progress(other, pull) for other in serving]
         all_gone = len(senders) == send.rank_desc.shard_count and all(p.drained for p in parts)
-        return Progress(all_gone, max(part.at for part in parts))
+        return Progress(all_gone, max(payload_at, *(part.at for part in parts)))
 
     def _fail(self, rendezvous: Rendezvous, failure: Failure, now: float) -> None:
         if not rendezvous.ended:
@@ -272,6 +287,10 @@ class SendTable:
             for send, pull in new_pairs:
                 if pull.is_served_by(send.rank_desc):
                     self._pair(send, pull)
+            if rendezvous.payload is not None:
+                for pull in filter(_lacks_payload, rendezvous.receivers.members.values()):
+                    pull.payload_sent_at = now
+                    self._effects.pass_payload(pull, rendezvous.payload)
         self.rendezvous.review(rendezvous, now)
 
     def _pair(self, send: SendRecord, pull: PullRecord) -> None:
@@ -280,7 +299,7 @@ class SendTable:
             self._effects.stream(send, pull)
 
     def _tell_everyone(self, rendezvous: Rendezvous) -> None:
-        failure = rendezvous.failure
+        failure, rendezvous.payload = rendezvous.failure, None
         for send in rendezvous.senders.members.values():
             if send.open:
                 send.advance(Event.COMPLETE if failure is None else Event.FAIL)
@@ -296,6 +315,10 @@ class SendTable:
 def _served_by(send: SendRecord) -> list[PullRecord]:
     pulls = send.rendezvous.receivers.members.values()
     return [pull for pull in pulls if pull.is_served_by(send.rank_desc)]
+
+
+def _lacks_payload(pull: PullRecord) -> bool:
+    return pull.wants_payload and pull.payload_sent_at is None and not pull.acknowledged
 
 
 def _misfit(send: SendRecord, pull: PullRecord) -> str | None:

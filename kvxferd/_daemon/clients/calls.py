@@ -72,6 +72,9 @@ class Calls:
             case client.Withdraw(handle):
                 if isinstance(send := transfers.get(handle), Outgoing):
                     self._sends.withdraw(send)
+            case client.SetPayload(handle, data):
+                if isinstance(send := transfers.get(handle), Outgoing):
+                    self._sends.set_payload(send, data)
             case client.Cancel(handle, failure):
                 attached.cancel(handle, failure)
             case client.Borrow(number):

@@ -66,11 +66,11 @@ def _of_send(out: Outgoing) -> _Wait:
 
 
 def _of_receive(into: Incoming, links: Mapping[int, PeerLink]) -> _Wait:
-    if into.stream is None or not into.record.asked:
+    if not into.record.asked:
         return "earlier_work", None
     if any(id in links and not links[id].transport for id in into.record.links):
         return "connection", None
-    staging, layer = into.stream.obstacle()
+    staging, layer = into.stream.obstacle() if into.stream else (False, None)
     return "staging" if staging else "sender", layer
 
 

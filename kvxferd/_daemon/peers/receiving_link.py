@@ -220,6 +220,8 @@ class ReceivingLink(PeerLink):
                 self._table.refused(self.id, transfer, failure)
             case messages.Unsent(transfer):
                 self._table.unsent(self.id, transfer)
+            case messages.Payload():
+                self._table.add_payload(self.id, message)
             case messages.Offer(transfer, offer, rank_desc):
                 self._table.offered(self.id, transfer, offer, unpack_rank_desc(bytes(rank_desc)))
             case _:

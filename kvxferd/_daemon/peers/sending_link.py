@@ -155,6 +155,7 @@ class SendingLink(PeerLink):
                     inputs=message.inputs,
                     sender_timeout=message.sender_timeout,
                     layout_version=message.layout_version,
+                    wants_payload=message.wants_payload,
                 )
                 self._sends.pulled(pull)
             case messages.Accept(transfer, offer, number):

@@ -38,10 +38,10 @@ class Transfer:
     cancel: Callable[[Failure], None]  # does nothing once it has ended
     stream: _native.Outbound | _native.Inbound | None
 
-    def release(self, failure: Failure | None) -> None:
+    def release(self, failure: Failure | None, payload: bytes | None = None) -> None:
         """Gives the blocks back to the engine. Call it behind the fence."""
         del self.attached.transfers[self.handle]
-        self.attached.tell(Ended(self.handle, failure))
+        self.attached.tell(Ended(self.handle, failure, payload))
 
 
 class AttachedRank:

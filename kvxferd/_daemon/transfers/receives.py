@@ -66,6 +66,7 @@ class Receives:
             timeout=call.timeout,
             inputs=call.inputs,
             sender_timeout=call.sender_timeout,
+            wants_payload=call.wants_payload,
             have=call.tokens if stream is None else call.have,
             links=[link.id for link in links],
         )
@@ -114,12 +115,12 @@ class Receives:
 
     def progress(self, receive: Receive) -> Progress:
         stream = self.transfers[receive.id].stream
-        assert stream is not None
-        return Progress(*stream.progress())
+        return Progress(*stream.progress()) if stream else Progress(False, receive.opened_at)
 
     def expect(self, receive: Receive, link: int, sender: RankDescriptor, part: Part) -> int | None:
         stream, id = self.transfers[receive.id].stream, next(self._ids)
-        assert stream is not None
+        if stream is None:
+            raise ProtocolError("a rank was offered KV, and had asked only for the payload")
         its_plan = plan_part(receive.rank_desc, sender, part, receive.have, receive.tokens)
         return id if self.links[link].expect(stream, id, _native.Plan(*its_plan)) else None
 
@@ -129,7 +130,7 @@ class Receives:
 
     def end(self, receive: Receive, failure: Failure | None) -> None:
         into = self.transfers.pop(receive.id)
-        into.release(failure)
+        into.release(failure, None if failure else receive.payload)
         self._outcomes.count(into, failure)
 
     def soon(self, work: Callable[[], None]) -> None:

@@ -108,6 +108,9 @@ class Sends:
     def withdraw(self, out: Outgoing) -> None:
         self.table.withdraw(out.record, time.monotonic())
 
+    def set_payload(self, out: Outgoing, payload: bytes) -> None:
+        self.table.set_payload(out.record, payload, time.monotonic())
+
     def detach(self, attached: AttachedRank, failure: Failure) -> None:
         self.table.detach(attached.rank_desc, failure, time.monotonic())
         for link in self.links.values():
@@ -182,6 +185,13 @@ class Sends:
 
     def report_unsent(self, pull: PullRecord) -> None:
         self.links[pull.link].tell(peer.Unsent(pull.transfer))
+
+    def pass_payload(self, pull: PullRecord, payload: bytes) -> None:
+        size = limits.PAYLOAD_PIECE_BYTES_MAX
+        for at in range(0, len(payload) or 1, size):
+            piece = peer.Payload(pull.transfer, payload[at : at + size], at + size >= len(payload))
+            if link := self.links.get(pull.link):
+                link.tell(piece)
 
     def distrust(self, link: int, failure: Failure) -> Failure:
         self.soon(partial(self.links[link].break_off, failure))
