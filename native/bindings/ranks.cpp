@@ -21,8 +21,8 @@ void bind_ranks(py::module_& m) {
   };
   Shared<DpGroup>(m, "DpGroup")
       .def(py::init(make_group), "equal_shares"_a, "shared_staging"_a)
-      .def("drop_shared_staging", &DpGroup::drop_shared_staging, "data_plane"_a)
-      .def("reclaim", &DpGroup::reclaim, "data_plane"_a);
+      .def("drop_shared_staging", &DpGroup::drop_shared_staging)
+      .def("reclaim", &DpGroup::reclaim);
 
   using S = const RankStatistics&;
   py::class_<RankStatistics>(m, "RankStatistics")

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "dataplane/common/data_plane.h"
+#include "dataplane/common/rank_lock.h"
 #include "dataplane/gate/demand.h"
 #include "dataplane/gate/rank_gate.h"
 #include "dataplane/staging/to_device.h"
@@ -39,8 +40,9 @@ struct AttachedRank {
   const uint64_t id;
   const std::shared_ptr<KvCache> cache;
   const std::shared_ptr<DeviceProgress> progress;  // waking it wakes the rank's thread
+  const std::shared_ptr<RankLock> lock = std::make_shared<RankLock>();  // outlives a closed stream
 
-  // The rest needs the data plane's lock.
+  // Other ranks of its DP group read these.
 
   Demand& demand(Traffic traffic) { return demands[static_cast<size_t>(traffic)]; }
   const Demand& demand(Traffic traffic) const { return demands[static_cast<size_t>(traffic)]; }
@@ -48,8 +50,11 @@ struct AttachedRank {
   uint32_t dp = 0;           // its number in its DP group
   uint64_t token_bytes = 0;  // in an average layer
   std::array<Demand, kTrafficKinds> demands{};
-  MovedBytes moved;
   RankGate gate;
+
+  // The rest needs the rank's lock.
+
+  MovedBytes moved;
   std::optional<ToHostStaging> to_host;
   std::optional<ToDeviceStaging> to_device;
 };

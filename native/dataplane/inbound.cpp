@@ -23,6 +23,7 @@ struct Waiters final : Sleeper {
 Inbound::Inbound(std::shared_ptr<AttachedRank> rank, uint64_t id, uint32_t control_entry,
                  uint64_t generation, BlockTables tables, Plan plan)
     : data_plane_(rank->data_plane),
+      lock_(rank->lock),
       id_(id),
       rank_(std::move(rank)),
       entry_(rank_->cache->control_table().entry(control_entry)),
@@ -47,19 +48,19 @@ Inbound::Inbound(std::shared_ptr<AttachedRank> rank, uint64_t id, uint32_t contr
 }
 
 void Inbound::listen(const std::shared_ptr<Inlet>& link) {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!rank_) return;
-  link->inbound[id_] = shared_from_this();
+  link->add_stream(id_, shared_from_this());
   links_.emplace_back(link, id_);
 }
 
 bool Inbound::add_part(const std::shared_ptr<Inlet>& link, uint64_t id, Plan plan) {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!rank_ || whole_->attempt > 0) return false;
   if (!parts_.try_emplace(id, *rank_->cache, tables_, std::move(plan), link->id()).second) {
     throw std::invalid_argument("a part needs an id of its own");
   }
-  link->inbound[id] = shared_from_this();
+  link->add_stream(id, shared_from_this());
   links_.emplace_back(link, id);
   return true;
 }
@@ -74,7 +75,7 @@ bool Inbound::is_heard(const InboundPart& part, uint64_t link) const {
 }
 
 void Inbound::precede(const std::shared_ptr<Outbound>& reader) {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!rank_) throw std::logic_error("the load is closed");
   for (uint32_t layer = 0; layer < missing_bytes_.size(); ++layer) {
     if (missing_bytes_[layer] > 0) reader->hold_layer(layer);
@@ -85,33 +86,33 @@ void Inbound::precede(const std::shared_ptr<Outbound>& reader) {
 bool Inbound::close() {
   std::shared_ptr<AttachedRank> rank;
   Wakeups wakeups;
-  Lock lock(data_plane_->mutex);
+  Lock lock(lock_->mutex);
   rank.swap(rank_);
   for (const auto& [known, id] : std::exchange(links_, {})) {
-    if (const auto link = known.lock()) link->inbound.erase(id);
+    if (const auto link = known.lock()) link->remove_stream(id);
   }
   if (rank && rank->to_device) {
     entry_.revoke(lease_.generation);
     rank->to_device->wake_waiters(wakeups);
   }
   const auto writing = [](const auto& part) { return part.second.writers > 0; };
-  data_plane_->copy_finished.wait(lock, [&] { return std::ranges::none_of(parts_, writing); });
+  lock_->copy_finished.wait(lock, [&] { return std::ranges::none_of(parts_, writing); });
   layer_waiters_ = end_waiters_ = nullptr;  // they would keep the cache mapped
   return missing_layers_ == 0;
 }
 
 bool Inbound::complete() const {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   return missing_layers_ == 0;
 }
 
 Progress Inbound::progress() const {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   return {false, moved_ns_};  // only the sender knows whether more is ready
 }
 
 std::pair<bool, std::optional<uint32_t>> Inbound::obstacle() const {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   const auto waits = [](const auto& part) { return part.second.waits_for_copier(); };
   const bool staging = std::ranges::any_of(parts_, waits);
   const auto lacking = std::ranges::find_if(missing_bytes_, std::identity());
@@ -121,7 +122,7 @@ std::pair<bool, std::optional<uint32_t>> Inbound::obstacle() const {
 
 std::vector<Repeat> Inbound::take_dropped() {
   std::vector<Repeat> repeats;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!accepting()) return repeats;
   for (auto& [stream, part] : parts_) {
     if (std::exchange(part.dropped_attempt, 0) == 0) continue;
@@ -133,7 +134,7 @@ std::vector<Repeat> Inbound::take_dropped() {
 
 std::vector<Repeat> Inbound::last_bytes() {
   std::vector<Repeat> repeats;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!accepting()) return repeats;
   for (const auto& [stream, part] : parts_) {
     if (!part.waits_for_copier()) continue;
@@ -145,6 +146,7 @@ std::vector<Repeat> Inbound::last_bytes() {
 }
 
 std::optional<Unfinished> Inbound::find_gaps(uint64_t link, uint64_t stream) {
+  std::lock_guard lock(lock_->mutex);
   const InboundPart& part = part_of(stream);
   if (!accepting() || !is_heard(part, link)) return std::nullopt;
   resumed_ = true;
@@ -153,13 +155,13 @@ std::optional<Unfinished> Inbound::find_gaps(uint64_t link, uint64_t stream) {
 
 bool Inbound::bear_damage() {
   constexpr uint32_t kDamagesMax = 6;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   return ++damages_ <= kDamagesMax;
 }
 
 void Inbound::reject(EventKind kind, const std::string& detail) {
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!accepting()) return;
   reported_ = true;
   data_plane_->events.report({kind, id_, detail}, wakeups);
@@ -169,7 +171,7 @@ bool Inbound::deliver(Delivery& delivery, Selection& scratch,
                       const std::shared_ptr<Sleeper>& caller) {
   while (!delivery.pieces.empty()) {
     Wakeups wakeups;
-    Lock lock(data_plane_->mutex);
+    Lock lock(lock_->mutex);
     const Verdict verdict = screen(delivery, lock);
     if (verdict == Verdict::kStale) {
       drop(delivery);
@@ -196,8 +198,8 @@ Inbound::Verdict Inbound::screen(const Delivery& delivery, Lock& lock) {
   if (part.link == 0) part.link = delivery.link;
   if (!is_heard(part, delivery.link)) return Verdict::kStale;
   // A copy of the old attempt must not land on top of the new one.
-  data_plane_->copy_finished.wait(
-      lock, [&] { return delivery.attempt <= part.attempt || part.writers == 0; });
+  lock_->copy_finished.wait(lock,
+                            [&] { return delivery.attempt <= part.attempt || part.writers == 0; });
   if (!accepting() || delivery.attempt < std::max<uint64_t>(part.attempt, 1)) {
     return Verdict::kStale;
   }
@@ -255,7 +257,7 @@ bool Inbound::copy(Delivery& delivery, const Selection& kv, std::byte* to,
   const auto kind = delivery.origin.is_load() ? SpanKind::kLoad : SpanKind::kReceive;
   data_plane_->trace.add(kind, rank, kv.pieces, began_ns, now_ns());
   lock.lock();
-  if (--part.writers == 0) data_plane_->copy_finished.notify_all();
+  if (--part.writers == 0) lock_->copy_finished.notify_all();
   return good;
 }
 

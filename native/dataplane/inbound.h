@@ -22,8 +22,24 @@ class Inlet {
   explicit Inlet(uint64_t id) : id_(id) {}
   uint64_t id() const { return id_; }
 
-  // By the transfer that its frames name. Needs the data plane's lock.
-  std::unordered_map<uint64_t, std::shared_ptr<Inbound>> inbound;
+  // Streams go by the transfer that their frames name. Thread-safe.
+  void add_stream(uint64_t transfer, std::shared_ptr<Inbound> stream) {
+    std::lock_guard lock(mutex_);
+    streams_[transfer] = std::move(stream);
+  }
+  void remove_stream(uint64_t transfer) {
+    std::lock_guard lock(mutex_);
+    streams_.erase(transfer);
+  }
+  std::shared_ptr<Inbound> find_stream(uint64_t transfer) const {
+    std::lock_guard lock(mutex_);
+    const auto found = streams_.find(transfer);
+    return found == streams_.end() ? nullptr : found->second;
+  }
+
+ protected:
+  mutable std::mutex mutex_;  // the link's lock
+  std::unordered_map<uint64_t, std::shared_ptr<Inbound>> streams_;
 
  private:
   const uint64_t id_;
@@ -91,13 +107,13 @@ class Inbound final : public StagedWrite::Stream, public std::enable_shared_from
   // Returns whether a damaged frame is worth fetching again: not if it has been, to no avail.
   bool bear_damage();
   void reject(EventKind kind, const std::string& detail);
+  // Of the part that comes on this link under this id, if it has not come on another.
+  std::optional<Unfinished> find_gaps(uint64_t link, uint64_t stream);
 
-  // The rest needs the data plane's lock.
+  // The rest needs the rank's lock.
 
   bool closed() const { return !rank_; }
   uint32_t awaited_layers() const { return entry_.awaited_layers(); }
-  // Of the part that comes on this link under this id, if it has not come on another.
-  std::optional<Unfinished> find_gaps(uint64_t link, uint64_t stream);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -120,6 +136,7 @@ class Inbound final : public StagedWrite::Stream, public std::enable_shared_from
              int64_t now, Wakeups& wakeups);
 
   const std::shared_ptr<DataPlane> data_plane_;
+  const std::shared_ptr<RankLock> lock_;
   const uint64_t id_;
   std::shared_ptr<AttachedRank> rank_;  // null once closed
   ControlEntry& entry_;                 // mapped for as long as the rank is

@@ -25,7 +25,7 @@ void Link::adopt(const std::shared_ptr<DataConnection>& connection,
                  std::shared_ptr<TlsSession> tls) {
   connection->encrypt_with(std::move(tls));
   {
-    std::lock_guard lock(data_plane_->mutex);
+    std::lock_guard lock(mutex_);
     if (ended_) return;
     connections_.push_back(connection);
   }
@@ -34,7 +34,7 @@ void Link::adopt(const std::shared_ptr<DataConnection>& connection,
 
 void Link::drop_data_connections() {
   decltype(connections_) connections;
-  std::unique_lock lock(data_plane_->mutex);
+  std::unique_lock lock(mutex_);
   connections.swap(connections_);
   idle_connections_.clear();
   failed_ = false;
@@ -44,8 +44,10 @@ void Link::drop_data_connections() {
 
 std::vector<Unfinished> Link::find_gaps() {
   std::vector<Unfinished> found;
-  std::lock_guard lock(data_plane_->mutex);
-  for (const auto& [stream, receive] : inbound) {
+  std::unique_lock lock(mutex_);
+  const auto streams = streams_;
+  lock.unlock();
+  for (const auto& [stream, receive] : streams) {
     if (auto part = receive->find_gaps(id(), stream)) found.push_back(std::move(*part));
   }
   std::ranges::sort(found, {}, &Unfinished::stream);
@@ -54,23 +56,23 @@ std::vector<Unfinished> Link::find_gaps() {
 
 void Link::close() {
   {
-    std::lock_guard lock(data_plane_->mutex);
+    std::lock_guard lock(mutex_);
     ended_ = true;
     queue_ = {};
-    inbound.clear();
+    streams_.clear();
   }
   drop_data_connections();
 }
 
 void Link::report(const DataConnection& connection, EventKind kind, const std::string& detail) {
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(mutex_);
   if (has(connection) && !std::exchange(failed_, true))
     data_plane_->events.report({kind, id(), detail}, wakeups);
 }
 
 bool Link::has_failed() const {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(mutex_);
   return failed_;
 }
 
@@ -82,6 +84,7 @@ bool Link::has(const DataConnection& connection) const {
 // Each stream that joins the queue brings in one more data connection, so none is idle while a
 // stream waits.
 void Link::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
+  std::lock_guard lock(mutex_);
   if (ended_) return;
   const uint64_t length = stream->queue_length();
   queue_.push(std::move(stream), length);
@@ -91,12 +94,23 @@ void Link::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
 }
 
 uint64_t Link::next_backlog_bytes() const {
-  return queue_.empty() ? 0 : queue_.shortest()->backlog_bytes();
+  std::unique_lock lock(mutex_);
+  if (queue_.empty()) return 0;
+  const std::shared_ptr<Outbound> stream = queue_.shortest();
+  lock.unlock();
+  std::lock_guard ranks(stream->mutex());
+  return stream->backlog_bytes();
+}
+
+size_t Link::count_with(const DataConnection& connection) const {
+  std::lock_guard lock(mutex_);
+  return has(connection) ? connections_.size() : 0;
 }
 
 std::shared_ptr<Outbound> Link::dequeue(const std::shared_ptr<DataConnection>& connection) {
+  std::lock_guard lock(mutex_);
   std::erase(idle_connections_, connection);
-  if (!has(*connection)) return nullptr;  // what it claimed would be lost and not missed
+  if (!has(*connection)) return nullptr;
   if (queue_.empty()) {
     idle_connections_.push_back(connection);
     return nullptr;

@@ -41,8 +41,6 @@ class Link final : public Outlet, public Inlet, public std::enable_shared_from_t
   void report(const DataConnection& connection, EventKind kind, const std::string& detail);
   bool has_failed() const;
 
-  // The rest needs the data plane's lock.
-
   void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) override;
   uint64_t frame_bytes_max() const override {
     return data_plane_->send_rate.frame_bytes(kPayloadBytesMax);
@@ -50,9 +48,10 @@ class Link final : public Outlet, public Inlet, public std::enable_shared_from_t
   // The next stream with bytes to give. Returns null if there is none, and then wakes `connection`
   // when there is.
   std::shared_ptr<Outbound> dequeue(const std::shared_ptr<DataConnection>& connection);
-  // What the stream that is likely to go next has ready, or 0.
+  // What the stream that is likely to go next has ready, or 0. It takes that rank's lock.
   uint64_t next_backlog_bytes() const;
-  size_t connection_count() const { return connections_.size(); }
+  // How many data connections it has, or 0 if it has dropped this one.
+  size_t count_with(const DataConnection& connection) const;
 
   const LinkOptions options;
   Counter& sent_bytes;

@@ -8,6 +8,7 @@ namespace kvxferd {
 Outbound::Outbound(std::shared_ptr<AttachedRank> rank, Traffic traffic, uint32_t control_entry,
                    uint64_t generation, BlockTables tables, uint32_t written)
     : data_plane_(rank->data_plane),
+      lock_(rank->lock),
       rank_(std::move(rank)),
       entry_(rank_->cache->control_table().entry(control_entry)),
       traffic_(traffic),
@@ -19,7 +20,7 @@ Outbound::Outbound(std::shared_ptr<AttachedRank> rank, Traffic traffic, uint32_t
 }
 
 std::shared_ptr<Outbound> Outbound::branch() {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!rank_) throw std::logic_error("the stream is closed");
   auto other =
       std::make_shared<Outbound>(rank_, traffic_, lease_.entry, lease_.generation, tables_, 0);
@@ -32,7 +33,7 @@ std::shared_ptr<Outbound> Outbound::branch() {
 void Outbound::extend(const BlockTables& added) {
   for (const auto& other : branches_) other->extend(added);
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!rank_) return;
   rank_->cache->check(added);
   for (size_t group = 0; group < added.size(); ++group) {
@@ -42,21 +43,21 @@ void Outbound::extend(const BlockTables& added) {
 }
 
 void Outbound::hold() {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   for (uint32_t layer = 0; layer < layers_.size(); ++layer) hold_layer(layer);
 }
 
 void Outbound::release() {
   const int64_t now = now_ns();
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   for (uint32_t layer = 0; layer < layers_.size(); ++layer) release_layer(layer, now, wakeups);
 }
 
 void Outbound::hear_of_load() {
   const int64_t now = now_ns();
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!rank_) return;
   entry_.hear_of_load();
   offer_all(now, wakeups);
@@ -79,7 +80,7 @@ void Outbound::release_layer(uint32_t layer, int64_t now, Wakeups& wakeups) {
 
 void Outbound::start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t share, Plan plan) {
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!rank_) return;
   if (outlet_) throw std::logic_error("the stream has started already");
   backlog_.emplace(*rank_->cache, tables_, std::move(plan), rank_->demand(traffic_));
@@ -93,7 +94,7 @@ void Outbound::start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t
 void Outbound::rewind(uint64_t attempt, const std::vector<Gap>& gaps) {
   const int64_t now = now_ns();
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!outlet_) return;
   const Plan& plan = backlog_->plan();
   const uint32_t first = plan.first_layer();
@@ -115,7 +116,7 @@ void Outbound::close() {
   for (const auto& other : branches_) other->close();
   std::shared_ptr<AttachedRank> rank;
   Wakeups wakeups;
-  std::unique_lock lock(data_plane_->mutex);
+  std::unique_lock lock(lock_->mutex);
   if (!rank_) return;
   rank.swap(rank_);
   entry_.revoke(lease_.generation);
@@ -124,11 +125,11 @@ void Outbound::close() {
   for (const auto& frame : std::exchange(staged_, {})) {
     rank->to_host->release(*frame, now_ns(), wakeups);
   }
-  data_plane_->copy_finished.wait(lock, [&] { return readers_ == 0; });
+  lock_->copy_finished.wait(lock, [&] { return readers_ == 0; });
 }
 
 Progress Outbound::progress() const {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!outlet_) return {false, written_ns_};
   // Waiting behind other streams at an outlet that moves is no stall.
   if (queued_) return {true, std::max(active_ns_, outlet_->moved_ns.load())};
@@ -139,7 +140,7 @@ Progress Outbound::progress() const {
 }
 
 std::pair<const char*, std::optional<uint32_t>> Outbound::obstacle() const {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   if (!outlet_ || queued_) return {"link", {}};
   if (parked_) return {"gate", {}};
   if (backlog_bytes() > 0) return {"staging", {}};
@@ -151,18 +152,23 @@ std::pair<const char*, std::optional<uint32_t>> Outbound::obstacle() const {
 }
 
 bool Outbound::drained() const {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   return outlet_ && all_claimed();
 }
 
 int64_t Outbound::written_ns() const {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(lock_->mutex);
   return written_ns_;
 }
 
 void Outbound::layer_written(uint32_t index, uint32_t tokens, int64_t now, Wakeups& wakeups) {
+  std::lock_guard lock(lock_->mutex);
+  mark_written(index, tokens, now, wakeups);
+}
+
+void Outbound::mark_written(uint32_t index, uint32_t tokens, int64_t now, Wakeups& wakeups) {
   if (!rank_ || index >= layers_.size() || tokens <= layers_[index].written_tokens) return;
-  for (const auto& other : branches_) other->layer_written(index, tokens, now, wakeups);
+  for (const auto& other : branches_) other->mark_written(index, tokens, now, wakeups);
   Layer& layer = layers_[index];
   layer.written_tokens = tokens;
   written_ns_ = now;
@@ -235,7 +241,7 @@ bool Outbound::claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wak
 void Outbound::finish_read(Draft& draft, int64_t now, Wakeups& wakeups) {
   if (draft.staged) draft.rank->to_host->release(*std::exchange(draft.staged, {}), now, wakeups);
   draft.rank.reset();  // never the last owner: close() keeps one until we are done
-  if (--readers_ == 0 && !rank_) data_plane_->copy_finished.notify_all();
+  if (--readers_ == 0 && !rank_) lock_->copy_finished.notify_all();
 }
 
 // Parks the stream if the gate stops it.

@@ -20,7 +20,7 @@ class Outlet {
  public:
   virtual ~Outlet() = default;
 
-  // These need the data plane's lock. A stream with bytes to give queues for each frame.
+  // These are called with the rank's lock. A stream with bytes to give queues for each frame.
   virtual void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) = 0;
   virtual uint64_t frame_bytes_max() const = 0;
 
@@ -81,11 +81,12 @@ class Outbound final : public GatedStream,
   bool drained() const;
   // When a layer was last written, or when the attempt began.
   int64_t written_ns() const;
-
-  // The rest needs the data plane's lock.
-
   // Tokens [0, tokens) of this layer are final.
   void layer_written(uint32_t layer, uint32_t tokens, int64_t now, Wakeups& wakeups);
+
+  // The rest needs the rank's lock, which is this.
+  std::mutex& mutex() const { return lock_->mutex; }
+
   // A hold on one layer, for a load that is filling it.
   void hold_layer(uint32_t layer);
   void release_layer(uint32_t layer, int64_t now, Wakeups& wakeups);
@@ -119,6 +120,7 @@ class Outbound final : public GatedStream,
   bool all_claimed() const { return backlog_->all_chosen() && staging_bytes_ == 0; }
   bool has_work() const { return !evicted_.empty() || (!due_layers_.empty() && !parked_); }
 
+  void mark_written(uint32_t layer, uint32_t tokens, int64_t now, Wakeups& wakeups);
   void offer(uint32_t layer, int64_t now);
   void offer_all(int64_t now, Wakeups& wakeups);
   void make_due(uint32_t layer, int64_t now);
@@ -128,6 +130,7 @@ class Outbound final : public GatedStream,
   bool claim_staged(Draft& draft, int64_t now, Wakeups& wakeups);
 
   const std::shared_ptr<DataPlane> data_plane_;
+  const std::shared_ptr<RankLock> lock_;
   std::shared_ptr<AttachedRank> rank_;  // null once closed
   ControlEntry& entry_;                 // mapped for as long as the rank is
   const Traffic traffic_;

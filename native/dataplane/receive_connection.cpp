@@ -101,16 +101,10 @@ bool ReceiveConnection::deliver() {
 
 // Sets stream_ if the frame is to be delivered. Returns false if it is to be fetched again.
 bool ReceiveConnection::open(const FrameHeader& header, const std::byte* body) {
-  std::shared_ptr<Inbound> stream;
-  {
-    std::lock_guard lock(link_->data_plane().mutex);
-    if (const auto found = link_->inbound.find(header.transfer); found != link_->inbound.end()) {
-      stream = found->second;
-    }
-    if (!stream || !take_hold(header)) {
-      ++link_->data_plane().stats.stale_frames;
-      return true;
-    }
+  std::shared_ptr<Inbound> stream = link_->find_stream(header.transfer);
+  if (!stream || !take_hold(header)) {
+    ++link_->data_plane().stats.stale_frames;
+    return true;
   }
   const size_t checked = header.pieces_bytes() + (payload_is_checked() ? header.payload_bytes : 0);
   if (crc32c(body, checked) != header.body_crc) {

@@ -23,8 +23,7 @@ class ReceiveConnection : public DataConnection {
 
   // What a transport may replace, in the order in which a frame meets it.
 
-  // Keeps whatever the payload points to until let_go(). It has the data plane's lock. After false
-  // the frame counts as stale.
+  // Keeps whatever the payload points to until let_go(). After false the frame counts as stale.
   virtual bool take_hold(const FrameHeader&) { return true; }
   virtual bool payload_is_checked() const { return link_->options.checksums; }
   // Fills in `runs`, and the delivery's source with them. Returns false if the payload is nonsense.

@@ -63,7 +63,6 @@ DataConnection::Next SendConnection::turn() {
 void SendConnection::reserve() {
   DataPlane& data_plane = link_->data_plane();
   const int64_t now = now_ns();
-  std::lock_guard lock(data_plane.mutex);
   const uint64_t backlog = std::min<uint64_t>(link_->next_backlog_bytes(), kPayloadBytesMax);
   if (backlog == 0) return;
   if (busy_since_ns_ == 0) busy_since_ns_ = now;
@@ -75,11 +74,16 @@ std::shared_ptr<Outbound> SendConnection::claim() {
   DataPlane& data_plane = link_->data_plane();
   const int64_t now = now_ns();
   Wakeups wakeups;
-  std::lock_guard lock(data_plane.mutex);
   const uint64_t reserved = std::exchange(reserved_bytes_, 0);
   while (auto stream = link_->dequeue(shared_from_this())) {
-    const uint64_t fair_share =
-        stream->backlog_bytes() / link_->connection_count() & ~uint64_t{4095};
+    std::lock_guard lock(stream->mutex());
+    // Under this lock, a claim comes before the rewind that follows a drop, or not at all.
+    const size_t connections = link_->count_with(*this);
+    if (connections == 0) {
+      link_->enqueue(stream, wakeups);
+      break;
+    }
+    const uint64_t fair_share = stream->backlog_bytes() / connections & ~uint64_t{4095};
     const uint64_t bytes =
         data_plane.send_rate.frame_bytes(std::clamp(fair_share, kSplitBytesMin, kv_bytes_max_));
     if (!stream->claim(draft_, bytes, now, wakeups)) continue;
@@ -122,7 +126,7 @@ void SendConnection::build(Outbound& stream, std::byte* room) {
   {
     const int64_t now = now_ns();
     Wakeups wakeups;
-    std::lock_guard lock(link_->data_plane().mutex);
+    std::lock_guard lock(stream.mutex());
     stream.finish_read(draft_, now, wakeups);
     if (!owned) return;
     link_->sent_bytes += kv.bytes;

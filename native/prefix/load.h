@@ -1,4 +1,4 @@
-// Which bytes of a load go next. Needs the data plane's lock.
+// Which bytes of a load go next. Needs the rank's lock.
 #pragma once
 
 #include <memory>

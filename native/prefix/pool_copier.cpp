@@ -17,7 +17,7 @@ void PoolCopier::save(uint64_t id, const std::shared_ptr<Outbound>& stream, Plan
   if (!fits) throw std::invalid_argument("a save does not fit its place in the prefix pool");
   auto save = std::make_shared<Save>(Save{std::move(entries), plan.bytes()});
   {
-    std::lock_guard lock(rank_->data_plane->mutex);
+    std::lock_guard lock(rank_->lock->mutex);
     saves_[id] = std::move(save);
   }
   stream->start(shared_from_this(), id, 0, std::move(plan));
@@ -25,7 +25,7 @@ void PoolCopier::save(uint64_t id, const std::shared_ptr<Outbound>& stream, Plan
 
 void PoolCopier::forget_save(uint64_t id) {
   decltype(saves_)::node_type freed_after_the_unlock;
-  std::lock_guard lock(rank_->data_plane->mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   freed_after_the_unlock = saves_.extract(id);
 }
 
@@ -34,14 +34,14 @@ void PoolCopier::load(std::shared_ptr<Inbound> stream, PoolEntries entries,
   auto load =
       std::make_shared<Load>(std::move(stream), std::move(entries), layers_present, now_ns());
   Wakeups wakeups;
-  std::lock_guard lock(rank_->data_plane->mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   loads_.push_back(std::move(load));
   wakeups.add(rank_->progress);
 }
 
 void PoolCopier::supply(const Inbound& stream, uint32_t layers_present) {
   Wakeups wakeups;
-  std::lock_guard lock(rank_->data_plane->mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   for (const auto& load : loads_) {
     if (&load->stream() == &stream) load->supply(layers_present);
   }
@@ -81,11 +81,12 @@ bool PoolCopier::load_turn(int64_t& due_ns) {
 // A load that the engine is blocked on comes first. The others take turns.
 bool PoolCopier::choose_load(int64_t& due_ns) {
   DataPlane& data_plane = *rank_->data_plane;
-  std::unique_lock lock(data_plane.mutex);
+  std::unique_lock lock(rank_->lock->mutex);
   std::erase_if(loads_, [](auto& load) { return load->all_chosen() || load->stream().closed(); });
   uint64_t wanted = 0;
   for (const auto& load : loads_) wanted += load->next_bytes(rank_->gate.rules());
-  rank_->demand(Traffic::kLoad) = {wanted, wanted};
+  Demand& demand = rank_->demand(Traffic::kLoad);
+  demand.waiting = demand.owed = wanted;
   if (loads_.empty()) return false;
   const int64_t now = now_ns();
   const uint64_t bytes_max = data_plane.load_rate.frame_bytes(kCopyBytesMax);
@@ -124,7 +125,7 @@ bool PoolCopier::save_turn() {
   const int64_t began_ns = now_ns();
   {
     Wakeups wakeups;
-    std::lock_guard lock(data_plane.mutex);
+    std::lock_guard lock(rank_->lock->mutex);
     do {
       if (ready_saves_.empty()) return false;
       stream = std::move(ready_saves_.front());
@@ -139,7 +140,7 @@ bool PoolCopier::save_turn() {
 
   const int64_t now = now_ns();
   Wakeups wakeups;
-  std::lock_guard lock(data_plane.mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   stream->finish_read(draft_, now, wakeups);
   if (!owned) return true;
   data_plane.stats.saved_bytes += draft_.kv.bytes;

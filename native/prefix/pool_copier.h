@@ -28,7 +28,7 @@ class PoolCopier final : public Outlet, public std::enable_shared_from_this<Pool
   // have one to make.
   bool turn(int64_t& due_ns);
 
-  // The rest needs the data plane's lock.
+  // The rest needs the rank's lock.
 
   void enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) override;
   uint64_t frame_bytes_max() const override { return kCopyBytesMax; }

@@ -20,7 +20,7 @@ uint64_t spent_beside(const Gate& gate, const Gate& asker) {
 
 // In the window that goes with the one that `asker` is in, or has next.
 uint64_t window_need(const AttachedRank& rank, const Gate& asker, const StepCounts& counts) {
-  const Gate& gate = rank.gate;
+  const Gate& gate = rank.gate.state();
   const uint64_t expected = layer_bytes(rank, counts);
   const uint64_t spent = spent_beside(gate, asker);
   if (in_the_same_layer(gate, asker) ? !gate.in_attention() : gate.idle() && expected == 0) {
@@ -43,27 +43,38 @@ uint64_t staging_need(const AttachedRank& rank, const StepCounts& counts) {
 
 }  // namespace
 
-void DpGroup::reclaim(DataPlane& data_plane) {
-  std::lock_guard lock(data_plane.mutex);
-  if (shared_staging) shared_staging->reclaim();
+void DpGroup::reclaim() {
+  if (const auto staging = shared_staging()) staging->reclaim();
 }
 
-void DpGroup::drop_shared_staging(DataPlane& data_plane) {
+std::shared_ptr<SharedStaging> DpGroup::shared_staging() const {
+  std::lock_guard lock(*mutex_);
+  return shared_staging_;
+}
+
+void DpGroup::drop_shared_staging() {
   std::shared_ptr<SharedStaging> freed_after_the_unlock;
-  std::lock_guard lock(data_plane.mutex);
-  freed_after_the_unlock.swap(shared_staging);
+  std::lock_guard lock(*mutex_);
+  freed_after_the_unlock.swap(shared_staging_);
 }
 
 void DpGroup::join(AttachedRank& member) {
+  std::lock_guard lock(*mutex_);
   members_.push_back(&member);
   const auto self = shared_from_this();
-  member.gate.budget = [self, &member] { return self->window(member).limit; };
+  member.gate.join_group(mutex_, [self, &member] { return self->window(member).limit; });
   if (!member.to_host) return;
   member.to_host->budget = [self, &member] { return self->staging(member).limit; };
 }
 
+void DpGroup::leave(AttachedRank& member) {
+  std::lock_guard lock(*mutex_);
+  std::erase(members_, &member);
+}
+
 Allowance DpGroup::window(const AttachedRank& member) {
-  const Gate& gate = member.gate;
+  std::lock_guard lock(*mutex_);
+  const Gate& gate = member.gate.state();
   const uint64_t each = gate.rules().window_bytes, total = each * members_.size();
   if (equal_shares_ || each == 0) return {each, each};
   const StepCounts& counts = counts_for(member);
@@ -72,25 +83,27 @@ Allowance DpGroup::window(const AttachedRank& member) {
   for (const AttachedRank* other : members_) {
     if (other == &member) continue;
     others.push_back(window_need(*other, gate, counts));
-    left -= std::min(left, spent_beside(other->gate, gate));
+    left -= std::min(left, spent_beside(other->gate.state(), gate));
   }
   return {window_need(member, gate, counts), std::min(left, fair_share(total, std::move(others)))};
 }
 
 bool DpGroup::window_may_grow(const AttachedRank& member) const {
-  const Gate& gate = member.gate;
+  std::lock_guard lock(*mutex_);
+  const Gate& gate = member.gate.state();
   if (equal_shares_ || !gate.in_attention()) return false;
   uint64_t spent = 0;
   for (const AttachedRank* one : members_) {
-    if (in_the_same_layer(one->gate, gate)) spent += one->gate.spent();
+    if (in_the_same_layer(one->gate.state(), gate)) spent += one->gate.state().spent();
   }
   return spent < gate.rules().window_bytes * members_.size();
 }
 
 Allowance DpGroup::staging(const AttachedRank& member) {
-  if (!shared_staging || !member.to_host) return {};
+  std::lock_guard lock(*mutex_);
+  if (!shared_staging_ || !member.to_host) return {};
   if (equal_shares_) {
-    const uint64_t each = shared_staging->bytes() / std::max<size_t>(members_.size(), 1);
+    const uint64_t each = shared_staging_->bytes() / std::max<size_t>(members_.size(), 1);
     return {each, each};
   }
   const StepCounts& counts = counts_for(member);
@@ -98,7 +111,7 @@ Allowance DpGroup::staging(const AttachedRank& member) {
   for (const AttachedRank* other : members_) {
     if (other != &member) others.push_back(staging_need(*other, counts));
   }
-  return {staging_need(member, counts), fair_share(shared_staging->bytes(), std::move(others))};
+  return {staging_need(member, counts), fair_share(shared_staging_->bytes(), std::move(others))};
 }
 
 // Those of its own step or, if that has none, of the latest open step that has any. Also brings
@@ -106,15 +119,15 @@ Allowance DpGroup::staging(const AttachedRank& member) {
 const StepCounts& DpGroup::counts_for(const AttachedRank& member) {
   static const StepCounts kNone;
   const auto informed = [](const RankGate& gate) {
-    return !gate.idle() && !gate.counts().dp_tokens.empty();
+    return !gate.idle() && !gate.counts_in_place().dp_tokens.empty();
   };
   const StepCounts* latest = &kNone;
   for (AttachedRank* other : members_) {
     if (other != &member) other->gate.refresh();
-    const StepCounts& counts = other->gate.counts();
+    const StepCounts& counts = other->gate.counts_in_place();
     if (informed(other->gate) && counts.at_ns >= latest->at_ns) latest = &counts;
   }
-  return informed(member.gate) ? member.gate.counts() : *latest;
+  return informed(member.gate) ? member.gate.counts_in_place() : *latest;
 }
 
 }  // namespace kvxferd

@@ -21,18 +21,19 @@ class DpGroup : public std::enable_shared_from_this<DpGroup> {
  public:
   // With `equal_shares`, needs play no part. `ring` is the shared staging's memory, or null.
   DpGroup(bool equal_shares, const std::shared_ptr<Ring>& ring)
-      : shared_staging(ring ? std::make_shared<SharedStaging>(ring) : nullptr),
-        equal_shares_(equal_shares) {}
+      : equal_shares_(equal_shares),
+        shared_staging_(ring ? std::make_shared<SharedStaging>(ring) : nullptr) {}
 
   // Takes back the slots of ranks that have left, once their devices are done with them.
-  void reclaim(DataPlane& data_plane);
-  void drop_shared_staging(DataPlane& data_plane);
+  void reclaim();
+  void drop_shared_staging();
+  std::shared_ptr<SharedStaging> shared_staging() const;
 
-  // The rest needs the data plane's lock.
+  // The rest needs the member's own lock.
 
   // From now on, the group sets the member's budgets.
   void join(AttachedRank& member);
-  void leave(AttachedRank& member) { std::erase(members_, &member); }
+  void leave(AttachedRank& member);
 
   // The gated bytes of the member's present window, those that it has spent included.
   Allowance window(const AttachedRank& member);
@@ -41,12 +42,13 @@ class DpGroup : public std::enable_shared_from_this<DpGroup> {
   // The bytes of the shared staging that it may hold.
   Allowance staging(const AttachedRank& member);
 
-  std::shared_ptr<SharedStaging> shared_staging;
-
  private:
   const StepCounts& counts_for(const AttachedRank& member);
 
   const bool equal_shares_;
+  // Also that of its members' gates.
+  const std::shared_ptr<RankGate::Mutex> mutex_ = std::make_shared<RankGate::Mutex>();
+  std::shared_ptr<SharedStaging> shared_staging_;
   std::vector<AttachedRank*> members_;
 };
 

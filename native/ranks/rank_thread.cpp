@@ -18,7 +18,7 @@ void RankThread::close() {
   rank_->progress->doorbell().force_ring();
   thread_.join();
   Wakeups wakeups;
-  std::lock_guard lock(rank_->data_plane->mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   copier_->clear();
   rank_->gate.clear();
   if (rank_->to_host) rank_->to_host->close(wakeups);
@@ -34,19 +34,19 @@ uint64_t RankThread::poke() {
 
 void RankThread::set_rules(const GateRules& rules) {
   Wakeups wakeups;
-  std::lock_guard lock(rank_->data_plane->mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   rank_->gate.set_rules(rules);
   rank_->gate.resume_all(now_ns(), wakeups);
   wakeups.add(rank_->progress);
 }
 
 void RankThread::stagger(uint32_t index, uint32_t count) {
-  std::lock_guard lock(rank_->data_plane->mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   rank_->gate.stagger(index, count);
 }
 
 void RankThread::join(std::shared_ptr<DpGroup> dp_group, uint32_t dp, uint64_t token_bytes) {
-  std::lock_guard lock(rank_->data_plane->mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   rank_->dp = dp;
   rank_->token_bytes = token_bytes;
   dp_group_ = std::move(dp_group);
@@ -54,14 +54,14 @@ void RankThread::join(std::shared_ptr<DpGroup> dp_group, uint32_t dp, uint64_t t
 }
 
 void RankThread::use_shared_staging(uint32_t id) {
-  std::lock_guard lock(rank_->data_plane->mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   if (!dp_group_ || !rank_->to_host) throw std::invalid_argument("this rank has no shared staging");
-  rank_->to_host->slots.use_shared_staging(dp_group_->shared_staging, id);
+  rank_->to_host->slots.use_shared_staging(dp_group_->shared_staging(), id);
 }
 
 RankStatistics RankThread::statistics() const {
   AttachedRank& rank = *rank_;
-  std::lock_guard lock(rank.data_plane->mutex);
+  std::lock_guard lock(rank.lock->mutex);
   rank.gate.refresh();
   const auto granted = [](Allowance share) { return std::min(share.need, share.limit); };
   return {rank.gate.counts(),
@@ -81,7 +81,7 @@ Copying RankThread::copying() const {
   auto fault = rank_->progress->fault();
   if (!rank_->to_host) return {std::move(fault)};
   const int64_t now = now_ns();
-  std::lock_guard lock(rank_->data_plane->mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   const ToDeviceStaging& in = *rank_->to_device;
   return {std::move(fault), rank_->to_host->slots.silence_ns(now), in.slots.silence_ns(now),
           in.paused()};
@@ -89,13 +89,13 @@ Copying RankThread::copying() const {
 
 bool RankThread::take_resumed() {
   if (!rank_->to_device) return false;
-  std::lock_guard lock(rank_->data_plane->mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   return rank_->to_device->take_resumed();
 }
 
 std::array<uint64_t, 3> RankThread::ring_bytes() const {
   if (!rank_->to_host) return {};
-  std::lock_guard lock(rank_->data_plane->mutex);
+  std::lock_guard lock(rank_->lock->mutex);
   const Slots &out = rank_->to_host->slots, &in = rank_->to_device->slots;
   const uint64_t each = out.bytes_each();
   return {out.used() * each, in.used() * each, out.count() * each};
@@ -120,7 +120,7 @@ int64_t RankThread::review() {
   DataPlane& data_plane = *rank.data_plane;
   const auto gated = [&] { return rank.gate.has_parked() || copier_->has_loads(); };
   Wakeups wakeups;
-  std::lock_guard lock(data_plane.mutex);
+  std::lock_guard lock(rank.lock->mutex);
   // The engine wakes us for a phase only while that matters. Say so before reading the phases.
   rank.progress->listen(gated() || data_plane.trace.on());
   rank.gate.refresh();

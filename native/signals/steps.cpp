@@ -8,7 +8,7 @@ namespace kvxferd {
 void Steps::declare(uint64_t step, uint32_t layers, std::vector<Binding> bindings, uint64_t run,
                     Chunks chunks) {
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(mutex_);
   if (step <= last_declared_) throw std::invalid_argument("steps are declared out of order");
   if (layers > kLayersMax) throw std::invalid_argument("a step has too many layers");
   if (open_.size() >= kOpenMax) {
@@ -25,19 +25,19 @@ void Steps::declare(uint64_t step, uint32_t layers, std::vector<Binding> binding
 
 void Steps::end(uint64_t step) {
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(mutex_);
   write(step, ~Layers{}, wakeups);
 }
 
 bool Steps::in_doubt() const {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(mutex_);
   return pairing_.in_doubt();
 }
 
 void Steps::own_signal(uint64_t step, uint32_t layer) {
   if (layer >= kLayersMax) return count_malformed();
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(mutex_);
   if (step <= last_declared_) {
     write(step, Layers{}.set(layer), wakeups);
   } else if (early_.size() < kEarlyMax || early_.contains(step)) {
@@ -50,7 +50,7 @@ void Steps::own_signal(uint64_t step, uint32_t layer) {
 
 void Steps::foreign_signal(uint32_t counter, Chunks chunks) {
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(mutex_);
   if (!chunks.empty()) {
     advance_run(pairing_.signal(counter, std::move(chunks)), wakeups);
     if (pairing_.in_doubt()) ++data_plane_->stats.signals_ignored;
@@ -59,13 +59,13 @@ void Steps::foreign_signal(uint32_t counter, Chunks chunks) {
 }
 
 void Steps::barrier(uint64_t run) {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(mutex_);
   pairing_.barrier(run);
 }
 
 void Steps::counter_reached(Reached reached) {
   Wakeups wakeups;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(mutex_);
   ++data_plane_->stats.signals_read;
   advance(reached, wakeups);
 }

@@ -55,6 +55,7 @@ class Steps {
   void write(uint64_t step, Layers layers, Wakeups& wakeups);
 
   const std::shared_ptr<DataPlane> data_plane_;
+  mutable std::mutex mutex_;  // taken before the rank's lock
   std::map<uint64_t, Step> open_;
   std::map<uint64_t, Layers> early_;
   uint64_t last_declared_ = 0;

@@ -117,7 +117,7 @@ inline std::shared_ptr<Link> new_link(Way way, const Side& side, uint64_t id, co
     return std::make_shared<Link>(side.data_plane, id, std::make_shared<TcpTransport>(),
                                   LinkOptions{"test", way == Way::kTcp, true});
   }
-  const auto shm = std::make_shared<ShmTransport>(side.data_plane);
+  const auto shm = std::make_shared<ShmTransport>();
   shm->add_share(kShare,
                  std::make_shared<Share>(sender.cache_fd.get(), sender.control_table_fd.get()));
   return std::make_shared<Link>(side.data_plane, id, shm, LinkOptions{"test", false, false});

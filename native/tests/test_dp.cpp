@@ -38,17 +38,8 @@ struct Node {
     usleep(20'000);
     return sent(dp) == bytes;
   }
-  uint64_t shared_staging_bytes() {
-    std::lock_guard lock(data_plane->mutex);
-    return dp_group->shared_staging->bytes();
-  }
-  uint64_t free_bytes() {
-    std::lock_guard lock(data_plane->mutex);
-    SharedStaging copy = *dp_group->shared_staging;
-    uint64_t bytes = 0;
-    for (; copy.any_free(); copy.take()) bytes += ring->slot_bytes();
-    return bytes;
-  }
+  uint64_t shared_staging_bytes() { return dp_group->shared_staging()->bytes(); }
+  uint64_t free_bytes() { return dp_group->shared_staging()->free_slots() * ring->slot_bytes(); }
 
   std::shared_ptr<DataPlane> data_plane = std::make_shared<DataPlane>(0, 0);
   std::shared_ptr<Ring> ring = std::make_shared<Ring>(

@@ -30,6 +30,10 @@ struct SteppedDevice final : Device {
   Stream create_stream() override { return 1; }
   void destroy_stream(Stream) noexcept override {}
   void copy(Stream, Direction, std::span<const Copy>) override {}
+  std::unique_ptr<DeviceMemory> allocate(size_t) override { return nullptr; }
+  std::unique_ptr<Packer> open_packer(Stream) override { return nullptr; }
+  std::string checksum_name() const override { return {}; }
+  void enter(const std::function<void()>&) override {}
   std::unique_ptr<DeviceEvent> record(Stream) override {
     if (broken) throw std::runtime_error("broken");
     return std::make_unique<Event>(*this, ++recorded);

@@ -30,6 +30,10 @@ class LateDevice final : public Device {
   void copy(Stream stream, Direction direction, std::span<const Copy> copies) override {
     for (const Copy& copy : copies) streams_[stream].copies.emplace_back(direction, copy);
   }
+  std::unique_ptr<DeviceMemory> allocate(size_t) override { throw std::logic_error("unused"); }
+  std::unique_ptr<Packer> open_packer(Stream) override { throw std::logic_error("unused"); }
+  std::string checksum_name() const override { return "crc32c"; }
+  void enter(const std::function<void()>& body) override { body(); }
   void catch_up(Stream stream) { Event(streams_[stream]).wait(); }
 
  private:

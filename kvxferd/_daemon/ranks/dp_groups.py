@@ -27,9 +27,8 @@ class _Group:
 
 
 class DpGroups:
-    def __init__(self, config: Config, data_plane: _native.DataPlane) -> None:
+    def __init__(self, config: Config) -> None:
         self._config = config
-        self._data_plane = data_plane
         self._filling = Tasks()
         self._groups: dict[tuple[str, str, int, bool], _Group] = {}
 
@@ -61,7 +60,7 @@ class DpGroups:
 
     def tick(self) -> None:
         for group in self._groups.values():
-            group.native.reclaim(self._data_plane)
+            group.native.reclaim()
 
     def _group_of(self, attached: AttachedRank) -> _Group | None:
         return self._groups[_key(attached)] if attached.rank_desc.rank.dp_size > 1 else None
@@ -83,7 +82,7 @@ class DpGroups:
         if group.staging_fd is not None:
             os.close(group.staging_fd)
             group.staging_fd = None
-            group.native.drop_shared_staging(self._data_plane)
+            group.native.drop_shared_staging()
 
     def _form(self, staged: bool) -> _Group:
         fd, ring = None, None

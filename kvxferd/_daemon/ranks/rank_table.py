@@ -24,7 +24,7 @@ class RankTable:
         self.by_id: dict[int, AttachedRank] = {}
         # By model and name, for lookups without a cache. They outlast a restart of the ranks.
         self.layouts: dict[tuple[str, str], Layout] = {}
-        self.dp_groups = DpGroups(config, data_plane)
+        self.dp_groups = DpGroups(config)
         # By DP rank, what ranks that have left had moved, so that the metrics never fall.
         self.moved_before: dict[int, list[int]] = {}
         self.on_added: Callable[[AttachedRank], None] | None = None

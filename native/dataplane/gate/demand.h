@@ -2,18 +2,21 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <vector>
 
 namespace kvxferd {
 
-// Of one kind of a rank's traffic.
+// Of one kind of a rank's traffic. The rank's lock guards changes, and any thread may read it.
 struct Demand {
   // What it is likely to ask for, if the layer that it is computing will bring `expected` bytes.
-  uint64_t next(uint64_t expected) const { return std::min(owed, std::max(waiting, expected)); }
+  uint64_t next(uint64_t expected) const {
+    return std::min(owed.load(), std::max(waiting.load(), expected));
+  }
 
-  uint64_t owed = 0;     // all that its started streams have yet to take
-  uint64_t waiting = 0;  // the part of that which is written
+  std::atomic<uint64_t> owed = 0;     // all that its started streams have yet to take
+  std::atomic<uint64_t> waiting = 0;  // the part of that which is written
 };
 
 // The most that one rank may have of `total`, beside others with these needs. Whoever needs less

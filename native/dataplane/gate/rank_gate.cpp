@@ -3,6 +3,7 @@
 namespace kvxferd {
 
 void RankGate::refresh() {
+  const Lock lock(*mutex_);
   next_phase_ = progress_.read_phases(next_phase_, [&](Phase phase) {
     // An engine in another time namespace must not open a window in our future.
     phase.at_ns = std::clamp<int64_t>(phase.at_ns, 0, now_ns());

@@ -56,13 +56,15 @@ void Slots::use_shared_staging(std::shared_ptr<SharedStaging> shared, uint32_t i
 
 // The queue keeps room for a command in each of the ring's own slots.
 bool Slots::can_borrow() const {
-  return adopted_ && shared_ && shared_->any_free() &&
+  return adopted_ && shared_ && shared_->free_slots() > 0 &&
          borrowed_bytes_ / shared_->ring->slot_bytes() + count() < Ring::kSlotsMax;
 }
 
-uint32_t Slots::borrow() {
+std::optional<uint32_t> Slots::borrow() {
+  const auto slot = shared_->take();
+  if (!slot) return std::nullopt;
   borrowed_bytes_ += shared_->ring->slot_bytes();
-  return shared_id_ << Ring::kStagingIdShift | shared_->take();
+  return shared_id_ << Ring::kStagingIdShift | *slot;
 }
 
 void Slots::abandon() {

@@ -1,4 +1,4 @@
-// The daemon's end of one direction of a ring. Everything but data() needs the data plane's lock.
+// The daemon's end of one direction of a ring. Everything but data() needs the rank's lock.
 #pragma once
 
 #include <deque>
@@ -37,7 +37,8 @@ class Slots {
   // The device copier has pinned the shared staging, and knows it by this id.
   void use_shared_staging(std::shared_ptr<SharedStaging> shared, uint32_t id);
   bool can_borrow() const;
-  uint32_t borrow();
+  // None if another rank was quicker.
+  std::optional<uint32_t> borrow();
   // The rank leaves, perhaps with commands still open in borrowed slots.
   void abandon();
   static bool is_borrowed(uint32_t slot) { return slot >> Ring::kStagingIdShift != 0; }
@@ -65,7 +66,7 @@ class Slots {
   int64_t moved_ns_;
   std::shared_ptr<SharedStaging> shared_;
   uint32_t shared_id_ = 0;
-  uint64_t borrowed_bytes_ = 0;
+  std::atomic<uint64_t> borrowed_bytes_ = 0;  // the DP group reads it
 };
 
 }  // namespace kvxferd

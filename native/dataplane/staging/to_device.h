@@ -3,7 +3,7 @@
 // A transfer starts only when the device is done with its blocks, so a filled slot waits for
 // nothing but the device copier. Loads and receives each have slots of their own. A data connection
 // that waits for a slot holds up the other ranks on its link, so it waits only for a device copier
-// that is making progress. Needs the data plane's lock.
+// that is making progress. Needs the rank's lock.
 #pragma once
 
 #include <memory>

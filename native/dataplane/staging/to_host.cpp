@@ -74,7 +74,7 @@ void ToHostStaging::serve(int64_t now, Wakeups& wakeups) {
     wakeups.add(collector_);
   }
   while (slots.can_borrow() && (next = next_queue(true)) != queues_.end() && may_borrow()) {
-    stage(next, slots.borrow(), now, wakeups);
+    if (const auto slot = slots.borrow()) stage(next, *slot, now, wakeups);
   }
 }
 

@@ -4,7 +4,7 @@
 // layer. So interleaved requests cannot deadlock. An outlet may have only a few frames staged. When
 // slots run out, the frames that a slow outlet has left unclaimed are evicted and staged again
 // later, so it delays only itself. Beyond those few, frames go into slots borrowed from shared
-// staging, as far as the rank's budget allows. Needs the data plane's lock.
+// staging, as far as the rank's budget allows. Needs the rank's lock.
 #pragma once
 
 #include <functional>

@@ -16,7 +16,7 @@ inline void bind_shm_transport(pybind11::module_& m) {
       .def_property_readonly("size", [](Share& self) { return self.cache.size(); })
       .def("populate", populate, "offset"_a, "size"_a, without_gil);
   py::class_<ShmTransport, Transport, std::shared_ptr<ShmTransport>>(m, "ShmTransport")
-      .def(py::init<std::shared_ptr<DataPlane>>(), "data_plane"_a)
+      .def(py::init<>())
       .def("add_share", &ShmTransport::add_share, "id"_a, "share"_a)
       .def("drop_share", &ShmTransport::drop_share, "id"_a, without_gil);
 }

@@ -24,13 +24,14 @@ class ShmTransport::Sender final : public SendConnection {
 class ShmTransport::Receiver final : public ReceiveConnection {
  public:
   Receiver(Joined joined, const ShmTransport& transport)
-      : ReceiveConnection(std::move(joined)), shares_(transport.shares_) {}
+      : ReceiveConnection(std::move(joined)), transport_(transport) {}
 
  private:
   bool take_hold(const FrameHeader& header) override {
     if (header.share == 0) return true;
-    const auto found = shares_.find(header.share);
-    if (found != shares_.end()) share_ = found->second;
+    std::lock_guard lock(transport_.mutex_);
+    const auto found = transport_.shares_.find(header.share);
+    if (found != transport_.shares_.end()) share_ = found->second;
     return share_ != nullptr;
   }
   void let_go() override { share_.reset(); }
@@ -51,7 +52,7 @@ class ShmTransport::Receiver final : public ReceiveConnection {
     return true;
   }
 
-  const decltype(ShmTransport::shares_)& shares_;
+  const ShmTransport& transport_;
   std::shared_ptr<Share> share_;  // of the frame being delivered, if it names one
 };
 
@@ -64,13 +65,13 @@ std::shared_ptr<DataConnection> ShmTransport::open_receiving(Joined joined) {
 }
 
 void ShmTransport::add_share(uint64_t id, std::shared_ptr<Share> share) {
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(mutex_);
   shares_[id].swap(share);
 }
 
 void ShmTransport::drop_share(uint64_t id) {
   decltype(shares_)::node_type unmapped_after_the_unlock;
-  std::lock_guard lock(data_plane_->mutex);
+  std::lock_guard lock(mutex_);
   unmapped_after_the_unlock = shares_.extract(id);
 }
 

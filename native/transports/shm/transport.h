@@ -2,9 +2,9 @@
 // straight from the sending engine's cache. A frame that names none holds its KV.
 #pragma once
 
+#include <mutex>
 #include <unordered_map>
 
-#include "dataplane/common/data_plane.h"
 #include "dataplane/transport.h"
 #include "shm/control_table.h"
 
@@ -21,9 +21,6 @@ struct Share {
 
 class ShmTransport final : public Transport {
  public:
-  explicit ShmTransport(std::shared_ptr<DataPlane> data_plane)
-      : data_plane_(std::move(data_plane)) {}
-
   std::shared_ptr<DataConnection> open_sending(Joined joined) override;
   std::shared_ptr<DataConnection> open_receiving(Joined joined) override;
 
@@ -34,8 +31,8 @@ class ShmTransport final : public Transport {
   class Sender;
   class Receiver;
 
-  const std::shared_ptr<DataPlane> data_plane_;
-  std::unordered_map<uint64_t, std::shared_ptr<Share>> shares_;  // needs the data plane's lock
+  mutable std::mutex mutex_;
+  std::unordered_map<uint64_t, std::shared_ptr<Share>> shares_;
 };
 
 }  // namespace kvxferd

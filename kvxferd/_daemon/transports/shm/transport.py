@@ -51,10 +51,10 @@ class ShmTransport(Transport):
         return f"\0kvxferd-peer-{offer}"
 
     def open_sending(self, control: Control, offer: str) -> Endpoint:
-        return _Sending(_native.ShmTransport(self.resources.data_plane), control)
+        return _Sending(_native.ShmTransport(), control)
 
     def open_receiving(self, control: Control, offer: str) -> Endpoint:
-        return _Receiving(_native.ShmTransport(self.resources.data_plane), control)
+        return _Receiving(_native.ShmTransport(), control)
 
 
 class _Sending(Endpoint):
