@@ -106,7 +106,7 @@ class AttachedCache:
         ring_bytes: int | None = None,
     ) -> None:
         self.view, self.shape, self.fd, self.ring_bytes = view, shape, fd, ring_bytes
-        self.current_stream = device.current_stream
+        self._device, self.current_stream = device, device.current_stream
         self._arrays = arrays  # layer after layer, plane after plane
         with contextlib.ExitStack() as undo:
             undo.callback(os.close, fd)
@@ -128,6 +128,10 @@ class AttachedCache:
         if sequence is None:
             raise RuntimeError("no transfer can start while the stream is being captured")
         return sequence
+
+    def fallbacks(self) -> list[tuple[str, str, str]]:
+        """Each feature that the rank goes without, with the cause and the fix."""
+        return [] if self.ring_bytes is None else self._device.fallbacks()
 
     def close(self) -> None:
         atexit.unregister(self._stop)

@@ -8,6 +8,7 @@ from concurrent import futures
 from kvxferd import _native
 from kvxferd._client.cache import AttachedCache
 from kvxferd._client.connection import Connection, log, refusal
+from kvxferd._client.fallbacks import FallbackReporter
 from kvxferd._client.metadata.readback import Readback
 from kvxferd._client.open_transfers import OpenTransfers
 from kvxferd._client.prefix import Lookups
@@ -41,6 +42,7 @@ class Session:
         self.signals = Signals(self._connection)
         self.lookups = Lookups(self.lock, self._connection)
         self.readback = Readback(self.lock)
+        self._fallbacks = FallbackReporter(self._connection)
         self._control_table_fd = sealed_memfd("kvxferd-board", _native.CONTROL_TABLE_BYTES)
         try:
             control_table = _native.ControlTable(self._control_table_fd)
@@ -116,6 +118,7 @@ class Session:
         elif isinstance(message, messages.Found):
             self.lookups.answer(message.number, message.blocks, message.remote_blocks)
         elif isinstance(message, messages.Mapped):
+            self._fallbacks.mapped()
             if message.shared_staging_bytes is None:
                 self._answer_map(None)
             else:
@@ -132,11 +135,14 @@ class Session:
         self._daemons_lost += 1
         self.transfers.release_all(Failure(Reason.DAEMON_LOST, f"the daemon is gone: {detail}"))
         self.lookups.lost()
+        self._fallbacks.lost()
         self.signals.lost()
         self._answer_map(DaemonError("the connection is closed") if self.closed else None)
 
     def on_tick(self, now: float) -> float:
         self.signals.tick(now)
+        if self.cache is not None:
+            self._fallbacks.update(self.cache.fallbacks())
         return self.transfers.expire(now)
 
     def on_closed(self) -> None:

@@ -32,5 +32,12 @@ class Device:
     native: _native.Device
     current_stream: Callable[[], int]
 
+    def fallbacks(self) -> list[tuple[str, str, str]]:
+        """Each feature that it goes without, with the cause and the fix."""
+        return [
+            (feature.decode(), cause.decode(errors="replace"), fix.decode())
+            for feature, cause, fix in self.native.fallbacks()
+        ]
+
 
 CPU = Device("cpu", _native.open_cpu(), lambda: 0)

@@ -38,6 +38,14 @@ void on_memory(Device& device, uintptr_t address, size_t size) {
 
 OrNone<DeviceEvent> record_event(Device& device, Stream stream) { return device.record(stream); }
 
+// As bytes, since a vendor's message need not be UTF-8.
+auto list_fallbacks(const Device& device) {
+  std::vector<std::tuple<py::bytes, py::bytes, py::bytes>> rows;
+  for (const auto& [feature, cause, fix] : device.fallbacks())
+    rows.emplace_back(feature, cause, fix);
+  return rows;
+}
+
 template <Direction direction>
 void queue_copies(Device& device, Stream stream, const CopyRows& rows) {
   std::vector<Copy> copies;
@@ -55,6 +63,7 @@ void bind_devices(py::module_& m) {
       .def("wait", &wait_for, "seconds"_a, WithoutGil());
   Shared<Device>(m, "Device")
       .def_property_readonly("synchronous", &Device::synchronous)
+      .def("fallbacks", &list_fallbacks)
       .def("pin", &on_memory<&Device::pin>, "address"_a, "size"_a, WithoutGil())
       .def("unpin", &on_memory<&Device::unpin>, "address"_a, "size"_a, WithoutGil())
       .def("create_stream", &Device::create_stream, WithoutGil())

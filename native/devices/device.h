@@ -9,6 +9,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 namespace kvxferd {
 
@@ -61,6 +62,14 @@ class Packer {
   virtual uint32_t checksum(uint32_t index) = 0;
 };
 
+// A feature that the device goes without, and so is slower. FEATURES in protocol/client.py has the
+// names. The fix is a sentence.
+struct Fallback {
+  std::string feature;
+  std::string cause;
+  std::string fix;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -82,6 +91,9 @@ class Device {
 
   // Queues the copies, which run in any order. After a failure, some may be queued.
   virtual void copy(Stream stream, Direction direction, std::span<const Copy> copies) = 0;
+
+  // The first of each feature, since the device was opened.
+  virtual std::vector<Fallback> fallbacks() const { return {}; }
 
   // These four serve the direct path. The first two also name the fix when they throw.
   virtual std::unique_ptr<DeviceMemory> allocate(size_t bytes) = 0;

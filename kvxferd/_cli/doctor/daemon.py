@@ -1,6 +1,7 @@
 """Checks the running daemon, or else whether one could start."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,6 +40,9 @@ def _running(details: Details) -> Iterator[Finding]:
             f"it runs with an earlier config: {details.reload_problem}",
             "Correct the file and send SIGHUP again, or restart the daemon.",
         )
+    fallbacks = Counter((f.title, f.cause, f.fix) for rank in details.ranks for f in rank.fallbacks)
+    for (title, cause, fix), count in fallbacks.items():
+        yield warning(f"{count} of its ranks go without {title}: {cause}", fix)
     if details.transfers and (oldest := details.transfers[0]).age_seconds > _OLD_SECONDS:
         yield warning(
             f"a {oldest.direction} has been open for {oldest.age_seconds:.0f} s",

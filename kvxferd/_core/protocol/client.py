@@ -38,6 +38,27 @@ SequenceNumber = Int62  # a call counts once the device progress has passed it
 Chunk = tuple[Int32, Int32, Int32]  # slot, tokens cached, tokens new
 SignalKind = Literal["client", "external", "counters"]
 
+# What a rank can go without. The keys are a metric's labels.
+FEATURES = {
+    "pinning": "pinned host memory",
+    "packing": "packing on the device",
+    "batch_copies": "batch copies",
+    "pitched_copies": "pitched copies",
+    "task_queue": "torch_npu's task queue",
+}
+
+
+class Fallback(msgspec.Struct):
+    """A feature that a rank goes without, and so is slower."""
+
+    feature: Annotated[str, Meta(max_length=limits.LABEL_CHARS_MAX)]
+    cause: Annotated[str, Meta(max_length=limits.FALLBACK_CHARS_MAX)]
+    fix: Annotated[str, Meta(max_length=limits.FALLBACK_CHARS_MAX)]
+
+    @property
+    def title(self) -> str:
+        return FEATURES.get(self.feature, self.feature)  # a newer client may know more
+
 
 # Client to daemon. A transfer's handle is its first generation.
 
@@ -75,6 +96,12 @@ class Borrow(Message):
     """The device copier has pinned the shared staging."""
 
     number: Int32 = msgspec.field(name="loan")
+
+
+class Fallbacks(Message):
+    """From version 5, after `Mapped`. All that hold now."""
+
+    fallbacks: Annotated[list[Fallback], Meta(max_length=limits.FALLBACKS_MAX)]
 
 
 class Send(Message, omit_defaults=True):
@@ -215,7 +242,7 @@ class Found(Message, omit_defaults=True):
 
 
 _Call = Borrow | Send | Extend | Restart | Receive | Save | Load | Cancel | StepBegin | StepEnd
-_FromClient = Attach | Map | Lookup | _Call | Withdraw | SetPayload | Command | Ping
+_FromClient = Attach | Map | Lookup | _Call | Withdraw | SetPayload | Fallbacks | Command | Ping
 _FromDaemon = Attached | Refused | Mapped | Ended | Found | Pong
 FROM_CLIENT = Grammar(_FromClient, limits.CLIENT_MESSAGE_BYTES_MAX)
 FROM_DAEMON = Grammar(_FromDaemon, limits.CLIENT_MESSAGE_BYTES_MAX)

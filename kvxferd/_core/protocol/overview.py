@@ -8,6 +8,7 @@ import msgspec
 from kvxferd._core import limits
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.protocol import operator as messages
+from kvxferd._core.protocol.client import Fallback
 from kvxferd._core.protocol.framing import Grammar, Message, Refused
 from kvxferd._core.protocol.peer import Welcome
 
@@ -26,6 +27,7 @@ class RankStatus(msgspec.Struct):
     queue_key: int | None
     in_doubt: bool
     former_model: str | None = None
+    fallbacks: list[Fallback] = []
 
 
 class Peer(msgspec.Struct):

@@ -79,6 +79,8 @@ class Calls:
                 attached.cancel(handle, failure)
             case client.Borrow(number):
                 attached.thread.use_shared_staging(number)
+            case client.Fallbacks(fallbacks):
+                attached.set_fallbacks(fallbacks)
             case Ping():
                 attached.tell(Pong())
             case _:

@@ -18,6 +18,7 @@ from prometheus_client.utils import floatToGoString
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Reason
+from kvxferd._core.protocol.client import FEATURES
 from kvxferd._daemon.config.transports import TRANSPORTS
 from kvxferd._daemon.daemon import Daemon
 from kvxferd._daemon.observe.dp_statistics import dp_ranks
@@ -187,6 +188,9 @@ def _rings(ranks: RankTable, stats: _native.Stats) -> Iterator[Metric]:
     yield _gauge("ring_capacity_bytes", "Of all staging rings.", size, "direction")
     yield _gauge("ring_used_bytes", "Of slots in use.", used, "direction")
     yield _counter("ring_waits", "Waits for a free slot.", waits, "direction")
+    without = Counter(name for rank in ranks for name in {f.feature for f in rank.fallbacks})
+    text = "Ranks that go without a feature of their device, and so are slower."
+    yield _gauge("fallback_ranks", text, {name: without[name] for name in FEATURES}, "feature")
 
 
 def _pool(pool: PrefixPool, stats: _native.Stats) -> Iterator[Metric]:

@@ -11,9 +11,10 @@ from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.protocol.client import Ended
+from kvxferd._core.protocol.client import Ended, Fallback
 from kvxferd._core.protocol.framing import Message
 from kvxferd._core.transfer.lifecycle import TransferRecord, in_turns
+from kvxferd._daemon.runtime import logs
 
 
 class RankMemory(NamedTuple):
@@ -63,12 +64,22 @@ class AttachedRank:
         self.staged = memory.ring is not None
         self.read_only_fds = memory.read_only_fds
         self.transfers: dict[int, Transfer] = {}  # by handle
+        self.fallbacks: list[Fallback] = []
         self.native = _native.AttachedRank(
             data_plane, id, memory.cache, memory.device_progress, gate_rules, memory.ring
         )
         self.thread = _native.RankThread(self.native)
         self.deferred: list[tuple[int, int, Callable[[], None]]] = []  # a heap; see `after`
         self._arrivals = itertools.count()
+
+    def set_fallbacks(self, fallbacks: list[Fallback]) -> None:
+        desc = self.rank_desc
+        rank = f"tp={desc.rank.tp} pp={desc.rank.pp} dp={desc.rank.dp} of {desc.model!r}"
+        for new in fallbacks:
+            if new not in self.fallbacks:
+                fields = {"feature": new.feature, "detail": new.cause, "fix": new.fix}
+                logs.warning("a rank goes without a feature", rank=rank, **fields)
+        self.fallbacks = fallbacks
 
     def reader(self, handle: int) -> _native.Outbound | None:
         """The stream of an open send or save."""
