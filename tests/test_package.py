@@ -29,9 +29,11 @@ ROOMS = {
     "_memory": "_native",
     "_router": "_core aiohttp msgspec prometheus_client yarl",
     "_wire": "_core",
+    "engines/internals": "",
     "engines/naming": "huggingface_hub torch",
     "engines/transformers": "kvxferd engines/naming ops torch transformers",
-    "engines/vllm": "kvxferd engines/naming aiohttp blake3 msgspec torch vllm vllm_ascend?",
+    "engines/vllm": "kvxferd engines/internals engines/naming aiohttp blake3 msgspec torch vllm"
+    " vllm_ascend?",
     "gate": "_client _core _devices _native",
     "ops": "_core _native torch torch_npu?",
 }

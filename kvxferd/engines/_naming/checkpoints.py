@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from huggingface_hub import constants
 
@@ -102,6 +102,11 @@ class Checkpoint:
         if (reference := repository / "refs" / revision).is_file():
             revision = reference.read_text()
         return repository / "snapshots" / revision / self._subfolder
+
+
+def files_beside(model: Any) -> list[str]:
+    """Some quantised checkpoints describe themselves outside config.json."""
+    return [] if getattr(model.hf_config, "quantization_config", None) else ["*quant*.json"]
 
 
 def _weights(folder: Path, kind: str) -> list[Path]:

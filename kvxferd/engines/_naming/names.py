@@ -13,6 +13,7 @@ import torch
 
 _FORMAT = "kv1"  # raise it when the same parts would get another name
 _OF_NO_EFFECT = "transformers_version", "name_or_path", "use_cache"
+_SETTING_CHARS_MAX = 200  # that `kvxferd.connect` takes in a value
 
 
 def model_name(model_type: str, parts: Mapping[str, Any]) -> str:
@@ -28,6 +29,17 @@ def fingerprint(value: Any) -> str:
 def as_text(value: Any) -> str:
     """The same in every process."""
     return json.dumps(_plain(value), sort_keys=True)
+
+
+def as_settings(parts: Mapping[str, Any]) -> dict[str, str]:
+    """For `kvxferd.connect`, so that a mismatch says which of them differ."""
+
+    def brief(value: Any) -> str:
+        text = "not set" if value is None else as_text(value).strip('"')
+        fits = len(text) <= _SETTING_CHARS_MAX and not re.fullmatch("[0-9a-f]{64}", text)
+        return text if fits else f"#{fingerprint(value)[:12]}"
+
+    return {label: brief(value) for label, value in parts.items()}
 
 
 def config_contents(config: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from vllm import envs
 from vllm.config import VllmConfig
 
-from kvxferd.engines._naming.checkpoints import KINDS, Checkpoint
+from kvxferd.engines._naming.checkpoints import KINDS, Checkpoint, files_beside
 from kvxferd.engines._naming.digests import ChangedError
 from kvxferd.engines._naming.names import config_contents, fingerprint, model_name, own_code
 from kvxferd.engines._vllm import ascend, internals
@@ -161,11 +161,6 @@ def checkpoint_of(
         kinds=kinds or _KINDS[load.load_format],
         **options,
     )
-
-
-def files_beside(model: Any) -> list[str]:
-    """Some quantised checkpoints describe themselves outside config.json."""
-    return [] if getattr(model.hf_config, "quantization_config", None) else ["*quant*.json"]
 
 
 def _digest(files: Checkpoint | None) -> str | None:

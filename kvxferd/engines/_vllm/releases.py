@@ -3,10 +3,9 @@
 import functools
 import importlib.metadata
 import importlib.resources
-import inspect
 import logging
-import pkgutil
-import re
+
+from kvxferd.engines import _internals
 
 _OLDEST, _NEWEST = (0, 35), (0, 36)  # the series that the tests have run
 
@@ -59,7 +58,7 @@ INTERNALS = {
 
 def check(release: str) -> None:
     """Raises ImportError for a release that is too old, or that lacks one of `INTERNALS`."""
-    series = _series(release)
+    series = _internals.series(release)
     if _OLDEST <= series <= _NEWEST:
         return
     oldest, newest = (".".join(map(str, known)) for known in (_OLDEST, _NEWEST))
@@ -87,30 +86,11 @@ def numbers_prompts() -> bool:
     """Whether vLLM adds "-n" to the transfer id of a list's n-th prompt, as it does from 0.36 on.
     That code is the HTTP server's, which an engine's process would take seconds to import.
     In a newer release it may have moved, and it does no harm to expect the ending."""
-    if _series(importlib.metadata.version("vllm")) > _NEWEST:
+    if _internals.series(importlib.metadata.version("vllm")) > _NEWEST:
         return True
     source = importlib.resources.files("vllm") / "entrypoints/openai/completion/serving.py"
     return not source.is_file() or b"transfer_id" in source.read_bytes()
 
 
 def missing() -> list[str]:
-    lacking = []
-    for path, names in INTERNALS.items():
-        try:
-            kind = pkgutil.resolve_name(path)
-        except (ImportError, AttributeError):
-            lacking.append(path)
-        else:
-            lacking += [f"{kind.__name__}.{n}" for n in names.split() if not _has(kind, n)]
-    return lacking
-
-
-def _series(release: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", release)[:2]))
-
-
-def _has(kind: type, name: str) -> bool:
-    """No instance exists yet, so an attribute counts if the class's source assigns it."""
-    if hasattr(kind, name) or any(name in inspect.get_annotations(base) for base in kind.__mro__):
-        return True
-    return bool(re.search(rf"self\.{name}(:| = )", inspect.getsource(kind)))
+    return _internals.missing(INTERNALS)

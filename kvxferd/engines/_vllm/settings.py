@@ -9,7 +9,7 @@ from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import kvxferd
-from kvxferd.engines._naming.names import as_text, fingerprint
+from kvxferd.engines._naming.names import as_settings
 from kvxferd.engines._vllm import ascend, refusals
 from kvxferd.engines._vllm.media import Media
 from kvxferd.engines._vllm.naming import ModelName, Naming
@@ -18,7 +18,6 @@ from kvxferd.engines._vllm.weight_updates import WeightUpdates
 
 log = init_logger("vllm.kvxferd")
 
-_SETTING_CHARS_MAX = 200  # that `kvxferd.connect` takes in a value
 # The first three keep every block of a prompt.
 MOVED_MANAGERS = {
     *("FullAttentionManager", "RSWAManager", "SinkFullAttentionManager"),
@@ -153,7 +152,7 @@ class Settings:
             found['"draft_layers_last" in kv_connector_extra_config'] = self.draft_layers_last
         if by_role := ascend.kv_by_role(config):
             found[f"the KV's dtype, which with {by_role[0]} follows kv_role,"] = by_role[1]
-        return {label: _brief(value) for label, value in found.items()}
+        return as_settings(found)
 
     def _uses_pool(self) -> bool:
         (first, *others), wanted = self.groups, self.options.prefix_pool
@@ -179,12 +178,6 @@ class Settings:
         if count > parallel.data_parallel_size_local and not options.sources:
             raise ValueError(refusals.NO_SOURCES)
         return range(first, first + (options.bootstrap_ranks or count))
-
-
-def _brief(value: Any) -> str:
-    text = "not set" if value is None else as_text(value).strip('"')
-    fits = len(text) <= _SETTING_CHARS_MAX and not re.fullmatch("[0-9a-f]{64}", text)
-    return text if fits else f"#{fingerprint(value)[:12]}"
 
 
 def _without_dp_rank(engine_id: str) -> str:

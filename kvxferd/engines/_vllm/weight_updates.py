@@ -12,10 +12,10 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from kvxferd.engines._naming.checkpoints import Checkpoint
+from kvxferd.engines._naming.checkpoints import Checkpoint, files_beside
 from kvxferd.engines._naming.names import fingerprint
 from kvxferd.engines._vllm.lora import LoraDigests
-from kvxferd.engines._vllm.naming import checkpoint_of, files_beside
+from kvxferd.engines._vllm.naming import checkpoint_of
 
 # Any other call with "weight" in its name counts as an update, for the sake of worker extensions.
 READS_WEIGHTS = {
