@@ -58,7 +58,11 @@ def _run(options: argparse.Namespace) -> None:
             from kvxferd._router.app import RouterOptions
 
             bounds = options.max_body_mib << 20, options.timeout_seconds, options.drain_seconds
-            run_route(RouterOptions(options.prefill, options.decode, options.listen, *bounds))
+            run_route(
+                RouterOptions(
+                    options.prefill, options.decode, options.listen, *bounds, options.engine
+                )
+            )
         case "demo":
             from kvxferd._cli.demo.run import run_demo
 
@@ -104,7 +108,10 @@ def _parser() -> argparse.ArgumentParser:
 
     _add_config(commands.add_parser("serve", help="run the daemon"))
 
-    route = commands.add_parser("route", help="serve OpenAI's API from vLLM's prefill and decode")
+    route = commands.add_parser("route", help="serve OpenAI's API from prefill and decode servers")
+    route.add_argument(
+        "--engine", choices=("vllm", "sglang"), default="vllm", help="(default: %(default)s)"
+    )
     for role in ("prefill", "decode"):
         route.add_argument(
             f"--{role}",

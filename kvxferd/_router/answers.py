@@ -13,7 +13,10 @@ import msgspec
 EVENT_END = b"\n\n"
 # vllm-ascend's recompute scheduler ends a request early, and calls that a normal stop.
 RECOMPUTED = re.compile(rb'"stop_(?:reason|sequence)": ?"recomputed"')
-ABORTED = re.compile(rb'"finish_reason": ?"abort"')  # as by an engine that is stopping
+# As by an engine that is stopping. SGLang's /generate has an object, even for a streamed 400.
+ABORTED = re.compile(
+    rb'"finish_reason": ?(?:"abort"|\{"type": ?"abort"(?![^{}]*"status_code": ?4))'
+)
 CACHED_TOKENS = re.compile(rb'"(?:cached|cache_read_input)_tokens": ?0')
 
 _DATA = re.compile(rb"^data: (\{.*\})$", re.MULTILINE)

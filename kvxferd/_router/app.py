@@ -9,9 +9,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvxferd._core.address import Address
-from kvxferd._router import routes
+from kvxferd._router import routes, sglang
 from kvxferd._router.bodies import Body
-from kvxferd._router.dispatch import Dispatch, Fleet, no_decode
+from kvxferd._router.dispatch import Dispatch, Fleet, none_healthy
 from kvxferd._router.errors import RouterError
 from kvxferd._router.metrics import Metrics
 from kvxferd._router.servers import Health, Servers, log
@@ -20,7 +20,7 @@ REQUESTS_MAX = 8192
 _OWN_ROUTES = "/health", "/metrics"
 _BODY_SECONDS = 60.0
 _CONNECT_SECONDS = 5.0
-_KEEP_ALIVE_SECONDS = 4.0  # vLLM closes an idle connection after 5
+_KEEP_ALIVE_SECONDS = 4.0  # an engine closes an idle connection after 5
 
 
 @dataclass(frozen=True)
@@ -31,23 +31,29 @@ class RouterOptions:
     body_bytes_max: int
     timeout_seconds: float
     drain_seconds: float
+    engine: str = "vllm"  # or "sglang"
 
 
 class _Router:
     def __init__(self, options: RouterOptions, fleet: Fleet) -> None:
         self._options, self._fleet = options, fleet
         self._open = 0
+        self._is_sglang = options.engine == "sglang"
 
     def app(self) -> web.Application:
         app = web.Application(
             middlewares=[self._guard], client_max_size=self._options.body_bytes_max
         )
-        table: list[tuple[str, str, Handler]] = [
-            *(("POST", path, self._generate) for path in routes.GENERATING),
-            *(("GET", path, self._pass_on) for path in routes.PASSED_ON["GET"]),
-            *(("POST", path, self._pass_on) for path in routes.PASSED_ON["POST"]),
-            *((method, path, self._find_stored) for method, path in routes.STORED.items()),
-        ]
+        table: list[tuple[str, str, Handler]]
+        if self._is_sglang:
+            table = [("POST", path, self._generate_in_sglang) for path in routes.SGLANG_GENERATING]
+        else:
+            table = [("POST", path, self._generate) for path in routes.GENERATING]
+            table += [(method, path, self._find_stored) for method, path in routes.STORED.items()]
+        for method, paths in (
+            routes.SGLANG_PASSED_ON if self._is_sglang else routes.PASSED_ON
+        ).items():
+            table += [(method, path, self._pass_on) for path in paths]
         table += [("OPTIONS", path, self._pass_on) for path in {path for _, path, _ in table}]
         app.add_routes(web.route(*each) for each in table)
         app.router.add_get("/health", self._health)
@@ -65,7 +71,8 @@ class _Router:
         except RouterError as error:
             return error.response()
         except web.HTTPException as error:
-            message = f"{error.reason}: the router serves only vLLM's inference routes"
+            engine = "SGLang" if self._is_sglang else "vLLM"
+            message = f"{error.reason}: the router serves only {engine}'s inference routes"
             return RouterError(error.status, f"{message}, such as POST /v1/completions").response()
         finally:
             self._open -= 1
@@ -80,6 +87,9 @@ class _Router:
         body = Body(await self._read(request), routes.GENERATING[request.path])
         dispatch = Dispatch(self._fleet, request, body)
         return await (dispatch.find_stored() if body.continues else dispatch.run())
+
+    async def _generate_in_sglang(self, request: web.Request) -> web.StreamResponse:
+        return await sglang.dispatch(self._fleet, request, Body(await self._read(request)))
 
     async def _pass_on(self, request: web.Request) -> web.StreamResponse:
         return await Dispatch(self._fleet, request, await self._read(request)).run()
@@ -107,7 +117,9 @@ class _Router:
 
     async def _health(self, _: web.Request) -> web.Response:
         if not self._fleet.decode.having(Health.UP):
-            raise no_decode()
+            raise none_healthy("decode")
+        if self._is_sglang and not self._fleet.prefill.having(Health.UP):
+            raise none_healthy("prefill")
         return web.Response(text="ok\n")
 
 
@@ -122,8 +134,10 @@ async def route(options: RouterOptions, stop: asyncio.Event) -> None:
         skip_auto_headers=["Accept-Encoding"],
     ) as session:
         metrics = Metrics()
-        prefill = Servers("prefill", options.prefill, metrics, optional=True)
-        decode = Servers("decode", options.decode, metrics, optional=False)
+        is_vllm = options.engine == "vllm"
+        probed = "health" if is_vllm else "ready"  # SGLang's /health generates a token
+        prefill = Servers("prefill", options.prefill, metrics, is_vllm, probed)
+        decode = Servers("decode", options.decode, metrics, False, probed)
         servers = [(role, server) for role in (prefill, decode) for server in role.all]
         runner = web.AppRunner(
             _Router(options, Fleet(session, prefill, decode, metrics)).app(),

@@ -23,7 +23,7 @@ _TOOLS = msgspec.json.Decoder(list[_Tool] | None)
 class Body:
     """Of a request that generates. `one_token` has the fields that stop it after its prefill."""
 
-    def __init__(self, data: bytes, one_token: dict[str, Any] | None) -> None:
+    def __init__(self, data: bytes, one_token: dict[str, Any] | None = None) -> None:
         self._one_token = one_token
         try:
             self._fields: dict[str, Any] = _FIELDS.decode(data)
@@ -78,7 +78,14 @@ class Body:
 
     def for_decode(self, params: dict[str, Any]) -> bytes:
         """A client's own params never pass: they would name a host for a daemon to dial."""
-        return msgspec.json.encode(self._fields | {"kv_transfer_params": params})
+        return self.having({"kv_transfer_params": params})
+
+    def having(self, fields: dict[str, Any]) -> bytes:
+        return msgspec.json.encode(self._fields | fields)
+
+    def unstreamed(self, fields: dict[str, Any]) -> bytes:
+        kept = {key: value for key, value in self._fields.items() if key != "stream_options"}
+        return msgspec.json.encode(kept | fields | {"stream": False})
 
     def _takes_no_kv(self) -> bool:
         """For the prompt's logprobs, an engine must run every token of it through the model."""

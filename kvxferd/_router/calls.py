@@ -47,8 +47,11 @@ class Call:
         request: web.Request,
         payload: aiohttp.BytesPayload | None,
         body: Body | None = None,
+        path: str | None = None,
     ) -> None:
+        """With a `path`, it gets that in place of what the request asks for."""
         self._server, self._request, self._body = server, request, body
+        self._path = path
         self._response: aiohttp.ClientResponse | None = None
         self._partial_event = bytearray()
         self._open = contextlib.ExitStack()
@@ -119,10 +122,13 @@ class Call:
     ) -> bytes:
         request = self._request
         url = (self._server.url / request.path.lstrip("/")).with_query(request.query)
+        method = request.method
+        if self._path is not None:
+            method, url = "GET", self._server.url / self._path
         headers = [pair for pair in passed_on(request.headers) if pair[0].lower() != "content-type"]
         with self._failures():
             self._response = response = await session.request(
-                request.method, url, data=payload, headers=headers, allow_redirects=False
+                method, url, data=payload, headers=headers, allow_redirects=False
             )
             self._open.callback(response.release)  # which closes it, unless it was read to its end
             self._server.slow_probes = 0

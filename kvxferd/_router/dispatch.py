@@ -1,4 +1,4 @@
-"""Takes one request through prefill and decode, and through others if they fail.
+"""Takes one request through vLLM's prefill and decode, and through others if they fail.
 
 Decode is called together with prefill, so that KV moves while it is computed. That needs prefill's
 engine id, which comes with each of its replies. Until the first, the two are called in turn.
@@ -23,7 +23,7 @@ from kvxferd._router.servers import Health, Server, Servers
 # Few, since a request may be what kills the servers that it reaches.
 _TRIES_WITH_PREFILL = 2
 _TRIES = 4
-_PREFILL_REPLY_SECONDS = 1.0  # once decode has its answer
+PREFILL_REPLY_SECONDS = 1.0  # once decode has its answer
 _NO_TRANSFER = {"do_remote_prefill": False}
 _CACHED = "remote_prefill_cached_tokens"  # vLLM reports it in place of the tokens that moved
 
@@ -46,7 +46,7 @@ class Dispatch:
         body = self._body if isinstance(self._body, Body) and self._body.needs_prefill else None
         tried: Counter[Server] = Counter()
         spent = set()  # decode servers that would only say the same again
-        failure = no_decode()
+        failure = none_healthy("decode")
         for number in range(_TRIES):
             if (target := fleet.decode.pick(tried)) is None or target in spent:
                 break
@@ -68,7 +68,7 @@ class Dispatch:
                 if source is None or error.reason == "busy":
                     spent.add(target)
                 else:
-                    _share_blame(source, target, was_suspect)
+                    share_blame(source, target, was_suspect)
                     tried[source] += 1
         raise failure
 
@@ -85,7 +85,7 @@ class Dispatch:
                     continue
                 if call.status != 404 or (server is servers[-1] and failure is None):
                     return await call.relay()
-        raise failure or no_decode()
+        raise failure or none_healthy("decode")
 
     async def _try_pair(
         self, body: Body, source: Server, target: Server
@@ -117,7 +117,7 @@ class Dispatch:
                 # Prefill is about to answer, and its connection is worth keeping.
                 prefills.pop_all()
                 later = asyncio.get_running_loop().call_later
-                prefills.callback(later, _PREFILL_REPLY_SECONDS, prefill.close)
+                prefills.callback(later, PREFILL_REPLY_SECONDS, prefill.close)
             elif decode is None or prefill.answer.done():
                 reply = await prefill.answer
                 if prefill.status != 200:
@@ -144,13 +144,13 @@ class Dispatch:
         return Call(self._fleet.session, server, self._request, payload, body)
 
 
-def no_decode() -> RouterError:
-    return RouterError(503, "no decode server is healthy")
+def none_healthy(role: str) -> RouterError:
+    return RouterError(503, f"no {role} server is healthy")
 
 
-def _share_blame(source: Server, target: Server, target_was_suspect: bool) -> None:
+def share_blame(source: Server, target: Server, target_was_suspect: bool) -> None:
     """A failed transfer may be either side's fault, unless just one had failed before."""
-    source.engine_id = None
+    source.forget()
     if source.is_suspect and not target_was_suspect:
         target.succeeded()
     if source.is_suspect or not target_was_suspect:
@@ -167,7 +167,10 @@ def _made_up_params(id: str, engine_id: str, list_id: str | None) -> dict[str, A
 def _learn(source: Server, reply: bytes, id: str) -> dict[str, Any]:
     """Only a connector that gives our id back can be called together with decode."""
     if not (params := params_in(reply)):
-        advice = "gave no kv_transfer_params; start it with --kv-transfer-config"
+        advice = (
+            "gave no kv_transfer_params; start it with --kv-transfer-config, or if it is SGLang, "
+            "give the router --engine sglang"
+        )
         raise ServerError(source, "no_params", advice)
     engine_id = params.get("remote_engine_id")
     ours = params.get("transfer_id") == id and isinstance(engine_id, str)
@@ -177,7 +180,7 @@ def _learn(source: Server, reply: bytes, id: str) -> dict[str, Any]:
 
 
 async def _cached_tokens(prefill: Call) -> int:
-    await asyncio.wait([prefill.answer], timeout=_PREFILL_REPLY_SECONDS)
+    await asyncio.wait([prefill.answer], timeout=PREFILL_REPLY_SECONDS)
     prefill.close()
     params = params_in(prefill.answer.result()) if prefill.status == 200 else None
     cached = (params or {}).get(_CACHED)

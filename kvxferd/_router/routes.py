@@ -1,4 +1,4 @@
-"""vLLM's inference routes. Those that administer an engine are left out on purpose."""
+"""vLLM's and SGLang's inference routes. Those that administer an engine are left out on purpose."""
 
 from typing import Any
 
@@ -31,3 +31,16 @@ PASSED_ON = {
 
 # These name a response that one of the decode servers has stored.
 STORED = {"GET": r"/v1/responses/{id:[\w-]+}", "POST": r"/v1/responses/{id:[\w-]+}/cancel"}
+
+# Each takes the bootstrap fields.
+SGLANG_GENERATING = (
+    *("/generate", "/v1/completions", "/v1/chat/completions"),
+    *("/v1/messages", "/v1/responses"),
+)
+SGLANG_PASSED_ON = {
+    "GET": ("/v1/models", "/model_info", "/get_model_info", "/ping"),
+    "POST": (
+        *("/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize"),
+        "/v1/messages/count_tokens",
+    ),
+}

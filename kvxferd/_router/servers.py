@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import aiohttp
 from yarl import URL
 
+from kvxferd._core.address import Address
 from kvxferd._router.metrics import Metrics
 
 log = logging.getLogger("kvxferd")
@@ -29,13 +30,14 @@ class Health(enum.Enum):
 
 
 class Server:
-    def __init__(self, role: str, url: URL, metrics: Metrics) -> None:
-        self.role, self.url = role, url
+    def __init__(self, role: str, url: URL, metrics: Metrics, probed: str) -> None:
+        self.role, self.url, self._probed = role, url, probed
         self.health: Health | None = None
         self.load = 0  # requests under way
         self.last_turn = 0
         self.engine_id: str | None = None  # from its last reply as prefill
         self.sends_lists = False  # likewise: whether it sends the KV of every prompt of a list
+        self.daemon: Address | None = None  # of SGLang's prefill, from its /server_info
         self.slow_probes = 0  # since it last sent anything
         self.avoided_until: float | None = None  # set from a failure until the next success
         self.unanswered: set[Callable[[], None]] = set()  # each gives up one call
@@ -63,14 +65,18 @@ class Server:
 
     def suspect(self) -> None:
         self.avoided_until = time.monotonic() + _AVOID_SECONDS
-        self.engine_id = None
+        self.forget()
+
+    def forget(self) -> None:
+        """It may come back beside another daemon."""
+        self.engine_id = self.daemon = None
 
     def succeeded(self) -> None:
         self.avoided_until = None
 
     def set_health(self, health: Health, problem: str = "") -> None:
         if health is not Health.UP:
-            self.engine_id = None  # it may come back beside another daemon
+            self.forget()
             if health is not self.health:
                 self._log(logging.WARNING, f"a server is {health.value}", problem=problem)
         elif health is not self.health:
@@ -80,18 +86,18 @@ class Server:
 
     async def probe(self, session: aiohttp.ClientSession) -> None:
         try:
-            async with session.get(self.url / "health", timeout=_PROBE_TIMEOUT) as response:
+            async with session.get(self.url / self._probed, timeout=_PROBE_TIMEOUT) as response:
                 await response.read()
         except asyncio.TimeoutError:
             self.slow_probes += 1
             if self.slow_probes >= _SLOW_PROBES_MAX:
-                self.set_health(Health.SILENT, "/health does not answer")
+                self.set_health(Health.SILENT, f"/{self._probed} does not answer")
         except aiohttp.ClientError as error:
             self.set_health(Health.DOWN, str(error))
         else:
             self.slow_probes = 0
             health = Health.UP if response.ok else Health.DOWN
-            self.set_health(health, f"/health gives {response.status}")
+            self.set_health(health, f"/{self._probed} gives {response.status}")
 
     def _log(self, level: int, message: str, **fields: str) -> None:
         named = {"role": self.role, "url": self._labels["server"]}
@@ -99,10 +105,15 @@ class Server:
 
 
 class Servers:
-    """Those of one role. A request can do without an `optional` role."""
+    """Those of one role. A request can do without an `optional` role.
 
-    def __init__(self, role: str, urls: Sequence[str], metrics: Metrics, optional: bool) -> None:
-        self.all = [Server(role, url, metrics) for url in dict.fromkeys(map(URL, urls))]
+    `probed` is the path that tells whether a server is up.
+    """
+
+    def __init__(
+        self, role: str, urls: Sequence[str], metrics: Metrics, optional: bool, probed: str
+    ) -> None:
+        self.all = [Server(role, url, metrics, probed) for url in dict.fromkeys(map(URL, urls))]
         self._optional = optional
         self._turns = itertools.count(1)
 

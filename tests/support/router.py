@@ -15,7 +15,7 @@ PROMPT = {"prompt": "hi", "max_tokens": 9}
 
 class Call(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        if self.path == "/health":
+        if self.path in ("/health", "/ready"):
             self.server.probes += 1
             if self.server.health is None:  # frozen
                 self.connection.recv(1)
