@@ -31,13 +31,14 @@ ROOMS = {
     "_wire": "_core",
     "engines/internals": "",
     "engines/naming": "huggingface_hub torch",
+    "engines/sglang": "kvxferd engines/internals engines/naming msgspec sglang torch",
     "engines/transformers": "kvxferd engines/naming ops torch transformers",
     "engines/vllm": "kvxferd engines/internals engines/naming aiohttp blake3 msgspec torch vllm"
     " vllm_ascend?",
     "gate": "_client _core _devices _native",
     "ops": "_core _native torch torch_npu?",
 }
-PUBLIC_MODULES = {"gate", "ops", "engines.transformers", "engines.vllm"}
+PUBLIC_MODULES = {"gate", "ops", "engines.sglang", "engines.transformers", "engines.vllm"}
 NOWHERE = {"pickle", "marshal", "multiprocessing"}
 IMPURE = {"asyncio", "os", "select", "socket", "subprocess", "threading", "time"}
 MODULES = {

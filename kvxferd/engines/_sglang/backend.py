@@ -1,0 +1,237 @@
+"""SGLang's transfer manager: what the requests of one rank share, and the hooks that they need."""
+
+import itertools
+from collections.abc import Callable
+from http import HTTPStatus
+from types import SimpleNamespace
+from typing import Any
+
+from sglang.srt.disaggregation.base.conn import BaseKVBootstrapServer, BaseKVManager, StateType
+from sglang.srt.disaggregation.mode import FAKE_BOOTSTRAP_HOST
+from sglang.srt.disaggregation.utils import is_aborted, prepare_abort
+
+import kvxferd
+from kvxferd.engines._sglang import caches
+from kvxferd.engines._sglang.releases import log
+from kvxferd.engines._sglang.requests import Arrival, Receiver, Sender
+from kvxferd.engines._sglang.rows import Rows
+from kvxferd.engines._sglang.worker import Worker, hook
+
+_ROOM_MAX = (1 << 63) - 1  # and SGLang takes a row whose room is 0 for one that has not come
+_PADDING_PAGE = 0  # which SGLang gives to no request
+_NO_RECOMPUTE = "prefill cannot be asked to compute a request again after a pause: send it anew"
+
+
+class BootstrapServer(BaseKVBootstrapServer):
+    def __init__(self, host: str, port: int) -> None:
+        """The daemon is the bootstrap server."""
+
+
+class _Manager(BaseKVManager):
+    def __init__(self, args: Any, *_: object) -> None:
+        self.kv_args, self.worker = args, Worker.current()
+        self._scheduler = self.worker.scheduler
+        self.arriving: Arrival | None = None  # while SGLang makes its sender or receiver
+        self.worker.when_attached(self._attach)
+
+    def register_to_bootstrap(self) -> None:
+        pass
+
+    def _attach(self) -> None:
+        caches.check_whole(self.worker.layers, self.kv_args)
+        self.rows = Rows(self._scheduler.disagg_metadata_buffers, self.kv_args)
+
+    def _arrival(self, req: Any, sources: list[str], daemons: int) -> Arrival:
+        """Raises ValueError if the request's room is malformed."""
+        room = req.bootstrap_room
+        if type(room) is not int or not 1 <= room <= _ROOM_MAX:
+            raise ValueError(f"bootstrap_room must be an integer from 1 to {_ROOM_MAX}")
+        tag, inputs = self.worker.naming.prompt(req)
+        inputs["number of prefill daemons in sources"] = b"%d" % daemons
+        return Arrival(len(req.origin_input_ids), tag, inputs, sources)
+
+    def _refuse(self, req: Any, error: object, status: HTTPStatus) -> None:
+        prepare_abort(req, f"kvxferd: {error}", status_code=status)
+        self._scheduler.request_retirer.retire_unadmitted(req)
+
+
+class PrefillManager(_Manager):
+    deferred_bootstrap = None
+    kv_shard_size, enable_all_cp_ranks_for_transfer = 1, False
+    is_hybrid_mla_backend = False
+
+    def new_slot(self) -> int:
+        return next(self._slots) % (1 << 31)
+
+    def free(self, held: list[Any]) -> None:
+        if held:
+            self._scheduler.tree_cache.apply_deferred_frees(held)
+            held.clear()
+
+    def window_pages(self, req: Any, known: int, reached: int, tokens: int) -> list[int | None]:
+        """What a step adds to a table of `known` pages. Only the last window waits for a device."""
+        size, window = self.worker.page_size, self.worker.window or 0
+        end = -(-reached // size)
+        first = min(max(known, (tokens - window) // size), end)
+        row = self._scheduler.req_to_token_pool.req_to_token[req.kv.req_pool_idx]
+        allocator, pages = self._scheduler.token_to_kv_pool_allocator, []
+        if first < end:
+            places = allocator.translate_swa_indices_for_transfer(
+                row[first * size : reached : size]
+            )
+            pages = (places // size).tolist()
+        return [*[None] * (first - known), *pages]
+
+    def _attach(self) -> None:
+        super()._attach()
+        scheduler, rank = self._scheduler, self.worker.rank
+        self.sends_rows = (rank.tp, rank.pp) == (0, rank.pp_size - 1)
+        self._slots = itertools.count()
+        self._frees: list[Any] | None = None  # during a sender's checkpoint
+        self.worker.steps.enter = self._enter
+        hook(scheduler.disagg_prefill_bootstrap_queue, "add", self._add)
+        hook(scheduler, "optimistic_release_and_requeue", self._requeue)
+        if not scheduler.tree_cache.disable:
+            if not hasattr(scheduler.tree_cache, "defer_device_frees"):
+                kind = type(scheduler.tree_cache).__name__
+                raise ValueError(f"kvxferd cannot send from a {kind}: add --disable-radix-cache")
+            hook(scheduler, "checkpoint_disagg_prefill", self._checkpoint)
+            hook(scheduler.tree_cache, "insert", self._insert)
+
+    def _add(self, original: Callable[..., None], req: Any, *args: Any) -> None:
+        # Without a host, prefill answers by itself.
+        if req.bootstrap_host not in (None, FAKE_BOOTSTRAP_HOST) and not is_aborted(req):
+            try:
+                self.arriving = self._arrival(req, [], len(self.worker.daemons))
+            except ValueError as error:
+                return self._refuse(req, error, HTTPStatus.BAD_REQUEST)
+        return original(req, *args)
+
+    def _enter(self, batch: Any, metadata: SimpleNamespace) -> kvxferd.Step:
+        senders = [_sender_of(req) for req in batch.reqs]
+        if any(senders):
+            try:
+                return self._enter_with(senders, batch, metadata)
+            except ValueError as error:
+                log.error("A step's sends are cancelled: %s", error)
+                for sender in filter(None, senders):
+                    sender.fail(f"kvxferd: {error}")
+        return self.worker.engine.step([], metadata).__enter__()
+
+    def _enter_with(
+        self, senders: list[Sender | None], batch: Any, metadata: SimpleNamespace
+    ) -> kvxferd.Step:
+        """The client reads the pages when the device has got this far, and nothing waits."""
+        pool, groups = self._scheduler.req_to_token_pool, self.worker.layout.groups
+        lengths = list(map(sum, zip(batch.prefix_lens, batch.extend_lens, strict=True)))
+        for sender, length in zip(senders, lengths, strict=True):
+            if sender:
+                sender.reached = length
+        for sender, req in zip(senders, batch.reqs, strict=True):
+            if sender and sender.is_open and "window" in groups:
+                sender.extend_window(req)
+        rows, size = batch.req_pool_indices, self.worker.page_size
+        metadata.kv_seq_lens_host_values = lengths
+        metadata.q_seq_lens_host_values = batch.extend_lens
+        if "full" in groups:
+            metadata.block_table = pool.req_to_token[rows, : max(lengths) : size] // size
+        if "state" in groups:
+            metadata.linear_state_indices = pool.req_index_to_mamba_index_mapping[rows]
+        slots = [sender.slot if sender else None for sender in senders]
+        return self.worker.engine.step(metadata=metadata, slots=slots).__enter__()
+
+    # After each chunk, the radix cache frees the request's pages whose tokens it has already. A
+    # send may not have read them yet. After the last chunk they stay until it ends. Before, the
+    # request could need that room to finish, so its send starts over.
+
+    def _checkpoint(self, original: Callable[..., None], req: Any) -> None:
+        if (sender := _sender_of(req)) is None:
+            original(req)
+            return
+        self._frees = sender.held_frees
+        try:
+            original(req)
+        finally:
+            self._frees = None
+        if sender.held_frees and sender.reached < sender.tokens:
+            sender.restart()
+
+    def _insert(self, original: Callable[..., Any], *args: Any) -> Any:
+        if self._frees is None:
+            return original(*args)
+        with self._scheduler.tree_cache.defer_device_frees(self._frees):
+            return original(*args)
+
+    def _requeue(self, original: Callable[..., None], req: Any) -> None:
+        if sender := _sender_of(req):
+            sender.restart()
+        original(req)
+
+
+class _OneRank:
+    """For any prefill server, since a daemon finds a request on whichever DP rank has it."""
+
+    dp_size = 1
+
+    def get(self, address: str) -> "_OneRank":
+        return self
+
+
+class DecodeManager(_Manager):
+    prefill_info_table = _OneRank()
+
+    def tables(self, pages: Any, states: list[Any], tokens: int) -> dict[str, list[int | None]]:
+        """SGLang gives only the last pages of each table: those that are to be written."""
+        count = -(-tokens // self.worker.page_size)
+        tables: dict[str, list[int | None]] = {}
+        tables["full"] = [_PADDING_PAGE] * (count - len(pages)) + pages.tolist()
+        for kind, given in zip(self.kv_args.state_types, states, strict=True):
+            if kind == StateType.SWA:
+                tables["window"] = [None] * (count - len(given)) + given.tolist()
+            elif kind == StateType.MAMBA:
+                tables["state"] = [int(given[0])]
+        return {group: tables[group] for group in self.worker.layout.groups}
+
+    def _attach(self) -> None:
+        super()._attach()
+        hook(self._scheduler.disagg_decode_prealloc_queue, "add", self._add)
+
+    def _add(self, original: Callable[..., None], req: Any, **kinds: bool) -> None:
+        # A request that was retracted for lack of room comes back from SGLang's own copy.
+        if req.bootstrap_host != FAKE_BOOTSTRAP_HOST and not kinds.get("is_retracted"):
+            if kinds.get("is_rebootstrap"):
+                return self._refuse(req, _NO_RECOMPUTE, HTTPStatus.SERVICE_UNAVAILABLE)
+            try:
+                sources = self._sources(req.bootstrap_host, req.bootstrap_port)
+                self.arriving = self._arrival(req, sources, len(sources))
+            except ValueError as error:
+                return self._refuse(req, error, HTTPStatus.BAD_REQUEST)
+        return original(req, **kinds)
+
+    def _sources(self, host: object, port: object) -> list[str]:
+        try:
+            if not isinstance(host, str) or type(port) is not int:
+                raise ValueError("they must be a string and an integer")
+            bracketed = f"[{host}]" if ":" in host and not host.startswith("[") else host
+            sources = kvxferd.parse_sources(f"{bracketed}:{port}")
+        except ValueError as error:
+            raise ValueError(f"bootstrap_host and bootstrap_port: {error}") from None
+        return self.worker.options.sources.get(sources[0], sources)
+
+
+def _sender_of(req: Any) -> Sender | None:
+    """A health check has SGLang's fake one."""
+    sender = req.disagg_kv_sender
+    return sender if isinstance(sender, Sender) else None
+
+
+def _manager(args: Any, mode: Any, *_: object) -> _Manager:
+    return (PrefillManager if mode.value == "prefill" else DecodeManager)(args)
+
+
+CLASSES = {
+    "MANAGER": _manager,
+    "SENDER": Sender,
+    "RECEIVER": Receiver,
+    "BOOTSTRAP_SERVER": BootstrapServer,
+}

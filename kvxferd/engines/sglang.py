@@ -1,0 +1,153 @@
+"""The daemon's prefix pool under SGLang's radix cache. See docs/sglang.md.
+
+The transfer back end needs no import: installing kvxferd registers it.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
+
+import kvxferd
+from kvxferd.engines._sglang.worker import Worker
+
+__all__ = ["KvxferdLinker"]
+
+_KEYS_MAX = 1 << 18  # in one call of the client
+
+
+class KvxferdLinker(UnifiedCacheLinker):
+    """SGLang makes one in each rank, and gives every rank the same calls."""
+
+    supported_load_modes = ("layer_wise",)
+
+    def __init__(
+        self,
+        server_args: Any,
+        params: Any,
+        *,
+        components: set[Any],
+        extra_config: dict[str, Any],
+        forward_stream: Any = None,
+    ) -> None:
+        if extra_config:
+            raise ValueError(
+                "kvxferd takes its options from KVXFERD_SGLANG: drop linker_extra_config"
+            )
+        if len(components) > 1:
+            raise ValueError(
+                "kvxferd's linker serves no model with sliding windows or recurrent state: start "
+                "without --enable-unified-cache-external-linker"
+            )
+        self.forward_stream, self.layer_done_counter = forward_stream, self
+        self.pools = {PoolName.KV: params.token_to_kv_pool_allocator.get_kvcache()}
+        self._worker, self._ranks = Worker.current(), params.attn_tp_cache_group
+        self._queued: dict[str, kvxferd.Transfer] = {}  # loads of the batch that is being built
+        self._loads: list[kvxferd.Transfer] = []  # of the batch that runs
+        self._saves: deque[kvxferd.Transfer] = deque()
+        self._worker.when_attached(self._attach)
+
+    def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
+        return list(range(1, self._worker.engine.lookup(self._keys(transfers[0])) + 1))
+
+    def load(self, rid: str, transfers: list[Any]) -> bool:
+        """SGLang aborts a request whose load fails later, but computes one that is refused here.
+        Once its first layer has come, a load's blocks can no longer be evicted."""
+        load = self._open(self._worker.engine.load, transfers[0])
+        begun = torch.tensor(_has_come(load, 0), dtype=torch.int)
+        if self._worker.rank.tp_size > 1:
+            torch.distributed.all_reduce(begun, torch.distributed.ReduceOp.MIN, self._ranks)
+        if begun:
+            self._queued[rid] = load
+        else:
+            _fence(load)
+        return bool(begun)
+
+    def cancel_queued_load(self, rid: str) -> bool:
+        if load := self._queued.pop(rid, None):
+            _fence(load)
+        return load is not None
+
+    def start_layer_wise_loading(self) -> int:
+        """One batch loads at a time, since SGLang finishes its loads before it builds the next."""
+        self._loads += self._queued.values()
+        self._queued.clear()
+        return 0 if self._loads else -1
+
+    def set_consumer(self, index: int) -> None:
+        pass
+
+    def wait_until(self, layer: int) -> None:
+        """Attention calls it before it reads a layer. A draft model's layers have no such call."""
+        for load in self._loads:
+            if layer == self._last_layer:
+                load.wait()
+            else:
+                _has_come(load, layer)
+
+    def finish_layer_wise_loading(self, counter_index: int) -> bool:
+        loads, self._loads = self._loads, []
+        return all(list(map(self._succeeds, loads)))
+
+    def offload(self, transfers: list[Any], session_id: str | None = None) -> bool:
+        self._saves.append(self._open(self._worker.engine.save, transfers[0]))
+        return True
+
+    def num_completed_offloads(self) -> int:
+        return next((n for n, save in enumerate(self._saves) if not save.done()), len(self._saves))
+
+    def pop_completed_offload(self) -> bool:
+        return self._succeeds(self._saves.popleft())
+
+    def reset(self) -> None:
+        for transfer in (*self._queued.values(), *self._loads, *self._saves):
+            _fence(transfer)
+        self._queued, self._loads, self._saves = {}, [], deque()
+
+    def close(self) -> None:
+        self.reset()
+
+    def _attach(self) -> None:
+        worker = self._worker
+        if not worker.engine.has_prefix_pool:
+            raise ValueError("kvxferd's linker needs a daemon with a pool: set pool.host_bytes")
+        self._last_layer = sum(not key.draft for key in worker.layers) - 1
+        worker.steps.has_gated_copies = lambda: bool(self._loads or self._saves)
+
+    def _keys(self, transfer: Any) -> list[bytes]:
+        if not self._worker.naming.is_certain:
+            return []
+        salt = self._worker.pool_salt()
+        return [salt + key.encode() for key in transfer.keys[:_KEYS_MAX]]
+
+    def _open(self, call: Callable[..., kvxferd.Transfer], transfer: Any) -> kvxferd.Transfer:
+        """The forward pass that is under way may still write these pages, or read them."""
+        keys, size = self._keys(transfer), self._worker.page_size
+        places = transfer.device_indices[: len(keys) * size : size]
+        blocks = (places // size).tolist()
+        with torch.get_device_module(places.device).stream(self.forward_stream):
+            return call(keys, blocks=blocks)
+
+    def _succeeds(self, transfer: kvxferd.Transfer) -> bool:
+        try:
+            transfer.result()
+        except kvxferd.TransferError:
+            return False
+        finally:
+            self._worker.engine.finished()  # which would keep it
+        return True
+
+
+def _has_come(load: kvxferd.Transfer, layer: int) -> bool:
+    try:
+        return load.wait_layer(layer)
+    except kvxferd.TransferError:
+        return False
+
+
+def _fence(transfer: kvxferd.Transfer) -> None:
+    transfer.cancel()
+    transfer.wait()
