@@ -10,7 +10,7 @@ NATIVE = Path(__file__).parents[1] / "native"
 LAYERS = [
     *("base", "kernels", "devices", "tls", "shm"),
     *("dataplane/common", "dataplane/gate", "dataplane/staging", "dataplane"),
-    *("signals", "engine", "prefix", "ranks", "transports", "bindings", "tests"),
+    *("signals", "engine", "direct", "prefix", "ranks", "transports", "bindings", "tests"),
 ]
 
 

@@ -43,7 +43,8 @@ void bind_dataplane(py::module_& m) {
       .value("LINK_CLOSED", EventKind::kLinkClosed)
       .value("LINK_DAMAGED", EventKind::kLinkDamaged)
       .value("SAVED", EventKind::kSaved)
-      .value("PASSED", EventKind::kPassed);
+      .value("PASSED", EventKind::kPassed)
+      .value("ROUTE_FAILED", EventKind::kRouteFailed);
   const auto set_rates = [](DataPlane& self, uint64_t send, uint64_t load) {
     self.send_rate.set(send);
     self.load_rate.set(load);

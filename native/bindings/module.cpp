@@ -27,6 +27,7 @@ PYBIND11_MODULE(_native, m) {
   bind_ranks(m);
   bind_signals(m);
   bind_engine(m);
+  bind_direct(m);
   bind_gather(m);
   bind_metadata(m);
 }

@@ -54,6 +54,7 @@ void bind_ranks(py::module_& m) {
       .def("stagger", &RankThread::stagger, "index"_a, "count"_a)
       .def("join", &RankThread::join, "dp_group"_a, "dp"_a, "token_bytes"_a)
       .def("use_shared_staging", &RankThread::use_shared_staging, "id"_a)
+      .def("use_direct_ring", &RankThread::use_direct_ring, "ring"_a)
       .def("statistics", &RankThread::statistics)
       .def("watch", &RankThread::watch, "sequence"_a)
       .def("ring_bytes", &RankThread::ring_bytes)

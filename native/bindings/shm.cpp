@@ -2,7 +2,7 @@
 #include "bindings/common.h"
 #include "shm/control_table.h"
 #include "shm/device_progress.h"
-#include "shm/ring.h"
+#include "shm/direct_ring.h"
 
 namespace kvxferd {
 namespace {
@@ -81,6 +81,13 @@ void bind_shm(py::module_& m) {
   Shared<Ring> ring(m, "Ring");
   ring.def(py::init<int, uint64_t, Ring::Use>(), "fd"_a, "ring_bytes"_a, "use"_a);
   def_mapping(ring, &Ring::mapping);
+  py::class_<DirectRing, Ring, std::shared_ptr<DirectRing>>(m, "DirectRing")
+      .def(py::init<int, uint64_t>(), "fd"_a, "ring_bytes"_a)
+      .def_static("file_bytes", &DirectRing::file_bytes, "ring_bytes"_a)
+      .def_property_readonly("slots", &DirectRing::slots)
+      .def_property_readonly("slot_bytes", &DirectRing::slot_bytes)
+      .def_property_readonly("registered_bytes", &DirectRing::registered_bytes)
+      .def_property_readonly("device_bytes", &DirectRing::device_bytes);
 }
 
 }  // namespace kvxferd

@@ -41,6 +41,11 @@ void start_on(Outbound& self, std::shared_ptr<Link> link, uint64_t id, uint64_t 
   self.start(std::move(link), id, share, std::move(plan));
 }
 
+void start_direct(Outbound& self, std::shared_ptr<Link> link, uint64_t id, Plan plan,
+                  std::shared_ptr<DirectRoute> route) {
+  self.start(std::move(link), id, 0, std::move(plan), std::move(route));
+}
+
 void listen_to(Inbound& self, std::shared_ptr<Link> link) { self.listen(link); }
 
 bool add_part_on(Inbound& self, std::shared_ptr<Link> link, uint64_t id, Plan plan) {
@@ -77,6 +82,7 @@ void bind_streams(py::module_& m) {
       .def("release", &Outbound::release)
       .def("hear_of_load", &Outbound::hear_of_load)
       .def("start", &start_on, "link"_a, "transfer"_a, "share"_a, "plan"_a)
+      .def("start_direct", &start_direct, "link"_a, "transfer"_a, "plan"_a, "route"_a)
       .def("close", &Outbound::close)
       .def("progress", &Outbound::progress)
       .def("written_at", [](const Outbound& self) { return self.written_ns() * 1e-9; });

@@ -1,6 +1,7 @@
 // Links, their data threads, and the native half of each transport.
 #include "bindings/records.h"
 #include "dataplane/link.h"
+#include "transports/direct/bindings.h"
 #include "transports/mooncake/bindings.h"
 #include "transports/shm/bindings.h"
 #include "transports/tcp/bindings.h"
@@ -27,6 +28,8 @@ void add_connection(Link& link, Workers& workers, int fd, OrNone<TlsSession> tls
 void bind_transports(py::module_& m) {
   py::class_<Workers>(m, "Workers")
       .def(py::init<uint32_t>(), "count"_a)
+      .def("grow", &Workers::grow, "count"_a)
+      .def("__len__", &Workers::size)
       .def("poke", &Workers::poke)
       .def("stop", &Workers::stop, WithoutGil());
 
@@ -34,6 +37,7 @@ void bind_transports(py::module_& m) {
   bind_tcp_transport(m);
   bind_shm_transport(m);
   bind_mooncake_transport(m);
+  bind_direct_transport(m);
 
   Shared<Link>(m, "Link")
       .def(py::init(&new_link), "data_plane"_a, "id"_a, "transport"_a, "name"_a, "checksums"_a,

@@ -8,6 +8,7 @@
 #include "dataplane/common/rank_lock.h"
 #include "dataplane/gate/demand.h"
 #include "dataplane/gate/rank_gate.h"
+#include "dataplane/staging/from_peer.h"
 #include "dataplane/staging/to_device.h"
 #include "dataplane/staging/to_host.h"
 
@@ -32,7 +33,7 @@ struct AttachedRank {
       throw std::invalid_argument("a KV cache is either mapped or staged");
     }
     if (!ring) return;
-    to_host.emplace(id, ring, progress, shared->stats, shared->trace);
+    to_host.emplace(id, ring, progress, shared->stats, &shared->trace);
     to_device.emplace(id, ring, progress, shared->events, shared->stats, shared->trace);
   }
 
@@ -57,6 +58,10 @@ struct AttachedRank {
   MovedBytes moved;
   std::optional<ToHostStaging> to_host;
   std::optional<ToDeviceStaging> to_device;
+  // These three come together, once the rank has a direct path.
+  std::shared_ptr<DirectRing> direct_ring;
+  std::optional<ToHostStaging> to_peer;
+  std::optional<FromPeerStaging> from_peer;
 };
 
 }  // namespace kvxferd

@@ -28,6 +28,20 @@ class Coverage {
     return true;
   }
 
+  // Takes back [begin, end), all of which has been added.
+  void remove(uint64_t begin, uint64_t end) {
+    if (begin < prefix_) {
+      if (end < prefix_) islands_.insert(islands_.begin(), {end, prefix_});
+      prefix_ = begin;
+      return;
+    }
+    auto island = std::ranges::upper_bound(islands_, begin, {}, &Island::end);
+    const Island before{island->begin, begin}, after{end, island->end};
+    island = islands_.erase(island);
+    if (after.begin < after.end) island = islands_.insert(island, after);
+    if (before.begin < before.end) islands_.insert(island, before);
+  }
+
   // [0, prefix()) has come.
   uint64_t prefix() const { return prefix_; }
   // How many bytes from `begin` on have come, without a gap; and how many have not.

@@ -177,8 +177,9 @@ bool Inbound::deliver(Delivery& delivery, Selection& scratch,
       drop(delivery);
     } else if (!rank_->to_device) {
       write(delivery, scratch, lock, wakeups);
-    } else if (!delivery.origin.is_load() && rank_->to_device->paused()) {
-      InboundPart& part = part_of(delivery.transfer);
+    } else if (InboundPart& part = part_of(delivery.transfer);
+               (!delivery.origin.is_load() && rank_->to_device->paused()) ||
+               (verdict == Verdict::kLater && part.described > 0)) {  // a read may take long
       part.dropped_attempt = std::max(part.dropped_attempt, delivery.attempt);
       delivery.pieces = {};
     } else if (verdict == Verdict::kLater) {
@@ -195,17 +196,19 @@ bool Inbound::deliver(Delivery& delivery, Selection& scratch,
 
 Inbound::Verdict Inbound::screen(const Delivery& delivery, Lock& lock) {
   InboundPart& part = part_of(delivery.transfer);
-  if (part.link == 0) part.link = delivery.link;
-  if (!is_heard(part, delivery.link)) return Verdict::kStale;
-  // A copy of the old attempt must not land on top of the new one.
   lock_->copy_finished.wait(lock,
                             [&] { return delivery.attempt <= part.attempt || part.writers == 0; });
-  if (!accepting() || delivery.attempt < std::max<uint64_t>(part.attempt, 1)) {
-    return Verdict::kStale;
-  }
-  if (delivery.attempt > part.attempt) {
-    if (part.staged > 0) return Verdict::kLater;
-    begin_attempt(part, delivery.attempt);
+  return screen(part, delivery.link, delivery.attempt);
+}
+
+Inbound::Verdict Inbound::screen(InboundPart& part, uint64_t link, uint64_t attempt) {
+  if (part.link == 0) part.link = link;
+  if (!is_heard(part, link)) return Verdict::kStale;
+  if (!accepting() || attempt < std::max<uint64_t>(part.attempt, 1)) return Verdict::kStale;
+  if (attempt > part.attempt) {
+    // A copy of the old attempt must not land on top of the new one.
+    if (part.staged > 0 || part.writers > 0) return Verdict::kLater;
+    begin_attempt(part, attempt);
   }
   return Verdict::kWrite;
 }
@@ -226,18 +229,26 @@ void Inbound::begin_attempt(InboundPart& part, uint64_t attempt) {
 }
 
 // Returns whether `kv` has bytes to write. Fails the transfer if the frame contradicts the plan.
-bool Inbound::admit(Delivery& delivery, const Capacity& capacity, Selection& kv, Wakeups& wakeups) {
-  if (!part_of(delivery.transfer).admit(delivery.pieces, delivery.source, resumed_, capacity, kv)) {
+bool Inbound::admit(InboundPart& part, std::span<Piece>& pieces, uint64_t& skipped,
+                    const Capacity& capacity, Selection& kv, Wakeups& wakeups) {
+  if (!part.admit(pieces, skipped, resumed_, capacity, kv)) {
     reported_ = true;
-    delivery.pieces = {};
+    pieces = {};
     data_plane_->events.report(
         {EventKind::kInvalid, id_, "a frame repeats bytes or lies outside the request"}, wakeups);
     return false;
   }
   if (kv.bytes == 0) return false;
-  delivery.brought_news = true;
   damages_ = 0;
   return true;
+}
+
+bool Inbound::admit(Delivery& delivery, const Capacity& capacity, Selection& kv, Wakeups& wakeups) {
+  uint64_t skipped = 0;
+  if (!admit(part_of(delivery.transfer), delivery.pieces, skipped, capacity, kv, wakeups))
+    return false;
+  delivery.source.skip(skipped);
+  return delivery.brought_news = true;
 }
 
 // Returns whether the sender owned its blocks throughout. It lets go of the lock meanwhile, and
@@ -282,6 +293,7 @@ void Inbound::stage(Delivery& delivery, uint32_t slot, Selection& kv, Lock& lock
   const Run filled{0, static_cast<uint32_t>(kv.bytes)};
   if (!copy(delivery, kv, staging.slots.data(slot), {&filled, 1}, lock) || !rank_) {
     staging.give_back(slot, wakeups);
+    if (rank_ && rank_->from_peer) wakeups.add(rank_->progress);  // a frame may wait for us
     return drop(delivery);
   }
   staging.write(slot) = {shared_from_this(), delivery.transfer, kv.pieces, delivery.origin};
@@ -289,12 +301,16 @@ void Inbound::stage(Delivery& delivery, uint32_t slot, Selection& kv, Lock& lock
   ++part_of(delivery.transfer).staged;
 }
 
-// The device copier skips a command only if its generation was revoked, and none ever comes back.
 void Inbound::written(const StagedWrite& write, int64_t now, Wakeups& wakeups) {
-  InboundPart& part = part_of(write.transfer);
+  count_copied(part_of(write.transfer), write.pieces, write.origin, now, wakeups);
+}
+
+// The engine skips a command only if its generation was revoked, and none ever comes back.
+void Inbound::count_copied(InboundPart& part, std::span<const Piece> pieces, Origin origin,
+                           int64_t now, Wakeups& wakeups) {
   --part.staged;
   if (!accepting() || !entry_.pin(lease_.generation)) return;
-  count(*rank_, part, write.pieces, write.origin, now, wakeups);
+  count(*rank_, part, pieces, origin, now, wakeups);
   entry_.unpin(lease_.generation);
 }
 

@@ -76,7 +76,9 @@ struct Repeat {
   std::vector<Gap> gaps;
 };
 
-class Inbound final : public StagedWrite::Stream, public std::enable_shared_from_this<Inbound> {
+class Inbound final : public StagedWrite::Stream,
+                      public DescribedFrame::Stream,
+                      public std::enable_shared_from_this<Inbound> {
  public:
   Inbound(std::shared_ptr<AttachedRank> rank, uint64_t id, uint32_t control_entry,
           uint64_t generation, BlockTables tables, Plan plan);
@@ -104,6 +106,8 @@ class Inbound final : public StagedWrite::Stream, public std::enable_shared_from
   // A delivery may have to wait for the ring: then it is cut down to what is left, the result is
   // false, and `caller` is woken to try again. `scratch` is the caller's.
   bool deliver(Delivery& delivery, Selection& scratch, const std::shared_ptr<Sleeper>& caller);
+  // Has the rank's engine read the frame. Returns false if it is of no use.
+  bool fetch(DescribedFrame frame);
   // Returns whether a damaged frame is worth fetching again: not if it has been, to no avail.
   bool bear_damage();
   void reject(EventKind kind, const std::string& detail);
@@ -117,21 +121,32 @@ class Inbound final : public StagedWrite::Stream, public std::enable_shared_from
 
  private:
   using Lock = std::unique_lock<std::mutex>;
-  enum class Verdict { kWrite, kStale, kLater };
+  using Verdict = DescribedFrame::Verdict;
 
   InboundPart& part_of(uint64_t transfer);
   bool is_heard(const InboundPart& part, uint64_t link) const;
   bool accepting() const { return rank_ && !reported_; }
 
   Verdict screen(const Delivery& delivery, Lock& lock);
+  Verdict screen(InboundPart& part, uint64_t link, uint64_t attempt);
   void begin_attempt(InboundPart& part, uint64_t attempt);
   bool admit(Delivery& delivery, const Capacity& capacity, Selection& kv, Wakeups& wakeups);
+  bool admit(InboundPart& part, std::span<Piece>& pieces, uint64_t& skipped,
+             const Capacity& capacity, Selection& kv, Wakeups& wakeups);
   bool copy(Delivery& delivery, const Selection& kv, std::byte* to, std::span<const Run> runs,
             Lock& lock);
   void write(Delivery& delivery, Selection& kv, Lock& lock, Wakeups& wakeups);
   void stage(Delivery& delivery, uint32_t slot, Selection& kv, Lock& lock, Wakeups& wakeups);
   void written(const StagedWrite& write, int64_t now, Wakeups& wakeups) override;
   void drop(Delivery& delivery);
+  Lease lease() const override { return lease_; }
+  Verdict admit(DescribedFrame& frame, const Capacity& capacity, Selection& kv,
+                Wakeups& wakeups) override;
+  void unpacked(const DescribedFrame& frame, std::span<const Piece> pieces, bool well, int64_t now,
+                Wakeups& wakeups) override;
+  void finish(const DescribedFrame& frame, bool lost, Wakeups& wakeups) override;
+  void count_copied(InboundPart& part, std::span<const Piece> pieces, Origin origin, int64_t now,
+                    Wakeups& wakeups);
   void count(AttachedRank& rank, InboundPart& part, std::span<const Piece> pieces, Origin origin,
              int64_t now, Wakeups& wakeups);
 

@@ -21,7 +21,7 @@ bool InboundPart::fits(const Piece& piece) const {
   return piece.offset <= length && piece.bytes <= length - piece.offset;
 }
 
-bool InboundPart::admit(std::span<Piece>& pieces, Source& source, bool resumed,
+bool InboundPart::admit(std::span<Piece>& pieces, uint64_t& skipped, bool resumed,
                         const Capacity& capacity, Selection& kv) {
   kv.clear();
   while (!pieces.empty() && kv.bytes < capacity.bytes && kv.runs.size() < capacity.runs) {
@@ -33,7 +33,7 @@ bool InboundPart::admit(std::span<Piece>& pieces, Source& source, bool resumed,
     if (const uint64_t present = resumed ? admitted.present_from(piece.offset) : 0) {
       if (kv.bytes > 0) break;  // the source can skip only what comes next
       front.bytes = std::min<uint64_t>(piece.bytes, present);
-      source.skip(front.bytes);
+      skipped += front.bytes;
     } else {
       const uint64_t absent = resumed ? admitted.absent_from(piece.offset) : kUnlimited;
       const uint64_t wanted = std::min<uint64_t>(piece.bytes, absent);
@@ -48,6 +48,13 @@ bool InboundPart::admit(std::span<Piece>& pieces, Source& source, bool resumed,
     if (piece.bytes == 0) pieces = pieces.subspan(1);
   }
   return true;
+}
+
+void InboundPart::take_back(std::span<const Piece> pieces) {
+  for (const Piece& piece : pieces) {
+    admitted_[(piece.layer - plan.first_layer()) * cache_.segments_max() + piece.segment].remove(
+        piece.offset, piece.offset + piece.bytes);
+  }
 }
 
 std::vector<Gap> InboundPart::gaps() const {

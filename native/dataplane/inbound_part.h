@@ -18,14 +18,16 @@ class InboundPart {
   void begin_attempt(uint64_t number);
   // Moves the front of `pieces` into `kv`, as far as the capacity allows. Returns false at a piece
   // that contradicts the plan. Bytes that have come before do, unless the transfer has `resumed`:
-  // then they are skipped, in `source` too.
-  bool admit(std::span<Piece>& pieces, Source& source, bool resumed, const Capacity& capacity,
+  // then they are skipped, and added to `skipped`. They all lie before those in `kv`.
+  bool admit(std::span<Piece>& pieces, uint64_t& skipped, bool resumed, const Capacity& capacity,
              Selection& kv);
+  // As if these pieces of `kv` had not been admitted.
+  void take_back(std::span<const Piece> pieces);
 
   std::vector<Gap> gaps() const;
   // Of the first stream that has any bytes.
   std::vector<Gap> last_page() const;
-  bool waits_for_copier() const { return staged > 0 || dropped_attempt > 0; }
+  bool waits_for_copier() const { return staged > 0 || described > 0 || dropped_attempt > 0; }
 
   const Plan plan;
   uint64_t link;  // the only one that it hears, or 0 until the first has delivered
@@ -33,6 +35,7 @@ class InboundPart {
   std::vector<uint64_t> written_bytes;  // per layer of the plan, in this attempt
   uint32_t writers = 0;                 // our threads that copy to the blocks or to a slot
   uint32_t staged = 0;                  // slots that the device copier has yet to copy
+  uint32_t described = 0;               // frames on the direct path that have not ended
   uint64_t dropped_attempt = 0;         // the latest with frames to ask for again, if any
 
  private:

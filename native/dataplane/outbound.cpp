@@ -5,6 +5,9 @@
 
 namespace kvxferd {
 
+// When slots are short, a described frame may lose its slot after so long without a receipt.
+constexpr int64_t kReceiptNs = 1'000'000'000;
+
 Outbound::Outbound(std::shared_ptr<AttachedRank> rank, Traffic traffic, uint32_t control_entry,
                    uint64_t generation, BlockTables tables, uint32_t written)
     : data_plane_(rank->data_plane),
@@ -78,7 +81,8 @@ void Outbound::release_layer(uint32_t layer, int64_t now, Wakeups& wakeups) {
   proceed(now, wakeups);
 }
 
-void Outbound::start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t share, Plan plan) {
+void Outbound::start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t share, Plan plan,
+                     std::shared_ptr<DirectRoute> route) {
   Wakeups wakeups;
   std::lock_guard lock(lock_->mutex);
   if (!rank_) return;
@@ -87,6 +91,7 @@ void Outbound::start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t
   outlet_ = std::move(outlet);
   transfer_ = transfer;
   share_ = share;
+  route_ = std::move(route);
   active_ns_ = now_ns();
   offer_all(active_ns_, wakeups);
 }
@@ -123,7 +128,7 @@ void Outbound::close() {
   if (backlog_) backlog_->withdraw();
   outlet_.reset();
   for (const auto& frame : std::exchange(staged_, {})) {
-    rank->to_host->release(*frame, now_ns(), wakeups);
+    frame->staging->release(*frame, now_ns(), wakeups);
   }
   lock_->copy_finished.wait(lock, [&] { return readers_ == 0; });
 }
@@ -200,6 +205,7 @@ void Outbound::proceed(int64_t now, Wakeups& wakeups) {
   if (!has_work()) return;
   if (!rank_->to_host) return queue_at_outlet(now, wakeups);
   if (std::exchange(wants_slot_, true)) return;
+  if (goes_direct()) return rank_->to_peer->request(shared_from_this(), route_, now, wakeups);
   rank_->to_host->request(shared_from_this(), outlet_, now, wakeups);
 }
 
@@ -217,6 +223,8 @@ void Outbound::resume(int64_t now, Wakeups& wakeups) {
 bool Outbound::claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wakeups) {
   queued_ = false;
   if (!rank_) return false;
+  draft.described.reset();
+  draft.began_ns = now;
   if (rank_->to_host) {
     if (!claim_staged(draft, now, wakeups)) return false;
   } else {
@@ -228,7 +236,7 @@ bool Outbound::claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wak
   draft.header = {};
   draft.header.transfer = transfer_;
   draft.header.attempt = lease_.generation;
-  draft.header.share = share_;
+  draft.header.share = draft.described ? route_->number : share_;
   draft.header.control_entry = lease_.entry;
   draft.first_layer = backlog_->plan().first_layer();
   draft.rank = rank_;
@@ -239,7 +247,8 @@ bool Outbound::claim(Draft& draft, uint64_t bytes_max, int64_t now, Wakeups& wak
 }
 
 void Outbound::finish_read(Draft& draft, int64_t now, Wakeups& wakeups) {
-  if (draft.staged) draft.rank->to_host->release(*std::exchange(draft.staged, {}), now, wakeups);
+  if (const auto frame = std::exchange(draft.staged, {}))
+    frame->staging->release(*frame, now, wakeups);
   draft.rank.reset();  // never the last owner: close() keeps one until we are done
   if (--readers_ == 0 && !rank_) lock_->copy_finished.notify_all();
 }
@@ -275,9 +284,18 @@ void Outbound::choose(Selection& kv, const Capacity& capacity, int64_t now, Wake
   }
 }
 
-bool Outbound::choose_to_stage(Selection& kv, Capacity capacity, int64_t now, Wakeups& wakeups) {
+bool Outbound::choose_to_stage(const ToHostStaging& staging, Selection& kv, Capacity capacity,
+                               int64_t now, Wakeups& wakeups) {
   if (!rank_) return false;
-  capacity.bytes = std::min(capacity.bytes, outlet_->frame_bytes_max());
+  const bool direct = &staging != &*rank_->to_host;
+  const uint64_t bytes_max = direct ? data_plane_->send_rate.frame_bytes(route_->frame_bytes_max)
+                                    : outlet_->frame_bytes_max();
+  if (bytes_max == 0 || direct != goes_direct()) {  // its route has been turned on or off
+    wants_slot_ = false;
+    proceed(now, wakeups);
+    return false;
+  }
+  capacity.bytes = std::min(capacity.bytes, bytes_max);
   if (!evicted_.empty()) {
     backlog_->choose_again(evicted_, capacity, kv);  // this slot may be smaller than their last
   } else if (!parked_) {
@@ -301,14 +319,21 @@ bool Outbound::claim_staged(Draft& draft, int64_t now, Wakeups& wakeups) {
     if (!frame->slot) {
       evicted_.insert(evicted_.end(), frame->kv.pieces.begin(), frame->kv.pieces.end());
       proceed(now, wakeups);
-      rank_->to_host->release(*frame, now, wakeups);
+      frame->staging->release(*frame, now, wakeups);
       continue;
     }
     frame->unclaimed_since_ns = 0;
     draft.kv = std::move(frame->kv);
     staging_bytes_ -= draft.kv.bytes;
     draft.kv.runs.assign(1, {0, static_cast<uint32_t>(draft.kv.bytes)});
-    draft.source = rank_->to_host->slots.data(*frame->slot);
+    if (frame->staging == &*rank_->to_host) {
+      draft.source = rank_->to_host->slots.data(*frame->slot);
+    } else {
+      const uint32_t slot = *frame->slot;
+      draft.described = {0, slot, draft.kv.runs[0].bytes, rank_->direct_ring->checksum(slot)};
+      draft.began_ns = frame->staging->slots.command(slot).started_ns;
+      frame->unclaimed_since_ns = now + kReceiptNs;
+    }
     draft.staged = std::move(frame);
     if (!staged_.empty()) queue_at_outlet(now, wakeups);
     return true;

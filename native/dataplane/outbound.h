@@ -27,6 +27,15 @@ class Outlet {
   std::atomic<int64_t> moved_ns = 0;  // when bytes last passed it
 };
 
+// The direct path from one rank to one rank of a link's peer. A stream that has a route takes it
+// for each frame that it stages while the route is on.
+struct DirectRoute {
+  explicit DirectRoute(uint64_t number) : number(number) {}
+
+  const uint64_t number;                      // what its frames name as their share
+  std::atomic<uint32_t> frame_bytes_max = 0;  // 0 while it is off
+};
+
 // A frame whose content is chosen but not yet read.
 struct Draft {
   // Calls `copy`, which reads the runs. Returns whether the engine owned the blocks throughout, and
@@ -44,7 +53,9 @@ struct Draft {
   uint32_t first_layer;     // of the plan
   const std::byte* source;  // what the runs count from: the cache, or a slot of the ring
   std::shared_ptr<AttachedRank> rank;
-  std::shared_ptr<StagedFrame> staged;  // null for a mapped cache
+  std::shared_ptr<StagedFrame> staged;      // null for a mapped cache
+  std::optional<SlotDescriptor> described;  // on the direct path, in place of `source`
+  int64_t began_ns;                         // for the trace
 };
 
 class Outbound final : public GatedStream,
@@ -66,7 +77,8 @@ class Outbound final : public GatedStream,
   // to fill.
   void hear_of_load();
   // The outlet knows the stream as `transfer` and, by reference, the cache as `share`.
-  void start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t share, Plan plan);
+  void start(std::shared_ptr<Outlet> outlet, uint64_t transfer, uint64_t share, Plan plan,
+             std::shared_ptr<DirectRoute> route = nullptr);
   // Gives its bytes again from each of these on, or all of them if the receiver has not heard of
   // this attempt. Throws at a gap that lies in none of its streams.
   void rewind(uint64_t attempt, const std::vector<Gap>& gaps);
@@ -113,7 +125,8 @@ class Outbound final : public GatedStream,
   bool can_wait() const override { return rank_ && !awaited(); }
   void resume(int64_t now, Wakeups& wakeups) override;
   Lease lease() const override { return lease_; }
-  bool choose_to_stage(Selection& kv, Capacity capacity, int64_t now, Wakeups& wakeups) override;
+  bool choose_to_stage(const ToHostStaging& staging, Selection& kv, Capacity capacity, int64_t now,
+                       Wakeups& wakeups) override;
   bool take_staged(std::shared_ptr<StagedFrame> frame, int64_t now, Wakeups& wakeups) override;
 
   bool awaited() const { return entry_.awaited_layers() > 0; }
@@ -124,6 +137,7 @@ class Outbound final : public GatedStream,
   void offer(uint32_t layer, int64_t now);
   void offer_all(int64_t now, Wakeups& wakeups);
   void make_due(uint32_t layer, int64_t now);
+  bool goes_direct() const { return route_ && route_->frame_bytes_max > 0 && rank_->to_peer; }
   void proceed(int64_t now, Wakeups& wakeups);
   void queue_at_outlet(int64_t now, Wakeups& wakeups);
   void choose(Selection& kv, const Capacity& capacity, int64_t now, Wakeups& wakeups);
@@ -151,6 +165,7 @@ class Outbound final : public GatedStream,
   int64_t active_ns_ = 0;  // the last claim, or when the stream began to wait for its outlet
 
   // Staged only. Both lists are short, and cost a mapped stream no memory.
+  std::shared_ptr<DirectRoute> route_;
   bool wants_slot_ = false;
   uint64_t staging_bytes_ = 0;  // chosen, and not yet claimed
   std::list<std::shared_ptr<StagedFrame>> staged_;

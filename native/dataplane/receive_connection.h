@@ -13,10 +13,13 @@ class ReceiveConnection : public DataConnection {
   explicit ReceiveConnection(Joined joined);
 
  protected:
+  Next turn() override;
+  Link& link() const { return *link_; }
+
   // After false from one of these three, the link has been told and the connection is to close.
   bool lose_framing(const std::string& problem);
   bool check(const FrameHeader& header);
-  bool open(const FrameHeader& header, const std::byte* body);
+  virtual bool open(const FrameHeader& header, const std::byte* body);
   // Delivers the frame that was opened. After false the data connection is woken to go on with it.
   bool deliver();
   bool delivering() const { return stream_ != nullptr; }
@@ -32,7 +35,6 @@ class ReceiveConnection : public DataConnection {
   virtual void let_go() {}
 
  private:
-  Next turn() override;
   void fail(const std::string& problem) override {
     link_->report(*this, EventKind::kLinkClosed, problem);
   }

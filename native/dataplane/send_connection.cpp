@@ -53,7 +53,7 @@ DataConnection::Next SendConnection::turn() {
   if (!unsent_.empty()) return Next::kAgain;
   give_back_room(true);
   if (Trace& trace = link_->data_plane().trace; trace.on()) {
-    trace.add(SpanKind::kSend, rank_id_, draft_.kv.pieces, claimed_ns_, now_ns());
+    trace.add(SpanKind::kSend, rank_id_, draft_.kv.pieces, draft_.began_ns, now_ns());
   }
   return Next::kAgain;
 }
@@ -94,7 +94,6 @@ std::shared_ptr<Outbound> SendConnection::claim() {
       data_plane.send_rate.refund(reserved - draft_.kv.bytes);
     }
     rank_id_ = draft_.rank->id;
-    claimed_ns_ = now;
     return stream;
   }
   data_plane.send_rate.refund(reserved);
@@ -129,7 +128,7 @@ void SendConnection::build(Outbound& stream, std::byte* room) {
     std::lock_guard lock(stream.mutex());
     stream.finish_read(draft_, now, wakeups);
     if (!owned) return;
-    link_->sent_bytes += kv.bytes;
+    counter_for(draft_) += kv.bytes;
   }
   header.header_crc = header.expected_header_crc();
   std::memcpy(frame, &header, sizeof header);

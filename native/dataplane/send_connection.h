@@ -28,6 +28,7 @@ class SendConnection : public DataConnection {
   virtual std::byte* take_room();
   // Copies the KV. Sets the header's payload_bytes, and continues its body_crc.
   virtual void write_payload(Draft& draft, std::byte* payload);
+  virtual Counter& counter_for(const Draft&) { return link_->sent_bytes; }
   // What to send for this frame.
   virtual std::span<const std::byte> on_the_wire(std::span<const std::byte> frame) { return frame; }
   virtual void give_back_room(bool sent);
@@ -44,8 +45,7 @@ class SendConnection : public DataConnection {
   const std::shared_ptr<Link> link_;
   const uint64_t kv_bytes_max_;
   Draft draft_;
-  uint64_t rank_id_ = 0;  // whose frame it is, and since when
-  int64_t claimed_ns_ = 0;
+  uint64_t rank_id_ = 0;         // whose frame it is
   int64_t busy_since_ns_ = 0;    // 0 while it is idle
   uint64_t reserved_bytes_ = 0;  // of the rate limit, for a frame that is not yet chosen
   std::unique_ptr<Buffer> buffer_;

@@ -174,7 +174,12 @@ void Worker::give_turn(const std::shared_ptr<DataConnection>& connection) {
 
 Workers::Workers(uint32_t count) {
   if (count == 0) throw std::invalid_argument("at least one data thread is needed");
-  for (uint32_t i = 0; i < count; ++i) workers_.push_back(std::make_shared<Worker>());
+  grow(count);
+}
+
+void Workers::grow(uint32_t count) {
+  if (count > workers_.size()) turn_ = workers_.size();
+  while (workers_.size() < count) workers_.push_back(std::make_shared<Worker>());
 }
 
 std::vector<uint64_t> Workers::poke() {

@@ -105,19 +105,22 @@ class Worker {
   std::thread thread_;
 };
 
-// Hands out its workers in turn.
+// Hands out its workers in turn. Only Python's thread uses it.
 class Workers {
  public:
   explicit Workers(uint32_t count);
   ~Workers() { stop(); }
 
+  // To so many. The new ones get the next data connections.
+  void grow(uint32_t count);
+  size_t size() const { return workers_.size(); }
   std::shared_ptr<Worker> next() { return workers_[turn_++ % workers_.size()]; }
   std::vector<uint64_t> poke();
   void stop();
 
  private:
   std::vector<std::shared_ptr<Worker>> workers_;
-  std::atomic<size_t> turn_ = 0;
+  size_t turn_ = 0;
 };
 
 }  // namespace kvxferd

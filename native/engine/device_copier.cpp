@@ -1,6 +1,5 @@
 #include "engine/device_copier.h"
 
-#include <array>
 #include <deque>
 #include <mutex>
 
@@ -35,12 +34,9 @@ struct DeviceCopier::Shared {
   }
 
   const Pinned own;
-  const std::shared_ptr<ControlTable> control_table;
-  const std::shared_ptr<DeviceProgress> progress;
-  const Tensors tensors;
+  const std::shared_ptr<FencedCache> cache;
   std::mutex staging_mutex = {};
   std::shared_ptr<Pinned> staging = {};  // the DP group's shared staging
-  std::array<std::atomic<uint32_t>, kControlEntryCount> writes = {};
   std::atomic<bool> stopping = false;
 };
 
@@ -48,6 +44,7 @@ class DeviceCopier::CopyLoop {
  public:
   CopyLoop(std::shared_ptr<Shared> shared, Direction direction)
       : shared_(std::move(shared)),
+        cache_(*shared_->cache),
         device_(*shared_->own.device),
         ring_(*shared_->own.ring),
         direction_(direction),
@@ -63,7 +60,7 @@ class DeviceCopier::CopyLoop {
       while (step()) {
       }
     } catch (const std::exception& error) {
-      shared_->progress->set_fault(error.what());
+      cache_.progress->set_fault(error.what());
       abandon();
     }
     queue_.retired.store(1);
@@ -122,24 +119,13 @@ class DeviceCopier::CopyLoop {
     CopyCommand& command = ring.command(direction_, slot);
     command.started_ns = now;
     batch.commands.push_back(&command);
-    const Lease lease{command.control_entry, command.generation};
-    const ControlEntry& entry = shared_->control_table->entry(lease.entry);
-    // We count and then look, while the engine revokes and then looks. One sees the other.
+    const Lease lease = command.lease();
     if (direction_ == Direction::kToDevice) {
-      shared_->writes[lease.entry].fetch_add(1);
+      cache_.begin_write(lease);
       batch.written.push_back(lease);
     }
-    if (!entry.holds(lease.generation)) return;
-    std::byte* host = ring.slot(direction_, slot);
-    uint64_t room = ring.slot_bytes();
-    for (const Run run :
-         std::span(command.runs, std::min(command.run_count, CopyCommand::kRunsMax))) {
-      const uint64_t bytes = run.all_bytes();
-      if (bytes > room) throw std::out_of_range("the daemon asked for more than a slot holds");
-      shared_->tensors.locate(run, host, copies_);
-      host += bytes;
-      room -= bytes;
-    }
+    if (cache_.holds(lease))
+      cache_.locate(command, ring.slot(direction_, slot), ring.slot_bytes(), copies_);
   }
 
   void finish() {
@@ -150,7 +136,7 @@ class DeviceCopier::CopyLoop {
     let_go(batch);
     queue_.done.fetch_add(batch.taken);
     batches_.pop_front();
-    shared_->progress->wake();
+    cache_.progress->wake();
   }
 
   // No command counts as done from here on. A device that cannot even be waited for copies no more.
@@ -164,15 +150,11 @@ class DeviceCopier::CopyLoop {
   }
 
   void let_go(const Batch& batch) {
-    for (const Lease& lease : batch.written) {
-      ControlEntry& entry = shared_->control_table->entry(lease.entry);
-      if (shared_->writes[lease.entry].fetch_sub(1) == 1 && !entry.holds(lease.generation)) {
-        entry.announce_end();
-      }
-    }
+    for (const Lease& lease : batch.written) cache_.end_write(lease);
   }
 
   const std::shared_ptr<Shared> shared_;
+  FencedCache& cache_;
   Device& device_;
   const Ring& ring_;
   const Direction direction_;
@@ -189,10 +171,9 @@ DeviceCopier::DeviceCopier(std::shared_ptr<Device> device,
                            std::shared_ptr<ControlTable> control_table,
                            std::shared_ptr<DeviceProgress> progress, std::shared_ptr<Ring> ring,
                            Tensors tensors)
-    : shared_(new Shared{{std::move(device), std::move(ring), 0},
-                         std::move(control_table),
-                         std::move(progress),
-                         std::move(tensors)}) {
+    : shared_(new Shared{{device, std::move(ring), 0},
+                         std::make_shared<FencedCache>(device, std::move(control_table),
+                                                       std::move(progress), std::move(tensors))}) {
   auto gather = std::make_shared<CopyLoop>(shared_, Direction::kToHost);
   auto scatter = std::make_shared<CopyLoop>(shared_, Direction::kToDevice);
   threads_.start("kvxferd-gather", [loop = std::move(gather)] { loop->run(); });
@@ -214,8 +195,10 @@ uint32_t DeviceCopier::borrow(std::shared_ptr<Ring> shared_staging) {
 }
 
 bool DeviceCopier::writes(uint32_t control_entry) const {
-  return shared_->writes.at(control_entry).load() > 0;
+  return shared_->cache->writes(control_entry);
 }
+
+std::shared_ptr<FencedCache> DeviceCopier::cache() const { return shared_->cache; }
 
 bool DeviceCopier::close(int64_t timeout_ns) {
   if (threads_.inherited()) return true;

@@ -6,10 +6,7 @@
 #include <vector>
 
 #include "engine/detached_threads.h"
-#include "engine/tensors.h"
-#include "shm/control_table.h"
-#include "shm/device_progress.h"
-#include "shm/ring.h"
+#include "engine/fenced_cache.h"
 
 namespace kvxferd {
 
@@ -26,6 +23,8 @@ class DeviceCopier {
   // The fence: once a control entry's lease is revoked and this is false, nothing writes its
   // blocks. When it turns false after a revocation, the control entry announces its end.
   bool writes(uint32_t control_entry) const;
+  // For the direct path, which writes behind the same fence.
+  std::shared_ptr<FencedCache> cache() const;
   // Returns whether the threads ended in time. Until they have, the tensors must stay.
   bool close(int64_t timeout_ns);
 

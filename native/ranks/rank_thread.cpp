@@ -24,6 +24,9 @@ void RankThread::close() {
   if (rank_->to_host) rank_->to_host->close(wakeups);
   if (dp_group_) std::exchange(dp_group_, nullptr)->leave(*rank_);
   if (rank_->to_device) rank_->to_device->close(wakeups);
+  if (!rank_->direct_ring) return;
+  rank_->to_peer->close(wakeups);
+  rank_->from_peer->close(wakeups);
 }
 
 uint64_t RankThread::poke() {
@@ -59,6 +62,17 @@ void RankThread::use_shared_staging(uint32_t id) {
   rank_->to_host->slots.use_shared_staging(dp_group_->shared_staging(), id);
 }
 
+void RankThread::use_direct_ring(std::shared_ptr<DirectRing> ring) {
+  AttachedRank& rank = *rank_;
+  DataPlane& data_plane = *rank.data_plane;
+  std::lock_guard lock(rank.lock->mutex);
+  if (!rank.to_host || rank.direct_ring)
+    throw std::invalid_argument("this rank takes no such ring");
+  rank.to_peer.emplace(rank.id, ring, rank.progress, data_plane.stats, nullptr);
+  rank.from_peer.emplace(rank.id, ring, data_plane.events, data_plane.trace);
+  rank.direct_ring = std::move(ring);
+}
+
 RankStatistics RankThread::statistics() const {
   AttachedRank& rank = *rank_;
   std::lock_guard lock(rank.lock->mutex);
@@ -83,8 +97,12 @@ Copying RankThread::copying() const {
   const int64_t now = now_ns();
   std::lock_guard lock(rank_->lock->mutex);
   const ToDeviceStaging& in = *rank_->to_device;
-  return {std::move(fault), rank_->to_host->slots.silence_ns(now), in.slots.silence_ns(now),
-          in.paused()};
+  int64_t out_ns = rank_->to_host->slots.silence_ns(now), in_ns = in.slots.silence_ns(now);
+  if (rank_->direct_ring) {
+    out_ns = std::max(out_ns, rank_->to_peer->slots.silence_ns(now));
+    in_ns = std::max(in_ns, rank_->from_peer->silence_ns(now));
+  }
+  return {std::move(fault), out_ns, in_ns, in.paused()};
 }
 
 bool RankThread::take_resumed() {
@@ -131,6 +149,10 @@ int64_t RankThread::review() {
   }
   if (rank.to_host) due = std::min(due, rank.to_host->collect(now, wakeups));
   if (rank.to_device) due = std::min(due, rank.to_device->collect(now, wakeups));
+  if (rank.direct_ring) {
+    due = std::min(due, rank.to_peer->collect(now, wakeups));
+    rank.from_peer->collect(now, wakeups);
+  }
   // If Python has just set another, it also wakes us again.
   uint64_t watched = watched_sequence_;
   if (watched != 0 && rank.progress->passed_sequence() >= watched &&

@@ -48,6 +48,8 @@ class RankThread {
   void join(std::shared_ptr<DpGroup> dp_group, uint32_t dp, uint64_t token_bytes);
   // The rank's device copier has pinned its DP group's shared staging.
   void use_shared_staging(uint32_t id);
+  // The rank's engine has a direct path.
+  void use_direct_ring(std::shared_ptr<DirectRing> ring);
   RankStatistics statistics() const;
   // Asks for one kPassed event, when the device has passed this sequence number.
   void watch(uint64_t sequence);

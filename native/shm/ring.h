@@ -14,6 +14,7 @@
 #include "base/wakeups.h"
 #include "devices/device.h"
 #include "kernels/copy.h"
+#include "shm/control_table.h"
 
 namespace kvxferd {
 
@@ -21,6 +22,14 @@ namespace kvxferd {
 // device copier skips a command whose control entry no longer holds the generation.
 struct CopyCommand {
   static constexpr uint32_t kRunsMax = 1024;
+
+  Lease lease() const { return {control_entry, generation}; }
+  void set(Lease lease, std::span<const Run> given) {
+    generation = lease.generation;
+    control_entry = lease.entry;
+    run_count = given.size();
+    std::ranges::copy(given, runs);
+  }
 
   uint64_t generation;
   uint32_t control_entry;
@@ -36,6 +45,8 @@ class Ring {
   static constexpr uint64_t kBytesMax = uint64_t{4} << 30;
   static constexpr uint64_t kSlotBytesMax = 512 << 10;
   static constexpr uint32_t kSlotsMax = kBytesMax / 2 / kSlotBytesMax;
+  static constexpr uint64_t kDirectSlotBytesMax = 8 << 20;
+  static constexpr uint32_t kDirectSlotsMax = kBytesMax / 2 / kDirectSlotBytesMax;
 
   // A slot of shared staging is named by that memory's id, shifted by this, plus the slot's index.
   static constexpr int kStagingIdShift = 16;
@@ -43,6 +54,7 @@ class Ring {
   enum class Use {
     kOwn,
     kSharedStaging,  // smaller slots, all towards the host, and its queues stay unused
+    kDirect,         // larger slots, which lie elsewhere; see DirectRing
   };
 
   struct Queue {
@@ -88,13 +100,15 @@ class Ring {
   struct Shape {
     Shape(uint64_t bytes, Use use) {
       if (bytes < kBytesMin || bytes > kBytesMax) throw std::invalid_argument("no such ring size");
-      slot_bytes = std::clamp<uint64_t>(bytes / (use == Use::kSharedStaging ? 64 : 8) & ~4095, 4096,
-                                        kSlotBytesMax);
+      direct = use == Use::kDirect;
+      const uint64_t wanted = bytes / (use == Use::kOwn ? 8 : direct ? 32 : 64) & ~4095;
+      slot_bytes = std::clamp<uint64_t>(wanted, 4096, direct ? kDirectSlotBytesMax : kSlotBytesMax);
       slots = bytes / 2 / slot_bytes;
     }
-    uint64_t queues_at() const { return uint64_t{2} * slots * slot_bytes; }
+    uint64_t queues_at() const { return direct ? 0 : uint64_t{2} * slots * slot_bytes; }
     uint64_t commands_at() const { return queues_at() + 2 * sizeof(Queue); }
 
+    bool direct;
     uint32_t slots;
     uint32_t slot_bytes;
   };

@@ -29,7 +29,7 @@ class Mutation(NamedTuple):
 MUTATIONS = {
     "attempt-check": Mutation(
         "native/dataplane/inbound.cpp",
-        " || delivery.attempt < std::max<uint64_t>(part.attempt, 1)",
+        " || attempt < std::max<uint64_t>(part.attempt, 1)",
         "",
     ),
     "coverage-count": Mutation(

@@ -16,7 +16,8 @@ enum class EventKind {
   kLinkClosed,   // a data connection ended
   kLinkDamaged,  // a data connection lost its framing
   kSaved,        // a save's every byte is in the prefix pool
-  kPassed,       // a rank's device has passed the watched sequence number, or its pause is over
+  kPassed,       // a rank's device has passed the watched number, or frames are to come again
+  kRouteFailed,  // a read on the direct path has failed; the subject is a DirectSource
 };
 
 struct Event {
@@ -64,7 +65,7 @@ class Events {
   const std::shared_ptr<Now> now_ = std::make_shared<Now>();
   const std::shared_ptr<Soon> soon_ = std::make_shared<Soon>();
   std::mutex mutex_;
-  std::vector<Event> events_;  // at most one per open transfer, link and attached rank
+  std::vector<Event> events_;  // at most one per open transfer, link, route and attached rank
 };
 
 }  // namespace kvxferd

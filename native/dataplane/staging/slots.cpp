@@ -3,18 +3,6 @@
 #include <utility>
 
 namespace kvxferd {
-namespace {
-
-struct CopierThread final : Sleeper {
-  CopierThread(std::shared_ptr<Ring> ring, Direction direction)
-      : ring(std::move(ring)), direction(direction) {}
-  void wake() override { ring->queue(direction).doorbell.ring(); }
-
-  const std::shared_ptr<Ring> ring;
-  const Direction direction;
-};
-
-}  // namespace
 
 Slots::Slots(std::shared_ptr<Ring> ring, Direction direction)
     : ring_(std::move(ring)),
@@ -78,11 +66,7 @@ void Slots::abandon() {
 
 void Slots::post(uint32_t slot, Lease lease, std::span<const Run> runs, int64_t now,
                  Wakeups& wakeups) {
-  CopyCommand& next = command(slot);
-  next.generation = lease.generation;
-  next.control_entry = lease.entry;
-  next.run_count = runs.size();
-  std::ranges::copy(runs, next.runs);
+  command(slot).set(lease, runs);
   if (pending_.empty()) moved_ns_ = now;
   pending_.push_back(slot);
   queue_.slots[posted_ % Ring::kSlotsMax].store(slot);

@@ -11,6 +11,16 @@
 
 namespace kvxferd {
 
+// The engine's thread for one direction of a ring.
+struct CopierThread final : Sleeper {
+  CopierThread(std::shared_ptr<Ring> ring, Direction direction)
+      : ring(std::move(ring)), direction(direction) {}
+  void wake() override { ring->queue(direction).doorbell.ring(); }
+
+  const std::shared_ptr<Ring> ring;
+  const Direction direction;
+};
+
 class Slots {
  public:
   Slots(std::shared_ptr<Ring> ring, Direction direction);

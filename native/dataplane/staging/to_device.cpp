@@ -70,15 +70,17 @@ int64_t ToDeviceStaging::collect(int64_t now, Wakeups& wakeups) {
 int64_t ToDeviceStaging::watch_copier(int64_t now, Wakeups& wakeups) {
   if (slots.any_free() && slots.used() == loading_) {
     watching_ = false;
-    if (std::exchange(paused_, false) && !std::exchange(resumed_, true)) {
-      events_.report({EventKind::kPassed, rank_, {}}, wakeups);
-    }
+    if (std::exchange(paused_, false)) ask_again(wakeups);
     return kNever;
   }
   const int64_t silence = slots.silence_ns(now);
   if (silence < kPauseNs) return now + kPauseNs - silence;
   if (connection_waits_ && !std::exchange(paused_, true)) wake_waiters(wakeups);
   return now + kPauseNs;
+}
+
+void ToDeviceStaging::ask_again(Wakeups& wakeups) {
+  if (!std::exchange(resumed_, true)) events_.report({EventKind::kPassed, rank_, {}}, wakeups);
 }
 
 void ToDeviceStaging::close(Wakeups& wakeups) {

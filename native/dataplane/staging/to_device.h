@@ -48,7 +48,9 @@ class ToDeviceStaging {
   // Whether frames are to be dropped, and asked for again later. That lasts until the device copier
   // has emptied the receives' slots, which is reported as kPassed.
   bool paused() const { return paused_; }
-  // Whether a pause has ended since the last call.
+  // Has Python ask for the frames that were dropped.
+  void ask_again(Wakeups& wakeups);
+  // Whether that was asked for since the last call.
   bool take_resumed() { return std::exchange(resumed_, false); }
 
   // Counts what the device copier has finished. Returns when to call again.

@@ -5,22 +5,22 @@ namespace kvxferd {
 constexpr int64_t kUnclaimedNsMax = 20'000'000;
 
 ToHostStaging::ToHostStaging(uint64_t rank, std::shared_ptr<Ring> ring,
-                             std::shared_ptr<Sleeper> collector, Stats& stats, Trace& trace)
+                             std::shared_ptr<Sleeper> collector, Stats& stats, Trace* trace)
     : slots(std::move(ring), Direction::kToHost),
       rank_(rank),
       collector_(std::move(collector)),
       stats_(stats),
       trace_(trace) {}
 
-void ToHostStaging::request(std::shared_ptr<StagedStream> stream,
-                            const std::shared_ptr<Outlet>& outlet, int64_t now, Wakeups& wakeups) {
+void ToHostStaging::request(std::shared_ptr<StagedStream> stream, const Consumer& consumer,
+                            int64_t now, Wakeups& wakeups) {
   const uint64_t length = stream->queue_length();
-  queues_[outlet].streams.push(std::move(stream), length);
+  queues_[consumer].streams.push(std::move(stream), length);
   serve(now, wakeups);
 }
 
 void ToHostStaging::release(StagedFrame& frame, int64_t now, Wakeups& wakeups) {
-  if (const auto found = queues_.find(frame.outlet); found != queues_.end()) {
+  if (const auto found = queues_.find(frame.consumer); found != queues_.end()) {
     found->second.staged -= !frame.borrowed;
     if (found->second.idle()) queues_.erase(found);
   }
@@ -35,7 +35,8 @@ int64_t ToHostStaging::collect(int64_t now, Wakeups& wakeups) {
   while (const auto slot = slots.next_done(now)) {
     const std::shared_ptr<StagedFrame> frame = by_slot_.at(*slot);
     const CopyCommand& done = slots.command(*slot);
-    trace_.add(SpanKind::kToHost, rank_, frame->kv.pieces, done.started_ns, done.finished_ns);
+    if (trace_)
+      trace_->add(SpanKind::kToHost, rank_, frame->kv.pieces, done.started_ns, done.finished_ns);
     frame->unclaimed_since_ns = now;
     const auto stream = frame->stream.lock();
     if (!stream || !stream->take_staged(frame, now, wakeups)) release(*frame, now, wakeups);
@@ -79,18 +80,19 @@ void ToHostStaging::serve(int64_t now, Wakeups& wakeups) {
 }
 
 void ToHostStaging::stage(Queues::iterator found, uint32_t slot, int64_t now, Wakeups& wakeups) {
-  auto& [outlet, queue] = *found;
+  auto& [consumer, queue] = *found;
   const auto stream = queue.streams.pop();
   queue.served_at = ++turn_;
   const auto frame = std::make_shared<StagedFrame>();
-  if (stream->choose_to_stage(frame->kv, slots.capacity(slot), now, wakeups)) {
+  if (stream->choose_to_stage(*this, frame->kv, slots.capacity(slot), now, wakeups)) {
     queue.streams.push(stream, stream->queue_length());
   }
   if (frame->kv.bytes == 0) {
     if (queue.idle()) queues_.erase(found);
     return slots.give_back(slot);
   }
-  frame->outlet = outlet;
+  frame->staging = this;
+  frame->consumer = consumer;
   frame->stream = stream;
   frame->slot = slot;
   frame->borrowed = Slots::is_borrowed(slot);

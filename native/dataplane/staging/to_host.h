@@ -5,6 +5,8 @@
 // slots run out, the frames that a slow outlet has left unclaimed are evicted and staged again
 // later, so it delays only itself. Beyond those few, frames go into slots borrowed from shared
 // staging, as far as the rank's budget allows. Needs the rank's lock.
+//
+// The direct path's outgoing slots work the same way, though they lie on the device.
 #pragma once
 
 #include <functional>
@@ -19,13 +21,17 @@
 
 namespace kvxferd {
 
-class Outlet;
 class StagedStream;
+class ToHostStaging;
+
+// Whom frames are staged for: an outlet, or a route of the direct path.
+using Consumer = std::shared_ptr<const void>;
 
 // One frame's KV on its way through the ring.
 struct StagedFrame {
   Selection kv;
-  std::shared_ptr<Outlet> outlet;
+  ToHostStaging* staging = nullptr;
+  Consumer consumer;
   std::weak_ptr<StagedStream> stream;
   std::optional<uint32_t> slot;  // none once it has been evicted
   bool borrowed = false;
@@ -39,20 +45,21 @@ class StagedStream {
   virtual Lease lease() const = 0;
   virtual uint64_t queue_length() const = 0;
   // Chooses the next frame, which may be empty. Returns whether to ask again.
-  virtual bool choose_to_stage(Selection& kv, Capacity capacity, int64_t now, Wakeups& wakeups) = 0;
+  virtual bool choose_to_stage(const ToHostStaging& staging, Selection& kv, Capacity capacity,
+                               int64_t now, Wakeups& wakeups) = 0;
   // The frame is in its slot. Returns false if the stream has no more use for it.
   virtual bool take_staged(std::shared_ptr<StagedFrame> frame, int64_t now, Wakeups& wakeups) = 0;
 };
 
 class ToHostStaging {
  public:
-  // `collector` is the thread that calls collect().
+  // `collector` is the thread that calls collect(). Without a trace, copies get no spans.
   ToHostStaging(uint64_t rank, std::shared_ptr<Ring> ring, std::shared_ptr<Sleeper> collector,
-                Stats& stats, Trace& trace);
+                Stats& stats, Trace* trace);
 
   // The stream has bytes to stage.
-  void request(std::shared_ptr<StagedStream> stream, const std::shared_ptr<Outlet>& outlet,
-               int64_t now, Wakeups& wakeups);
+  void request(std::shared_ptr<StagedStream> stream, const Consumer& consumer, int64_t now,
+               Wakeups& wakeups);
   // The outlet has had this frame, or never will.
   void release(StagedFrame& frame, int64_t now, Wakeups& wakeups);
   // Hands over what the device copier has finished. Returns when to call again.
@@ -72,7 +79,7 @@ class ToHostStaging {
     uint32_t staged = 0;  // frames in the ring's own slots that the outlet has not released
     uint64_t served_at = 0;
   };
-  using Queues = std::map<std::shared_ptr<Outlet>, Queue>;
+  using Queues = std::map<Consumer, Queue>;
 
   Queues::iterator next_queue(bool any);
   bool may_borrow() const { return slots.borrowed_bytes() < budget(); }
@@ -83,7 +90,7 @@ class ToHostStaging {
   const uint64_t rank_;
   const std::shared_ptr<Sleeper> collector_;
   Stats& stats_;
-  Trace& trace_;
+  Trace* const trace_;
   Queues queues_;
   std::map<uint32_t, std::shared_ptr<StagedFrame>> by_slot_;
   uint64_t turn_ = 0;
