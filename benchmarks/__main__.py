@@ -7,11 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import contenders, report
+from benchmarks import contenders, direct, report
 
 # Tables that can be run alone, and how the names of their launches start.
 _ALONE = {
     "cluster": (report.cluster_table, "cluster"),
+    "direct": (direct.table, "direct"),
     "stretch": (
         report.stretch_table,
         "tcp_32k/kvxferd,tcp_32k/NIXL,tcp_4k/kvxferd,tcp_4k/NIXL,shm_32k/kvxferd,shm_32k/C,"
@@ -60,6 +61,7 @@ def main() -> None:
         print(f"\n{report.sizing_table(results)}")
         print(f"\n{report.recovery_table(results)}")
         print(f"\n{report.cluster_table(results)}")
+        print(f"\n{direct.table(results)}")
         report.plot(results, options.out / "performance.png")
         print(f"\nThe figures and the plot are in {options.out}.")
 

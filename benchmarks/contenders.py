@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import dp_sizing, peers, planning, scraped, wire
+from benchmarks import direct, dp_sizing, peers, planning, scraped, wire
 from benchmarks.peers import Setting
 from kvxferd._cli.bench.rig import rig
 from kvxferd._cli.child import Child
@@ -92,7 +92,7 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
         found[f"link/{name}/"] = partial(_apart, "shared_link:measure", gated, 3)
     found["first_token/kvxferd/"] = partial(_apart, "first_token:measure", _REPEATS)
     found["gather/kvxferd/"] = partial(_apart, "gather:measure")
-    found |= _sizing_launches() | _cluster_launches()
+    found |= _sizing_launches() | _cluster_launches() | direct.launches()
     if _apart("accelerator:presence")["gpus"]:
         found["gpu/kvxferd/"] = partial(_apart, "accelerator:measure", "cuda")
     return found

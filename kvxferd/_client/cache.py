@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvxferd import _native
 from kvxferd._client.block_tables import CacheShape, by_group
+from kvxferd._client.direct.control import DirectControl
 from kvxferd._core import checks, limits
 from kvxferd._core.layout.cache_map import arrange
 from kvxferd._core.layout.layout import Layout, group_of, planes_of
@@ -116,6 +117,7 @@ class AttachedCache:
             self.timeline = _native.Timeline(device.native, self.progress)
             self.copier = self._start_copier(device, control_table)
             undo.pop_all()
+        self.direct = None if self.copier is None else DirectControl(device, self.copier)
         self.synchronous = self.timeline.synchronous
         atexit.register(self._stop)  # before the tensors and the vendor's library go
 
@@ -131,7 +133,7 @@ class AttachedCache:
 
     def fallbacks(self) -> list[tuple[str, str, str]]:
         """Each feature that the rank goes without, with the cause and the fix."""
-        return [] if self.ring_bytes is None else self._device.fallbacks()
+        return [] if self.direct is None else self._device.fallbacks() + self.direct.fallbacks()
 
     def close(self) -> None:
         atexit.unregister(self._stop)
@@ -154,7 +156,8 @@ class AttachedCache:
         return _native.DeviceCopier(device.native, control_table, self.progress, ring, rows)
 
     def _stop(self) -> None:
-        if self.copier is None or self.copier.close(_CLOSE_SECONDS):
+        direct_stopped = self.direct is None or self.direct.close()
+        if self.copier is None or (self.copier.close(_CLOSE_SECONDS) and direct_stopped):
             self.copier = None  # which unpins and unmaps the ring
         else:
             _in_use_by_hung_copies.append(self)

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import threading
+from collections.abc import Sequence
 from concurrent import futures
+from functools import partial
 
 from kvxferd import _native
 from kvxferd._client.cache import AttachedCache
@@ -37,6 +39,7 @@ class Session:
         self._layout_version = 1  # the newest that the daemon reads
         self._mapping: futures.Future[None] | None = None
         self._daemons_lost = 0
+        self._direct_settings: messages.DirectSettings | None = None
         self._pinning: threading.Thread | None = None
         self._connection = Connection(path, self.lock)
         self.signals = Signals(self._connection)
@@ -87,6 +90,10 @@ class Session:
             mapping.result(_MAP_SECONDS)
         except futures.TimeoutError:
             log.warning("the daemon has not confirmed the cache in %g s", _MAP_SECONDS)
+        if cache.direct is not None:  # so that even the first transfer can take it
+            cache.direct.await_start(_MAP_SECONDS)
+            with self.lock:
+                self._fallbacks.update(cache.fallbacks())
 
     def close(self) -> None:
         if self._connection.inherited:
@@ -102,7 +109,7 @@ class Session:
     def on_attached(self, attached: messages.Attached) -> None:
         self.signals.attached(attached)
         self.address, self.ring_bytes = attached.address, attached.ring_bytes
-        self.ring_node = attached.ring_node
+        self.ring_node, self._direct_settings = attached.ring_node, attached.direct
         self.has_prefix_pool = attached.pool_bytes > 0
         self._layout_version = messages.LAYOUT_VERSIONS[attached.version]
         if self.cache is not None:
@@ -119,10 +126,16 @@ class Session:
             self.lookups.answer(message.number, message.blocks, message.remote_blocks)
         elif isinstance(message, messages.Mapped):
             self._fallbacks.mapped()
+            if self.cache is not None and self.cache.direct is not None:
+                post = partial(self._post_unless_lost, self._daemons_lost)
+                self.cache.direct.use(self._direct_settings, post)
             if message.shared_staging_bytes is None:
                 self._answer_map(None)
             else:
                 self._start_pinning(message.shared_staging_bytes)
+        elif isinstance(message, messages.AddSource | messages.RemoveSource):
+            if self.cache is not None and self.cache.direct is not None:
+                self.cache.direct.hear(message)
         elif isinstance(message, Refused):
             self._answer_map(refusal(message))
         else:
@@ -160,6 +173,12 @@ class Session:
         call = messages.Map(cache.shape.rank_desc, first, cache.ring_bytes, others)
         self._connection.post(call, [cache.fd, cache.progress_fd])
         self.signals.mapped(cache)
+
+    def _post_unless_lost(self, lost: int, message: Message, fds: Sequence[int]) -> None:
+        """For a thread without the lock, which answers the daemon that came after so many."""
+        with self.lock:
+            if lost == self._daemons_lost:
+                self._connection.post(message, fds)
 
     def _start_pinning(self, size: int) -> None:
         """Lets the device copier use the daemon's shared staging. Pinning is slow and may wait for

@@ -25,7 +25,7 @@ from kvxferd._daemon.prefix.pool import PrefixPool
 from kvxferd._daemon.ranks.attached_rank import Transfer
 from kvxferd._daemon.ranks.own_queues import OwnQueues
 from kvxferd._daemon.ranks.rank_table import RankTable
-from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.runtime import data_threads, logs
 from kvxferd._daemon.runtime.affinity import chosen_cpus, threads_on
 from kvxferd._daemon.runtime.watchdog import Watchdog
 from kvxferd._daemon.transfers.device_copiers import DeviceCopiers
@@ -60,9 +60,15 @@ class Daemon:
         self.outcomes = Outcomes()
         self.pool = PrefixPool(config.pool.host_bytes, ids, timeouts, self.outcomes)
         self.data_plane = _native.DataPlane(*_rates(config), config.dp.sizing == "auto")
+        self._cpus, self._cpu_count = cpus, data_threads.usable_cpus(cpus)
         with threads_on(cpus):
-            self.workers = _native.Workers(config.data_threads)
-        self.transports = Transports(Resources(config, self.data_plane, self.workers, heartbeat))
+            self.workers = _native.Workers(data_threads.data_threads(config, 0, self._cpu_count))
+        self.ranks = RankTable(config, self.data_plane, cpus, ids, self._grow_workers)
+        self.transports = Transports(
+            Resources(
+                config, self.data_plane, self.workers, heartbeat, ids, self.ranks.by_id.values
+            )
+        )
         self.link_context = links = LinkContext(
             ids=ids,
             config=lambda: self.config,
@@ -70,12 +76,12 @@ class Daemon:
             transports=self.transports,
             data_plane=self.data_plane,
             workers=self.workers,
+            connections_per_peer=self._connections_per_peer,
             heartbeat_seconds=heartbeat,
             stall_seconds=timeouts.stall_seconds,
             tick_seconds=self.tick_seconds,
         )
 
-        self.ranks = RankTable(config, self.data_plane, cpus, ids)
         self.sends = Sends(ids, timeouts, self.outcomes, self.ranks)
         self.receives = Receives(ids, timeouts, self.outcomes, partial(ReceivingLink, links))
         self.receives.allowed_sources = config.allowed_sources
@@ -115,6 +121,8 @@ class Daemon:
                 if attached := self.ranks.by_id.get(id):
                     attached.catch_up()
                     self._copiers.ask_again_if_resumed(attached)
+            elif kind == _Event.ROUTE_FAILED:
+                self.transports.route_failed(id, detail)
             elif kind in _BAD_FRAMES:
                 if transfer := self.receives.transfers.get(id) or self.pool.transfers.get(id):
                     transfer.cancel(Failure(_BAD_FRAMES[kind], detail))
@@ -173,6 +181,18 @@ class Daemon:
         if method == NONE and self.credentials.methods:
             return Refused("it describes its engines only to peers that authenticate")
         return Description(self.address, self.ranks.engines(), self.outcomes.failures())
+
+    def _grow_workers(self, ranks: int) -> None:
+        """Threads stay when ranks leave. One that has no work costs nothing."""
+        try:
+            with threads_on(self._cpus):
+                self.workers.grow(data_threads.data_threads(self.config, ranks, self._cpu_count))
+        except (OSError, RuntimeError) as error:
+            logs.warning("going on with fewer data threads", count=len(self.workers), detail=error)
+
+    def _connections_per_peer(self) -> int:
+        ranks = len(self.ranks.by_id)
+        return data_threads.connections_per_peer(self.config, ranks, len(self.workers))
 
     def _poke_threads(self) -> dict[Hashable, int]:
         rounds: dict[Hashable, int] = {("data", i): n for i, n in enumerate(self.workers.poke())}

@@ -11,9 +11,12 @@ from typing import Any
 from kvxferd._helpers.process import Staging, VendorError
 
 PEER_TO_PEER = "P2PHANDSHAKE"  # in place of a metadata server
+_INSTALL = "pip install 'mooncake-transfer-engine-non-cuda>=0.3.13.post1,<0.4'"
 
 
-def load(module: str, protocol: str, devices: list[str], seconds: float) -> Any:
+def load(
+    module: str, protocol: str, devices: list[str], seconds: float, install: str = _INSTALL
+) -> Any:
     """Mooncake takes its settings from the environment, where the operator's own come first."""
     for name, value in {
         "MC_LOG_LEVEL": "ERROR",
@@ -30,8 +33,18 @@ def load(module: str, protocol: str, devices: list[str], seconds: float) -> Any:
         os.environ["MC_FORCE_TCP"] = "1"
     else:
         os.environ.pop("MC_FORCE_TCP", None)
+    loaded = _import(module, install)
+    if protocol == "rdma":
         _check_devices(devices)
-    return _import(module)
+    return loaded
+
+
+def start_engine(engine: Any, host: str, protocol: str, devices: list[str]) -> str:
+    """Returns the address under which its peers know it."""
+    address = numeric(host)
+    if engine.initialize(address, PEER_TO_PEER, protocol, ",".join(devices)) != 0:
+        raise VendorError(f"Mooncake's Transfer Engine did not start with {protocol} on {host}")
+    return address
 
 
 def numeric(host: str) -> str:
@@ -55,14 +68,11 @@ def check_registered(status: int, staging: Staging) -> None:
         )
 
 
-def _import(module: str) -> Any:
+def _import(module: str, install: str = _INSTALL) -> Any:
     try:
         return importlib.import_module(f"mooncake.{module}")
     except ModuleNotFoundError:
-        raise VendorError(
-            "Mooncake is not installed; "
-            "pip install 'mooncake-transfer-engine-non-cuda>=0.3.13.post1,<0.4'"
-        ) from None
+        raise VendorError(f"Mooncake is not installed; {install}") from None
     except ImportError as error:
         raise VendorError(
             f"Mooncake cannot be loaded: {error}; on Debian it needs "

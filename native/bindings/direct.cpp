@@ -26,6 +26,12 @@ std::shared_ptr<Nixl> start_nixl(const std::string& library, const std::string& 
   return std::make_shared<Nixl>(library, name, ucx_settings, memory, bytes, device);
 }
 
+std::string add_nixl_peer(Nixl& agent, const py::bytes& metadata) {
+  const std::string bytes = metadata;
+  py::gil_scoped_release released;
+  return agent.add_peer(bytes);
+}
+
 auto start_direct_copier(DeviceCopier& copier, std::shared_ptr<DirectRing> ring,
                          std::shared_ptr<DeviceMemory> memory, std::shared_ptr<Reader> reader,
                          double read_seconds) {
@@ -48,7 +54,7 @@ void bind_direct(py::module_& m) {
       .def(py::init(&start_nixl), "library"_a, "name"_a, "ucx_settings"_a, "memory"_a, "size"_a,
            "device"_a)
       .def("metadata", [](const Nixl& self) { return py::bytes(self.metadata()); })
-      .def("add_peer", &Nixl::add_peer, "metadata"_a, WithoutGil())
+      .def("add_peer", &add_nixl_peer, "metadata"_a)
       .def("remove_peer", &Nixl::remove_peer, "name"_a, WithoutGil());
   py::class_<ReadQueue::Batch>(m, "ReadBatch")
       .def_readonly("peer", &ReadQueue::Batch::peer)

@@ -104,7 +104,7 @@ def test_an_empty_file_gives_the_defaults(load, empty):
         ("stall_timeout_seconds: .nan", "is not understood"),
         ("stall_timeout_seconds: 1,5", "is not understood"),
         ("send_rate_bytes_per_second: 10Gb", "'10Gb' is not understood; write bytes"),
-        ("data_threads: 2.5", "give an integer from 1 to 256"),
+        ("data_threads: 2.5", "give an integer from 1 to 256, or auto"),
         ("staging:\n  ring_bytes: 0", ":2: staging.ring_bytes: 0 is out of range; give 64KiB"),
         ("gate:\n  prefetch_share: 50", ":2: gate.prefetch_share: 50 is out of range; give 0 to 1"),
         ("gate:\n  stagger_seconds: 100", "give 0 to 1 seconds"),

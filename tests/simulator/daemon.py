@@ -155,7 +155,9 @@ class Daemon:
 
     def spare_connections(self):
         files = self._world.kernel.held_by(self.process).values()
-        needed = len(self._inner.receives.links) * (1 + self._inner.config.connections_per_peer)
+        needed = len(self._inner.receives.links) * (
+            1 + self._inner.link_context.connections_per_peer()
+        )
         needed += sum(1 + link._data_connections for link in self._inner.sends.links.values())
         needed += sum(link._presence is not None for link in self._inner.links().values())
         return max(sum(isinstance(file, End) for file in files) - needed, 0)

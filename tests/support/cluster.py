@@ -13,10 +13,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvxferd._cli.launch import LocalDaemon
 from kvxferd._core.address import Address
 from support.freezing import frozen
-from support.kv import Worker
-from support.private_network import OVER_TCP, is_private
+from support.kv import RegisteredWorker, Worker
+from support.private_network import DIRECT, OVER_TCP, direct_over_tcp, is_private
 from support.staged import StagedWorker
 from support.waiting import WAIT_SECONDS, eventually
+
+MAPPED = "mapped"  # in place of a device
 
 
 class Daemon(LocalDaemon):
@@ -25,6 +27,9 @@ class Daemon(LocalDaemon):
     def __init__(self, folder, name, **settings):
         if settings.get("transport") == "mooncake":
             settings.setdefault("mooncake", OVER_TCP)
+        if library := DIRECT.get(settings.get("transport")):
+            settings |= direct_over_tcp(library, **settings.get("direct", {}))
+        self.is_direct = "direct" in settings
         super().__init__(folder, name, **settings)
 
     def get(self, path, method="GET"):
@@ -102,9 +107,11 @@ class Cluster:
         return self.daemons[-1]
 
     def worker(self, daemon, device=None, **options):
-        """Staged on `device`, or else mapped. Ask for a device's fixture before the cluster's, so
-        that it outlasts the rank."""
-        if device is None:
+        """Registered on `device`, or else mapped unless the daemon has the direct path. Ask for a
+        device's fixture before the cluster's, so that it outlasts the rank."""
+        if device is None and daemon.is_direct:
+            self.workers.append(RegisteredWorker(daemon.socket, **options))
+        elif device is None or device is MAPPED:
             self.workers.append(Worker(daemon.socket, **options))
         else:
             self.workers.append(StagedWorker(daemon.socket, device, **options))

@@ -41,11 +41,14 @@ class Worker:
 
     def view(self, layer, plane):
         """Bytes as [blocks, tokens, heads, head bytes], whatever the order in memory."""
-        raw = np.frombuffer(self.cache.memory(layer, plane), np.uint8)
+        raw = self._bytes(layer, plane)
         size = self.shape["block_size"]
         if self.shape["order"] == "NHD":
             return raw.reshape(self.cache.blocks, size, self.heads, -1)
         return raw.reshape(self.cache.blocks, self.heads, size, -1).swapaxes(1, 2)
+
+    def _bytes(self, layer, plane):
+        return np.frombuffer(self.cache.memory(layer, plane), np.uint8)
 
     def write(self, request, table, begin=0, end=TOKENS, layers=None):
         for layer, plane in self.planes():
@@ -103,6 +106,25 @@ class Worker:
 
     def hits(self, request, blocks=FULL // 16):
         return self.lookup(keys(request, blocks))
+
+
+class RegisteredWorker(Worker):
+    """Its cache is CPU tensors of its own, which a test reads and writes as a mapped one."""
+
+    def _new_cache(self, layout, blocks):
+        import torch
+
+        axes = [self.shape["block_size"], self.heads][:: 1 if self.shape["order"] == "NHD" else -1]
+        size, dtype = (blocks, *axes, self.shape["head_dim"]), self.shape.get("dtype", "bfloat16")
+        tensors = [
+            {plane: torch.empty(size, dtype=getattr(torch, dtype)) for plane in "kv"}
+            for _ in range(self.shape["layers"] // self.rank.pp_size)
+        ]
+        self._raw = [{p: t.view(torch.uint8).numpy() for p, t in ts.items()} for ts in tensors]
+        return self.engine.register(layout, tensors)
+
+    def _bytes(self, layer, plane):
+        return self._raw[layer - self.layers[0]][plane]
 
 
 def keys(request, blocks=FULL // 16):

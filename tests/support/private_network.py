@@ -1,4 +1,4 @@
-"""Mooncake listens on every address, so its tests run where there is only loopback."""
+"""Mooncake and NIXL listen on every address, so their tests run where there is only loopback."""
 
 import contextlib
 import importlib.util
@@ -11,6 +11,14 @@ from benchmarks.namespaces import inside, new_namespace, run
 from kvxferd._daemon.config.transports import TRANSPORTS
 
 OVER_TCP = {"allow_open_ports": True, "protocol": "tcp", "staging_bytes": "16MiB"}
+# Names that the tests give the direct path, as if it were a transport.
+DIRECT = {"direct-nixl": "nixl", "direct-mooncake": "mooncake"}
+
+
+def direct_over_tcp(library, **direct):
+    """A daemon's settings."""
+    direct = {"library": library, "allow_open_ports": True, "ring_bytes": "8MiB", **direct}
+    return {"transport": "tcp", "direct": direct, "mooncake": {"protocol": "tcp"}}
 
 
 def _namespace():
@@ -60,11 +68,13 @@ def second_host():
 
 @contextlib.contextmanager
 def network_for(transport):
-    if transport != "mooncake":
+    library = DIRECT.get(transport, transport)
+    if library not in ("mooncake", "nixl"):
         yield transport
         return
-    require("mooncake", "mooncake")
-    with private_network():
+    require(library, library)
+    with private_network(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UCX_TLS", "tcp,cuda_copy" if shutil.which("nvidia-smi") else "tcp")
         yield transport
 
 

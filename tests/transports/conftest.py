@@ -1,16 +1,19 @@
-"""A test here that uses `transport` or `nodes` runs on every registered transport, and on the one
-in example/. What is special to one transport is in test_NAME_transport.py."""
+"""A test here that uses `transport` or `nodes` runs on every registered transport, on the one in
+example/, and on the direct path through each library. What is special to one is in
+test_NAME_transport.py."""
 
 import os
 import pkgutil
 from pathlib import Path
 
 import pytest
-from support.private_network import network_for
+from support.private_network import DIRECT, network_for
 
+from kvxferd._daemon.config.transports import DIRECT as DIRECT_TRANSPORT
 from kvxferd._daemon.config.transports import TRANSPORTS
 
 _ALL = TRANSPORTS | {"example": "transports.example.example_transport:ExampleTransport"}
+_ALL |= dict.fromkeys(DIRECT, DIRECT_TRANSPORT[1])
 
 
 @pytest.fixture(scope="module", params=list(_ALL))

@@ -1,10 +1,12 @@
 """A transport is chosen, counted and ended as its abilities say."""
 
 import pytest
+from support.cluster import MAPPED
 from support.credentials import guarded, logged, new_files
 from support.devices import Cpu
 from support.faults import start_halfway
 from support.kv import SOURCE, TARGET, TOKENS
+from support.private_network import DIRECT
 from support.waiting import eventually, fail, succeed
 
 from kvxferd._cli.launch import ChildError
@@ -14,10 +16,12 @@ WHOLE = ("r", TARGET, 0, TOKENS)
 
 @pytest.mark.parametrize("staged", [(), ("near",), ("far",), ("near", "far")], ids=str)
 def test_it_carries_and_counts_the_kv_of_mapped_and_staged_caches(nodes, transport, staged):
-    prefill = nodes.prefill(device=Cpu() if "near" in staged else None)
-    decode = nodes.decode(device=Cpu() if "far" in staged else None)
+    prefill = nodes.prefill(device=Cpu() if "near" in staged else MAPPED)
+    decode = nodes.decode(device=Cpu() if "far" in staged else MAPPED)
     ends = (nodes.near, "send"), (nodes.far, "receive")
-    moved = [d.growth("bytes_total", direction=way, transport=transport) for d, way in ends]
+    transport = "direct" if transport in DIRECT else transport
+    counted = "tcp" if transport == "direct" and len(staged) < 2 else transport
+    moved = [d.growth("bytes_total", direction=way, transport=counted) for d, way in ends]
     succeed(prefill.offer("r"), decode.fetch("r", prefill))
     decode.assert_holds(WHOLE)
     assert [growth() for growth in moved] == [TOKENS * 2048] * 2
@@ -25,6 +29,7 @@ def test_it_carries_and_counts_the_kv_of_mapped_and_staged_caches(nodes, transpo
 
 
 def test_a_daemon_that_names_it_takes_no_other(cluster, nodes, prefill, transport):
+    transport = "tcp" if transport in DIRECT else transport  # which the direct path runs beside
     other = "shm" if transport == "tcp" else "tcp"
     stranger = cluster.worker(cluster.daemon(transport=other), model=nodes.model)
     naming = f"transport is {other if transport == 'tcp' else transport}"
@@ -63,4 +68,5 @@ def test_the_death_of_a_peer_ends_the_link_and_frees_its_memory(cluster, transpo
     dead.kill()
     fail("peer_lost", transfer)
     survivor.await_metric("peers", 0)
-    eventually(lambda: survivor.proc("maps").read_text().count("kvxferd-pool") == 1)
+    own = 0 if survivor.is_direct else 1
+    eventually(lambda: survivor.proc("maps").read_text().count("kvxferd-pool") == own)

@@ -25,14 +25,19 @@ def _sleep_until(when: float) -> None:
 
 
 class Rank:
+    rank, dtype = kvxferd.Rank(), "bfloat16"
+
     def __init__(self, socket: str, block_bytes: int, blocks: int, seed: int) -> None:
+        self.heads = max(block_bytes // _HEAD_BYTES, 1)
+        self.head_dim = _HEAD_DIM * block_bytes // (self.heads * _HEAD_BYTES)
         layout = kvxferd.Layout.attention(
             layers=LAYERS,
-            kv_heads=block_bytes // _HEAD_BYTES,
-            head_dim=_HEAD_DIM,
+            kv_heads=self.heads * self.rank.tp_size,
+            head_dim=self.head_dim,
             block_size=BLOCK_TOKENS,
+            dtype=self.dtype,
         )
-        self._engine = kvxferd.connect(socket, model="bench")
+        self._engine = kvxferd.connect(socket, model="bench", rank=self.rank)
         self._cache = self._make_cache(layout, blocks)
         self._block_bytes = block_bytes
         self._table = _shuffled(blocks, seed)

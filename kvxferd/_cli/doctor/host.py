@@ -12,6 +12,7 @@ from kvxferd._cli.output import size
 from kvxferd._core.protocol.overview import Details
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.runtime.affinity import chosen_cpus
+from kvxferd._daemon.runtime.data_threads import data_threads, usable_cpus
 from kvxferd._daemon.runtime.errors import StartError
 from kvxferd._devices import cuda, npu
 from kvxferd._memory import available_bytes, host_available_bytes
@@ -66,13 +67,13 @@ def descriptors(details: Details | None) -> Iterator[Finding]:
         yield fine(text)
 
 
-def cpus(config: Config) -> Iterator[Finding]:
+def cpus(config: Config, ranks: int) -> Iterator[Finding]:
     try:
-        count = len(chosen_cpus(config) or os.sched_getaffinity(0))
+        count = usable_cpus(chosen_cpus(config))
     except StartError as error:
         yield failure(error, "Correct that key, or leave it out.")
         return
-    threads, kernels = config.data_threads, _native.kernels()
+    threads, kernels = data_threads(config, ranks, count), _native.kernels()
     if count < threads:
         text = f"{threads} data threads share {count} CPUs"
         yield warning(text, "Give the daemon more CPUs, or lower data_threads.")

@@ -55,7 +55,7 @@ def _checks(source: ConfigSource, peers: Sequence[Address], device: str | None) 
     yield "queues", queues.examine(config, details)
     yield "memory", host.memory(config, running=details is not None)
     yield "descriptors", host.descriptors(details)
-    yield "cpus", host.cpus(config)
+    yield "cpus", host.cpus(config, sum(bool(r.cache) for r in details.ranks) if details else 0)
     yield "devices", host.drivers()
     yield "credentials", certificates.examine(config)
     for address in peers:

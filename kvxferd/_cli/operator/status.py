@@ -112,7 +112,8 @@ def _rank(rank: overview.RankStatus) -> tuple[str, ...]:
     if rank.queue_key is not None:
         signals += f", queue {shown(rank.queue_key)}"
     signals += ", in doubt" * rank.in_doubt
-    return f"{rank.model!r} ({rank.name!r})", place(rank.rank), rank.cache or "-", signals
+    cache = (rank.cache or "-") + (f", direct through {rank.direct}" if rank.direct else "")
+    return f"{rank.model!r} ({rank.name!r})", place(rank.rank), cache, signals
 
 
 def transfer_table(transfers: list[overview.OpenTransfer], omitted: int, last_heading: str) -> str:

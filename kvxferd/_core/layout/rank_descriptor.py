@@ -173,3 +173,8 @@ def _called(field: str, segment: Segment) -> str:
     if field == "dcp":
         return "the sharding by token"
     return "what a row is kept for" if field == "per" else field
+
+
+def title_of(desc: RankDescriptor) -> str:
+    """For the log."""
+    return f"tp={desc.rank.tp} pp={desc.rank.pp} dp={desc.rank.dp} of {desc.model!r}"

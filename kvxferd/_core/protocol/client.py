@@ -9,7 +9,9 @@ from kvxferd._core import limits
 from kvxferd._core.errors import Failure
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.protocol.direct import RingOffer
 from kvxferd._core.protocol.framing import (
+    Detail,
     Grammar,
     Inputs,
     Int32,
@@ -40,6 +42,7 @@ SignalKind = Literal["client", "external", "counters"]
 
 # What a rank can go without. The keys are a metric's labels.
 FEATURES = {
+    "direct": "the direct path",
     "pinning": "pinned host memory",
     "packing": "packing on the device",
     "batch_copies": "batch copies",
@@ -102,6 +105,20 @@ class Fallbacks(Message):
     """From version 5, after `Mapped`. All that hold now."""
 
     fallbacks: Annotated[list[Fallback], Meta(max_length=limits.FALLBACKS_MAX)]
+
+
+class DirectRing(Message):
+    """From version 5. Comes with the descriptor of the ring's commands."""
+
+    ring_bytes: RingBytes
+    offer: RingOffer
+
+
+class SourceTried(Message):
+    """Answers AddSource."""
+
+    source: Serial
+    problem: Detail | None
 
 
 class Send(Message, omit_defaults=True):
@@ -210,6 +227,15 @@ class StepEnd(Message):
 # Daemon to client.
 
 
+class DirectSettings(msgspec.Struct):
+    library: str
+    ring_bytes: RingBytes
+    read_seconds: Seconds  # a read that takes longer is given up
+    host: str  # these three are for Mooncake
+    protocol: str
+    devices: list[str]
+
+
 class Attached(Message):
     version: int
     attachment: Serial
@@ -219,12 +245,24 @@ class Attached(Message):
     ring_bytes: int
     pool_bytes: int
     ring_node: int | None = None  # the NUMA node for its ring
+    direct: DirectSettings | None = None  # from version 5
 
 
 class Mapped(Message, omit_defaults=True):
     """Comes with a descriptor of the shared staging memory, if the rank is to use that."""
 
     shared_staging_bytes: int | None = msgspec.field(name="commons_bytes", default=None)
+
+
+class AddSource(Message):
+    """For a rank that has told of its DirectRing. Commands name the source by this id."""
+
+    source: Serial
+    offer: RingOffer
+
+
+class RemoveSource(Message):
+    source: Serial
 
 
 class Ended(Message, omit_defaults=True):
@@ -242,7 +280,10 @@ class Found(Message, omit_defaults=True):
 
 
 _Call = Borrow | Send | Extend | Restart | Receive | Save | Load | Cancel | StepBegin | StepEnd
-_FromClient = Attach | Map | Lookup | _Call | Withdraw | SetPayload | Fallbacks | Command | Ping
-_FromDaemon = Attached | Refused | Mapped | Ended | Found | Pong
+_Direct = DirectRing | SourceTried
+_FromClient = (
+    Attach | Map | _Direct | Lookup | _Call | Withdraw | SetPayload | Fallbacks | Command | Ping
+)
+_FromDaemon = Attached | Refused | Mapped | AddSource | RemoveSource | Ended | Found | Pong
 FROM_CLIENT = Grammar(_FromClient, limits.CLIENT_MESSAGE_BYTES_MAX)
 FROM_DAEMON = Grammar(_FromDaemon, limits.CLIENT_MESSAGE_BYTES_MAX)

@@ -23,6 +23,7 @@ Int32 = Annotated[int, Meta(ge=0, le=limits.INT32_MAX)]
 Int62 = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Serial = Annotated[int, Meta(ge=1, lt=1 << 47)]
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_BYTES_MAX)]
+Detail = Annotated[str, Meta(max_length=limits.DETAIL_CHARS_MAX)]
 Tag = Annotated[bytes, Meta(max_length=limits.TAG_BYTES_MAX)]
 Inputs = Annotated[
     dict[Annotated[str, Meta(max_length=limits.LABEL_CHARS_MAX)], Tag],

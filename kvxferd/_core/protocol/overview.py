@@ -28,6 +28,7 @@ class RankStatus(msgspec.Struct):
     in_doubt: bool
     former_model: str | None = None
     fallbacks: list[Fallback] = []
+    direct: str | None = None  # the library of its direct path
 
 
 class Peer(msgspec.Struct):

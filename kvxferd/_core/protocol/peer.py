@@ -9,7 +9,10 @@ from msgspec import Meta
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
+from kvxferd._core.layout.rank import Rank
+from kvxferd._core.protocol.direct import RingOffer
 from kvxferd._core.protocol.framing import (
+    Detail,
     Grammar,
     Inputs,
     Int32,
@@ -108,6 +111,12 @@ class Shared(Message):
     share: Serial
 
 
+class RouteState(Message):
+    route: Serial
+    frame_bytes: Annotated[int, Meta(ge=0, le=limits.DIRECT_SLOT_BYTES_MAX)]  # at most; 0 is off
+    why_off: Detail | None = None
+
+
 # Sending daemon to receiving daemon.
 
 
@@ -159,7 +168,23 @@ class Unshare(Message):
     share: Serial
 
 
+class Route(Message):
+    """On a direct link: one of this daemon's ranks offers its ring to that rank of the other."""
+
+    route: Serial
+    model: Name
+    name: Name
+    rank: Rank
+    sender: Detail  # for the log
+    offer: RingOffer | None
+    why_not: Detail | None = None
+
+
 # Between daemons, either way.
+
+
+class RouteClosed(Message):
+    route: Serial
 
 
 class Fail(Message):
@@ -179,10 +204,12 @@ class Goodbye(Message):
     failure: Failure
 
 
-_FromPeer = Fail | Heard | Goodbye | Ping | Pong
+_FromPeer = RouteClosed | Fail | Heard | Goodbye | Ping | Pong
 _Opening = Hello | Join | Presence
-_FromReceiver = _Opening | Pull | Accept | Ack | Missing | Detached | Shared | _FromPeer
-_FromSender = Welcome | Refused | Offer | Unsent | Payload | Share | Unshare | _FromPeer
+_FromReceiver = (
+    _Opening | Pull | Accept | Ack | Missing | Detached | Shared | RouteState | _FromPeer
+)
+_FromSender = Welcome | Refused | Offer | Unsent | Payload | Share | Unshare | Route | _FromPeer
 
 FROM_RECEIVER = Grammar(_FromReceiver, limits.PEER_MESSAGE_BYTES_MAX)
 FROM_SENDER = Grammar(_FromSender, limits.PEER_MESSAGE_BYTES_MAX)

@@ -77,6 +77,8 @@ class Calls:
                     self._sends.set_payload(send, data)
             case client.Cancel(handle, failure):
                 attached.cancel(handle, failure)
+            case client.SourceTried() if attached.direct is not None:
+                attached.direct.hear(message)
             case client.Borrow(number):
                 attached.thread.use_shared_staging(number)
             case client.Fallbacks(fallbacks):

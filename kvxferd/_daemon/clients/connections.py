@@ -17,8 +17,10 @@ from kvxferd._core.protocol.framing import Message, ProtocolError, Refused
 from kvxferd._core.protocol.operator import Command
 from kvxferd._daemon.clients.calls import Calls
 from kvxferd._daemon.config.keys import Config
+from kvxferd._daemon.config.mooncake import mooncake_settings
 from kvxferd._daemon.prefix.pool import PrefixPool
 from kvxferd._daemon.ranks.attached_rank import AttachedRank, RankMemory
+from kvxferd._daemon.ranks.direct import DirectEnd
 from kvxferd._daemon.ranks.own_queues import OwnQueues
 from kvxferd._daemon.ranks.queue_keys import local_index, queue_key, shown
 from kvxferd._daemon.ranks.rank_table import RankTable
@@ -162,6 +164,7 @@ class ClientConnection:
                 config.staging.ring_bytes,
                 port.pool.index.size,
                 None if rank is None else ring_node(config, local_index(config.queue, rank)),
+                _direct_settings(config) if version >= 5 else None,
             )
         )
         queue = {} if key is None else {"queue_key": shown(key)}
@@ -206,6 +209,19 @@ class ClientConnection:
         else:
             raise framing.unexpected(message)
 
+    def _serve_with_cache(self, message: Message) -> None:
+        assert self.calls is not None
+        if not isinstance(message, client.DirectRing):
+            self.calls.serve(message)
+            return
+        attached = self.calls.attached
+        with contextlib.ExitStack() as fds:
+            attached.thread.use_direct_ring(
+                _native.DirectRing(self._take_fd(fds), message.ring_bytes)
+            )
+        attached.direct = DirectEnd(message.offer, attached.tell)
+        logs.info("a rank has the direct path", rank=self.title, library=message.offer.library)
+
     def _map(self, hello: client.Attach, call: client.Map) -> None:
         desc, port = call.rank_desc, self._port
         if (desc.model, desc.name, desc.rank) != (hello.model, hello.name, hello.rank):
@@ -222,7 +238,7 @@ class ClientConnection:
                 return
         assert self.signals is not None
         self.calls = Calls(attached, self.signals, port.sends, port.receives, port.pool)
-        self._channel.on_message = self.calls.serve
+        self._channel.on_message = self._serve_with_cache if attached.staged else self.calls.serve
         port.pool.warn_if_too_small(desc.layout)
         port.ranks.add(attached)
         port.ranks.dp_groups.share_staging(attached, self._confirm_map)
@@ -277,6 +293,17 @@ class ClientConnection:
     def _take_fd(self, owner: contextlib.ExitStack) -> int:
         owner.callback(os.close, fd := self._channel.wire.take_fd())
         return fd
+
+
+def _direct_settings(config: Config) -> client.DirectSettings | None:
+    """A read is given up early enough for its transfer to go on staged, and not fail as stalled."""
+    if config.direct.library == "none":
+        return None
+    seconds = min(config.heartbeat_timeout_seconds, config.stall_timeout_seconds) / 2
+    direct = config.direct
+    return client.DirectSettings(
+        direct.library, direct.ring_bytes, seconds, **mooncake_settings(config)
+    )
 
 
 def _cause(error: Exception) -> str:

@@ -17,6 +17,7 @@ from kvxferd._daemon.config.values import (
     Kind,
     choice,
     integer,
+    or_auto,
     parsed_by,
     path,
     seconds,
@@ -194,7 +195,9 @@ class MooncakeConfig:
         "network](security.md#mooncake-and-memcache)",
     )
     protocol: str = _key(
-        "rdma", choice("rdma", "tcp"), "`rdma` or `tcp`, for the transport and the store"
+        "rdma",
+        choice("rdma", "tcp"),
+        "`rdma` or `tcp`, for the transport, the store and the direct path",
     )
     devices: tuple[str, ...] = _list(
         _DEVICE, "A list of the RDMA devices to use, such as `[mlx5_0, mlx5_1]`", unset="all"
@@ -209,6 +212,28 @@ class MooncakeConfig:
         "64MiB",
         size("4MiB", "256MiB"),
         "The transport's registered memory, half for each direction, 4 to 256 MiB",
+    )
+
+
+@dataclass(frozen=True)
+class DirectConfig:
+    library: str = _key(
+        "none",
+        choice("none", "nixl", "mooncake"),
+        "`nixl` or `mooncake`: registered caches move [device to device](direct.md) through that "
+        "library, which the engines need",
+    )
+    allow_open_ports: bool = _key(
+        "false",
+        BOOLEAN,
+        "Must be true for the direct path, which [is open to its "
+        "network](security.md#the-direct-path)",
+    )
+    ring_bytes: int = _key(
+        "128MiB",
+        size(*_RING),
+        "The device memory that each rank gives the direct path, 64 KiB to 4 GiB. It takes up to a "
+        "sixteenth more",
     )
 
 
@@ -366,14 +391,18 @@ class Config:
         "Caps all the KV that this daemon sends, on any transport. At least 4096, or 0 for no cap",
         live=True,
     )
-    connections_per_peer: int = _key(
-        "2",
-        integer(1, limits.DATA_CONNECTIONS_MAX),
-        "Data connections that this daemon opens to each source, 1 to 16",
+    connections_per_peer: int | str = _key(
+        "auto",
+        or_auto(integer(1, limits.DATA_CONNECTIONS_MAX)),
+        "Data connections that this daemon opens to each source, 1 to 16. `auto` is one for each "
+        "attached rank, at least 2, and otherwise no more than the data threads",
         live=True,
     )
-    data_threads: int = _key(
-        "2", integer(1, 256), "Native threads that serve all data connections, 1 to 256"
+    data_threads: int | str = _key(
+        "auto",
+        or_auto(integer(1, limits.DATA_THREADS_MAX)),
+        "Native threads that serve all data connections, 1 to 256. `auto` is two for each attached "
+        "rank, as far as the daemon's CPUs and its cgroup's quota allow",
     )
     stall_timeout_seconds: float = _key(
         "30",
@@ -401,6 +430,7 @@ class Config:
     pool: PoolConfig = _section(PoolConfig)
     store: StoreConfig = _section(StoreConfig)
     mooncake: MooncakeConfig = _section(MooncakeConfig)
+    direct: DirectConfig = _section(DirectConfig)
     staging: StagingConfig = _section(StagingConfig)
     gate: GateConfig = _section(GateConfig)
     dp: DpConfig = _section(DpConfig)
@@ -424,7 +454,11 @@ class Config:
             return "queue.base_ids", "it needs queue.scheme: custom_shift or ftok_shift"
         if self.queue.devices and self.queue.scheme != "ftok_device":
             return "queue.devices", "it needs queue.scheme: ftok_device"
-        return self._store_contradiction() or self._mooncake_contradiction()
+        return (
+            self._store_contradiction()
+            or self._mooncake_contradiction()
+            or self._direct_contradiction()
+        )
 
     def _store_contradiction(self) -> tuple[str, str] | None:
         store = self.store
@@ -448,6 +482,23 @@ class Config:
             return "transport", "Mooncake does not encrypt; use tcp, or a secret in place of TLS"
         if self.mooncake.devices and self.mooncake.protocol != "rdma":
             return "mooncake.devices", "only RDMA uses them; set mooncake.protocol: rdma"
+        return None
+
+    def _direct_contradiction(self) -> tuple[str, str] | None:
+        if self.direct.library == "none":
+            return None
+        if not self.direct.allow_open_ports:
+            return "direct.library", (
+                "the library listens in each engine, and whoever reaches it can read KV; on a "
+                "trusted network, set direct.allow_open_ports: true"
+            )
+        if self.auth.tls_cert_file:
+            return (
+                "direct.library",
+                "the direct path does not encrypt; use a secret in place of TLS",
+            )
+        if self.transport not in ("auto", "tcp"):
+            return "direct.library", "its links need TCP beside it; set transport: auto or tcp"
         return None
 
 

@@ -1,4 +1,4 @@
-"""The settings that Mooncake's Transfer Engine and its Store have in common."""
+"""The settings that all uses of Mooncake have in common."""
 
 import socket
 from typing import Any

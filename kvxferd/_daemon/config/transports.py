@@ -6,3 +6,6 @@ TRANSPORTS = {
     "shm": "kvxferd._daemon.transports.shm.transport:ShmTransport",
     "mooncake": "kvxferd._daemon.transports.mooncake.transport:MooncakeTransport",
 }
+# This one is turned on by `direct.library`, and then comes before all others.
+DIRECT = "direct", "kvxferd._daemon.transports.direct.transport:DirectTransport"
+NAMES = (*TRANSPORTS, DIRECT[0])

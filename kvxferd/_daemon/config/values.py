@@ -91,6 +91,16 @@ def integer(low: int, high: int) -> Kind:
     )
 
 
+def or_auto(kind: Kind) -> Kind:
+    def parse(text: str) -> Any:
+        try:
+            return "auto" if text.lower() == "auto" else kind.parse(text)
+        except ValueError as error:
+            raise ValueError(f"{error}, or auto") from None
+
+    return Kind(parse, kind.schema | {"pattern": f"^auto$|{kind.schema['pattern']}"})
+
+
 def choice(*words: str) -> Kind:
     def parse(text: str) -> str:
         if text.lower() not in words:

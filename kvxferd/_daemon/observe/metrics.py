@@ -19,7 +19,7 @@ from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Reason
 from kvxferd._core.protocol.client import FEATURES
-from kvxferd._daemon.config.transports import TRANSPORTS
+from kvxferd._daemon.config import transports
 from kvxferd._daemon.daemon import Daemon
 from kvxferd._daemon.observe.dp_statistics import dp_ranks
 from kvxferd._daemon.prefix.pool import PrefixPool
@@ -106,7 +106,7 @@ def _totals(daemon: Daemon, stats: _native.Stats) -> Iterator[Metric]:
     moved = {
         (direction, transport): counts.get(transport, 0)
         for direction, counts in (("send", stats.sent_bytes), ("receive", stats.received_bytes))
-        for transport in TRANSPORTS
+        for transport in transports.NAMES
     }
     yield _counter("bytes", "KV bytes moved, without framing.", moved, "direction", "transport")
     text = "Frames dropped because their transfer or attempt was over."
@@ -117,9 +117,12 @@ def _open_now(daemon: Daemon) -> Iterator[Metric]:
     peers = {
         (direction, transport): sum(link.transport == transport for link in side.links.values())
         for direction, side in (("send", daemon.sends), ("receive", daemon.receives))
-        for transport in TRANSPORTS
+        for transport in transports.NAMES
     }
     yield _gauge("peers", "Links to other daemons.", peers, "direction", "transport")
+    routes = Counter(daemon.transports.routes())
+    text = "Pairs of ranks that this daemon receives for on direct links. Those that are off stage."
+    yield _gauge("direct_routes", text, {"on": routes[True], "off": routes[False]}, "state")
     open: dict[str, list[Transfer]] = {direction: [] for direction in _DIRECTIONS}  # oldest first
     open["send"] += daemon.sends.transfers.values()
     open["receive"] += daemon.receives.transfers.values()

@@ -50,6 +50,7 @@ def _rank(connection: ClientConnection, hello: client.Attach) -> overview.RankSt
         queue_key=signals.key if signals else None,
         in_doubt=signals is not None and signals.in_doubt(),
         former_model=attached.rank_desc.former_model if attached else None,
+        direct=attached.direct.offer.library if attached and attached.direct else None,
         fallbacks=attached.fallbacks if attached else [],
     )
 

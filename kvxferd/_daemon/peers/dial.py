@@ -142,6 +142,7 @@ class SourceDial:
             if objection := transport.objection(offer):
                 if offer and not transport.abilities.same_host_only:  # the source has settled on it
                     raise DialError(Reason.MISMATCH, objection, final=True)
+                transports.note_refusal(transport, str(self._address), objection)
                 reasons.append(objection)
                 continue
             if transport.abilities.needs_checksums and not welcome.checksums:
@@ -207,7 +208,7 @@ class SourceDial:
         unused: contextlib.ExitStack,
         dial: Callable[[], Awaitable[socket.socket]],
     ) -> Connections:
-        count = self._context.config().connections_per_peer
+        count = self._context.connections_per_peer()
         data_connections = [unused.enter_context(await dial()) for _ in range(count)]
         presence = unused.enter_context(await dial()) if welcome.takes_presence else None
         if channel.closed or self._abandoned:

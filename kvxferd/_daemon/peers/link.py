@@ -20,7 +20,7 @@ from kvxferd._daemon.peers.auth.credentials import Credentials
 from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.channel import Channel
 from kvxferd._daemon.runtime.deadline import Deadline
-from kvxferd._daemon.transports.base import Endpoint, Transport
+from kvxferd._daemon.transports.base import Endpoint, LocalRank, Transport
 from kvxferd._daemon.transports.selection import Transports
 
 
@@ -34,6 +34,7 @@ class LinkContext:
     transports: Transports
     data_plane: _native.DataPlane
     workers: _native.Workers
+    connections_per_peer: Callable[[], int]
     heartbeat_seconds: float
     stall_seconds: float
     tick_seconds: float
@@ -64,6 +65,11 @@ class PeerLink:
         assert self._channel is not None
         if self._replay_log is None or self._replay_log.say(message):
             self._channel.send(message, fds)
+
+    def release(self, rank: LocalRank) -> None:
+        """The rank has detached, and its streams are closed."""
+        if self._endpoint is not None:
+            self._endpoint.release(rank)
 
     def take_fd(self) -> int:
         assert self._channel is not None
@@ -177,7 +183,7 @@ class PeerLink:
             self._context.data_plane,
             self.id,
             endpoint.native,
-            transport.name,
+            transport.frames_count_as,
             checksums=checksums and remote,
             resumable=remote,
         )

@@ -10,10 +10,11 @@ from typing import ClassVar, NamedTuple
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
-from kvxferd._core.layout.rank_descriptor import RankDescriptor
+from kvxferd._core.layout.rank_descriptor import RankDescriptor, title_of
 from kvxferd._core.protocol.client import Ended, Fallback
 from kvxferd._core.protocol.framing import Message
 from kvxferd._core.transfer.lifecycle import TransferRecord, in_turns
+from kvxferd._daemon.ranks.direct import DirectEnd
 from kvxferd._daemon.runtime import logs
 
 
@@ -65,6 +66,7 @@ class AttachedRank:
         self.read_only_fds = memory.read_only_fds
         self.transfers: dict[int, Transfer] = {}  # by handle
         self.fallbacks: list[Fallback] = []
+        self.direct: DirectEnd | None = None
         self.native = _native.AttachedRank(
             data_plane, id, memory.cache, memory.device_progress, gate_rules, memory.ring
         )
@@ -72,9 +74,15 @@ class AttachedRank:
         self.deferred: list[tuple[int, int, Callable[[], None]]] = []  # a heap; see `after`
         self._arrivals = itertools.count()
 
+    @property
+    def why_not_direct(self) -> str:
+        if not self.staged:
+            return "its cache is mapped"
+        causes = (fallback.cause for fallback in self.fallbacks if fallback.feature == "direct")
+        return next(causes, "it is still starting it, or its kvxferd is too old")
+
     def set_fallbacks(self, fallbacks: list[Fallback]) -> None:
-        desc = self.rank_desc
-        rank = f"tp={desc.rank.tp} pp={desc.rank.pp} dp={desc.rank.dp} of {desc.model!r}"
+        rank = title_of(self.rank_desc)
         for new in fallbacks:
             if new not in self.fallbacks:
                 fields = {"feature": new.feature, "detail": new.cause, "fix": new.fix}

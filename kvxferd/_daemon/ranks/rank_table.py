@@ -19,8 +19,15 @@ from kvxferd._daemon.runtime.affinity import threads_on
 
 class RankTable:
     def __init__(
-        self, config: Config, data_plane: _native.DataPlane, cpus: set[int], ids: Iterator[int]
+        self,
+        config: Config,
+        data_plane: _native.DataPlane,
+        cpus: set[int],
+        ids: Iterator[int],
+        on_count: Callable[[int], None],
     ) -> None:
+        """`on_count` hears how many ranks there are, whenever one is added."""
+        self._on_count = on_count
         self.by_id: dict[int, AttachedRank] = {}
         # By model and name, for lookups without a cache. They outlast a restart of the ranks.
         self.layouts: dict[tuple[str, str], Layout] = {}
@@ -63,6 +70,7 @@ class RankTable:
             del self.layouts[next(iter(self.layouts))]
         self._stagger(desc)
         self.dp_groups.join(attached)
+        self._on_count(len(self.by_id))
         if self.on_added is not None:
             self.on_added(attached)
 

@@ -85,8 +85,9 @@ class Receives:
         for transfer in list(attached.transfers.values()):
             if isinstance(transfer, Incoming):
                 transfer.cancel(failure)
-        if attached.rank_desc.shard_count > 1:
-            for link in self.links.values():
+        for link in list(self.links.values()):
+            link.release(attached)
+            if attached.rank_desc.shard_count > 1:
                 link.tell(peer.Detached(pack_rank_desc(attached.rank_desc), failure))
 
     def _refusal_of(self, sources: Set[str]) -> Failure | None:

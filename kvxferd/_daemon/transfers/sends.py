@@ -114,7 +114,7 @@ class Sends:
     def detach(self, attached: AttachedRank, failure: Failure) -> None:
         self.table.detach(attached.rank_desc, failure, time.monotonic())
         for link in self.links.values():
-            link.endpoint.release(attached)
+            link.release(attached)
 
     def _cancel(self, id: int, failure: Failure) -> None:
         if send := self.table.sends.get(id):
@@ -161,7 +161,9 @@ class Sends:
         branch.stream = stream = out.stream if first else out.stream.branch()
         plan = plan_part(send.rank_desc, pull.rank_desc, part, pull.have, pull.tokens, send.tokens)
         link = self.links[pull.link]
-        link.endpoint.start(link.native, out.attached, stream, branch.number, _native.Plan(*plan))
+        link.endpoint.start(
+            link.native, out.attached, pull.rank_desc, stream, branch.number, _native.Plan(*plan)
+        )
 
     def progress(self, send: SendRecord, pull: PullRecord | None) -> Progress:
         out = self.transfers[send.id]

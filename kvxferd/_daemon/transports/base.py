@@ -6,13 +6,15 @@ time out. Every transport passes the tests in tests/transports.
 
 import abc
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
 from kvxferd import _native
 from kvxferd._core.errors import Failure
+from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol.framing import Message, unexpected
 from kvxferd._daemon.config.keys import Config
+from kvxferd._daemon.ranks.direct import DirectEnd
 from kvxferd._daemon.runtime.helper import Helper
 
 
@@ -20,7 +22,7 @@ class Abilities(NamedTuple):
     same_host_only: bool = False  # its links run over a Unix socket, and are never resumed
     one_sided: bool = False  # the receiver reads KV from the sender's memory
     encrypts: bool = False  # KV stays inside a link's TLS
-    device_memory: bool = False  # it moves KV without a pass through host memory; none does yet
+    device_memory: bool = False  # it moves KV without a pass through host memory
 
     @property
     def needs_checksums(self) -> bool:
@@ -35,11 +37,15 @@ class Resources(NamedTuple):
     data_plane: _native.DataPlane
     workers: _native.Workers
     heartbeat_seconds: float
+    ids: Iterator[int]
+    ranks: Callable[[], Iterable["LocalRank"]]
 
 
 class Control(Protocol):
     """A link's control connection, for a transport that has messages of its own. It is a weak
     reference, valid until the endpoint's `close`."""
+
+    peer: str
 
     def tell(self, message: Message, fds: Sequence[int] = ()) -> None: ...
 
@@ -48,10 +54,15 @@ class Control(Protocol):
     def break_off(self, failure: Failure) -> None: ...
 
 
-class SendingRank(Protocol):
+class LocalRank(Protocol):
     id: int
+    rank_desc: RankDescriptor
+    direct: DirectEnd | None
     staged: bool
     read_only_fds: list[int]  # of a mapped cache, and of the control table
+
+    @property
+    def why_not_direct(self) -> str: ...
 
 
 class Endpoint:
@@ -63,7 +74,8 @@ class Endpoint:
     def start(
         self,
         link: _native.Link,
-        rank: SendingRank,
+        rank: LocalRank,
+        receiver: RankDescriptor,
         stream: _native.Outbound,
         transfer: int,
         plan: _native.Plan,
@@ -71,7 +83,7 @@ class Endpoint:
         """Starts the stream, now or when the receiver is ready for this rank's KV."""
         stream.start(link, transfer, rank.id, plan)
 
-    def release(self, rank: SendingRank) -> None:
+    def release(self, rank: LocalRank) -> None:
         """The rank has detached, and its streams are closed."""
 
     def hear(self, message: Message) -> None:
@@ -99,6 +111,7 @@ class Transport(abc.ABC):
         self.resources = resources
         self.offer = ""  # only the same transport on the other daemon reads it
         self.why_chosen = "both daemons have it"  # for the log
+        self.frames_count_as = name  # in kvxferd_bytes_total
         self.helpers: Mapping[str, Helper] = {}  # its processes, by their label in the metrics
 
     # Its life.
@@ -132,6 +145,13 @@ class Transport(abc.ABC):
         raise NotImplementedError
 
     # Its links. `offer` is the other daemon's.
+
+    def route_failed(self, id: int, detail: str) -> None:  # noqa: B027
+        """If `device_memory`: the data plane has turned off that route."""
+
+    def routes(self) -> list[bool]:
+        """If `device_memory`: for each pair of ranks that this daemon receives for, whether on."""
+        return []
 
     @abc.abstractmethod
     def open_sending(self, control: Control, offer: str) -> Endpoint: ...

@@ -5,8 +5,8 @@ import pkgutil
 import socket
 from collections.abc import Mapping
 
-from kvxferd._daemon.config.transports import TRANSPORTS
-from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.config.transports import DIRECT, TRANSPORTS
+from kvxferd._daemon.runtime import logs, sockets
 from kvxferd._daemon.runtime.errors import StartError
 from kvxferd._daemon.runtime.helper import Helper
 from kvxferd._daemon.transports.base import Resources, Transport, UnavailableError
@@ -37,9 +37,12 @@ class Transports:
         self.preferred.sort(
             key=lambda t: (not t.abilities.same_host_only, not t.abilities.one_sided)
         )
+        if config.direct.library != "none":
+            name, path = DIRECT
+            self.preferred.insert(0, pkgutil.resolve_name(path)(name, resources))
 
     def allows(self, name: str) -> bool:
-        return self.wanted in ("auto", name)
+        return self.wanted in ("auto", name) or name == DIRECT[0]
 
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
         """Raises StartError."""
@@ -63,6 +66,18 @@ class Transports:
         for transport in self._started:
             transport.tick()
 
+    def route_failed(self, id: int, detail: str) -> None:
+        for transport in self._started:
+            transport.route_failed(id, detail)
+
+    def routes(self) -> list[bool]:
+        return [on for transport in self._started for on in transport.routes()]
+
+    def note_refusal(self, transport: Transport, peer: str, why: str) -> None:
+        """Going without most transports is no news. An operator has asked for this one."""
+        if transport.abilities.device_memory:
+            logs.warning("transfers with a peer are staged", peer=peer, because=why)
+
     def helpers(self) -> dict[str, Helper]:
         return {label: helper for t in self._started for label, helper in t.helpers.items()}
 
@@ -79,6 +94,8 @@ class Transports:
         for transport in self.preferred:
             if transport.accepts(sock, offers.get(transport.name, "")):
                 return transport
+            if sock.family != socket.AF_UNIX and (why := transport.objection("")):
+                self.note_refusal(transport, sockets.peer_name(sock), why)
         return self.common
 
     def answers(self, picked: Transport) -> dict[str, str]:

@@ -22,7 +22,7 @@ struct DirectSource {
   const uint64_t id;    // by which the engine knows it
   const uint64_t rank;  // the id of the attached rank that reads
   const uint32_t slots;
-  const uint32_t frame_bytes_max;
+  std::atomic<uint32_t> frame_bytes_max = 0;
   std::atomic<bool> on = false;
 };
 

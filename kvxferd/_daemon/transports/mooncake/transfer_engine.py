@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._helpers import mooncake_setup
-from kvxferd._helpers.process import Staging, VendorError
+from kvxferd._helpers.process import Staging
 
 # As ReadRequest and ReadAnswer in native/transports/mooncake/inbox.h.
 _REQUEST, _ANSWER = struct.Struct("<IIQ64s"), struct.Struct("<II")
@@ -38,11 +38,8 @@ class Engine:
         self._engine: Any = mooncake_setup.load(
             "engine", protocol, devices, seconds
         ).TransferEngine()
-        self._host = mooncake_setup.numeric(host)
+        self._host = mooncake_setup.start_engine(self._engine, host, protocol, devices)
         self._staging = staging = Staging(memory_fd)
-        where = self._host, mooncake_setup.PEER_TO_PEER, protocol, ",".join(devices)
-        if self._engine.initialize(*where) != 0:
-            raise VendorError(f"Mooncake's Transfer Engine did not start with {protocol} on {host}")
         status = self._engine.register_memory(staging.address, staging.size)
         mooncake_setup.check_registered(status, staging)
 

@@ -9,6 +9,7 @@ import weakref
 
 from kvxferd import _native
 from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol import peer as messages
 from kvxferd._core.protocol.framing import Message, ProtocolError
 from kvxferd._daemon.runtime import sockets
@@ -17,8 +18,8 @@ from kvxferd._daemon.transports.base import (
     Abilities,
     Control,
     Endpoint,
+    LocalRank,
     Resources,
-    SendingRank,
     Transport,
 )
 from kvxferd._wire import explain
@@ -67,7 +68,8 @@ class _Sending(Endpoint):
     def start(
         self,
         link: _native.Link,
-        rank: SendingRank,
+        rank: LocalRank,
+        receiver: RankDescriptor,
         stream: _native.Outbound,
         transfer: int,
         plan: _native.Plan,
@@ -82,7 +84,7 @@ class _Sending(Endpoint):
         else:
             waiting[stream] = link, transfer, plan
 
-    def release(self, rank: SendingRank) -> None:
+    def release(self, rank: LocalRank) -> None:
         if rank.id in self._shares:
             del self._shares[rank.id]
             self._control.tell(messages.Unshare(rank.id))
@@ -95,7 +97,7 @@ class _Sending(Endpoint):
             for stream, (link, transfer, plan) in waiting.items():
                 stream.start(link, transfer, message.share, plan)
 
-    def _share(self, rank: SendingRank) -> None:
+    def _share(self, rank: LocalRank) -> None:
         self._shares[rank.id] = weakref.WeakKeyDictionary()
         try:
             self._control.tell(messages.Share(rank.id), rank.read_only_fds)
