@@ -160,7 +160,7 @@ class _Registered(ranks.Rank):
         return self._engine.register(layout, [{"k": k, "v": v} for k, v in self._kv])
 
     def _memory(self, layer: int, plane: str) -> memoryview:
-        return self._kv[layer, "kv".index(plane)].reshape(-1).view(np.uint8).data
+        return memoryview(self._kv[layer, "kv".index(plane)].reshape(-1).view(np.uint8))
 
 
 class Prefill(_Registered, ranks.Prefill):

@@ -21,7 +21,7 @@ ROOMS = {
     "__main__": "_cli",
     "_cli": "kvxferd _client _core _daemon _devices _memory _native _router"
     " engines/transformers msgspec yaml torch transformers",
-    "_client": "_core _devices _memory _native _wire sysv_ipc torch?",
+    "_client": "_core _devices _helpers _memory _native _wire sysv_ipc torch?",
     "_core": "msgspec",
     "_daemon": "_core _helpers _memory _native _wire msgspec prometheus_client sysv_ipc yaml",
     "_devices": "_core _native torch? torch_npu?",

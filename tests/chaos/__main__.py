@@ -21,10 +21,12 @@ def main():
     parser.add_argument("--details", action="store_true", help="count failures by their detail")
     parser.add_argument("--sabotage", action="store_true", help="show that the checks can fail")
     parser.add_argument("--mooncake", action="store_true", help="as the transport of every route")
+    parser.add_argument("--direct", choices=["nixl", "mooncake"], help="for every route")
     parser.add_argument("--fleet", type=int, metavar="N", help="eight nodes, N transfers a phase")
     options = parser.parse_args()
     print(f"seed {options.seed}", flush=True)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    os.environ["UCX_TLS"], os.environ["UCX_NET_DEVICES"] = "tcp", "eth0"
     isolate()
     from chaos.faults import MOONCAKE_WEIGHTS, WEIGHTS  # these may load libraries with threads
     from chaos.fleet import FleetRun
@@ -34,9 +36,10 @@ def main():
     if not set(options.only) <= known.keys():
         parser.error(f"the faults are {', '.join(known)}")
     weights = {kind: known[kind] for kind in options.only or known}
+    transport = "mooncake" if options.mooncake else options.direct and f"direct-{options.direct}"
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="kvxferd-") as folder:
-        common = Path(folder), random.Random(options.seed), options.mooncake
+        common = Path(folder), random.Random(options.seed), transport
         if options.fleet:
             run = FleetRun(*common, options.fleet)
         else:

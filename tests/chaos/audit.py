@@ -2,10 +2,14 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 _SETTLE_SECONDS = 3
-_ENGINES_MEMORY = [f"memfd:kvxferd-{name}" for name in ("board", "pulse", "pool", "staging-ring")]
+_RETRY_SECONDS = 65  # the longest pause before a route is tried again, and the try
+_ENGINES_MEMORY = [
+    f"memfd:kvxferd-{name}" for name in ("board", "pulse", "pool", "staging-ring", "direct")
+]
 
 
 def held(daemon):
@@ -35,8 +39,23 @@ def check_transports(deployment, tally):
         receiver = deployment.daemons[route.name[1]].daemon
         if not receiver.metric("peers", transport=route.transport.replace("tls", "tcp")):
             tally.violation(f"route {route.name} did not use {route.transport}")
+        if route.transport == "direct" and not _settles(partial(_has_direct_routes, receiver)):
+            tally.violation(f"route {route.name} has not gone back to the direct path")
         if route.transport == "tls" and not route.relay.carried_tls:
             tally.violation(f"route {route.name} did not use TLS")
+
+
+def _has_direct_routes(daemon):
+    return daemon.metric("direct_routes", state="on") and not daemon.metric(
+        "direct_routes", state="off"
+    )
+
+
+def _settles(condition):
+    deadline = time.monotonic() + _RETRY_SECONDS
+    while not (held := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return held
 
 
 def check_host(tally):

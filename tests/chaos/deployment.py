@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from support.credentials import Volume, new_files
+from support.private_network import DIRECT
 
 from chaos.network import Host
 from chaos.processes import DaemonProcess, RankProcess
@@ -43,13 +44,13 @@ class Route:
 
 
 class Deployment:
-    """With `mooncake`, every route uses that transport."""
+    """With `transport`, which is mooncake or one of DIRECT, every route uses that."""
 
-    def __init__(self, folder, tally, rng, mooncake, **settings):
+    def __init__(self, folder, tally, rng, transport, **settings):
         self.daemons, self.engines, self.routes = {}, {}, []
-        self.mooncake = mooncake
+        self.transport = transport
         self._folder, self._tally, self._rng = folder, tally, rng
-        self._settings = settings | {"transport": "mooncake" if mooncake else "auto"}
+        self._settings = settings | {"transport": transport or "auto"}
         self._added = 0
 
     @property
@@ -62,6 +63,8 @@ class Deployment:
         self._added += 1
         self.daemons[name] = DaemonProcess(self._folder, name, host, self._tally, **config)
         common = {"socket": self.daemons[name].daemon.socket, "tp_size": len(shapes)}
+        if self.transport in DIRECT:
+            shapes = [shape | {"registered": True} for shape in shapes]
         self.engines[name] = [
             RankProcess(self._folder, f"{name}{tp}", host, self._tally, tp=tp, **common, **shape)
             for tp, shape in enumerate(shapes)
@@ -72,13 +75,13 @@ class Deployment:
         if relayed:
             await (relay := Relay(source, self._rng)).start()
             source = relay.address
-        transport = "mooncake" if self.mooncake else transport
+        transport = "direct" if self.transport in DIRECT else self.transport or transport
         route = Route(near + far, transport, self.engines[near], self.engines[far], source, relay)
         self.routes.append(route)
         return route
 
     async def await_helpers(self):
-        for process in self.daemons.values() if self.mooncake else ():
+        for process in self.daemons.values() if self.transport == "mooncake" else ():
             await asyncio.to_thread(process.daemon.await_metric, "helper_up", 2)
 
 
@@ -88,7 +91,7 @@ class Mixture(Deployment):
     def __init__(self, folder, *arguments, **settings):
         super().__init__(folder, *arguments, **settings)
         self.hosts = [Host(number) for number in (1, 2, 3)]
-        auth = None if self.mooncake else Volume(folder, new_files("tls")).auth
+        auth = None if self.transport else Volume(folder, new_files("tls")).auth
         for name, shapes in _RANKS.items():
             host = self.hosts[_HOSTS[name]]
             self.add_node(name, host, shapes, auth=auth if name in _WITH_TLS else None)

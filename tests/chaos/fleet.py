@@ -52,8 +52,8 @@ class Fleet(Deployment):
 class FleetRun(Run):
     """`transfers` must be verified on each route before, between and after the replacements."""
 
-    def __init__(self, folder, rng, mooncake, transfers):
-        super().__init__(lambda tally: Fleet(folder, tally, rng, mooncake), rng, cancelling=1.0)
+    def __init__(self, folder, rng, transport, transfers):
+        super().__init__(lambda tally: Fleet(folder, tally, rng, transport), rng, cancelling=1.0)
         self._transfers = transfers
 
     async def _disturb(self):

@@ -16,6 +16,7 @@ from chaos.pool import Pool
 from chaos.request import LAYERS, Request
 
 _POLL_SECONDS = 0.004
+_reports = os.fdopen(os.dup(1), "w")
 
 
 @dataclass(eq=False)
@@ -152,7 +153,7 @@ def _connect(socket, rank):
 
 
 def report(*words):
-    print(json.dumps(words), flush=True)
+    print(json.dumps(words), file=_reports, flush=True)
 
 
 def complain(text):
@@ -160,4 +161,6 @@ def complain(text):
 
 
 if __name__ == "__main__":
+    os.dup2(2, 1)  # UCX logs to stdout
+    sys.modules["torch"] = None  # NIXL would import it, and each restart take seconds
     Rank(**json.loads(sys.argv[1])).serve()

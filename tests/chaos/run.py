@@ -66,9 +66,9 @@ class Run:
 
 
 class FaultRun(Run):
-    def __init__(self, folder, rng, mooncake, sabotage, weights, faults, transfers):
+    def __init__(self, folder, rng, transport, sabotage, weights, faults, transfers):
         def deploy(tally):
-            return Mixture(folder, tally, rng, mooncake, checksums=not sabotage)
+            return Mixture(folder, tally, rng, transport, checksums=not sabotage)
 
         super().__init__(deploy, rng, sabotage)
         self._plan = weights, faults, transfers

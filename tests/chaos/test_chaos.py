@@ -44,6 +44,13 @@ def test_no_fault_breaks_a_guarantee_over_mooncake(chaos):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
+@pytest.mark.parametrize("library", ["nixl", "mooncake"])
+def test_no_fault_breaks_a_guarantee_on_the_direct_path(chaos, library):
+    require(library, library)
+    run = chaos(f"--direct={library}", "--faults=12", "--transfers=600")
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
 def test_eight_nodes_go_on_while_two_are_killed_and_replaced(chaos):
     run = chaos("--fleet=15")
     assert run.returncode == 0, run.stdout + run.stderr
