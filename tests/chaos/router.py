@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from chaos.request import Request
 
-_OPEN_PER_ROUTE = {"tcp": 3, "tls": 6, "shm": 5, "mooncake": 3}
+_OPEN_PER_ROUTE = {"tcp": 3, "tls": 6, "shm": 5, "mooncake": 3, "direct": 3}
 OPEN_SECONDS_MAX = 20  # far beyond any fault and the daemons' limits together
 _CANCELLED_SHARE = 0.04
 _TRIES_WHEN_HEALED = 3  # a link that a fault has doomed may not have ended yet
