@@ -17,7 +17,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
-C_SOURCES := $(NATIVE) $(wildcard benchmarks/*.c tests/support/*.c tests/simulator/*.cpp) \
+C_SOURCES := $(NATIVE) $(wildcard native/*/*.cu benchmarks/*.c tests/support/*.c tests/simulator/*.cpp) \
   $(wildcard tests/support/late_device/*.h tests/support/late_device/*.cpp)
 CATCH2 := $(if $(wildcard /usr/include/catch2/catch.hpp),,build/catch2/fetched)
 VLLM_ENV := .venv-vllm$(patsubst %,-%,$(filter-out 0.35,$(VLLM)))
@@ -27,7 +27,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 
 .PHONY: setup demo test test-vllm test-vllm-short test-sanitizers test-arm test-image test-install \
   test-mixed test-fleet test-release simulate fuzz chaos soak lint format bench bench-vllm bench-release \
-  device-wheels device-check clean
+  kernel device-wheels device-check clean
 
 setup: .venv/kvxferd
 
@@ -125,6 +125,10 @@ chaos: .venv/kvxferd
 soak: .venv/kvxferd
 	$(BIN)/python -m benchmarks.soak --count $(COUNT)
 
+# The CUDA kernel's PTX, which is checked in so that no installation needs a CUDA toolkit.
+kernel: build/vendor/fetched
+	PYTHONPATH=tests $(BIN)/python -m support.cuda_compiler
+
 # These two use the host's own Python, and set nothing up. See docs/device-check.md.
 device-wheels device-check: export PATH := $(HOST_PATH)
 device-wheels device-check: export PYTHONPATH := $(CURDIR)/tests$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -152,7 +156,8 @@ endef
 	$(INSTALL) -r requirements-dev.txt
 	touch $@
 
-.venv/kvxferd: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE) native/bindings/stub.py
+.venv/kvxferd: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE) native/bindings/stub.py \
+  native/devices/cuda_kernel_ptx.inc
 	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/wheel --editable .
 	cp build/wheel/kvxferd/_native.pyi kvxferd/
 	touch $@
@@ -193,7 +198,8 @@ build/catch2/fetched: | .venv/tools
 	echo '$(CATCH2_SHA256)  $(@D)/catch2/install/include/catch2/catch.hpp' | sha256sum --check --quiet
 	touch $@
 
-# The vendors' headers, which the test device is compiled against, and torch_npu's sources.
+# The vendors' headers, which the test device is compiled against, torch_npu's sources, and NVIDIA's
+# compilers for the kernel.
 build/vendor/fetched: tests/support/late_device/vendor.py | .venv/tools
 	$(BIN)/python $<
 	touch $@

@@ -22,15 +22,16 @@ class Array(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Device:
-    """`current_stream()` gives a raw handle for `native.record`.
+    """`current_stream()` gives a handle for `native.record`, and `raw_stream()` one for copies too.
 
-    An event recorded on it at once comes after all that the calling thread has queued so far. A
-    handle kept for later promises no such thing.
+    What is queued on it at once comes after all that the calling thread has queued so far. A handle
+    kept for later promises no such thing. On an NPU, `raw_stream` waits for torch_npu's task queue.
     """
 
     name: str  # as Array.place
     native: _native.Device
     current_stream: Callable[[], int]
+    raw_stream: Callable[[], int]
 
     def fallbacks(self) -> list[tuple[str, str, str]]:
         """Each feature that it goes without, with the cause and the fix."""
@@ -40,4 +41,4 @@ class Device:
         ]
 
 
-CPU = Device("cpu", _native.open_cpu(), lambda: 0)
+CPU = Device("cpu", _native.open_cpu(), lambda: 0, lambda: 0)

@@ -22,7 +22,7 @@ def open_device(index: int) -> Device:
     def current_stream() -> int:
         return int(torch.cuda.current_stream(index).cuda_stream)
 
-    return Device(f"cuda:{index}", _open_native(LIBRARY, index), current_stream)
+    return Device(f"cuda:{index}", _open_native(LIBRARY, index), current_stream, current_stream)
 
 
 def open_foreign_device(index: int, array: Any) -> Device:
@@ -31,14 +31,14 @@ def open_foreign_device(index: int, array: Any) -> Device:
     DLPack does not tell the producer's stream, but each export makes one of ours wait for it.
     """
     native = _open_native(LIBRARY, index)
-    ours = native.create_stream()
+    ours = native.create_plain_stream()
 
     def current_stream() -> int:
         array.__dlpack__(stream=ours)
         return ours
 
     weakref.finalize(current_stream, native.destroy_stream, ours)
-    return Device(f"cuda:{index}", native, current_stream)
+    return Device(f"cuda:{index}", native, current_stream, current_stream)
 
 
 def active_index() -> int | None:

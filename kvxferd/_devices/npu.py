@@ -7,7 +7,7 @@ from typing import Any
 from kvxferd import _native
 from kvxferd._devices.base import Device
 
-LIBRARY = "libascendcl.so"
+LIBRARY, OPERATORS, TORCH_NPU = "libascendcl.so", "libopapi.so", "libtorch_npu.so"
 
 # The storage formats in which strides tell where an element is. The others are tiled or permuted.
 PLAIN_FORMATS = {"NCHW": 0, "ND": 2, "NCDHW": 30}
@@ -33,17 +33,34 @@ def _open_native(library: str, index: int) -> _native.Device:
     # The native side adopts this thread's context. Entering the block may leave that unset.
     with torch_npu.npu.device(index):
         torch_npu.npu.set_device(index)
-        return _native.open_npu(library, index)
+        return _native.open_npu(library, index, OPERATORS, TORCH_NPU)
+
+
+@functools.cache
+def _behind_task_queue(native: _native.Device) -> dict[int, int | None]:
+    """By torch's id of a stream, since even asking for its handle waits for the queue."""
+    return {}
 
 
 def open_device(index: int) -> Device:
     _require_torch_npu()
     import torch_npu
 
-    def current_stream() -> int:
+    native = _open_native(LIBRARY, index)
+    handles = _behind_task_queue(native)
+
+    def raw_stream() -> int:
         return _drain(index, torch_npu.npu.current_stream(index))
 
-    return Device(f"npu:{index}", _open_native(LIBRARY, index), current_stream)
+    def current_stream() -> int:
+        if torch_npu.npu.current_device() != index:  # a task would join that device's queue
+            return raw_stream()
+        stream_id = torch_npu.npu.current_stream(index).stream_id
+        if stream_id not in handles:
+            handles[stream_id] = native.behind_task_queue(raw_stream())
+        return handles[stream_id] or raw_stream()
+
+    return Device(f"npu:{index}", native, current_stream, raw_stream)
 
 
 def active_index() -> int | None:

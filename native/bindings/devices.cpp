@@ -1,10 +1,8 @@
-#include <algorithm>
-#include <chrono>
 #include <limits>
-#include <thread>
 
 #include "bindings/common.h"
 #include "devices/device.h"
+#include "devices/polling.h"
 
 namespace kvxferd {
 namespace {
@@ -15,20 +13,12 @@ using CopyRows = std::vector<std::tuple<uintptr_t, uintptr_t, size_t, size_t, si
 std::byte* at(uintptr_t address) { return reinterpret_cast<std::byte*>(address); }
 
 // CUDA has no wait with a timeout, so this polls.
-// The pauses grow with the time waited, so a short wait ends promptly and a long one costs little.
 bool wait_for(DeviceEvent& event, double seconds) {
   if (seconds == std::numeric_limits<double>::infinity()) {
     event.wait();
     return true;
   }
-  using Seconds = std::chrono::duration<double>;
-  const auto start = std::chrono::steady_clock::now();
-  while (!event.reached()) {
-    const double waited = Seconds(std::chrono::steady_clock::now() - start).count();
-    if (!(waited < seconds)) return false;
-    std::this_thread::sleep_for(Seconds(std::clamp(waited / 32, 10e-6, 1e-3)));
-  }
-  return true;
+  return poll_until([&] { return event.reached(); }, seconds, 1e-3);
 }
 
 template <auto kMethod>
@@ -46,14 +36,28 @@ auto list_fallbacks(const Device& device) {
   return rows;
 }
 
-template <Direction direction>
-void queue_copies(Device& device, Stream stream, const CopyRows& rows) {
+std::vector<Copy> copies_of(const CopyRows& rows) {
   std::vector<Copy> copies;
   for (const auto& [host, address, bytes, count, pitch] : rows) {
     copies.push_back({at(host), address, bytes, count, pitch});
   }
-  device.copy(stream, direction, copies);
+  return copies;
 }
+
+template <Direction direction>
+void queue_copies(Device& device, Stream stream, const CopyRows& rows) {
+  device.copy(stream, direction, copies_of(rows));
+}
+
+std::shared_ptr<Packer> open_packer(Device& device, Stream stream) {
+  return device.open_packer(stream);
+}
+
+void pack_frame(Packer& packer, const CopyRows& rows, uint32_t index) {
+  packer.pack(copies_of(rows), index);
+}
+
+void unpack_frame(Packer& packer, const CopyRows& rows) { packer.unpack(copies_of(rows)); }
 
 }  // namespace
 
@@ -61,12 +65,20 @@ void bind_devices(py::module_& m) {
   Shared<DeviceEvent>(m, "DeviceEvent")
       .def("reached", &DeviceEvent::reached)
       .def("wait", &wait_for, "seconds"_a, WithoutGil());
+  Shared<Packer>(m, "Packer")
+      .def("pack", &pack_frame, "copies"_a, "index"_a, WithoutGil())
+      .def("unpack", &unpack_frame, "copies"_a, WithoutGil())
+      .def("sum", &Packer::sum, "address"_a, "size"_a, "index"_a, WithoutGil())
+      .def("checksum", &Packer::checksum, "index"_a);
   Shared<Device>(m, "Device")
       .def_property_readonly("synchronous", &Device::synchronous)
       .def("fallbacks", &list_fallbacks)
       .def("pin", &on_memory<&Device::pin>, "address"_a, "size"_a, WithoutGil())
       .def("unpin", &on_memory<&Device::unpin>, "address"_a, "size"_a, WithoutGil())
       .def("create_stream", &Device::create_stream, WithoutGil())
+      .def("create_plain_stream", &Device::create_plain_stream, WithoutGil())
+      .def("behind_task_queue", &Device::behind_task_queue, "stream"_a)
+      .def("open_packer", &open_packer, "stream"_a, WithoutGil())
       .def("destroy_stream", &Device::destroy_stream, "stream"_a, WithoutGil())
       // With the GIL: the call is short, and the engine's thread might wait long to get it back.
       .def("record", &record_event, "stream"_a)
@@ -75,7 +87,7 @@ void bind_devices(py::module_& m) {
            WithoutGil());
   m.def("open_cpu", &open_cpu);
   m.def("open_cuda", &open_cuda, "library"_a, "index"_a, WithoutGil());
-  m.def("open_npu", &open_npu, "library"_a, "index"_a, WithoutGil());
+  m.def("open_npu", &open_npu, "library"_a, "index"_a, "operators"_a, "framework"_a, WithoutGil());
 }
 
 }  // namespace kvxferd

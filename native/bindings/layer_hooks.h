@@ -35,17 +35,17 @@ inline void run(const OpenStep& step, Hook hook, uint32_t layer, bool written) {
   Timeline& timeline = step.timeline;
   written = step.signaller && (written || hook == Hook::kLayerWritten);
   if (!written && hook == Hook::kLayerWritten) return;
-  Stream stream{};
-  std::optional<py::gil_scoped_release> released;
-  if (!timeline.synchronous()) {
-    stream = step.current_stream().cast<Stream>();
-    released.emplace();  // recording an event can wait for room in the device's queue
-    if (written) timeline.layer_written(stream, step.signaller, layer);
-  } else if (written) {
-    step.signaller->signal(layer);
+  const bool starts = hook == Hook::kAttentionStart;
+  if (timeline.synchronous()) {
+    if (written) step.signaller->signal(layer);
+    if (hook != Hook::kLayerWritten) timeline.attention(0, step.number, layer, starts);
+    return;
   }
-  if (hook == Hook::kLayerWritten) return;
-  timeline.attention(stream, step.number, layer, hook == Hook::kAttentionStart);
+  const auto stream = step.current_stream().cast<Stream>();
+  const py::gil_scoped_release released;  // recording an event can wait for room in a queue
+  if (hook == Hook::kLayerWritten) return timeline.layer_written(stream, step.signaller, layer);
+  timeline.written_and_attention(stream, written ? step.signaller : nullptr, step.number, layer,
+                                 starts);
 }
 
 // Whether the arguments are one int, and perhaps `written` as a bool.

@@ -2,19 +2,26 @@
 // stand-ins that are compiled with NVIDIA's headers.
 #include <atomic>
 
-#include "devices/driver.h"
+#include "devices/cuda_packing.h"
+#include "devices/packing.h"
 
 namespace kvxferd {
 namespace {
 
-constexpr int kNotReady = 600, kNotSupported = 801, kCaptureImplicit = 906;
-constexpr int kMaxPitchAttribute = 11;
+constexpr int kOutOfMemory = 2, kNotReady = 600, kNotSupported = 801, kCaptureImplicit = 906;
+constexpr int kMaxPitchAttribute = 11, kHostPointersAttribute = 91;
 constexpr int kRelaxedCapture = 2;
 constexpr int kHostMemory = 1, kDeviceMemory = 2;
-constexpr int kReadInStreamOrder = 1;
-constexpr unsigned kPinForAllContexts = 1;
+constexpr int kReadInStreamOrder = 1, kReadInAnyOrder = 3;
+constexpr unsigned kOverlapWithCompute = 1;
+constexpr unsigned kPinForAllContexts = 1, kMapToDevice = 2;
 constexpr unsigned kNonBlockingStream = 1;
+// Above the engine's, or the short kernel of a frame would wait for all the blocks of a long one.
+constexpr int kStreamPriority = -1;
+constexpr Stream kLegacyStream = 1;  // as is 0
 constexpr unsigned kBlockingEvent = 1, kUntimedEvent = 2;
+
+constexpr char kUpgrade[] = "Upgrade NVIDIA's driver to 570 or later.";
 
 // CUDA_MEMCPY2D.
 struct Rectangle {
@@ -44,6 +51,7 @@ class Cuda final : public Driver {
     check(init_, 0);
     check(get_device_, &device_, index);
     check(get_attribute_, &pitch_max_, kMaxPitchAttribute, device_);
+    check(get_attribute_, &host_pointers_, kHostPointersAttribute, device_);
     // The one that torch, and every other user of the runtime API, works in.
     check(retain_context_, &context_, device_);
   }
@@ -66,13 +74,33 @@ class Cuda final : public Driver {
   }
 
   void pin(std::span<std::byte> memory) override {
-    check(register_, memory.data(), memory.size(), kPinForAllContexts);
+    if (const int status = register_(memory.data(), memory.size(), kPinForAllContexts)) {
+      throw Lack(describe(register_.name, status),
+                 "Raise the limit on locked memory (ulimit -l), or lower staging.ring_bytes.");
+    }
   }
   void unpin(std::span<std::byte> memory) override { check(unregister_, memory.data()); }
 
+  uintptr_t allocate(size_t bytes) override {
+    uintptr_t address = 0;
+    const int status = allocate_(&address, bytes);
+    if (status == kOutOfMemory) return 0;
+    if (status != 0) fail(allocate_.name, status);
+    return address;
+  }
+  void free(uintptr_t address) noexcept override { free_(address); }
+
+  std::byte* allocate_host(size_t bytes) override {
+    void* memory = nullptr;
+    check(allocate_host_, &memory, bytes, kMapToDevice);
+    return static_cast<std::byte*>(memory);
+  }
+  void free_host(std::byte* memory) noexcept override { free_host_(memory); }
+  size_t registered_alignment() const override { return 64 << 10; }  // GPUDirect's page
+
   Stream create_stream() override {
     Stream stream;
-    check(create_stream_, &stream, kNonBlockingStream);
+    check(create_stream_, &stream, kNonBlockingStream, kStreamPriority);
     return stream;
   }
   void destroy_stream(Stream stream) override { check(destroy_stream_, stream); }
@@ -105,9 +133,21 @@ class Cuda final : public Driver {
     check(direction == Direction::kToHost ? to_host_ : to_device_, to, from, bytes, stream);
   }
 
-  bool try_batch(Stream stream, Direction, Runs& runs) override {
-    if (!batches_) return false;
-    BatchAttributes attributes{kReadInStreamOrder, {}, 0};
+  bool try_batch(Stream stream, Direction direction, Runs& runs,
+                 std::optional<Lack>& lack) override {
+    if (stream <= kLegacyStream) return false;
+    // A batch takes a host pointer as the device's own, and would fault long after the call.
+    if (!host_pointers_) {
+      lack.emplace("the GPU cannot use the host's own pointers to pinned memory",
+                   "Small pieces are still packed. For batches, use a host on which it can.");
+      return false;
+    }
+    if (!batches_) {
+      lack.emplace("the driver does not support cuMemcpyBatchAsync", kUpgrade);
+      return false;
+    }
+    const int order = direction == Direction::kToDevice ? kReadInAnyOrder : kReadInStreamOrder;
+    BatchAttributes attributes{order, {}, kOverlapWithCompute};
     size_t first = 0, failed = 0;
     auto& [to, from, sizes] = runs;
     const int status = batch_13_ ? batch_13_(to.data(), from.data(), sizes.data(), sizes.size(),
@@ -115,26 +155,41 @@ class Cuda final : public Driver {
                                  : batch_12_(to.data(), from.data(), sizes.data(), sizes.size(),
                                              &attributes, &first, 1, &failed, stream);
     if (status == kNotSupported) batches_ = false;
+    if (status != 0) lack.emplace(describe(batch_12_.name, status), kUpgrade);
     return status == 0;
   }
 
-  bool try_pitched(Stream stream, Direction direction, const Copy& copy) override {
+  bool try_pitched(Stream stream, Direction direction, const Copy& copy,
+                   std::optional<Lack>& lack) override {
     if (copy.pitch > static_cast<size_t>(pitch_max_)) return false;
     const Rectangle::Side host{0, 0, kHostMemory, copy.host, 0, nullptr, copy.bytes};
     const Rectangle::Side device{0, 0, kDeviceMemory, nullptr, copy.device, nullptr, copy.pitch};
     const bool to_host = direction == Direction::kToHost;
     const Rectangle area{to_host ? device : host, to_host ? host : device, copy.bytes, copy.rows};
-    return pitched_(&area, stream) == 0;
+    const int status = pitched_(&area, stream);
+    if (status != 0) lack.emplace(describe(pitched_.name, status), kUpgrade);
+    return status == 0;
+  }
+
+  std::unique_ptr<Packing> open_packing(Stream stream, uint32_t checksums) override {
+    return module_.open_packing(stream, checksums);
+  }
+  std::string checksum_name() const override { return "crc32c"; }
+
+  // A batch slows down sharply below 28 KiB a piece. A call of its own takes about as long as
+  // 256 KiB take on PCIe 5.
+  size_t large_piece_bytes() const override {
+    return batches_ && host_pointers_ ? 64 << 10 : 256 << 10;
+  }
+
+  std::string describe(const char* call, int status) const override {
+    const char* name = nullptr;
+    error_name_(status, &name);
+    return std::string(call) + " failed with " + (name ? name : "error") + " (" +
+           std::to_string(status) + ")";
   }
 
  private:
-  [[noreturn]] void fail(const char* call, int status) const override {
-    const char* name = nullptr;
-    error_name_(status, &name);
-    throw std::runtime_error(std::string(call) + " failed with " + (name ? name : "error") + " (" +
-                             std::to_string(status) + ")");
-  }
-
   const Library library_;
   const Call<int, const char**> error_name_ = library_.required("cuGetErrorName");
   const Call<unsigned> init_ = library_.required("cuInit");
@@ -147,7 +202,12 @@ class Cuda final : public Driver {
   const Call<int*> swap_capture_mode_ = library_.required("cuThreadExchangeStreamCaptureMode");
   const Call<void*, size_t, unsigned> register_ = library_.required("cuMemHostRegister_v2");
   const Call<void*> unregister_ = library_.required("cuMemHostUnregister");
-  const Call<Stream*, unsigned> create_stream_ = library_.required("cuStreamCreate");
+  const Call<uintptr_t*, size_t> allocate_ = library_.required("cuMemAlloc_v2");
+  const Call<uintptr_t> free_ = library_.required("cuMemFree_v2");
+  const Call<void**, size_t, unsigned> allocate_host_ = library_.required("cuMemHostAlloc");
+  const Call<void*> free_host_ = library_.required("cuMemFreeHost");
+  const Call<Stream*, unsigned, int> create_stream_ =
+      library_.required("cuStreamCreateWithPriority");
   const Call<Stream> destroy_stream_ = library_.required("cuStreamDestroy_v2");
   const Call<Stream, int*> is_capturing_ = library_.required("cuStreamIsCapturing");
   const Call<Event*, unsigned> create_event_ = library_.required("cuEventCreate");
@@ -167,7 +227,9 @@ class Cuda final : public Driver {
   std::atomic<bool> batches_ = batch_12_ || batch_13_;
   int device_ = 0;
   int pitch_max_ = 0;
+  int host_pointers_ = 0;
   void* context_ = nullptr;
+  CudaModule module_{*this, library_};
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -27,6 +28,12 @@ struct Copy {
   size_t rows;
   size_t pitch;
 };
+
+inline size_t bytes_of(std::span<const Copy> copies) {
+  size_t bytes = 0;
+  for (const Copy& copy : copies) bytes += copy.bytes * copy.rows;
+  return bytes;
+}
 
 // One point in one stream. It is recorded once, so it never stands for an earlier or later point.
 class DeviceEvent {
@@ -77,22 +84,30 @@ class Device {
   // Whether work is finished by the time its call returns, so that events need no waiting for.
   virtual bool synchronous() const = 0;
 
-  // The memory is whole pages.
+  // The memory is whole pages. If it cannot be pinned, copies of it become a fallback.
   virtual void pin(std::span<std::byte> memory) = 0;
   virtual void unpin(std::span<std::byte> memory) noexcept = 0;
 
-  // A stream that waits for no other, the default stream included.
+  // A stream that waits for no other, the default stream included. To pack its copies, it gets a
+  // few MiB of the device's memory, and may wait for the device.
   virtual Stream create_stream() = 0;
+  // The same without packing, for events or for a Packer.
+  virtual Stream create_plain_stream() { return create_stream(); }
   virtual void destroy_stream(Stream stream) noexcept = 0;
+
+  // A handle for record() alone, if the engine's framework submits its work from a task queue on
+  // the host. The event then goes through the calling thread's queue too, and overtakes nothing.
+  virtual std::optional<Stream> behind_task_queue(Stream) const { return std::nullopt; }
 
   // Null if the stream is being captured into a graph, where nothing runs. The event keeps the
   // device alive.
   virtual std::unique_ptr<DeviceEvent> record(Stream stream) = 0;
 
-  // Queues the copies, which run in any order. After a failure, some may be queued.
+  // Queues the copies, which run in any order. Those to the device may read the host's bytes from
+  // now on. After a failure, some may be queued.
   virtual void copy(Stream stream, Direction direction, std::span<const Copy> copies) = 0;
 
-  // The first of each feature, since the device was opened.
+  // Since the device was opened: the first for each feature and fix.
   virtual std::vector<Fallback> fallbacks() const { return {}; }
 
   // These four serve the direct path. The first two also name the fix when they throw.
@@ -107,6 +122,8 @@ class Device {
 std::shared_ptr<Device> open_cpu();
 // `library` is the vendor's, and is loaded only now.
 std::shared_ptr<Device> open_cuda(const std::string& library, int index);
-std::shared_ptr<Device> open_npu(const std::string& library, int index);
+// `operators` is CANN's library of those, and `framework` is torch_npu's. It can do without both.
+std::shared_ptr<Device> open_npu(const std::string& library, int index,
+                                 const std::string& operators, const std::string& framework);
 
 }  // namespace kvxferd

@@ -38,7 +38,7 @@ struct DirectState {
 class PackingStream {
  public:
   explicit PackingStream(std::shared_ptr<Device> device)
-      : device_(std::move(device)), stream_(device_->create_stream()) {
+      : device_(std::move(device)), stream_(device_->create_plain_stream()) {
     try {
       packer_ = device_->open_packer(stream_);
     } catch (...) {

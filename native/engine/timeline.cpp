@@ -165,10 +165,16 @@ void Timeline::layer_written(Stream stream, std::shared_ptr<Signaller> signaller
 }
 
 void Timeline::attention(Stream stream, uint64_t step, uint32_t layer, bool starts) {
+  written_and_attention(stream, nullptr, step, layer, starts);
+}
+
+void Timeline::written_and_attention(Stream stream, std::shared_ptr<Signaller> signaller,
+                                     uint64_t step, uint32_t layer, bool starts) {
   if (step == 0 || layer >= kLayersMax) throw std::invalid_argument("no such step or layer");
   if (thread_.inherited()) return;
   Shared& shared = *shared_;
-  shared.hint(stream, [&shared, step, layer, starts] {
+  shared.hint(stream, [&shared, step, layer, starts, signaller = std::move(signaller)] {
+    if (signaller) signaller->signal(layer);
     Phases& phases = shared.phases;
     shared.publish(starts ? phases.attention_start(step, layer)
                           : phases.attention_end(step, layer));

@@ -33,6 +33,9 @@ class Timeline {
   // From the first call on, only this timeline may use the signaller.
   void layer_written(Stream stream, std::shared_ptr<Signaller> signaller, uint32_t layer);
   void attention(Stream stream, uint64_t step, uint32_t layer, bool starts);
+  // The same. With a signaller, its one event also stands for layer_written().
+  void written_and_attention(Stream stream, std::shared_ptr<Signaller> signaller, uint64_t step,
+                             uint32_t layer, bool starts);
   // Sends a barrier when the steps so far are done, unless another has begun by then.
   void barrier(int queue, uint64_t attachment, uint64_t runs);
 

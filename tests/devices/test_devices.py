@@ -298,7 +298,7 @@ def test_a_second_device_has_its_own_context(late):
 
 def test_a_kept_npu_handle_overtakes_the_host_queue_and_a_fresh_one_does_not(npu):
     npu.device.framework.submit_after_seconds = 60
-    kept = npu.opened.current_stream()
+    kept = npu.opened.raw_stream()
     npu.device.write(npu.memory, 0, DATA)
     assert npu.native.record(kept).wait(30)
     assert not npu.device.read(npu.memory).startswith(DATA)
@@ -390,6 +390,7 @@ def test_a_fault_names_the_call_and_the_error(late):
         "npu": r"acl\w+ failed with ACL error 507015: an AI core has faulted",
     }[late.device.kind]
     event, spare = late.engine_event(), late.native.create_stream()
+    late.device.synchronize()
     with late.device.broken():
         for call in (
             event.reached,
@@ -397,6 +398,7 @@ def test_a_fault_names_the_call_and_the_error(late):
             late.engine_event,
             late.native.create_stream,
             lambda: late.native.pin(late.host_address, SIZE),
+            lambda: _native.DeviceMemory(late.native, SIZE),
             lambda: late.native.copy_to_host(late.stream, late.copies(PIECES["mixed"])),
         ):
             with pytest.raises(RuntimeError, match=pattern):
@@ -423,8 +425,6 @@ def test_bad_memory_is_an_error(late):
         with pytest.raises(RuntimeError, match=r"Memcpy\w+ failed"):
             late.native.copy_to_host(late.stream, [*good, bad])
     late.finish()
-    with pytest.raises(RuntimeError, match=r"HostRegister\w+ failed"):
-        late.native.pin(late.host_address, SIZE)
 
 
 def test_the_test_device_notices_memory_unpinned_under_a_copy(late):
@@ -435,13 +435,17 @@ def test_the_test_device_notices_memory_unpinned_under_a_copy(late):
     assert b"unpinned under a copy" in late.device.controls.late_take_misuse()
 
 
+def open_npu(library, index):
+    return _native.open_npu(library, index, library, library)
+
+
 @pytest.mark.parametrize(
     ("open_native", "library", "message"),
     [
         (_native.open_cuda, "libabsent.so", "cannot load libabsent.so .*NVIDIA's driver"),
-        (_native.open_npu, "libabsent.so", r"cannot load libabsent.so .*CANN.*set_env\.sh"),
+        (open_npu, "libabsent.so", r"cannot load libabsent.so .*CANN.*set_env\.sh"),
         (_native.open_cuda, "libm.so.6", "libm.so.6 lacks cuGetErrorName"),
-        (_native.open_npu, "libm.so.6", "libm.so.6 lacks aclrtGetCurrentContext.*CANN"),
+        (open_npu, "libm.so.6", "libm.so.6 lacks aclrtGetCurrentContext.*CANN"),
     ],
 )
 def test_a_missing_library_or_symbol_is_named(open_native, library, message):
@@ -453,7 +457,7 @@ def test_a_wrong_index_is_named(gpu, npu):
     with pytest.raises(RuntimeError, match="cuDeviceGet failed with CUDA_ERROR_INVALID_DEVICE"):
         _native.open_cuda(gpu.device.controls.path, 7)
     with pytest.raises(RuntimeError, match="cannot open npu:1 from a thread that is on npu:0"):
-        _native.open_npu(npu.device.controls.path, 1)
+        open_npu(npu.device.controls.path, 1)
 
 
 def test_a_missing_torch_npu_or_cann_is_named(npu, tmp_path):
@@ -471,4 +475,4 @@ def test_a_missing_torch_npu_or_cann_is_named(npu, tmp_path):
 def test_a_host_queue_that_fails_to_drain_is_an_error(npu, monkeypatch):
     monkeypatch.setattr(NpuStream, "npu_stream", 0)
     with pytest.raises(RuntimeError, match="failed to submit the work queued for npu:0"):
-        npu.opened.current_stream()
+        npu.opened.raw_stream()

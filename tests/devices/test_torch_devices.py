@@ -66,9 +66,10 @@ def test_a_side_stream_is_found_by_its_own_type_and_by_the_generic_one(torch_dev
     opened, side = open_device(torch.zeros(1, device=torch_device)), api.Stream()
     default = opened.current_stream()
     with api.stream(side):
-        handle, generic = opened.current_stream(), torch.accelerator.current_stream()
+        handle, raw = opened.current_stream(), opened.raw_stream()
+        generic = torch.accelerator.current_stream()
     assert handle != default
-    assert resolve_stream(side)[1] == resolve_stream(generic)[1] == handle
+    assert resolve_stream(side)[1] == resolve_stream(generic)[1] == raw
     assert opened.native.record(handle).wait(30)
 
 

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.devices import late_accelerator
-from support.late_device import frameworks
-from support.late_device.rig import PIECES, open_rig
+from support.devices import late_accelerator, newly_opened
+from support.late_device import frameworks, library
+from support.late_device.rig import PIECES, Frames, features_lacking, noise, open_rig
 from support.late_device.vendor import NEWEST, WHEELS
 from support.torch_npu_sources import TorchNpu
 
-from kvxferd._devices import cuda, npu
+from kvxferd._devices import npu
 
-KINDS_OF_COPY = ("batch", "pitched", "copy")
+KINDS_OF_COPY = ("batch", "pitched", "copy", "launch")
 each_wheel = pytest.mark.parametrize("wheel", WHEELS, ids=str)
 
 
@@ -31,8 +31,13 @@ def calls_for(rig, name):
 
 @each_wheel
 def test_the_native_code_uses_what_each_header_declares(wheel):
-    with late_accelerator(wheel) as device, open_rig(device) as rig:
+    with newly_opened(wheel) as device, open_rig(device) as rig:
         assert calls_for(rig, "one") == {"copy": 1}
+        assert calls_for(rig, "heads") == {"copy": 1 + (wheel.kind == "npu"), "launch": 1}
+        assert Frames(rig).checksum(noise(9999)) != 0
+        assert features_lacking(rig) == []
+        rig.native.destroy_stream(rig.stream)
+        rig.stream = rig.native.create_plain_stream()
         assert calls_for(rig, "mixed") == {"batch": 1, "pitched": 1}
         assert calls_for(rig, "several batches") == {"batch": 3}
         wide = {"batch": 1} if wheel.kind == "cuda" else {"pitched": 1}
@@ -50,37 +55,21 @@ def test_the_native_code_uses_what_each_header_declares(wheel):
 @each_wheel
 def test_a_library_without_batches_gets_single_copies(wheel):
     with late_accelerator(wheel, old=True) as device, open_rig(device) as rig:
-        assert calls_for(rig, "mixed") == {"copy": 2, "pitched": 1}
+        assert calls_for(rig, "scattered") == {"copy": 4}
+        assert "batch_copies" in features_lacking(rig)
 
 
-def reopen(device):
-    """A device remembers what its library has refused, so this one must not be shared."""
-    {"cuda": cuda, "npu": npu}[device.kind]._open_native.cache_clear()
-
-
-@pytest.fixture(params=NEWEST)
-def unshared(request):
-    with late_accelerator(NEWEST[request.param]) as device:
-        reopen(device)
-        yield device
-        reopen(device)
-
-
-def test_a_refused_batch_is_not_tried_again(unshared):
-    with open_rig(unshared) as rig, unshared.refusing("batch"):
+def test_a_refused_batch_is_not_tried_again(unshared_device):
+    with open_rig(unshared_device) as rig, unshared_device.refusing("batch"):
         assert calls_for(rig, "scattered") == {"batch": 0.5, "copy": 4}
         assert calls_for(rig, "scattered") == {"copy": 4}
 
 
-def test_a_refused_pitched_copy_goes_row_by_row(unshared):
-    with open_rig(unshared) as rig, unshared.refusing("pitched"):
-        assert calls_for(rig, "pitched")["batch"] == 1
-
-
 def test_cuda_copies_on_the_default_stream_which_takes_no_batch():
-    with late_accelerator(NEWEST["cuda"]) as device, open_rig(device) as rig:
+    with newly_opened(NEWEST["cuda"]) as device, open_rig(device) as rig:
         own, rig.stream = rig.stream, 0
         assert calls_for(rig, "scattered")["copy"] == 4
+        assert features_lacking(rig) == []
         rig.stream = own
         assert calls_for(rig, "scattered") == {"batch": 1}
 
@@ -148,6 +137,26 @@ def test_streams_are_made_and_read_as_we_do_it(torch_npu):
     assert "c_void_p(self.npu_stream)" in ast.unparse(torch_npu.exported("Stream"))
     methods = {getattr(node, "name", None) for node in torch_npu.exported("device").body}
     assert {"__enter__", "__exit__"} <= methods
+
+
+def declares(text, declaration):
+    squeezed = (re.sub(r"\s", "", each) for each in (declaration, text))
+    return next(squeezed) in next(squeezed)
+
+
+def test_the_task_queue_and_the_operators_arguments_are_declared_as_we_do_it(torch_npu):
+    ours = (library.SOURCES / "operators.h").read_text()
+    for header, pattern in (
+        ("OpCommand", "static void RunOpApiV2.*"),
+        ("OpParamMaker", "using PROC.*"),
+    ):
+        theirs = torch_npu.text(f"include/torch_npu/csrc/framework/{header}.h")
+        assert declares(theirs, re.search(pattern, ours)[0])
+    theirs = torch_npu.text("include/third_party/op-plugin/op_plugin/utils/op_api_common_base.h")
+    found = re.findall(r"^(\S+) (acl(?:Create|Destroy)\w+)(\([^)]*\));", ours, re.M)
+    assert len(found) == 4
+    for result, name, arguments in found:
+        assert declares(theirs, f"typedef {result} (*_{name}){arguments};")
 
 
 def test_formats_are_asked_for_and_numbered_as_we_do_it(torch_npu):

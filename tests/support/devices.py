@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 
+from kvxferd._devices import cuda, npu
 from support.cuda_stall import CudaStall
 from support.late_device import frameworks, library, vendor
 
@@ -122,7 +123,7 @@ class RealAccelerator(Cpu):
             yield
 
     def __getattr__(self, name):
-        if name in ("calls", "controls", "framework", "refusing"):
+        if name in ("calls", "controls", "framework", "growth", "refusing"):
             pytest.skip(f"{HARDWARE}only the test device has `{name}`")
         raise AttributeError(name)
 
@@ -190,9 +191,18 @@ class LateAccelerator:
             yield
             self._drained_stream()
 
-    def refusing(self, call):
-        """Inside the block the library answers a kind of call with "not supported"."""
-        return _switched_on(self.controls.late_refuse, call.encode())
+    @contextlib.contextmanager
+    def refusing(self, *calls):
+        """Inside the block these kinds of call fail, most of them with "not supported"."""
+        with contextlib.ExitStack() as stack:
+            for call in calls:
+                stack.enter_context(_switched_on(self.controls.late_refuse, call.encode()))
+            yield
+
+    def growth(self, *calls):
+        """Returns a function that counts these kinds of call from now on."""
+        before = sum(map(self.calls, calls))
+        return lambda: sum(map(self.calls, calls)) - before
 
     def calls(self, call):
         return self.controls.late_calls(call.encode())
@@ -218,8 +228,27 @@ def late_accelerator(wheel, old=False):
     with pytest.MonkeyPatch.context() as patch:
         device.framework.install(patch)
         yield device
-    misuse = device.controls.late_take_misuse().decode()
+    misuse, at_fault = device.controls.late_take_misuse().decode(), device.controls.late_reset()
     assert not misuse, misuse
+    assert not at_fault, "a copy or a kernel has failed on the device"
+
+
+@contextlib.contextmanager
+def newly_opened(wheel):
+    """An opened device remembers what it was refused, so this one is shared with no other test."""
+    forget = {"cuda": cuda, "npu": npu}[wheel.kind]._open_native.cache_clear
+    forget()
+    try:
+        with late_accelerator(wheel) as device:
+            yield device
+    finally:
+        forget()
+
+
+@pytest.fixture(params=["cuda", "npu"])
+def unshared_device(request):
+    with newly_opened(vendor.NEWEST[request.param]) as device:
+        yield device
 
 
 def present(kind):

@@ -89,7 +89,7 @@ class Readback:
         if field.array.place not in self._devices:
             self._devices[field.array.place] = open_device(field.tensor)
         device = self._devices[field.array.place]
-        stream = device.current_stream()
+        stream = device.raw_stream()
         if device.native.record(stream) is None:  # the copies would become part of the graph
             return Failure(Reason.STEP_FAILED, "the sender's step was only captured")
         *offsets, size = _offsets(excerpts)

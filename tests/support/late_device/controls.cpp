@@ -25,8 +25,7 @@ uintptr_t late_allocate(size_t bytes, int device) {
   // One byte more, so that two allocations never touch.
   void* const area = mmap(nullptr, bytes + 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   const auto address = reinterpret_cast<uintptr_t>(area);
-  const auto allocation =
-      std::make_shared<Allocation>(Allocation{device, std::vector<char>(bytes)});
+  const auto allocation = std::make_shared<Allocation>(device, bytes);
   change([&](State& s) { s.allocations[address] = allocation; });
   return address;
 }
@@ -38,8 +37,8 @@ void late_free(uintptr_t address) {
 
 void late_read(uintptr_t address, char* out) {
   const Lock lock(state().mutex);
-  const auto& bytes = state().allocations.at(address)->bytes;
-  std::memcpy(out, bytes.data(), bytes.size());
+  const Allocation& allocation = *state().allocations.at(address);
+  std::memcpy(out, allocation.bytes, allocation.size);
 }
 
 void late_write(Handle handle, uintptr_t address, size_t offset, const char* data, size_t bytes) {
@@ -47,7 +46,7 @@ void late_write(Handle handle, uintptr_t address, size_t offset, const char* dat
   Stream& stream = *state().streams.at(handle);
   if (stream.capturing) return;
   enqueue(stream, [to = state().allocations.at(address), offset, from = std::string(data, bytes)] {
-    std::memcpy(to->bytes.data() + offset, from.data(), from.size());
+    std::memcpy(to->bytes + offset, from.data(), from.size());
   });
 }
 
@@ -81,6 +80,15 @@ void late_stall_copies(bool on) {
   change([&](State& s) { s.copies_stalled = on; });
 }
 
+// Lets the copies that are queued now run, while later ones stall.
+void late_release_copies() {
+  change([](State& s) {
+    for (const auto& [handle, stream] : s.streams) {
+      for (Operation& operation : stream->queue) operation.held &= stream->engine;
+    }
+  });
+}
+
 void late_capture(Handle stream, bool on) {
   change([&](State& s) {
     s.streams.at(stream)->capturing = on;
@@ -88,19 +96,15 @@ void late_capture(Handle stream, bool on) {
   });
 }
 
-// Queued copies are lost, and every event under way fails for good. The engine's writes go on, so
-// that a test knows what the memory holds afterwards.
 void late_break(bool on) {
-  change([&](State& s) {
-    s.broken = on;
-    if (!on) return;
-    for (const auto& [handle, stream] : s.streams) {
-      for (Operation& operation : stream->queue) {
-        if (operation.completion) *std::exchange(operation.completion, nullptr) = Status::kFault;
-      }
-      if (!stream->engine) stream->queue.clear();
-    }
-  });
+  change([&](State& s) { on ? break_device() : void(s.broken = false); });
+}
+
+// Readies the device for the next test, and tells whether this one has left it at fault.
+bool late_reset() {
+  const Lock lock(state().mutex);
+  state().pageable.clear();
+  return std::exchange(state().broken, false);
 }
 
 void late_refuse(const char* call, bool on) {

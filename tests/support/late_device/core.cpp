@@ -1,7 +1,6 @@
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 #include <thread>
 
 #include "state.h"
@@ -51,15 +50,6 @@ Status ready() {
   return state().broken ? Status::kFault : Status::kOk;
 }
 
-// For the calls that are unsafe while any thread captures a graph.
-Status ready_for_unsafe_call() {
-  if (state().captures > 0 && !relaxed()) {
-    report("a call outside the relaxed mode ruined a capture");
-    return Status::kCapturing;
-  }
-  return ready();
-}
-
 Stream* find_stream(Handle handle) {
   const auto found = state().streams.find(handle);
   const bool ours = found != state().streams.end() && found->second->device == current_device();
@@ -80,20 +70,29 @@ Status accepts_work(const Stream* stream) {
   return Status::kCapturing;
 }
 
-bool is_pinned(uintptr_t address, size_t bytes) {
-  auto after = state().pinned.upper_bound(address);
-  if (after == state().pinned.begin()) return false;
-  const auto [start, size] = *--after;
-  return address + bytes <= start + size;
+// Counts what the copier pays for each frame.
+Status count_queued(const Stream* stream) {
+  const Status status = accepts_work(stream);
+  if (status == Status::kOk && !stream->engine) ++state().calls["queued"];
+  return status;
 }
 
-void move_bytes(Run run, Direction direction, int device) {
-  char* const there = backing(run.device, run.bytes, device);
+void fail_late(const Stream& stream) {
+  ++state().calls["late_failure"];
+  if (stream.stops_on_failure) break_device();
+}
+
+void move_bytes(Run run, Direction direction, const Stream& stream, const std::string& early) {
+  char* const there = backing(run.device, run.bytes, stream.device);
   char* const here = reinterpret_cast<char*>(run.host);
   if (there == nullptr) return report("device memory was freed under a copy");
-  if (!is_pinned(run.host, run.bytes)) return report("host memory was unpinned under a copy");
+  if (!is_pinned(run.host, run.bytes) && !is_pageable(run.host, run.bytes)) {
+    return report("host memory was unpinned under a copy");
+  }
+  if (state().refused.contains("copy_lands")) return fail_late(stream);
   const bool to_host = direction == Direction::kToHost;
-  std::memcpy(to_host ? here : there, to_host ? there : here, run.bytes);
+  const char* const source = !early.empty() ? early.data() : to_host ? there : here;
+  std::memcpy(to_host ? here : there, source, run.bytes);
 }
 
 }  // namespace
@@ -126,12 +125,26 @@ void enqueue(Stream& stream, std::function<void()> run, Completion completion,
   stream.queue.push_back({due, stalled(stream), std::move(run), std::move(completion)});
 }
 
-char* backing(uintptr_t address, size_t bytes, int device) {
-  auto after = state().allocations.upper_bound(address);
-  if (after == state().allocations.begin()) return nullptr;
-  const auto& [start, allocation] = *--after;
-  const bool inside = address + bytes <= start + allocation->bytes.size();
-  return inside && allocation->device == device ? &allocation->bytes[address - start] : nullptr;
+// For the calls that are unsafe while any thread captures a graph.
+Status ready_for_unsafe_call() {
+  if (state().captures > 0 && !relaxed()) {
+    report("a call outside the relaxed mode ruined a capture");
+    return Status::kCapturing;
+  }
+  return ready();
+}
+
+// Queued copies are lost, and every event under way fails for good. The engine's writes go on, so
+// that a test knows what the memory holds afterwards.
+void break_device() {
+  state().broken = true;
+  for (const auto& [handle, stream] : state().streams) {
+    for (Operation& operation : stream->queue) {
+      if (operation.completion) *std::exchange(operation.completion, nullptr) = Status::kFault;
+    }
+    if (!stream->engine) stream->queue.clear();
+  }
+  state().changed.notify_all();
 }
 
 bool refused(const char* call) {
@@ -140,30 +153,18 @@ bool refused(const char* call) {
   return state().refused.contains(call);
 }
 
-Status pin(void* memory, size_t bytes) {
-  const Lock lock(state().mutex);
-  if (const Status status = ready_for_unsafe_call(); status != Status::kOk) return status;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(memory), page = sysconf(_SC_PAGESIZE);
-  if (bytes == 0 || start % page != 0 || bytes % page != 0) return Status::kInvalid;
-  for (const auto [other, size] : state().pinned) {
-    if (other < start + bytes && start < other + size) return Status::kInvalid;
-  }
-  state().pinned[start] = bytes;
-  return Status::kOk;
-}
-
-// What is released during a fault is gone all the same, since later tests use this device too.
-Status unpin(void* memory) {
-  const Lock lock(state().mutex);
-  const Status status = ready_for_unsafe_call();
-  if (status != Status::kOk && status != Status::kFault) return status;
-  return state().pinned.erase(reinterpret_cast<uintptr_t>(memory)) ? status : Status::kInvalid;
-}
-
-Status create_stream(Handle* stream) {
+Status create_stream(Handle* stream, bool stops_on_failure) {
   const Lock lock(state().mutex);
   if (const Status status = ready(); status != Status::kOk) return status;
   start_stream(*stream = state().next_handle++, current_device(), false);
+  find_stream(*stream)->stops_on_failure = stops_on_failure;
+  return Status::kOk;
+}
+
+Status stop_on_failure(Handle handle) {
+  const Lock lock(state().mutex);
+  Stream* const stream = find_stream(handle);
+  if (stream == nullptr || std::exchange(stream->stops_on_failure, true)) return Status::kInvalid;
   return Status::kOk;
 }
 
@@ -209,7 +210,8 @@ Status record(Handle event_handle, Handle stream_handle) {
   const Lock lock(state().mutex);
   Stream* const stream = find_stream(stream_handle);
   Event* const event = find_event(event_handle);
-  if (const Status status = accepts_work(stream); status != Status::kOk) return status;
+  ++state().calls[stream && stream->engine ? "engine_record" : "record"];
+  if (const Status status = count_queued(stream); status != Status::kOk) return status;
   if (event == nullptr) return Status::kInvalid;
   event->completion = std::make_shared<Status>(Status::kNotReady);
   enqueue(*stream, nullptr, event->completion);
@@ -233,20 +235,49 @@ Status wait(Handle handle) {
   return *completion;
 }
 
-Status copy(Handle handle, Direction direction, std::vector<Run> runs) {
-  const Lock lock(state().mutex);
+Status copy(Handle handle, Direction direction, std::vector<Run> runs, bool read_now) {
+  Lock lock(state().mutex);
   Stream* const stream = find_stream(handle);
-  if (const Status status = accepts_work(stream); status != Status::kOk) return status;
-  const int device = stream->device;
+  if (const Status status = count_queued(stream); status != Status::kOk) return status;
+  bool pageable = false;
   for (const Run& run : runs) {
-    const bool valid = is_pinned(run.host, run.bytes) && backing(run.device, run.bytes, device);
-    if (!valid || run.bytes == 0) return Status::kInvalid;
+    pageable |= is_pageable(run.host, run.bytes);
+    const bool known = is_pinned(run.host, run.bytes) || is_pageable(run.host, run.bytes);
+    if (!known || !backing(run.device, run.bytes, stream->device) || run.bytes == 0) {
+      return Status::kInvalid;
+    }
   }
+  state().calls["piece"] += runs.size();
   std::shuffle(runs.begin(), runs.end(), state().random);
   for (size_t i = 0; i < runs.size(); ++i) {
-    const auto move = [run = runs[i], direction, device] { move_bytes(run, direction, device); };
+    const Run run = runs[i];
+    const char* const source = direction == Direction::kToHost
+                                   ? backing(run.device, run.bytes, stream->device)
+                                   : reinterpret_cast<char*>(run.host);
+    const auto move = [run, direction, stream, early = std::string(source, read_now * run.bytes)] {
+      move_bytes(run, direction, *stream, early);
+    };
     enqueue(*stream, move, nullptr, kCopySpread * i / runs.size());
   }
+  if (!pageable) return Status::kOk;
+  const Completion completion = std::make_shared<Status>(Status::kNotReady);
+  enqueue(*stream, nullptr, completion);
+  state().changed.wait(lock, [&] { return *completion != Status::kNotReady; });
+  return *completion;
+}
+
+Status launch(Handle handle, Kernel kernel) {
+  const Lock lock(state().mutex);
+  Stream* const stream = find_stream(handle);
+  if (const Status status = count_queued(stream); status != Status::kOk) return status;
+  enqueue(*stream, [stream, kernel = std::move(kernel)] {
+    try {
+      Memory memory(stream->device);
+      if (!state().refused.contains("kernel_writes")) kernel(memory);
+    } catch (const std::runtime_error&) {
+      fail_late(*stream);
+    }
+  });
   return Status::kOk;
 }
 

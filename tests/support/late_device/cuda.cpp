@@ -1,9 +1,12 @@
 // A stand-in for libcuda. NVIDIA's header decides each symbol's name, signature and constants.
 #include <cuda.h>
 
+#include <stdexcept>
+#include <string>
 #include <utility>
 
 #include "core.h"
+#include "tests/host_block.h"
 
 using late::Direction;
 using late::Handle;
@@ -28,6 +31,8 @@ CUresult result(Status status) {
       return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     case Status::kFault:
       return CUDA_ERROR_ILLEGAL_ADDRESS;
+    case Status::kNoMemory:
+      return CUDA_ERROR_OUT_OF_MEMORY;
     default:
       return CUDA_ERROR_INVALID_VALUE;
   }
@@ -44,6 +49,7 @@ CUcontext context_of(int device) { return reinterpret_cast<CUcontext>(&contexts[
 CUresult cuGetErrorName(CUresult error, const char** name) {
   *name = error == CUDA_ERROR_ILLEGAL_ADDRESS  ? "CUDA_ERROR_ILLEGAL_ADDRESS"
           : error == CUDA_ERROR_INVALID_VALUE  ? "CUDA_ERROR_INVALID_VALUE"
+          : error == CUDA_ERROR_OUT_OF_MEMORY  ? "CUDA_ERROR_OUT_OF_MEMORY"
           : error == CUDA_ERROR_INVALID_DEVICE ? "CUDA_ERROR_INVALID_DEVICE"
                                                : nullptr;
   return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
@@ -62,8 +68,13 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
-  if (attribute != CU_DEVICE_ATTRIBUTE_MAX_PITCH) return CUDA_ERROR_INVALID_VALUE;
-  *value = late::kPitchMax;
+  if (attribute == CU_DEVICE_ATTRIBUTE_MAX_PITCH) {
+    *value = late::kPitchMax;
+  } else if (attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) {
+    *value = !late::refused("host_pointers");
+  } else {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
   return CUDA_SUCCESS;
 }
 
@@ -96,15 +107,61 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 
 CUresult cuMemHostRegister(void* memory, size_t bytes, unsigned flags) {
   if (flags != CU_MEMHOSTREGISTER_PORTABLE) return CUDA_ERROR_INVALID_VALUE;
-  return result(late::pin(memory, bytes));
+  if (!late::refused("register")) return result(late::pin(memory, bytes));
+  late::leave_pageable(memory, bytes);
+  return CUDA_ERROR_OPERATING_SYSTEM;
 }
 
 CUresult cuMemHostUnregister(void* memory) { return result(late::unpin(memory)); }
 
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  return result(late::allocate(bytes, reinterpret_cast<uintptr_t*>(address)));
+}
+
+CUresult cuMemFree(CUdeviceptr address) { return result(late::free(address)); }
+
+CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned flags) {
+  if (flags != CU_MEMHOSTALLOC_DEVICEMAP) return CUDA_ERROR_INVALID_VALUE;
+  return result(late::allocate_host(bytes, memory));
+}
+
+CUresult cuMemFreeHost(void* memory) { return result(late::free_host(memory)); }
+
+CUresult cuModuleLoadData(CUmodule* module, const void* ptx) {
+  if (late::refused("module")) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+  if (late::current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
+  *module = static_cast<CUmodule>(const_cast<void*>(ptx));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  const std::string_view ptx = reinterpret_cast<const char*>(module);
+  if (ptx.find(".entry " + std::string(name) + "(") == ptx.npos) return CUDA_ERROR_NOT_FOUND;
+  *function = reinterpret_cast<CUfunction>(context_of(late::current_device()));
+  return CUDA_SUCCESS;
+}
+
+// It runs the source that the PTX is compiled from.
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                        unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void** arguments, void** extra) {
+  using namespace kvxferd::cuda_kernel;
+  COUNT_OR_REFUSE("launch");
+  if (raw(function) != raw(context_of(late::current_device()))) return CUDA_ERROR_INVALID_HANDLE;
+  if (blocks == 0 || blocks > kBlocksMax || threads != kThreads || shared_bytes || extra ||
+      grid_y * grid_z * block_y * block_z != 1) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  const auto kernel = [blocks, launch = *static_cast<Launch*>(arguments[0])](late::Memory& memory) {
+    run_on_host(launch, blocks, memory);
+  };
+  return result(late::launch(raw(stream), kernel));
+}
+
 // Only the kinds of stream and event that the device interface promises.
-CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
   if (flags != CU_STREAM_NON_BLOCKING) return CUDA_ERROR_INVALID_VALUE;
-  return result(late::create_stream(reinterpret_cast<Handle*>(stream)));
+  return result(late::create_stream(reinterpret_cast<Handle*>(stream), true));
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
@@ -177,9 +234,17 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, s
 #if CUDA_VERSION < 13000
   *failed = SIZE_MAX;
 #endif
+  const bool any_order = attributes->srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_ANY;
   if (stream == nullptr || count == 0 || attribute_count != 1 || firsts[0] != 0 ||
-      attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM || attributes->flags != 0) {
+      (attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM && !any_order) ||
+      (attributes->flags & ~CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE)) {
     return CUDA_ERROR_INVALID_VALUE;
+  }
+  if (attributes->flags) late::refused("overlapping_batch");
+  if (any_order) late::refused("any_order_batch");
+  // Unlike the other copies, it takes a host pointer as the device's own.
+  if (late::refused("host_pointers")) {
+    return result(late::launch(raw(stream), [](auto&) { throw std::runtime_error("unmapped"); }));
   }
   // The call has no direction: the addresses tell it.
   std::vector<late::Run> down, up;
@@ -187,8 +252,8 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, s
     down.push_back({to[i], from[i], sizes[i]});
     up.push_back({from[i], to[i], sizes[i]});
   }
-  const Status status = late::copy(raw(stream), Direction::kToHost, down);
+  const Status status = late::copy(raw(stream), Direction::kToHost, down, any_order);
   if (status != Status::kInvalid) return result(status);
-  return result(late::copy(raw(stream), Direction::kToDevice, up));
+  return result(late::copy(raw(stream), Direction::kToDevice, up, any_order));
 }
 #endif

@@ -1,6 +1,7 @@
 """What torch.cuda and torch_npu do above the vendors' libraries, as far as kvxferd can tell."""
 
 import contextlib
+import ctypes
 import enum
 import importlib.machinery
 import sys
@@ -102,6 +103,7 @@ class CudaStream(Stream):
 class NpuStream(Stream):
     @property
     def npu_stream(self):
+        self._framework.drains += 1
         self._framework.drain(self._framework.current_device())
         return self.handle
 
@@ -129,6 +131,8 @@ class TorchNpu(Framework):
     def __init__(self, library):
         super().__init__(library)
         self.submit_after_seconds = 0.02
+        self.drains = 0  # times that a caller has waited for a queue
+        self.drops_tasks = False  # as after an operator's error
         self._lock = threading.Lock()
         self._queues = {}
 
@@ -148,14 +152,23 @@ class TorchNpu(Framework):
                 for operator in operators:
                     operator()
 
+    def _enqueue(self, task):
+        run, dropped = self._library.late_run_task, self.drops_tasks
+        self.launch(self.current_device(), lambda: run(ctypes.c_size_t(task), dropped))
+
     def install(self, patch):
+        if hasattr(self._library, "late_set_task_queue"):
+            # The library keeps it alive, for a rank that outlasts its test.
+            self._library.enqueue = ctypes.CFUNCTYPE(None, ctypes.c_size_t)(self._enqueue)
+            self._library.late_set_task_queue(self._library.enqueue)
         module = types.ModuleType("torch_npu")
         module.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)
         functions = {name: getattr(self, name) for name in self.FUNCTIONS}
         module.npu = types.SimpleNamespace(Stream=self.open_stream, **functions)
         module.get_npu_format = lambda tensor: getattr(tensor, "npu_format", Format.ND)
         patch.setitem(sys.modules, "torch_npu", module)
-        patch.setattr(npu, "LIBRARY", self._library.path)
+        for name in ("LIBRARY", "OPERATORS", "TORCH_NPU"):
+            patch.setattr(npu, name, self._library.path)
 
 
 FRAMEWORKS = {"cuda": TorchCuda, "npu": TorchNpu}

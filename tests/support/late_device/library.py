@@ -13,6 +13,8 @@ import pytest
 from support.late_device.vendor import BUILD
 
 SOURCES = Path(__file__).parent
+_NATIVE = SOURCES.parents[2] / "native"
+_KERNEL = _NATIVE / "devices/cuda_kernel.h", _NATIVE / "tests/host_block.h"
 
 # As in controls.cpp: the result, then the arguments.
 _CONTROLS = {
@@ -25,8 +27,10 @@ _CONTROLS = {
     "order": (None, c_size_t, c_size_t),
     "stall": (None, c_size_t, c_bool),
     "stall_copies": (None, c_bool),
+    "release_copies": (None,),
     "capture": (None, c_size_t, c_bool),
     "break": (None, c_bool),
+    "reset": (c_bool,),
     "refuse": (None, c_char_p, c_bool),
     "calls": (c_size_t, c_char_p),
     "take_misuse": (c_char_p,),
@@ -46,14 +50,18 @@ def published(wheel):
 @functools.cache
 def load(wheel, old=False):
     """An `old` library lacks the calls that recent releases added, such as batches."""
+    parts = ["core", "memory", "controls"]
+    operators = [SOURCES / "operators.cpp"] * (wheel.kind == "npu" and not old)
+    if operators and (cann := os.environ.get("ASCEND_HOME_PATH")):
+        operators += ["-isystem", f"{cann}/include"]
     path = _compile(
         f"{wheel}{'-old' * old}.so",
         # Its own symbols come first, even if the real library is loaded too.
         *("-shared", "-Wl,-Bsymbolic", *["-DLATE_OLD_LIBRARY"] * old),
         # With this, a definition that differs from the header's declaration is an error.
         *("-Werror=missing-declarations", "-isystem", published(wheel) / wheel.include),
-        SOURCES / f"{wheel.kind}.cpp",
-        *(_compile(f"{part}.o", "-c", SOURCES / f"{part}.cpp") for part in ("core", "controls")),
+        *(f"-I{_NATIVE}", SOURCES / f"{wheel.kind}.cpp", *operators),
+        *(_compile(f"{part}.o", "-c", SOURCES / f"{part}.cpp") for part in parts),
     )
     library = ctypes.CDLL(str(path))
     library.path = str(path)
@@ -65,7 +73,7 @@ def load(wheel, old=False):
 
 def _compile(name, *arguments):
     """Results are kept from run to run, for as long as the sources stay the same."""
-    sources = sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h"), Path(__file__)])
+    sources = sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h"), *_KERNEL, Path(__file__)])
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     output = BUILD / "late_device" / digest[:16] / name
     if not output.exists():

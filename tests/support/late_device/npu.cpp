@@ -28,6 +28,8 @@ aclError result(Status status) {
     case Status::kFault:
       recent_error = "an AI core has faulted";
       return ACL_ERROR_RT_AICORE_EXCEPTION;
+    case Status::kNoMemory:
+      return ACL_ERROR_RT_MEMORY_ALLOCATION;
     default:
       return ACL_ERROR_RT_PARAM_INVALID;
   }
@@ -44,6 +46,13 @@ aclError copy(aclrtStream stream, aclrtMemcpyKind kind, std::vector<late::Run> r
   const bool to_host = kind == ACL_MEMCPY_DEVICE_TO_HOST;
   if (!to_host && kind != ACL_MEMCPY_HOST_TO_DEVICE) return ACL_ERROR_RT_PARAM_INVALID;
   return result(late::copy(raw(stream), to_host ? Direction::kToHost : Direction::kToDevice, runs));
+}
+
+// With another code than "not supported", as some releases and kernels do.
+aclError pin(const char* way, void* memory, uint64_t bytes) {
+  if (!late::refused(way) && !late::refused("register")) return result(late::pin(memory, bytes));
+  late::leave_pageable(memory, bytes);
+  return ACL_ERROR_RT_DRV_INTERNAL_ERROR;
 }
 
 }  // namespace
@@ -92,15 +101,32 @@ aclError aclrtHostRegister(void* memory, uint64_t bytes, aclrtHostRegisterType t
                            void** mapped) {
   if (type != ACL_HOST_REGISTER_MAPPED) return ACL_ERROR_RT_PARAM_INVALID;
   *mapped = nullptr;
-  return result(late::pin(memory, bytes));
+  return pin("register_v1", memory, bytes);
 }
 
 aclError aclrtHostUnregister(void* memory) { return result(late::unpin(memory)); }
 
+aclError aclrtMalloc(void** address, size_t bytes, aclrtMemMallocPolicy policy) {
+  if (policy != ACL_MEM_MALLOC_HUGE_FIRST) return ACL_ERROR_RT_PARAM_INVALID;
+  return result(late::allocate(bytes, reinterpret_cast<uintptr_t*>(address)));
+}
+
+aclError aclrtFree(void* address) { return result(late::free(raw(address))); }
+aclError aclrtFreeHost(void* memory) { return result(late::free_host(memory)); }
+
+aclError aclrtMallocHost(void** memory, size_t bytes) {
+  return result(late::allocate_host(bytes, memory));
+}
+
 // Only the kinds of stream and event that the device interface promises: no spinning, no timing.
 aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t priority, uint32_t flags) {
   if (priority != 0 || (flags & ~ACL_STREAM_FAST_LAUNCH)) return ACL_ERROR_RT_PARAM_INVALID;
-  return result(late::create_stream(reinterpret_cast<Handle*>(stream)));
+  return result(late::create_stream(reinterpret_cast<Handle*>(stream), false));
+}
+
+aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode) {
+  if (mode != ACL_STOP_ON_FAILURE) return ACL_ERROR_RT_PARAM_INVALID;
+  return result(late::stop_on_failure(raw(stream)));
 }
 
 aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flags) {
@@ -115,7 +141,12 @@ aclError aclrtDestroyStream(aclrtStream stream) {
 }
 
 aclError aclrtDestroyEvent(aclrtEvent event) { return result(late::destroy_event(raw(event))); }
-aclError aclrtSynchronizeEvent(aclrtEvent event) { return result(late::wait(raw(event))); }
+
+// The real one spins until the event is reached.
+aclError aclrtSynchronizeEvent(aclrtEvent event) {
+  if (late::query(raw(event)) == Status::kNotReady) late::refused("spin");
+  return result(late::wait(raw(event)));
+}
 
 aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
   return result(late::record(raw(event), raw(stream)));
@@ -123,7 +154,9 @@ aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
 
 aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* state) {
   const Status status = late::query(raw(event));
-  const bool pending = status == Status::kNotReady;
+  // CANN may learn of a failure only while somebody synchronizes.
+  const bool pending =
+      status == Status::kNotReady || (status == Status::kFault && late::refused("failed_query"));
   *state = pending ? ACL_EVENT_RECORDED_STATUS_NOT_READY : ACL_EVENT_RECORDED_STATUS_COMPLETE;
   return pending ? ACL_SUCCESS : result(status);
 }
@@ -148,8 +181,10 @@ aclError aclrtMemcpy2dAsync(void* to, size_t to_pitch, const void* from, size_t 
 #ifndef LATE_OLD_LIBRARY
 aclError aclrtHostRegisterV2(void* memory, uint64_t bytes, uint32_t flags) {
   COUNT_OR_REFUSE("register_v2");
+  if (flags == ACL_HOST_REG_MAPPED) return pin("register_mapped", memory, bytes);
+  if (flags == ACL_HOST_REG_PINNED) return pin("register_pinned", memory, bytes);
   if (flags != (ACL_HOST_REG_MAPPED | ACL_HOST_REG_PINNED)) return ACL_ERROR_RT_PARAM_INVALID;
-  return result(late::pin(memory, bytes));
+  return pin("register_both", memory, bytes);
 }
 
 aclError aclrtMemcpyBatchAsync(void** to, size_t* rooms, void** from, size_t* sizes, size_t count,

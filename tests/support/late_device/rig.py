@@ -2,18 +2,25 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import random
 
+from kvxferd import _native
 from kvxferd._devices import describe, open_device
 from kvxferd._memory import sealed_memfd
 
 SIZE = 4 << 20
 
 
+@functools.lru_cache(8)
 def noise(size, seed=0):
     return random.Random(seed).randbytes(size)
+
+
+def runs_of(pieces):
+    return [(at + row * pitch, size) for at, size, rows, pitch in pieces for row in range(rows)]
 
 
 class Rig:
@@ -49,11 +56,13 @@ class Rig:
     def finish(self):
         assert self.native.record(self.stream).wait(30)
 
-    def check_both_ways(self, pieces):
-        runs = [(at + row * pitch, size) for at, size, rows, pitch in pieces for row in range(rows)]
-        content = bytearray(noise(SIZE, seed=1))
-        self.device.write(self.memory, 0, content)
+    def fill(self, seed=1):
+        self.device.write(self.memory, 0, content := bytearray(noise(SIZE, seed)))
         assert self.engine_event().wait(30)
+        return content
+
+    def check_both_ways(self, pieces):
+        runs, content = runs_of(pieces), self.fill()
         self.host[:] = bytes(SIZE)
         self.native.copy_to_host(self.stream, self.copies(pieces))
         self.finish()
@@ -87,4 +96,50 @@ PIECES = {
     "mixed": [(0, 100, 1, 0), (1000, 16, 9, 64), (5000, 300, 1, 0)],
     "wide pitch": [(11, 513, 3, (1 << 20) + 64)],
     "several batches": [(64 * block, 40, 1, 0) for block in reversed(range(2 * 4096 + 2))],
+    "heads": [(8192 * block + 256, 256, 16, 512) for block in (70, 3, 41, 4, 200)],
+    "with scales": [(1024 * i, 4 if i % 20 == 9 else 992, 1, 0) for i in reversed(range(99))],
+    "all of it": [(4096 * block, 4096, 1, 0) for block in reversed(range(SIZE // 4096))],
+    "small and one long": [(1 << 20, (2 << 20) + 32, 1, 0), (0, 32, 9000, 96)],
 }
+
+
+def frame_of(piece_bytes, frame_bytes=512 << 10):
+    """Pieces of one size, in no order, as a paged cache has them."""
+    places = random.Random(0).sample(range(SIZE // piece_bytes), frame_bytes // piece_bytes)
+    return [(place * piece_bytes, piece_bytes, 1, 0) for place in places]
+
+
+def features_lacking(rig):
+    return [feature for feature, _, _ in rig.opened.fallbacks()]
+
+
+class Frames:
+    """A packer on the rig's stream, and device memory for its frames."""
+
+    def __init__(self, rig, size=SIZE + 4096):
+        self.rig = rig
+        self.memory = _native.DeviceMemory(rig.native, size)
+        self.packer = rig.native.open_packer(rig.stream)
+
+    def copies(self, pieces, at=0):
+        shift = self.memory.address + at - self.rig.host_address
+        return [(host + shift, *rest) for host, *rest in self.rig.copies(pieces)]
+
+    def read(self, at, size):
+        self.rig.native.copy_to_host(self.rig.stream, self._whole(at, size))
+        self.rig.finish()
+        return self.rig.host[:size]
+
+    def write(self, at, data):
+        self.rig.host[: len(data)] = data
+        self.rig.native.copy_to_device(self.rig.stream, self._whole(at, len(data)))
+        self.rig.finish()
+
+    def checksum(self, data, at=0):
+        self.write(at, data)
+        self.packer.sum(self.memory.address + at, len(data), 0)
+        self.rig.finish()
+        return self.packer.checksum(0)
+
+    def _whole(self, at, size):
+        return [(self.rig.host_address, self.memory.address + at, size, 1, 0)]

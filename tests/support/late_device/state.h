@@ -1,4 +1,4 @@
-// What core.cpp, which serves the vendors' calls, shares with controls.cpp, which serves the tests.
+// What core.cpp and memory.cpp, which serve the vendors' calls, share with controls.cpp.
 #pragma once
 
 #include <chrono>
@@ -11,6 +11,7 @@
 #include <random>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "core.h"
 
@@ -33,6 +34,7 @@ struct Operation {
 struct Stream {
   int device;
   bool engine;
+  bool stops_on_failure = true;
   bool stalled = false;
   bool capturing = false;
   bool destroyed = false;
@@ -45,8 +47,13 @@ struct Event {
 };
 
 struct Allocation {
-  int device;
-  std::vector<char> bytes;
+  Allocation(int device, size_t size);
+  Allocation(const Allocation&) = delete;
+  ~Allocation();
+
+  const int device;
+  const size_t size;
+  char* const bytes;
 };
 
 // One mutex guards it all, and operations run under it.
@@ -57,7 +64,7 @@ struct State {
   std::map<Handle, std::shared_ptr<Stream>> streams;
   std::map<Handle, Event> events;
   std::map<uintptr_t, std::shared_ptr<Allocation>> allocations;
-  std::map<uintptr_t, size_t> pinned;
+  std::map<uintptr_t, size_t> pinned, pageable, mapped;
   bool copies_stalled = false;
   bool broken = false;
   int captures = 0;
@@ -70,6 +77,10 @@ struct State {
 State& state();
 
 // The caller of these holds the mutex.
+Status ready_for_unsafe_call();
+void break_device();
+bool is_pinned(uintptr_t address, size_t bytes);
+bool is_pageable(uintptr_t address, size_t bytes);
 void start_stream(Handle handle, int device, bool engine);
 void enqueue(Stream& stream, std::function<void()> run, Completion completion = nullptr,
              Clock::duration extra_delay = {});

@@ -1,4 +1,4 @@
-"""The vendors' published headers and sources. Running this file fetches them into build/vendor."""
+"""The vendors' published headers, sources and compilers. Running this fetches them."""
 
 import fnmatch
 import shutil
@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 BUILD = Path(__file__).parents[3] / "build"
 
-# Only text is taken from the wheels, so the same ones serve on every platform.
+# Apart from the compilers, only text is taken from the wheels, which serves on every platform.
 _PLATFORM = [
     "--only-binary=:all:",
     "--python-version=3.11",
+    "--platform=manylinux1_x86_64",
     "--platform=manylinux2014_x86_64",
     "--platform=manylinux_2_28_x86_64",
 ]
@@ -28,6 +29,9 @@ _TORCH_NPU = (
     "torch_npu/csrc/aten/npu_native_functions.yaml",
     "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml",
     "torch_npu/_init/core/_exports.py",
+    "torch_npu/include/torch_npu/csrc/framework/OpCommand.h",
+    "torch_npu/include/torch_npu/csrc/framework/OpParamMaker.h",
+    "torch_npu/include/third_party/op-plugin/op_plugin/utils/op_api_common*.h",
 )
 
 
@@ -64,6 +68,15 @@ WHEELS = [
 NEWEST = {wheel.kind: wheel for wheel in WHEELS}
 
 
+def _compiler(name, folder, *files):
+    """An old one, since a driver loads no PTX that is newer than itself."""
+    return Wheel("cuda", name, "12.1.105", folder, tuple(f"{folder}/{file}" for file in files))
+
+
+NVRTC = _compiler("nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib", "libnvrtc*")
+PTXAS = _compiler("nvidia-cuda-nvcc-cu12", "nvidia/cuda_nvcc/bin", "ptxas")
+
+
 def fetch(wheel):
     """Unzips, and never installs: without CANN, an installed torch_npu breaks `import torch`."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -76,5 +89,5 @@ def fetch(wheel):
 
 
 if __name__ == "__main__":
-    for wheel in WHEELS:
+    for wheel in (*WHEELS, NVRTC, PTXAS):
         fetch(wheel)

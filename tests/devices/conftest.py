@@ -1,0 +1,1 @@
+from support.devices import unshared_device  # noqa: F401
