@@ -25,6 +25,9 @@ class Device:
     def current_stream(self):
         return 0
 
+    def fallbacks(self):
+        return []
+
     def start_timeline(self, device, device_progress):
         self._timeline = _native.Timeline(device, device_progress)
         return self._timeline
