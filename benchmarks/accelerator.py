@@ -3,7 +3,6 @@
 `make bench` includes it where there is a GPU. Alone: python -m benchmarks.accelerator cuda|npu|cpu
 """
 
-import json
 import statistics
 import sys
 import time
@@ -12,7 +11,11 @@ from collections.abc import Callable
 import torch
 
 import kvxferd
+from benchmarks import pieces
+from benchmarks.accelerator_rows import rows
 from benchmarks.local_rank import BLOCK_BYTES, LAYERS, LocalRank, local_rank
+from benchmarks.rows import HEAD
+from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.trace.recording import Span
 
 _BLOCKS = 256
@@ -43,7 +46,7 @@ def measure(device: str) -> dict[str, float]:
     ):
         seconds = statistics.median(_timed(device, copy) for _ in range(_REPEATS))
         figures[name] = _BYTES / 1e9 / seconds
-    return figures
+    return figures | pieces.measure(device)
 
 
 def _prefill_times(rank: LocalRank, device: str) -> dict[str, float]:
@@ -57,21 +60,32 @@ def _prefill_times(rank: LocalRank, device: str) -> dict[str, float]:
         for _ in range(LAYERS):
             torch.mm(states, weights)
 
-    def saving() -> None:
-        saves.append(rank.save(slot=0))
+    def stepping() -> None:
         with rank.engine.step([(0, 0, tokens)]) as step:
             for layer in range(LAYERS):
-                step.layer_written(layer)
-                step.attention_start(layer)
+                step.attention_start(layer, written=True)
                 torch.mm(states, weights)
 
-    saves: list[kvxferd.Transfer] = []
-    runs = []
-    for _ in range(1 + _REPEATS):
-        runs.append((_timed(device, bare), _timed(device, saving)))
-        saves.pop().result()
-    bare_seconds, saving_seconds = map(statistics.median, zip(*runs[1:], strict=True))
-    return {"bare_prefill_ms": bare_seconds * 1e3, "saving_prefill_ms": saving_seconds * 1e3}
+    def beside(*transfers: kvxferd.Transfer) -> float:
+        seconds = _timed(device, stepping)
+        for transfer in transfers:
+            transfer.result()
+        return seconds
+
+    blocks, source, runs = list(range(_BLOCKS)), rank.engine.address, []
+    with kvxferd.connect(rank.daemon.socket, model="bench", name="decode") as decode:
+        received = decode.allocate(rank.cache.layout, _BLOCKS)
+        for id in map(str, range(1 + _REPEATS)):
+            alone, saving = _timed(device, bare), beside(rank.save(slot=0))
+            into = decode.receive(id, source=source, blocks=blocks, tokens=tokens)
+            sending = beside(rank.engine.send(id, blocks=blocks, tokens=tokens, slot=0), into)
+            runs.append((alone, saving, sending))
+        for ours, theirs in zip(rank.cache, received, strict=True):
+            for name, plane in ours.items():
+                if not torch.equal(plane.view(torch.int32).cpu(), theirs[name].view(torch.int32)):
+                    raise WrongBytesError("the receiver does not hold what was sent")
+    times = zip(("bare", "saving", "sending"), zip(*runs[1:], strict=True), strict=True)
+    return {f"{name}_prefill_ms": statistics.median(seconds) * 1e3 for name, seconds in times}
 
 
 def _timed(device: str, work: Callable[[], object]) -> float:
@@ -95,4 +109,4 @@ def _rate(spans: list[Span], kind: str) -> float:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1]), indent=1))
+    print(*HEAD, *rows([measure(sys.argv[1])], sys.argv[1]), sep="\n")

@@ -37,7 +37,7 @@ class LocalRank:
     ) -> None:
         self.engine = engine
         self.daemon = daemon
-        cache = (
+        self.cache = cache = (
             register(engine, _LAYOUT, blocks, _HEADS, device)
             if device
             else engine.allocate(_LAYOUT, blocks)

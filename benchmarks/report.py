@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from benchmarks import accelerator_rows
 from benchmarks.contenders import Figures
 from benchmarks.rows import HEAD, Series, row
 
@@ -137,12 +138,7 @@ def staging_table(results: Results) -> str:
     sizes = gather("gather_peak_mib", "MiB"), gather("output_mib", "MiB", "its output")
     rows.append(row("The same, peak memory", *sizes, high=1.2))
     if "gpu/kvxferd/" in results:
-        gpu = partial(series, "gpu/kvxferd/")
-        for way in ("to_host", "to_device"):
-            rates = gpu(f"staged_{way}", "GB/s"), gpu(f"plain_{way}", "GB/s", "one pinned copy")
-            rows.append(row(f"GPU, staged copies {way.replace('_', ' the ')}", *rates, low=0.9))
-        times = gpu("saving_prefill_ms", "ms"), gpu("bare_prefill_ms", "ms", "alone")
-        rows.append(row("GPU, prefill beside its save", *times, high=1.02))
+        rows += accelerator_rows.rows(results["gpu/kvxferd/"], "GPU")
     return "\n".join(rows)
 
 

@@ -1,5 +1,7 @@
+#include <deque>
 #include <limits>
 
+#include "base/system.h"
 #include "bindings/common.h"
 #include "devices/device.h"
 #include "devices/polling.h"
@@ -49,6 +51,28 @@ void queue_copies(Device& device, Stream stream, const CopyRows& rows) {
   device.copy(stream, direction, copies_of(rows));
 }
 
+// For a benchmark, whose Python would be slower than the copies. As in the device copier, two
+// batches are in flight. Returns the seconds.
+double time_copies(Device& device, const std::vector<Stream>& streams, bool to_host,
+                   const std::vector<CopyRows>& rows) {
+  if (streams.empty()) throw std::invalid_argument("the copies need a stream");
+  std::vector<std::vector<Copy>> batches;
+  for (const CopyRows& batch : rows) batches.push_back(copies_of(batch));
+  std::deque<std::unique_ptr<DeviceEvent>> ends;
+  const int64_t began = now_ns();
+  for (size_t next = 0; next < batches.size() || !ends.empty();) {
+    if (next < batches.size() && ends.size() < 2) {
+      const Stream stream = streams[next % streams.size()];
+      device.copy(stream, to_host ? Direction::kToHost : Direction::kToDevice, batches[next++]);
+      if (auto end = device.record(stream)) ends.push_back(std::move(end));
+    } else {
+      ends.front()->wait();
+      ends.pop_front();
+    }
+  }
+  return (now_ns() - began) / 1e9;
+}
+
 std::shared_ptr<Packer> open_packer(Device& device, Stream stream) {
   return device.open_packer(stream);
 }
@@ -85,6 +109,8 @@ void bind_devices(py::module_& m) {
       .def("copy_to_host", &queue_copies<Direction::kToHost>, "stream"_a, "copies"_a, WithoutGil())
       .def("copy_to_device", &queue_copies<Direction::kToDevice>, "stream"_a, "copies"_a,
            WithoutGil());
+  m.def("time_copies", &time_copies, "device"_a, "streams"_a, "to_host"_a, "batches"_a,
+        WithoutGil());
   m.def("open_cpu", &open_cpu);
   m.def("open_cuda", &open_cuda, "library"_a, "index"_a, WithoutGil());
   m.def("open_npu", &open_npu, "library"_a, "index"_a, "operators"_a, "framework"_a, WithoutGil());

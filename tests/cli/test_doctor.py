@@ -23,6 +23,7 @@ from kvxferd._client.step import Step
 from kvxferd._core.address import Address
 from kvxferd._core.protocol import pattern
 from kvxferd._daemon.config.keys import Config
+from kvxferd._devices import Device
 
 FREE = {"listen": "127.0.0.1:0", "metrics": {"listen": "127.0.0.1:0"}}
 
@@ -212,8 +213,9 @@ def verdicts(device):
     return [(f.verdict, f.text) for f in round_trip.examine_device(Config(), device)]
 
 
-def test_the_round_trip_passes_on_a_device_that_runs_late(late_device):
-    assert [verdict for verdict, _ in verdicts(late_device)] == ["ok"] * 3
+def test_the_round_trip_passes_on_a_device_that_runs_late(late_device, monkeypatch):
+    monkeypatch.setattr(Device, "fallbacks", lambda device: [])  # other tests have caused some
+    assert [verdict for verdict, _ in verdicts(late_device)] == ["ok"] * 4
 
 
 def test_it_fails_when_a_write_comes_after_its_event(monkeypatch):

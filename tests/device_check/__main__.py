@@ -16,7 +16,7 @@ from device_check.wheels import ROOT
 
 WORK = ROOT / "build/device-check"
 # In seconds. No part outlasts the whole, which leaves room under 9 minutes to stop them.
-WHOLE, MACHINE, BUILD, BENCHMARK, FILE, TEST = 510, 60, 300, 75, 200, 45
+WHOLE, MACHINE, BUILD, BENCHMARK, FILE, TEST = 510, 60, 300, 100, 200, 45
 _CORES_PER_FILE = 4
 
 

@@ -93,7 +93,7 @@ def test_the_test_device_never_stands_in_unasked(runner, tmp_path):
 
 def test_every_file_with_device_tests_is_found():
     found = {path.name for path in selection.files(TESTS)}
-    assert {"test_devices.py", "test_staging_order.py", "test_torch_devices.py"} <= found
+    assert {"test_devices.py", "test_packing.py", "test_torch_devices.py"} <= found
     assert not {"test_transformers.py", "test_vendor_contracts.py"} & found
     assert len(found) == len(selection.files(TESTS)), "the report and the journals go by the name"
     # Through a shared fixture, a file could use a device without naming one.

@@ -1,4 +1,4 @@
-"""The direct path's packer, on every device. The test device runs the CUDA kernel's source."""
+"""Packing, on every device. The test device runs the CUDA kernel's source."""
 
 import ctypes
 import random
@@ -59,6 +59,15 @@ def test_a_frame_is_packed_summed_and_unpacked_exactly(frames, name, at):
     for place, length in runs_of(pieces):
         content[place : place + length] = other[start : (start := start + length)]
     assert same(rig.device.read(rig.memory), content)
+
+
+@pytest.mark.parametrize("piece_bytes", [256, 4096, 32 << 10])
+def test_a_staged_frame_is_packed_and_not_left_to_the_fallback(device, piece_bytes):
+    with open_rig(device) as rig:
+        rig.check_both_ways(frame_of(piece_bytes, SIZE // 2))
+        causes = [cause for feature, cause, _ in rig.opened.fallbacks() if feature == "packing"]
+    # Other tests give an NPU such pieces.
+    assert [cause for cause in causes if "not multiples of" not in cause] == []
 
 
 def test_a_stale_torn_or_reordered_frame_has_another_checksum(frames):

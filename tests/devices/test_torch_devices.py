@@ -30,7 +30,8 @@ def sequences(cache):
 
 def test_the_doctors_round_trip_passes(torch_device):
     findings = [(f.verdict, f.text) for f in round_trip.examine(Config(), torch_device)]
-    assert [verdict for verdict, _ in findings] == ["ok"] * 3, findings
+    verdicts = [verdict for verdict, _ in findings]
+    assert (verdicts[:3], "FAIL" in verdicts) == (["ok"] * 3, False), findings
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)

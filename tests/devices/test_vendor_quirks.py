@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,8 @@ from support.late_device.rig import PIECES, features_lacking, frame_of, noise, o
 from support.late_device.vendor import NEWEST
 from support.staged import Placement
 from support.waiting import eventually, fail, settles, succeed
+
+from kvxferd._cli.doctor import device_costs
 
 on_a_gpu = pytest.mark.parametrize("unshared_device", ["cuda"], indirect=True)
 on_an_npu = pytest.mark.parametrize("unshared_device", ["npu"], indirect=True)
@@ -149,6 +152,17 @@ def test_waiting_for_an_npu_does_not_spin(unshared_device):
             settles(waiting.done, False)
         assert waiting.result(30)
     assert spins() == 0
+
+
+@on_an_npu
+def test_the_doctor_names_a_fallback_and_a_wait_that_spins(unshared_device, monkeypatch):
+    with unshared_device.refusing("register"), open_rig(unshared_device) as rig:
+        unshared_device.framework.submit_after_seconds = 0.2
+        monkeypatch.setattr(time, "thread_time", time.monotonic)
+        lacking, waiting = device_costs.examine(rig.opened, lambda: None)
+    assert (lacking.verdict, waiting.verdict) == ("warn", "warn")
+    assert "without pinned host memory: aclrtHostRegister failed" in lacking.text
+    assert waiting.text.endswith("so waiting spins a core")
 
 
 def test_the_copier_queues_its_next_batch_while_one_runs(unshared_device, cluster):

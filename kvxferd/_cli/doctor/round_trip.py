@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import kvxferd
+from kvxferd._cli.doctor import device_costs
 from kvxferd._cli.doctor.findings import Finding, failure, fine
 from kvxferd._cli.launch import private_daemon
 from kvxferd._daemon.config.keys import Config
+from kvxferd._devices import open_device
 
 _LAYERS, _BLOCKS, _BLOCK_SHAPE = 4, 32, (16, 8, 128)
 _BLOCK_BYTES = 32 << 10
@@ -82,13 +84,15 @@ def examine_device(config: Config, device: TorchMemory) -> Iterator[Finding]:
     try:
         with private_daemon(**settings) as daemon, contextlib.ExitStack() as stack:
             prefill, decode = (_Rank(stack, daemon.socket, name, device) for name in ("a", "b"))
-            yield fine("its tensors are registered, and the staging rings are pinned")
+            yield fine("its tensors are registered")
             stage = "a transfer"
             _transfer(prefill, decode)
             yield fine("each layer left after its event, and its staged copies were exact")
             stage = "a save and a gated load"
             _save_and_load(decode)
             yield fine("a save came back exact, and each layer of the load kept to its window")
+            stage = "a wait for an event"
+            yield from device_costs.examine(prefill.opened, lambda: prefill.write(0, _SOURCE * 4))
     except Exception as error:  # noqa: BLE001 - whatever a vendor's library raises is a finding
         yield failure(f"{stage} failed: {str(error) or type(error).__name__}", _REPORT)
 
@@ -107,6 +111,7 @@ class _Rank:
             for layer in range(_LAYERS)
         ]
         self.engine.register(_LAYOUT, tensors)
+        self.opened = open_device(tensors[0]["k"])
 
     def write(self, layer: int, table: list[int]) -> None:
         for at, data in _blocks(layer, table):
