@@ -20,10 +20,11 @@ std::shared_ptr<DeviceMemory> allocate_on(Device& device, size_t bytes) {
 
 std::shared_ptr<Nixl> start_nixl(const std::string& library, const std::string& name,
                                  const std::string& ucx_settings,
-                                 std::shared_ptr<DeviceMemory> memory, size_t bytes,
-                                 int32_t device) {
+                                 std::shared_ptr<DeviceMemory> memory, size_t offset, size_t bytes,
+                                 int32_t device, bool serves) {
   py::gil_scoped_release released;
-  return std::make_shared<Nixl>(library, name, ucx_settings, memory, bytes, device);
+  return std::make_shared<Nixl>(library, name, ucx_settings,
+                                Nixl::Region{memory, offset, bytes, device}, serves);
 }
 
 std::string add_nixl_peer(Nixl& agent, const py::bytes& metadata) {
@@ -51,8 +52,8 @@ void bind_direct(py::module_& m) {
   Shared<Reader>(m, "Reader");
   py::class_<Nixl, Reader, std::shared_ptr<Nixl>>(m, "Nixl",
                                                   py::release_gil_before_calling_cpp_dtor())
-      .def(py::init(&start_nixl), "library"_a, "name"_a, "ucx_settings"_a, "memory"_a, "size"_a,
-           "device"_a)
+      .def(py::init(&start_nixl), "library"_a, "name"_a, "ucx_settings"_a, "memory"_a, "offset"_a,
+           "size"_a, "device"_a, "serves"_a)
       .def("metadata", [](const Nixl& self) { return py::bytes(self.metadata()); })
       .def("add_peer", &add_nixl_peer, "metadata"_a)
       .def("remove_peer", &Nixl::remove_peer, "name"_a, WithoutGil());

@@ -17,7 +17,7 @@ constexpr uint64_t kProgressDelayUs = 100'000;
 
 // nixl_capi_agent_config_t.
 struct AgentConfig {
-  bool progress_thread = true;
+  bool progress_thread;
   bool listen_thread = false;
   int listen_port = 0;
   int thread_sync = kReadersAndWriters;
@@ -80,11 +80,12 @@ struct Nixl::Api {
 };
 
 Nixl::Nixl(const std::string& library, const std::string& name, const std::string& ucx_settings,
-           std::shared_ptr<DeviceMemory> memory, size_t bytes, int32_t device)
-    : api_(std::make_unique<Api>(library)), memory_(std::move(memory)), device_(device) {
+           Region region, bool serves)
+    : api_(std::make_unique<Api>(library)), region_(std::move(region)) {
+  const auto& [memory, offset, bytes, device] = region_;
   const Api& api = *api_;
   const std::string failed = "NIXL did not start: see its own messages";
-  const AgentConfig config;
+  const AgentConfig config{.progress_thread = serves};
   agent_ = make(failed, api.destroy_agent, api.create_agent, name.c_str(), &config);
   const Handle params = make(failed, api.destroy_params, api.create_params);
   require(api.add_param(params.get(), "ucx_error_handling_mode", "peer"), failed);
@@ -92,7 +93,8 @@ Nixl::Nixl(const std::string& library, const std::string& name, const std::strin
   backend_ = make("NIXL's UCX back end did not start: check UCX_TLS and UCX_NET_DEVICES",
                   api.destroy_backend, api.create_backend, agent_.get(), "UCX", params.get());
   registered_ = make(failed, api.destroy_regions, api.create_regions, memory_type(device));
-  require(api.add_region(registered_.get(), memory_->address(), bytes, std::max(device, 0), "", 0),
+  require(api.add_region(registered_.get(), memory->address() + offset, bytes, std::max(device, 0),
+                         "", 0),
           failed);
   require(api.register_memory(agent_.get(), registered_.get(), nullptr),
           "NIXL cannot register " + std::to_string(bytes) +
@@ -130,7 +132,7 @@ Nixl::Handle Nixl::transfer_list(uint64_t address, uint32_t bytes, int32_t devic
 
 void Nixl::begin(uint64_t ticket, const RemoteRing& source, uint64_t from, uintptr_t to,
                  uint32_t bytes) {
-  const Handle local = transfer_list(to, bytes, device_);
+  const Handle local = transfer_list(to, bytes, region_.device);
   const Handle remote = transfer_list(from, bytes, source.device);
   Handle& read = reads_[ticket];
   void* request = nullptr;

@@ -1,5 +1,7 @@
-// A NIXL agent with its UCX back end, through NIXL's C API, so that no read waits for the GIL. It
-// serves one memory to other agents, and reads from theirs.
+// A NIXL agent with its UCX back end, through NIXL's C API, so that no read waits for the GIL. A
+// rank has two. One serves its outgoing slots, and has a progress thread for that. The other reads
+// into its incoming slots, and progresses only when it is polled: two threads would spin on UCX's
+// lock.
 #pragma once
 
 #include <map>
@@ -12,10 +14,17 @@ namespace kvxferd {
 
 class Nixl final : public Reader {
  public:
-  // Registers the memory's first `bytes`, which are on `device`, or on the host if that is -1.
+  // What an agent registers.
+  struct Region {
+    std::shared_ptr<DeviceMemory> memory;
+    size_t offset;
+    size_t bytes;
+    int32_t device;  // its index, or -1 for host memory
+  };
+
   // `library` is libnixl_capi.so, and `ucx_settings` a list such as "A=1,B=2". Throws with the fix.
   Nixl(const std::string& library, const std::string& name, const std::string& ucx_settings,
-       std::shared_ptr<DeviceMemory> memory, size_t bytes, int32_t device);
+       Region region, bool serves);
   ~Nixl() override;
 
   // Any thread may call these three.
@@ -38,8 +47,7 @@ class Nixl final : public Reader {
 
   // In this order, so that the memory outlasts the agent, and the agent its requests.
   const std::unique_ptr<const Api> api_;
-  const std::shared_ptr<DeviceMemory> memory_;
-  const int32_t device_;
+  const Region region_;
   Handle agent_, backend_, registered_;
   std::map<uint64_t, Handle> reads_;  // by ticket; null if NIXL would not begin it
 };

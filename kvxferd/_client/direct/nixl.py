@@ -1,4 +1,4 @@
-"""Finds NIXL's C library and starts an agent. The reads need no Python."""
+"""Finds NIXL's C library and starts a rank's two agents. The reads need no Python."""
 
 import importlib
 import importlib.metadata
@@ -21,13 +21,21 @@ class Nixl:
     def __init__(self, ring: DirectRing) -> None:
         if ring.kind == "npu":
             raise RuntimeError("NIXL cannot reach an NPU's memory; set direct.library: mooncake")
-        name, size = f"kvxferd-{secrets.token_hex(16)}", ring.native.registered_bytes
-        device = -1 if ring.device_index is None else ring.device_index
+        library, device = _find_library(), -1 if ring.device_index is None else ring.device_index
+
+        def start(offset: int, size: int, serves: bool) -> _native.Nixl:
+            name = f"kvxferd-{secrets.token_hex(16)}"
+            return _native.Nixl(
+                library, name, _UCX_SETTINGS, ring.memory, offset, size, device, serves
+            )
+
+        outgoing = ring.native.slots * ring.native.slot_bytes
+        self._server = start(0, outgoing, serves=True)
+        self.peer = self._server.metadata()
         self.reader: _native.Reader
-        self._agent = self.reader = _native.Nixl(
-            _find_library(), name, _UCX_SETTINGS, ring.memory, size, device
+        self._agent = self.reader = start(
+            outgoing, ring.native.registered_bytes - outgoing, serves=False
         )
-        self.peer = self._agent.metadata()
 
     def add_peer(self, peer: bytes) -> str:
         return self._agent.add_peer(peer)
