@@ -1,8 +1,12 @@
-"""The direct path on CPU tensors, beside the staged path and beside its library alone."""
+"""The direct path, beside the staged path and beside its library alone.
+
+`make bench` runs it on CPU tensors. For a device: python -m benchmarks.direct cuda|npu|cpu
+"""
 
 import contextlib
 import itertools
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,6 +17,7 @@ import numpy as np
 
 import kvxferd
 from benchmarks import peers
+from benchmarks.device_twin import DeviceTwin
 from benchmarks.peers import Setting
 from benchmarks.rows import HEAD, Series, row
 from kvxferd._cli.bench import ranks
@@ -95,69 +100,104 @@ def table(results: Mapping[str, list[Figures]]) -> str:
     return "\n".join(lines)
 
 
-def measure(library: str, piece_bytes: int, total_bytes: int, count: int = 1) -> Figures:
+def on_a_device(device: str) -> str:
+    """Between two processes on one card. On an NPU, Mooncake is not measured alone."""
+    library, lines = "mooncake" if device == "npu" else "nixl", list(HEAD)
+    for name, piece, target, theirs in (("32 KiB", 32 * KIB, 1, 256), ("4 KiB", 4 * KIB, 5, 32)):
+        figures = measure(library, piece, 256 * MIB, device=device, paced=piece == 32 * KIB)
+        ours, what = Series("", [figures["gb_per_second"]], "GB/s"), f"Direct, {name} pieces"
+        if library == "nixl":
+            sizes, env = (piece, theirs * MIB, theirs * MIB), _environment(device)
+            settings = (Setting(library, way, 4, env, device) for way in ("write", "read"))
+            best = max(peers.measure(setting, *sizes, 3)["gb_per_second"] for setting in settings)
+            lines.append(row(what, ours, Series("NIXL alone", [best], "GB/s"), low=target))
+        else:
+            lines.append(f"| {what} | {ours} | | | | |")
+        if (ms := figures.get("last_layer_ms")) is not None:
+            verdict = "met" if ms < 1 else "**missed**"
+            lines.append(f"| A last layer of 8 MiB | {ms:.2f} ms | | | under 1 ms | {verdict} |")
+    return "\n".join(lines)
+
+
+def measure(
+    library: str,
+    piece_bytes: int,
+    total_bytes: int,
+    count: int = 1,
+    device: str = "cpu",
+    paced: bool = False,
+) -> Figures:
     """`count` ranks on each side, each in a process of its own, share the bytes."""
-    direct = {"library": library, "allow_open_ports": True}
-    settings = {"transport": "tcp", "direct": direct, "mooncake": {"protocol": "tcp"}}
+    settings = {
+        "transport": "tcp",
+        "direct": {"library": library, "allow_open_ports": True},
+        "mooncake": {"protocol": "rdma" if device == "npu" else "tcp"},
+    }
     blocks = total_bytes // count // (2 * ranks.LAYERS) // piece_bytes
     with contextlib.ExitStack() as stack:
         near, far = daemons = [stack.enter_context(private_daemon(**settings)) for _ in range(2)]
 
-        def start(side: str, socket: str, *others: Any) -> list[Child]:
-            return [
-                stack.enter_context(
-                    Child(
-                        f"{__name__}:{side}",
-                        tp,
-                        count,
-                        socket,
-                        piece_bytes,
-                        blocks,
-                        *others,
-                        env=_ENV,
-                    )
-                )
-                for tp in range(count)
-            ]
+        def start(side: str, tp: int, socket: str, *others: Any) -> Child:
+            arguments = device, tp, count, socket, piece_bytes, blocks, *others
+            child = Child(f"benchmarks.direct:{side}", *arguments, env=_environment(device))
+            return stack.enter_context(child)
 
-        prefill, decode = start("Prefill", near.socket), start("Decode", far.socket, near.address)
+        prefill = [start("Prefill", tp, near.socket) for tp in range(count)]
+        decode = [start("Decode", tp, far.socket, near.address) for tp in range(count)]
         for child in (*prefill, *decode):
             child.result()
         _run(prefill, decode, blocks)
         for child in decode:
             child.call("clear")
-        before = sum(cpu_seconds(daemon.process.pid) for daemon in daemons)
-        seconds = [_run(prefill, decode, blocks) for _ in range(_REPEATS)]
-        cpu = sum(cpu_seconds(daemon.process.pid) for daemon in daemons) - before
+        groups = [d.process.pid for d in daemons], [c.process.pid for c in (*prefill, *decode)]
+        before = [sum(map(cpu_seconds, pids)) for pids in groups]
+        seconds = statistics.median(_run(prefill, decode, blocks)[0] for _ in range(_REPEATS))
+        figures = {"gb_per_second": total_bytes / 1e9 / seconds}
+        for name, pids, was in zip(("daemons", "engines"), groups, before, strict=True):
+            used = sum(map(cpu_seconds, pids)) - was
+            figures[f"{name}_cpu_seconds_per_gb"] = used / (_REPEATS * total_bytes / 1e9)
+        if paced:
+            pace = 3 * seconds / ranks.LAYERS + 0.001  # so each layer finds everyone asleep
+            exposed = (_run(prefill, decode, blocks, pace)[1] for _ in range(_REPEATS))
+            figures["last_layer_ms"] = 1e3 * statistics.median(exposed)
         if not all(child.call("verify", blocks) for child in decode):
             raise WrongBytesError("a receiver's cache does not hold what was sent")
-        if warnings := [line for line in far.log() if line["level"] == "warning"]:
-            raise RuntimeError(f"not all of it went the way that is measured: {warnings}")
-    return {
-        "gb_per_second": total_bytes / 1e9 / statistics.median(seconds),
-        "daemons_cpu_seconds_per_gb": cpu / (_REPEATS * total_bytes / 1e9),
-    }
+        if staged := [line["because"] for line in far.log() if "staged" in line["message"]]:
+            raise RuntimeError(f"not all of it went directly: {staged[0]}")
+    return figures
 
 
-def _run(prefill: list[Child], decode: list[Child], blocks: int) -> float:
+def _environment(device: str) -> dict[str, str]:
+    """On a GPU, UCX is left to choose, and takes CUDA IPC."""
+    return {k: v for k, v in _ENV.items() if device == "cpu" or k != "UCX_TLS"}
+
+
+def _run(
+    prefill: list[Child], decode: list[Child], blocks: int, pace: float = 0.0
+) -> tuple[float, float]:
+    """The seconds to its end from the first call, and from the last layer's signal."""
     at = time.monotonic() + 0.002 * len(prefill)
     for child in prefill:
-        child.start("run", at, 1, blocks, 0.0, True)
+        child.start("run", at, 1, blocks, pace, True)
     for child in decode:
         child.start("run", at, 1, blocks)
     sent, received = ([child.result() for child in side] for side in (prefill, decode))
-    return float(max(r["ended"] for r in received) - min(r["began"] for r in (*sent, *received)))
+    ended, began = max(r["ended"] for r in received), min(r["began"] for r in (*sent, *received))
+    return ended - began, ended - max(r["last_layer"] for r in sent)
 
 
 class _Registered(ranks.Rank):
-    def __init__(self, tp: int, tp_size: int, *others: Any) -> None:
+    def __init__(self, device: str, tp: int, tp_size: int, *others: Any) -> None:
+        self._device = device
         self.rank, self.dtype = kvxferd.Rank(tp=tp, tp_size=tp_size), "float16"
         super().__init__(*others)
+        self._twin.upload()
 
     def _make_cache(self, layout: kvxferd.Layout, blocks: int) -> kvxferd.Cache:
         shape = ranks.LAYERS, 2, blocks, ranks.BLOCK_TOKENS, self.heads, self.head_dim
         self._kv = np.zeros(shape, np.float16)  # NumPy asks for huge pages, as the libraries get
-        return self._engine.register(layout, [{"k": k, "v": v} for k, v in self._kv])
+        self._twin: DeviceTwin = DeviceTwin(self._kv, self._device)
+        return self._engine.register(layout, [{"k": k, "v": v} for k, v in self._twin.array])
 
     def _memory(self, layer: int, plane: str) -> memoryview:
         return memoryview(self._kv[layer, "kv".index(plane)].reshape(-1).view(np.uint8))
@@ -168,4 +208,14 @@ class Prefill(_Registered, ranks.Prefill):
 
 
 class Decode(_Registered, ranks.Decode):
-    pass
+    def clear(self) -> None:
+        super().clear()
+        self._twin.upload()
+
+    def verify(self, blocks: int) -> bool:
+        self._twin.download()
+        return super().verify(blocks)
+
+
+if __name__ == "__main__":
+    print(on_a_device(sys.argv[1]))

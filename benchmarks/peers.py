@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.device_twin import DeviceTwin
 from kvxferd._cli.bench.ranks import LAYERS
 from kvxferd._cli.bench.rig import WrongBytesError, cpu_seconds
 from kvxferd._cli.child import Child
@@ -30,12 +31,13 @@ class Setting:
     operation: str = "write"
     layers_in_flight: int = 1
     env: dict[str, str] = field(default_factory=dict)
+    device: str = "cpu"  # or, for NIXL, cuda
 
 
 def measure(
     setting: Setting, block_bytes: int, total_bytes: int, pool_bytes: int, repeats: int
 ) -> dict[str, float]:
-    shape = (setting.peer, setting.operation, block_bytes, total_bytes, pool_bytes)
+    shape = (setting.peer, setting.operation, block_bytes, total_bytes, pool_bytes, setting.device)
     with contextlib.ExitStack() as stack:
         active, passive = sides = [
             stack.enter_context(Child(f"{__name__}:Side", *shape, is_active, env=setting.env))
@@ -61,13 +63,14 @@ def measure(
 
 
 class _Pool:
-    def __init__(self, block_bytes: int, size: int) -> None:
+    def __init__(self, block_bytes: int, size: int, device: str = "cpu") -> None:
         self.block_bytes, self.size = block_bytes, size
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_HUGEPAGE)
         self.rows = np.frombuffer(memory, np.uint64).reshape(-1, block_bytes // 8)
         self.rows[:] = 0
-        self.address: int = self.rows.ctypes.data
+        self.twin = DeviceTwin(self.rows, device)
+        self.address = self.twin.address
 
     def pattern(self, ids: Ids) -> NDArray[np.uint64]:
         words = self.block_bytes // 8
@@ -91,7 +94,8 @@ class _Nixl:
         config = nixl_agent_config(enable_prog_thread=not active, backends=[])
         self._agent = nixl_agent("active" if active else "passive", config)
         self._agent.create_backend("UCX", {"ucx_error_handling_mode": "peer"})
-        self._agent.register_memory([(pool.address, pool.size, 0, "")], "DRAM")
+        self._memory_type = "DRAM" if pool.twin.device == "cpu" else "VRAM"
+        self._agent.register_memory([(pool.address, pool.size, 0, "")], self._memory_type)
         self._pool, self._operation = pool, operation.upper()
 
     def name(self) -> str:
@@ -106,7 +110,7 @@ class _Nixl:
         table = np.zeros((len(self._pool.rows), 3), np.uint64)
         table[:, 0] = np.arange(address, address + self._pool.size, self._pool.block_bytes)
         table[:, 1] = self._pool.block_bytes
-        return self._agent.prep_xfer_dlist(agent, table, "DRAM")
+        return self._agent.prep_xfer_dlist(agent, table, self._memory_type)
 
     def plan(self, local: Ids, remote: Ids) -> Any:
         return local.astype(np.int32), remote.astype(np.int32)
@@ -159,14 +163,22 @@ class Side:
     """One of a peer's two processes. The active one starts the transfers."""
 
     def __init__(
-        self, peer: str, operation: str, block_bytes: int, total: int, pool_bytes: int, active: bool
+        self,
+        peer: str,
+        operation: str,
+        block_bytes: int,
+        total: int,
+        pool_bytes: int,
+        device: str,
+        active: bool,
     ) -> None:
-        self._pool = pool = _Pool(block_bytes, pool_bytes)
+        self._pool = pool = _Pool(block_bytes, pool_bytes, device)
         self._sources, self._targets = pool.layers(total, seed=1), pool.layers(total, seed=2)
         self._is_source = active == (operation == "write")
         if self._is_source:
             for ids in self._sources:
                 pool.rows[ids] = pool.pattern(ids)
+            pool.twin.upload()
         kind = _Nixl if peer == "nixl" else _Mooncake
         self._endpoint = kind(pool, operation, active)
 
@@ -199,8 +211,10 @@ class Side:
     def clear(self) -> None:
         if not self._is_source:
             self._pool.rows[:] = 0
+            self._pool.twin.upload()
 
     def verify(self) -> bool:
+        self._pool.twin.download()
         return self._is_source or all(
             np.array_equal(self._pool.rows[target], self._pool.pattern(source))
             for source, target in zip(self._sources, self._targets, strict=True)

@@ -8,8 +8,6 @@ modelVolume:
 
 sharedMemory: 32Gi
 
-config:
-  data_threads: 8
 sidecar:
   resources:
     requests: {cpu: "8", memory: 2Gi}

@@ -1,4 +1,4 @@
-"""Mooncake and NIXL listen on every address, so their tests run where there is only loopback."""
+"""Mooncake listens on every address, so its tests run where there is only loopback."""
 
 import contextlib
 import importlib.util
@@ -18,7 +18,8 @@ DIRECT = {"direct-nixl": "nixl", "direct-mooncake": "mooncake"}
 def direct_over_tcp(library, **direct):
     """A daemon's settings."""
     direct = {"library": library, "allow_open_ports": True, "ring_bytes": "8MiB", **direct}
-    return {"transport": "tcp", "direct": direct, "mooncake": {"protocol": "tcp"}}
+    others = {"mooncake": {"protocol": "tcp"}} if library == "mooncake" else {}
+    return {"transport": "tcp", "direct": direct, **others}
 
 
 def _namespace():
@@ -73,8 +74,10 @@ def network_for(transport):
         yield transport
         return
     require(library, library)
-    with private_network(), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("UCX_TLS", "tcp,cuda_copy" if shutil.which("nvidia-smi") else "tcp")
+    network = private_network() if library == "mooncake" else contextlib.nullcontext()
+    with network, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UCX_NET_DEVICES", "lo")  # NIXL then listens nowhere else
+        patch.setenv("UCX_TLS", "^sm")
         yield transport
 
 

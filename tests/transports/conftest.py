@@ -7,6 +7,7 @@ import pkgutil
 from pathlib import Path
 
 import pytest
+from support.devices import unshared_device  # noqa: F401
 from support.private_network import DIRECT, network_for
 
 from kvxferd._daemon.config.transports import DIRECT as DIRECT_TRANSPORT

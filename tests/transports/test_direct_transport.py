@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import logging
+import os
 import random
 import sys
 import time
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -127,9 +129,10 @@ def test_a_mapped_cache_is_staged_and_both_logs_say_why(nodes, side):
 
 @pytest.mark.parametrize("theirs", ["tcp", "the other library"])
 def test_a_peer_without_the_library_is_served_staged(cluster, nodes, prefill, transport, theirs):
-    (other,) = DIRECT.keys() - {transport}
-    daemon = cluster.daemon(transport="tcp" if theirs == "tcp" else other)
-    peer, came = cluster.worker(daemon, model=nodes.model), received(daemon)
+    (other,) = set(DIRECT.values()) - {DIRECT[transport]}
+    settings = {} if theirs == "tcp" else {"direct": {"library": other, "allow_open_ports": True}}
+    daemon = cluster.daemon(transport="tcp", **settings)
+    peer, came = cluster.worker(daemon, MAPPED, model=nodes.model), received(daemon)
     succeed(prefill.offer("r"), peer.fetch("r", prefill))
     peer.assert_holds(WHOLE)
     assert came() == (0, BYTES)
@@ -323,8 +326,12 @@ def test_the_path_returns_with_a_restarted_daemon(cluster, transport, victim):
 
 def test_the_library_stops_when_the_next_daemon_has_no_direct_path(cluster, transport):
     def listening():
-        with open("/proc/thread-self/net/tcp") as v4, open("/proc/thread-self/net/tcp6") as v6:
-            return sum(line.split()[3] == "0A" for line in (*v4, *v6))
+        """How many of this process's sockets do."""
+        rows = [line.split() for line in Path("/proc/thread-self/net/tcp").read_text().splitlines()]
+        sockets = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
+        return sum(
+            Path(os.path.realpath(fd)).name in sockets for fd in Path("/proc/self/fd").iterdir()
+        )
 
     daemon = cluster.daemon(transport=transport)
     before = listening()

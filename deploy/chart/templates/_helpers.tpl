@@ -54,5 +54,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $_ := set $ours "metrics" (dict "listen" (printf "%s:9440" $any)) }}
 {{- $_ := set $ours "queue" (dict "path" "/run/queue-key") }}
 {{- $theirs := include "kvxferd.merged" (dict "root" .root "role" .role "key" "config") | fromYaml }}
+{{- if ne (($theirs.direct).library | default "none") "none" }}
+{{- if $values.auth.tls }}{{ fail "the direct path does not encrypt: turn off auth.tls or config.direct" }}{{ end }}
+{{- if and $values.networkPolicy.enabled (not $values.networkPolicy.allPortsBetweenPods) }}
+{{- fail "the direct path's library chooses its own ports: set networkPolicy.allPortsBetweenPods" }}
+{{- end }}
+{{- end }}
 {{- mergeOverwrite $theirs $ours | toYaml }}
 {{- end }}

@@ -9,6 +9,7 @@ from kvxferd._cli.doctor import (
     engines,
     failures,
     host,
+    paths,
     peer,
     queues,
     round_trip,
@@ -63,7 +64,10 @@ def _checks(source: ConfigSource, peers: Sequence[Address], device: str | None) 
         if all(finding.verdict != "FAIL" for finding in findings):
             yield "peer", engines.examine(config, address, ours)
     if device is not None:
-        yield device, round_trip.examine(config, device)
+        yield "paths", paths.of_ranks(details)
+        yield device, (findings := list(round_trip.examine(config, device)))
+        if all(finding.verdict != "FAIL" for finding in findings):
+            yield "paths", paths.of_devices(config, device)
 
 
 def _config(source: ConfigSource, config: Config) -> Iterator[Finding]:

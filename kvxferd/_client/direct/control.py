@@ -95,7 +95,7 @@ class DirectControl:
         try:
             path = path or RunningPath(self._device, copier, settings)
         except Exception as error:  # noqa: BLE001 - whatever a library raises, staging still works
-            self._problem = str(error) or type(error).__name__
+            self._problem = str(error).rstrip(".") or type(error).__name__
             return
         with self._lock:
             closed, new = self._copier is None, self._path is None

@@ -1,0 +1,31 @@
+"""A host array's copy on a device, so that a benchmark fills and verifies it on the host."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class DeviceTwin:
+    """For "cpu" it is the array itself, and needs no torch."""
+
+    def __init__(self, host: NDArray[Any], device: str) -> None:
+        self.device, self.array, self.address = device, host, int(host.ctypes.data)
+        if device == "cpu":
+            return
+        if device == "npu":
+            importlib.import_module("torch_npu")
+        self._torch: Any = importlib.import_module("torch")
+        self._host = self._torch.from_numpy(host.view(np.float16))
+        self._there = self.array = self._host.to(device)
+        self.address = self._there.data_ptr()
+
+    def upload(self) -> None:
+        if self.device != "cpu":
+            self._there.copy_(self._host)
+            getattr(self._torch, self.device).synchronize()
+
+    def download(self) -> None:
+        if self.device != "cpu":
+            self._host.copy_(self._there)
