@@ -1,5 +1,5 @@
 // A stream's staged copies. Small pieces are packed in a buffer on the device, and cross the bus as
-// one copy: the copy engine pays for each piece, and reaches a tenth of its rate on small ones.
+// one copy: the copy engine pays for each piece, and reaches a fraction of its rate on small ones.
 #pragma once
 
 #include "devices/packing.h"

@@ -93,7 +93,8 @@ class FramePacker final : public Packer {
            std::ranges::all_of(copies_, [&](const Copy& c) { return packing_->is_aligned(c); });
   }
 
-  // Through the host, whose copies take any alignment. The stream's order protects the buffer.
+  // Through the host, whose copies take any alignment. Only an NPU comes here, and it reads the
+  // buffer in the stream's order.
   void detour(Direction direction, std::span<const Copy> copies, uintptr_t frame) {
     if (!detour_) detour_.emplace(*driver_, kDetourBytes);
     driver_->note("packing", packing_->misaligned());

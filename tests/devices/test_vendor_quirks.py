@@ -1,5 +1,6 @@
 """What the vendors' libraries refuse, fail at late or do slowly, by their manuals and sources."""
 
+import itertools
 import math
 import re
 import time
@@ -157,8 +158,8 @@ def test_waiting_for_an_npu_does_not_spin(unshared_device):
 @on_an_npu
 def test_the_doctor_names_a_fallback_and_a_wait_that_spins(unshared_device, monkeypatch):
     with unshared_device.refusing("register"), open_rig(unshared_device) as rig:
-        unshared_device.framework.submit_after_seconds = 0.2
-        monkeypatch.setattr(time, "thread_time", time.monotonic)
+        monkeypatch.setattr(device_costs, "_TELLING_SECONDS", 0)
+        monkeypatch.setattr(time, "thread_time", itertools.count(step=1000).__next__)
         lacking, waiting = device_costs.examine(rig.opened, lambda: None)
     assert (lacking.verdict, waiting.verdict) == ("warn", "warn")
     assert "without pinned host memory: aclrtHostRegister failed" in lacking.text
