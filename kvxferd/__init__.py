@@ -9,6 +9,7 @@ from kvxferd._client.cache import Cache
 from kvxferd._client.engine import Engine, connect, parse_sources
 from kvxferd._client.step import Step
 from kvxferd._client.transfer import Send, Transfer
+from kvxferd._client.watch import PoolChange
 from kvxferd._core.errors import DaemonError, TransferError
 from kvxferd._core.layout.layout import Layout
 from kvxferd._core.layout.rank import Rank
@@ -23,6 +24,7 @@ __all__ = [
     "ExpandedDecodeMetadataView",
     "Layout",
     "Plane",
+    "PoolChange",
     "Rank",
     "Send",
     "Step",

@@ -6,7 +6,6 @@ from typing import Any
 from kvxferd._core import checks, limits
 from kvxferd._core.layout.layout import Group, Layout, groups_of, main_group
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.prefix.entry_plan import can_be_pooled
 
 Blocks = Sequence[int | None] | Mapping[str, Sequence[int | None]]
 Tables = list[list[int]]
@@ -58,21 +57,6 @@ class CacheShape:
             if len(written) < len(entries) or not written.isdisjoint(kept):
                 raise ValueError("a block that is to be written stands twice in the block table")
         return tables
-
-    def for_prefix_pool(self, keys: bytes, blocks: Any, first_block: Any) -> tuple[list[int], int]:
-        """The table and the first block of a save or load of these packed keys."""
-        if not can_be_pooled(self.layout):
-            raise ValueError(
-                "the prefix pool takes layouts of one group, without a window or a state, and "
-                "with no dcp_size"
-            )
-        (table,), count = self._parsed(blocks, None), len(keys) // limits.KEY_DIGEST_BYTES
-        if len(table) != count:
-            raise ValueError(f"give one block for each key, not {len(table)} for {count}")
-        if len(set(table)) < count:
-            raise ValueError("a block stands twice in the block table")
-        most = limits.INT32_MAX // self.layout.block_size - count
-        return table, checks.integer("first_block", first_block, 0, most)
 
     def check_covers(
         self, tables: Tables, reached: int, tokens: int, id: str = "", promised: int = 0

@@ -5,20 +5,23 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
+from kvxferd._client import pool_tables
 from kvxferd._client.block_tables import Blocks
 from kvxferd._client.cache import AttachedCache, Cache, allocate
 from kvxferd._client.metadata.batch import checked_batch
 from kvxferd._client.open_transfers import TransferState
-from kvxferd._client.prefix import key_salt, packed_keys
+from kvxferd._client.prefix import count_of, key_salt, packed_keys
 from kvxferd._client.registered import register
 from kvxferd._client.session import Session
 from kvxferd._client.step import Step
 from kvxferd._client.transfer import Send, Transfer
+from kvxferd._client.watch import PoolChange
 from kvxferd._core import checks, limits
 from kvxferd._core.address import DEFAULT_SOCKET, Address
 from kvxferd._core.layout.layout import Layout, stage_layers, version_of
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, guarded_model
+from kvxferd._core.prefix.hits import is_plain, key_tokens
 from kvxferd._core.protocol import client as messages
 
 _SINGLE_RANK = Rank()
@@ -234,69 +237,102 @@ class Engine:
         self,
         keys: Sequence[bytes],
         *,
-        blocks: Sequence[int],
+        blocks: Blocks,
         first_block: int = 0,
         slot: int | None = None,
         timeout: float | None = None,
     ) -> Transfer:
         """Copies full blocks into the daemon's prefix pool, each under a hash of its whole prefix.
 
-        `blocks[0]` is block number `first_block` of its request. With a `slot`, each layer goes as
-        the steps of that slot write it. Without one, the blocks are final already.
+        `keys[0]` is key number `first_block` of its request. With a `slot`, each layer goes as
+        the steps of that slot write it. Without one, the blocks are final already. A group that
+        is left out, and a None in a window's or a state's table, is not saved.
         """
         cache, transfers = self._cache(), self._transfers
         packed, timeout = packed_keys(keys, self._salt), checks.seconds("timeout", timeout)
-        table, first_block = cache.shape.for_prefix_pool(packed, blocks, first_block)
+        shape, count = cache.shape, count_of(packed)
+        first_block = pool_tables.checked_first_block(shape, count, first_block)
+        tables, spans = pool_tables.tables_to_save(shape, count, blocks)
         if slot is not None:
             slot = checks.integer("slot", slot, 0, limits.INT32_MAX)
-        id, tokens = f"save-{next(self._labels)}", len(table) * cache.shape.layout.block_size
-        state = TransferState("save", id, cache.shape, timeout, [table], tokens, slot)
+        id, tokens = f"save-{next(self._labels)}", count * key_tokens(shape.layout)
+        state = TransferState("save", id, shape, timeout, tables, tokens, slot)
         state.first_block = first_block
+        pairs = zip(shape.groups, spans, strict=True)
+        state.ends_with_state = any(g.state and own and own[-1][1] == count for g, own in pairs)
         save, after = Transfer(transfers, state), cache.record_progress()
         with transfers.lock:
-            if transfers.open(state, save, empty=not table):
+            more = () if self._is_plain_for_pool(shape.layout) else (tables[1:], spans)
+            if transfers.open(state, save, empty=not any(tables)):
                 if slot is not None:
                     transfers.take_slot(state, slot)
-                call = packed, table, first_block, slot, timeout, after
-                transfers.post_read(state, messages.Save(state.handle, state.entry, *call, []))
+                call = packed, tables[0], first_block, slot, timeout, after
+                transfers.post_read(
+                    state, messages.Save(state.handle, state.entry, *call, [], *more)
+                )
         return save
 
     def lookup(self, keys: Sequence[bytes]) -> int:
-        """How many leading keys the prefix pool holds whole; 0 if the daemon gives no quick answer.
+        """The most leading keys at whose end the prefix pool lets every cache group resume; 0 if
+        the daemon gives no quick answer.
 
         They may still be evicted before a `load`.
         """
         return self.locate(keys)[0]
 
     def locate(self, keys: Sequence[bytes]) -> tuple[int, int]:
-        """What `lookup` gives, and how many leading ones of those are in this node's memory.
+        """What `lookup` gives, and what it would give with this node's memory alone.
 
         A load of only those keeps its blocks once its first layer has come. A longer one needs
-        the cluster store, and may fail in any layer.
+        the disk or the cluster store, and may fail in any layer.
         """
+        tiers = self.lookup_tiers(keys)
+        return sum(tiers.values()), tiers["host"]
+
+    def lookup_tiers(self, keys: Sequence[bytes]) -> dict[str, int]:
+        """What `lookup` gives, as the keys that "host", "disk" and "store" add to it in turn."""
         self._check_open()
-        return self._session.lookups.ask(packed_keys(keys, self._salt))
+        found = self._session.lookups.ask(packed_keys(keys, self._salt))
+        return dict(zip(("host", "disk", "store"), found, strict=True))
+
+    def watch(self, keys: Sequence[bytes]) -> None:
+        """Has `pool_changes` tell where this node holds these blocks, now and as that changes."""
+        self._check_open()
+        packed, connection = packed_keys(keys, self._salt), self._transfers.connection
+        self._session.watch.name(keys, packed)
+        with self._transfers.lock:
+            if packed and connection.up and connection.version >= 5:
+                connection.post(messages.Watch(packed))
+
+    def pool_changes(self, timeout: float = 0) -> list[PoolChange]:
+        """What has become of watched blocks since the last call, in order. It waits for news up to
+        `timeout` seconds."""
+        return self._session.watch.changes(checks.seconds("timeout", timeout) or 0.0)
 
     def load(
         self,
         keys: Sequence[bytes],
         *,
-        blocks: Sequence[int],
+        blocks: Blocks,
         first_block: int = 0,
         timeout: float | None = None,
     ) -> Transfer:
         """Fills each block with what the prefix pool holds under its key, layer by layer.
 
-        Call `wait_layer` before attention reads a layer. If the pool lacks a key, the load fails as
+        Of a sliding window it fills only the last, and of a state only that at the last key. Call
+        `wait_layer` before attention reads a layer. If the pool lacks a key, the load fails as
         `evicted` before it writes anything.
         """
         cache, transfers = self._cache(), self._transfers
         packed, timeout = packed_keys(keys, self._salt), checks.seconds("timeout", timeout)
-        table, first_block = cache.shape.for_prefix_pool(packed, blocks, first_block)
-        state = TransferState("load", f"load-{next(self._labels)}", cache.shape, timeout, [table])
+        shape, count = cache.shape, count_of(packed)
+        first_block = pool_tables.checked_first_block(shape, count, first_block)
+        tables = pool_tables.tables_to_load(shape, count, first_block, blocks)
+        state = TransferState("load", f"load-{next(self._labels)}", shape, timeout, tables)
         state.first_block = first_block
         load, after = Transfer(transfers, state), cache.record_progress()
         with transfers.lock:
+            self._is_plain_for_pool(shape.layout)
             transfers.open_load(state, load, packed, after)
         return load
 
@@ -336,6 +372,16 @@ class Engine:
     def _check_open(self) -> None:
         if self._session.closed:
             raise RuntimeError("the connection is closed")
+
+    def _is_plain_for_pool(self, layout: Layout) -> bool:
+        """Raises ValueError if it is not, and the daemon takes no other. Needs the lock."""
+        connection = self._transfers.connection
+        if not is_plain(layout) and connection.up and connection.version < 5:
+            raise ValueError(
+                "this daemon's prefix pool takes layouts of one group, without a window or a "
+                "state, and with no dcp_size: upgrade it"
+            )
+        return is_plain(layout)
 
     def _rank_desc(self, layout: Layout, layers: range | None) -> RankDescriptor:
         hello = self._hello

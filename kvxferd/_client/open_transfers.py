@@ -44,6 +44,7 @@ class TransferState:
 
     # Of a save.
     reached = 0  # by its slot's steps, in the request's tokens
+    ends_with_state = False  # which a step beyond its last token would change
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class TransferState:
         self.loads: list[TransferState] = []  # that were filling the blocks that it reads
 
 
-PendingLoads = dict[int, TransferState]  # by block
+PendingLoads = dict[int, TransferState]  # by block, as `_blocks_in` numbers them
 
 
 class OpenTransfers:
@@ -83,6 +84,7 @@ class OpenTransfers:
         self.awaited: set[TransferState] = set()  # a waiter may see these succeed before we do
         self._generations = itertools.count(1)
         self._open: dict[TransferState, Any] = {}  # to the object that the engine has for it
+        self._readers: dict[TransferState, None] = {}  # those that are sends or saves
         self._finished: deque[tuple[TransferState, Any]] = deque(maxlen=limits.FINISHED_MAX)
         self._requests: dict[str, TransferState] = {}  # the open sends and receives, by id
         self._draining: set[TransferState] = set()  # revoked, but the device copier still writes
@@ -108,6 +110,8 @@ class OpenTransfers:
     def open(self, state: TransferState, public: object, empty: bool = False) -> bool:
         """Gives it a handle and a control entry, or else ends it and returns False."""
         self._open[state] = public
+        if state.reads:
+            self._readers[state] = None
         if empty:
             self._end(state, None)
         elif not self.connection.up:
@@ -160,7 +164,7 @@ class OpenTransfers:
 
     def extend_late(self, send: TransferState, added: Tables, pending: PendingLoads) -> None:
         """`pending` is `pending_loads` as it was when the engine gave these blocks."""
-        self._fail_with(send, _loads_of(pending, added[0]))
+        self._fail_with(send, _loads_of(pending, added))
         if not send.ended:
             self.extend(send, added)
 
@@ -188,7 +192,7 @@ class OpenTransfers:
 
     def _cancel_saves(self, send: TransferState) -> None:
         """They would store whatever the blocks hold next."""
-        in_slot = (s for s in self._open if s.kind == "save" and s.slot == send.slot)
+        in_slot = (s for s in self._readers if s.kind == "save" and s.slot == send.slot)
         for save in (*send.saves, *(s for s in in_slot if _may_share_blocks(send, s))):
             self.abort(save, Failure(Reason.CANCELLED, "its slot's send restarted"))
         send.saves = ()
@@ -200,7 +204,7 @@ class OpenTransfers:
         self, reader: TransferState, call: messages.Send | messages.Save | messages.Extend
     ) -> None:
         """Tells the daemon of blocks to read, and of the loads that are filling them."""
-        if loads := _loads_of(self.pending_loads, call.blocks):
+        if loads := _loads_of(self.pending_loads, [call.blocks, *call.more_blocks]):
             call.loads = [load.handle for load in loads if not load.ended]
             self._follow(reader, loads)
         self.connection.post(call)
@@ -209,18 +213,18 @@ class OpenTransfers:
     def open_load(self, load: TransferState, public: object, keys: bytes, after: int) -> None:
         """Tells the daemon of blocks to fill, and of their open readers. Raises ValueError if
         another load is filling some."""
-        (table,) = load.tables  # a layout that can be loaded has one group
-        for other in _loads_of(self.pending_loads, table):
+        table, *others = load.tables
+        for other in _loads_of(self.pending_loads, load.tables):
             if not self.poll(other):
                 raise ValueError(f"some of these blocks are still being filled, by {other.id}")
-        self.pending_loads.update(dict.fromkeys(table, load))
-        blocks = set(table)
-        readers = [s for s in self._open if s.reads and not blocks.isdisjoint(s.tables[0])]
-        if self.open(load, public, empty=not table):
+        blocks = set(_blocks_in(load.tables))
+        self.pending_loads.update(dict.fromkeys(blocks, load))
+        readers = [s for s in self._readers if not blocks.isdisjoint(_blocks_in(s.tables))]
+        if self.open(load, public, empty=not blocks):
             for reader in readers:
                 self.control_table.expect_load(reader.entry)
             call = keys, table, load.timeout, after, [r.handle for r in readers], load.first_block
-            self.connection.post(messages.Load(load.handle, load.entry, *call))
+            self.connection.post(messages.Load(load.handle, load.entry, *call, others))
         for reader in readers:
             self._follow(reader, [load])
             self._fail_with(reader, reader.loads)
@@ -242,7 +246,7 @@ class OpenTransfers:
 
     def end_was_seen(self, state: TransferState) -> None:
         if state.kind == "load":
-            for block in state.tables[0]:
+            for block in _blocks_in(state.tables):
                 if self.pending_loads.get(block) is state:
                     del self.pending_loads[block]
             state.tables = [[]]
@@ -360,6 +364,7 @@ class OpenTransfers:
             if state.saves:
                 state.saves = [save for save in state.saves if not save.ended]
             state.tables, state.loads = [[]], []
+            del self._readers[state]
             self.release_slot(state)
         elif failure is None:
             self.end_was_seen(state)
@@ -372,15 +377,26 @@ class OpenTransfers:
         self._finished.append((state, self._open.pop(state)))
 
 
-def _loads_of(pending_loads: PendingLoads, table: list[int]) -> list[TransferState]:
+def _blocks_in(tables: Tables) -> Sequence[int]:
+    """Each group has its own numbers, so those of a later group are moved up."""
+    if len(tables) == 1:
+        return tables[0]
+    step = limits.CACHE_BLOCKS_MAX
+    return [group * step + block for group, table in enumerate(tables) for block in table]
+
+
+def _loads_of(pending_loads: PendingLoads, tables: Tables) -> list[TransferState]:
     if not pending_loads:
         return []
-    return [load for load in dict.fromkeys(map(pending_loads.get, table)) if load is not None]
+    loads = dict.fromkeys(map(pending_loads.get, _blocks_in(tables)))
+    return [load for load in loads if load is not None]
 
 
 def _may_share_blocks(send: TransferState, save: TransferState) -> bool:
     """In doubt they do: a cancelled save is only a miss."""
     if not send.ended:
-        return not set(send.tables[0]).isdisjoint(save.tables[0])
+        return not set(_blocks_in(send.tables)).isdisjoint(_blocks_in(save.tables))
+    if len(save.tables) > 1:
+        return True
     beyond = save.first_block >= len(send.first_blocks) == _BLOCKS_KEPT
     return beyond or not set(send.first_blocks).isdisjoint(save.tables[0])

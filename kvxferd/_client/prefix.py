@@ -10,7 +10,10 @@ from kvxferd._client.connection import Connection
 from kvxferd._core import checks, limits
 from kvxferd._core.protocol import client as messages
 
-_LOOKUP_SECONDS = 0.25
+_LOOKUP_SECONDS, _LOOKUP_SECONDS_PER_KEY = 0.25, 2e-6
+
+_Hits = tuple[int, int, int]  # the keys that memory, the disk and the store add to a hit
+_NONE = 0, 0, 0
 
 
 def key_salt(hello: messages.Attach) -> bytes:
@@ -44,39 +47,43 @@ def packed_keys(keys: Any, salt: bytes = b"") -> bytes:
     return b"".join(digests)
 
 
+def count_of(packed: bytes) -> int:
+    return len(packed) // limits.KEY_DIGEST_BYTES
+
+
 class Lookups:
     def __init__(self, lock: threading.Lock, connection: Connection) -> None:
         self._lock = lock
         self._connection = connection
         self._numbers = itertools.count(1)
-        self._asked: dict[int, futures.Future[tuple[int, int]]] = {}
+        self._asked: dict[int, futures.Future[_Hits]] = {}
         self._overdue: int | None = None  # while it has no answer, nobody waits for another
 
-    def ask(self, keys: bytes) -> tuple[int, int]:
-        """How many leading keys the pool holds, and how many of those are on this node."""
-        answer: futures.Future[tuple[int, int]] = futures.Future()
+    def ask(self, keys: bytes) -> _Hits:
+        answer: futures.Future[_Hits] = futures.Future()
         with self._lock:
             if not keys or not self._connection.up or self._overdue is not None:
-                return 0, 0
+                return _NONE
             number = next(self._numbers)
             self._asked[number] = answer
             self._connection.post(messages.Lookup(number, keys))
         try:
-            return answer.result(_LOOKUP_SECONDS)
+            return answer.result(_LOOKUP_SECONDS + _LOOKUP_SECONDS_PER_KEY * count_of(keys))
         except futures.TimeoutError:
             with self._lock:
                 if number in self._asked:
                     self._overdue = number
-            return 0, 0
+            return _NONE
 
     # These need the lock.
 
-    def answer(self, number: int, found: int, remote: int) -> None:
-        if (asked := self._asked.pop(number, None)) is not None:
-            asked.set_result((found, found - remote))
-        if number == self._overdue:
+    def answer(self, found: messages.Found) -> None:
+        if (asked := self._asked.pop(found.number, None)) is not None:
+            remote, disk = found.remote_blocks, found.disk_blocks
+            asked.set_result((found.blocks - remote, disk, remote - disk))
+        if found.number == self._overdue:
             self._overdue = None
 
     def lost(self) -> None:
         for number in list(self._asked):
-            self.answer(number, 0, 0)
+            self.answer(messages.Found(number, 0))

@@ -15,6 +15,7 @@ from kvxferd._client.metadata.readback import Readback
 from kvxferd._client.open_transfers import OpenTransfers
 from kvxferd._client.prefix import Lookups
 from kvxferd._client.signals import Counters, KeyedQueue, OwnQueue, Signals
+from kvxferd._client.watch import Watch
 from kvxferd._core.errors import DaemonError, Failure, Reason
 from kvxferd._core.layout.layout import version_of
 from kvxferd._core.protocol import client as messages
@@ -44,6 +45,7 @@ class Session:
         self._connection = Connection(path, self.lock)
         self.signals = Signals(self._connection)
         self.lookups = Lookups(self.lock, self._connection)
+        self.watch = Watch()
         self.readback = Readback(self.lock)
         self._fallbacks = FallbackReporter(self._connection)
         self._control_table_fd = sealed_memfd("kvxferd-board", _native.CONTROL_TABLE_BYTES)
@@ -123,7 +125,9 @@ class Session:
         if isinstance(message, messages.Ended):
             self.transfers.release(message.handle, message.failure, message.payload)
         elif isinstance(message, messages.Found):
-            self.lookups.answer(message.number, message.blocks, message.remote_blocks)
+            self.lookups.answer(message)
+        elif isinstance(message, messages.Held):
+            self.watch.hear(message)
         elif isinstance(message, messages.Mapped):
             self._fallbacks.mapped()
             if self.cache is not None and self.cache.direct is not None:
@@ -148,6 +152,7 @@ class Session:
         self._daemons_lost += 1
         self.transfers.release_all(Failure(Reason.DAEMON_LOST, f"the daemon is gone: {detail}"))
         self.lookups.lost()
+        self.watch.lost()
         self._fallbacks.lost()
         self.signals.lost()
         self._answer_map(DaemonError("the connection is closed") if self.closed else None)

@@ -15,6 +15,7 @@ from kvxferd._client.session import Session
 from kvxferd._client.signals import OpenStep
 from kvxferd._core import checks
 from kvxferd._core.errors import Failure, Reason
+from kvxferd._core.prefix.hits import key_tokens
 
 # For each open step in this process: its listener for the gate, and the thread that entered it.
 _listeners: dict[Callable[[object | None], None], int] = {}
@@ -115,16 +116,16 @@ class Step(_native.LayerHooks):
         return reached
 
     def _reach_saves(self) -> list[tuple[TransferState, int]]:
-        transfers, block_size, reached = self._transfers, self._cache.shape.layout.block_size, []
+        transfers, reached = self._transfers, []
         for slot, cached, new in self._chunks if transfers.saves else ():
             for save in list(transfers.saves.get(slot, ())):
-                if cached < save.reached:
-                    # The blocks may be another request's by now, and a miss beats a wrong hit.
-                    failure = Failure(Reason.CANCELLED, "its slot's request started over")
-                    transfers.abort(save, failure)
+                tokens = cached + new - save.first_block * key_tokens(save.shape.layout)
+                # The blocks may hold other KV by now, and a miss beats a wrong hit.
+                if cached < save.reached or (save.ends_with_state and tokens > save.tokens):
+                    cause = "started over" if cached < save.reached else "went past its state"
+                    transfers.abort(save, Failure(Reason.CANCELLED, f"its slot's request {cause}"))
                     continue
-                save.reached = cached + new
-                tokens = min(save.reached - save.first_block * block_size, save.tokens)
+                save.reached, tokens = cached + new, min(tokens, save.tokens)
                 if tokens == save.tokens:
                     transfers.release_slot(save)
                 reached.append((save, max(tokens, 0)))

@@ -15,7 +15,7 @@ kind. It costs the same for any number of blocks, unless a token shard takes onl
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kvxferd._core import limits
@@ -165,6 +165,34 @@ def _common(a: range, b: range) -> range:
 def plan(desc: RankDescriptor, have: int, tokens: int) -> Plan:
     """Covers the rank's tokens [have, tokens), in memory order."""
     return plan_part(desc, desc, held_by(desc), have, tokens)
+
+
+def plan_blocks(
+    desc: RankDescriptor,
+    entries: Sequence[range],
+    state_tokens: int,
+    left_out: frozenset[Segment] = frozenset(),
+) -> Plan:
+    """Covers these entries of each group's table whole, in memory order. A state's table has an
+    entry for each `state_tokens`."""
+
+    def whole(moved: _Slice) -> SegmentPlan:
+        segment, group, heads, tile, _ = moved
+        blocks = entries[desc.layout.groups.index(group.name)]
+        cut, spans = (blocks.start, len(blocks), 0, segment.rows), []
+        if blocks and segment not in left_out:
+            tiled = segment.tiled
+            spans = (
+                _tile_spans(segment, heads, tile, *cut)
+                if tiled
+                else [_row_span(segment, heads, *cut)]
+            )
+        if group.state:
+            return SegmentPlan(blocks.stop * state_tokens, limits.INT32_MAX, spans)
+        return SegmentPlan(blocks.stop * group.block_size, group.block_size, spans)
+
+    layer_kinds, kinds = _slices(desc, desc, held_by(desc))
+    return Plan(0, layer_kinds, [list(map(whole, kind)) for kind in kinds])
 
 
 def plan_part(

@@ -58,7 +58,9 @@ class Daemon:
         self.tick_seconds = min(min(timeouts) / 10, heartbeat / 20, 0.25)
         cpus = chosen_cpus(config)
         self.outcomes = Outcomes()
-        self.pool = PrefixPool(config.pool.host_bytes, ids, timeouts, self.outcomes)
+        self.pool = PrefixPool(
+            config.pool.host_bytes, ids, timeouts, self.outcomes, self.take_events
+        )
         self.data_plane = _native.DataPlane(*_rates(config), config.dp.sizing == "auto")
         self._cpus, self._cpu_count = cpus, data_threads.usable_cpus(cpus)
         with threads_on(cpus):

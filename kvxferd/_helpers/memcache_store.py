@@ -8,6 +8,7 @@ from kvxferd._helpers.process import VendorError
 from kvxferd._helpers.store import Store
 
 _LEASE_TIMEOUTS = 2  # a lease outlasts the call that reads under it
+_IN_MEMORY = 0, 1  # HBM and DRAM, of its MediaType
 
 
 class MemcacheStore(Store):
@@ -36,9 +37,6 @@ class MemcacheStore(Store):
         if status := self._store.register_buffer(self._staging.address, self._staging.size):
             raise _failed("registering the staging memory", status)
 
-    def remove_all(self, prefix: str) -> bool:
-        return False  # it removes by name, or all that any client has stored
-
     def _exists(self, names: list[str]) -> list[bool]:
         found = self._store.batch_is_exist(names)
         if len(found) != len(names) or min(found) < 0:
@@ -55,29 +53,45 @@ class MemcacheStore(Store):
         finished: list[int] = self._store.batch_write_finish(names, [status] * len(names))
         return 0 if status else finished.count(0)
 
-    def _read(self, names: list[str], addresses: list[int], offset: int, size: int) -> bool:
-        """The leases come first, so that no object moves once its place is known."""
+    def _read(
+        self, names: list[str], addresses: list[int], offset: int, size: int
+    ) -> list[int] | None:
+        """The leases come first, so that no object moves once its place is known. MemCache leases
+        only a copy in memory."""
         statuses = self._store.batch_add_lease(names, self._lease_ms)
         leased = [name for name, status in zip(names, statuses, strict=False) if status == 0]
         try:
-            infos = self._store.batch_get_key_info(names) if leased == names else []
-            short = [
-                n for n, info in zip(names, infos, strict=False) if info.size() < offset + size
-            ]
-            if whole := len(infos) == len(names) and not short:
-                places = [info.gva_list()[0] + offset for info in infos]
-                sizes = [size] * len(names)
-                if status := self._store.batch_copy(places, addresses, sizes, self._to_host):
+            infos = self._store.batch_get_key_info(leased) if leased else []
+            found = {n: info for n, info in zip(leased, infos, strict=False) if _place_of(info)}
+            short = [name for name, info in found.items() if info.size() < offset + size]
+            others = [index for index, name in enumerate(names) if name not in found]
+            whole = not short and (not others or all(self._exists([names[at] for at in others])))
+            if whole and found:
+                places = [_place_of(info) + offset for info in found.values()]
+                targets = [at for name, at in zip(names, addresses, strict=True) if name in found]
+                sizes = [size] * len(found)
+                if status := self._store.batch_copy(places, targets, sizes, self._to_host):
                     raise _failed("a read", status)
         finally:
             if leased:
                 self._store.batch_remove_lease(leased)
         if short:
             self._remove(short)
-        return whole
+        return others if whole else None
+
+    def _read_whole(self, names: list[str], addresses: list[int], size: int) -> bool:
+        """MemCache first brings each into its memory."""
+        statuses = self._store.batch_get_into(names, addresses, [size] * len(names), self._to_host)
+        return len(statuses) == len(names) and not any(statuses)
 
     def _remove(self, names: list[str]) -> None:
         self._store.remove_batch(names)
+
+
+def _place_of(info: Any) -> int:
+    """Of a copy in memory, or 0. What is listed for a copy on SSD is no address."""
+    copies = zip(info.gva_list(), info.type_list(), strict=False)
+    return next((place for place, medium in copies if medium in _IN_MEMORY), 0)
 
 
 def _failed(what: str, status: int) -> VendorError:

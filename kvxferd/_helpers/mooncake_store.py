@@ -14,11 +14,14 @@ from kvxferd._helpers.store import Store
 
 # Of Mooncake's ErrorCode.
 _OUT_OF_RANGE = -600
+_NOT_IN_MEMORY = -702  # at a session's start
 _ABOUT_THE_OBJECT = range(-799, -699)  # not found, not ready, its lease is over, and the like
 _ABOUT_THE_MASTER = (-900, -901)
 # A ranged read polls for its end every 10 µs. This much timer slack leaves that time to the copies.
 _PR_SET_TIMERSLACK, _SLACK_NS = 29, 300_000
 _prctl = ctypes.CDLL(None).prctl
+_ETCD = "etcd://"
+_DIAL_SECONDS_MAX = 10.0
 
 
 class MooncakeStore(Store):
@@ -37,13 +40,7 @@ class MooncakeStore(Store):
         self._in_session: set[str] = set()
         self._session_ended = threading.Condition()
         library = mooncake_setup.load("store", protocol, devices, seconds)
-        try:  # Mooncake takes several seconds to give up, and does not say why
-            socket.create_connection(Address.parse(master), seconds).close()
-        except (OSError, UnicodeError) as error:
-            raise VendorError(
-                f"no Mooncake master answers at {master}: {error}; "
-                f"start mooncake_master there, or change store.master"
-            ) from None
+        _check_reachable(master, min(seconds, _DIAL_SECONDS_MAX))
         self._store: Any = library.MooncakeDistributedStore()
         where = mooncake_setup.numeric(host), metadata_server
         if status := self._store.setup(*where, 0, 0, protocol, ",".join(devices), master):
@@ -54,10 +51,9 @@ class MooncakeStore(Store):
         status = self._store.register_buffer(self._staging.address, self._staging.size)
         mooncake_setup.check_registered(status, self._staging)
 
-    def remove_all(self, prefix: str) -> bool:
+    def remove_all(self, prefix: str) -> None:
         if (status := self._store.remove_by_regex(f"^{prefix}.*", True)) < 0:
             raise _failed("a removal", status)
-        return True
 
     def _exists(self, names: list[str]) -> list[bool]:
         found = self._store.batch_is_exist(names)
@@ -71,17 +67,33 @@ class MooncakeStore(Store):
             raise _failed("a write", status)
         return statuses.count(0)
 
-    def _read(self, names: list[str], addresses: list[int], offset: int, size: int) -> bool:
+    def _read(
+        self, names: list[str], addresses: list[int], offset: int, size: int
+    ) -> list[int] | None:
         _prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(_SLACK_NS))
         with self._session(names) as statuses:
-            if any(statuses):
-                return _judge(statuses)
+            offloaded = [at for at, status in enumerate(statuses) if status == _NOT_IN_MEMORY]
+            ready = [at for at, status in enumerate(statuses) if status == 0]
+            if len(offloaded) + len(ready) < len(names):
+                _judge(statuses)
+                return None
+            if not ready:
+                return offloaded
+            names, count = [names[at] for at in ready], len(ready)
             statuses = self._store.batch_get_into_multi_buffer_ranges(
-                names, [[at] for at in addresses], [[size]] * len(names), [[offset]] * len(names)
+                names, [[addresses[at]] for at in ready], [[size]] * count, [[offset]] * count
             )
         if short := [n for n, got in zip(names, statuses, strict=True) if got == _OUT_OF_RANGE]:
             self._remove(short)
-        return _judge(statuses)
+        return offloaded if _judge(statuses) else None
+
+    def _read_whole(self, names: list[str], addresses: list[int], size: int) -> bool:
+        """A failure here may be that of one lender's SSD, so it does not count as the store's."""
+        sizes = self._store.batch_get_into(names, addresses, [size] * len(names))
+        pairs = zip(names, sizes, strict=True)
+        if unfit := [name for name, got in pairs if got == _OUT_OF_RANGE or 0 <= got < size]:
+            self._remove(unfit)
+        return all(got == size for got in sizes)
 
     def _remove(self, names: list[str]) -> None:
         self._store.batch_remove(names, True)
@@ -99,6 +111,21 @@ class MooncakeStore(Store):
             with self._session_ended:
                 self._in_session.difference_update(names)
                 self._session_ended.notify_all()
+
+
+def _check_reachable(master: str, seconds: float) -> None:
+    """Mooncake takes several seconds to give up, and does not say why."""
+    for address in master.removeprefix(_ETCD).split(";"):
+        try:
+            socket.create_connection(Address.parse(address), seconds).close()
+        except (OSError, UnicodeError) as error:
+            problem = error
+        else:
+            return
+    server, program = ("etcd",) * 2 if _ETCD in master else ("Mooncake master", "mooncake_master")
+    raise VendorError(
+        f"no {server} answers at {master}: {problem}; start {program} there, or change store.master"
+    )
 
 
 def _judge(statuses: list[int]) -> bool:

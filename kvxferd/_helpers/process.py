@@ -31,7 +31,7 @@ class Staging:
 
     def __init__(self, fd: int) -> None:
         self._mapping = _native.Mapping(fd)
-        view = memoryview(self._mapping)
+        self.view = view = memoryview(self._mapping)
         self.size = len(view)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(view))
         self._mapping.populate(0, self.size)

@@ -1,4 +1,4 @@
-"""What the daemon asks of a cluster store. A back end fills in the five methods at the end."""
+"""What the daemon asks of a cluster store. A back end fills in the methods at the end."""
 
 import abc
 
@@ -27,10 +27,16 @@ class Store(abc.ABC):
         names = _names(prefix, keys)
         return self._write(names, self._addresses(at, size, len(names)), size)
 
-    def read(self, prefix: str, keys: str, at: int, offset: int, size: int) -> bool:
-        """Brings that range of each object. Returns whether it had them all."""
+    def read(self, prefix: str, keys: str, at: int, offset: int, size: int) -> list[int] | None:
+        """Brings that range of each object. Returns which of them lie on an SSD, and so can only be
+        read whole, or None if one is missing."""
         names = _names(prefix, keys)
         return self._read(names, self._addresses(at, size, len(names)), offset, size)
+
+    def read_whole(self, prefix: str, keys: str, at: int, size: int) -> bool:
+        """Returns whether it had them all."""
+        names = _names(prefix, keys)
+        return self._read_whole(names, self._addresses(at, size, len(names)), size)
 
     def remove(self, prefix: str, keys: str) -> None:
         self._remove(_names(prefix, keys))
@@ -40,18 +46,19 @@ class Store(abc.ABC):
         return [self._staging.address + at + index * size for index in range(count)]
 
     @abc.abstractmethod
-    def remove_all(self, prefix: str) -> bool:
-        """Returns whether this store can do that."""
-
-    @abc.abstractmethod
     def _exists(self, names: list[str]) -> list[bool]: ...
 
     @abc.abstractmethod
     def _write(self, names: list[str], addresses: list[int], size: int) -> int: ...
 
     @abc.abstractmethod
-    def _read(self, names: list[str], addresses: list[int], offset: int, size: int) -> bool:
+    def _read(
+        self, names: list[str], addresses: list[int], offset: int, size: int
+    ) -> list[int] | None:
         """It removes an object that is too short."""
+
+    @abc.abstractmethod
+    def _read_whole(self, names: list[str], addresses: list[int], size: int) -> bool: ...
 
     @abc.abstractmethod
     def _remove(self, names: list[str]) -> None: ...

@@ -91,8 +91,11 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        source = CacheHitSource.P2P if self._scheduler.from_peer(request) else CacheHitSource.HOST
-        return {source: num_external_tokens} if num_external_tokens else {}
+        if not num_external_tokens:
+            return {}
+        if self._scheduler.from_peer(request):
+            return {CacheHitSource.P2P: num_external_tokens}
+        return self._scheduler.prefixes.sources(request, num_external_tokens)
 
     def update_state_after_alloc(
         self, request: Request, blocks: Any, num_external_tokens: int

@@ -19,7 +19,7 @@ class Load {
   bool all_chosen() const { return first_ == layers_.size(); }
   // Whether the engine is blocked on bytes that could be chosen.
   bool awaited() const { return first_ < std::min(layers_present_, stream_->awaited_layers()); }
-  // The entries hold so many leading layers. The others are still to come from the cluster store.
+  // The entries hold so many leading layers. The others are still to come from a tier.
   void supply(uint32_t layers) { layers_present_ = std::min<size_t>(layers, layers_.size()); }
 
   // About how much it would take in a window without a limit.

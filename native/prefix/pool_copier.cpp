@@ -35,16 +35,14 @@ void PoolCopier::load(std::shared_ptr<Inbound> stream, PoolEntries entries,
       std::make_shared<Load>(std::move(stream), std::move(entries), layers_present, now_ns());
   Wakeups wakeups;
   std::lock_guard lock(rank_->lock->mutex);
-  loads_.push_back(std::move(load));
+  loads_.add(std::move(load));
   wakeups.add(rank_->progress);
 }
 
 void PoolCopier::supply(const Inbound& stream, uint32_t layers_present) {
   Wakeups wakeups;
   std::lock_guard lock(rank_->lock->mutex);
-  for (const auto& load : loads_) {
-    if (&load->stream() == &stream) load->supply(layers_present);
-  }
+  if (Load* load = loads_.find(stream)) load->supply(layers_present);
   wakeups.add(rank_->progress);
 }
 
@@ -56,7 +54,7 @@ void PoolCopier::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
 void PoolCopier::clear() {
   saves_.clear();
   ready_saves_.clear();
-  loads_.clear();
+  loads_ = {};
   pending_.load.reset();
 }
 
@@ -78,31 +76,23 @@ bool PoolCopier::load_turn(int64_t& due_ns) {
   return true;
 }
 
-// A load that the engine is blocked on comes first. The others take turns.
 bool PoolCopier::choose_load(int64_t& due_ns) {
   DataPlane& data_plane = *rank_->data_plane;
   std::unique_lock lock(rank_->lock->mutex);
-  std::erase_if(loads_, [](auto& load) { return load->all_chosen() || load->stream().closed(); });
-  uint64_t wanted = 0;
-  for (const auto& load : loads_) wanted += load->next_bytes(rank_->gate.rules());
-  Demand& demand = rank_->demand(Traffic::kLoad);
-  demand.waiting = demand.owed = wanted;
-  if (loads_.empty()) return false;
   const int64_t now = now_ns();
-  const uint64_t bytes_max = data_plane.load_rate.frame_bytes(kCopyBytesMax);
-  const auto awaited = std::ranges::find_if(loads_, &Load::awaited);
-  for (auto it = awaited == loads_.end() ? loads_.begin() : awaited; it != loads_.end(); ++it) {
-    const uint64_t bytes = (*it)->choose(rank_->gate, bytes_max, pending_.pieces, now, due_ns);
-    if (bytes == 0) continue;
-    pending_.load = *it;
-    pending_.awaited = it == awaited;
-    pending_.due_ns = data_plane.load_rate.reserve(bytes, now);
-    if (!pending_.awaited) {
-      loads_.erase(it);
-      loads_.push_back(pending_.load);
-    }
-    break;
+  if (loads_.review(now, rank_->gate.rules(), due_ns)) {
+    Demand& demand = rank_->demand(Traffic::kLoad);
+    demand.waiting = demand.owed = loads_.wanted_bytes();
   }
+  if (loads_.empty()) return false;
+  const uint64_t bytes_max = data_plane.load_rate.frame_bytes(kCopyBytesMax);
+  uint64_t bytes = 0;
+  pending_.load = loads_.next([&](Load& load) {
+    pending_.awaited = load.awaited();
+    bytes = load.choose(rank_->gate, bytes_max, pending_.pieces, now, due_ns);
+    return bytes > 0;
+  });
+  if (pending_.load) pending_.due_ns = data_plane.load_rate.reserve(bytes, now);
   lock.unlock();
   if (!pending_.load) return false;
   const PoolEntries& entries = pending_.load->entries();

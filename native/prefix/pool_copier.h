@@ -9,7 +9,7 @@
 #include <unordered_map>
 
 #include "dataplane/outbound.h"
-#include "prefix/load.h"
+#include "prefix/load_queue.h"
 
 namespace kvxferd {
 
@@ -60,7 +60,7 @@ class PoolCopier final : public Outlet, public std::enable_shared_from_this<Pool
   const std::shared_ptr<AttachedRank> rank_;
   std::unordered_map<uint64_t, std::shared_ptr<Save>> saves_;
   std::deque<std::shared_ptr<Outbound>> ready_saves_;
-  std::deque<std::shared_ptr<Load>> loads_;
+  LoadQueue loads_;
 
   // The rank's thread only.
   Pending pending_{};

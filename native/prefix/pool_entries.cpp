@@ -8,7 +8,7 @@ namespace {
 
 // Calls `take` for bytes [from, from + bytes) of the extents laid end to end.
 template <typename Take>
-void slice(const PoolEntries::Extents& extents, uint64_t from, uint64_t bytes, Take take) {
+void slice(std::span<const Extent> extents, uint64_t from, uint64_t bytes, Take take) {
   for (auto extent = extents.begin(); bytes > 0; ++extent) {
     if (from >= extent->bytes) {
       from -= extent->bytes;
@@ -23,35 +23,46 @@ void slice(const PoolEntries::Extents& extents, uint64_t from, uint64_t bytes, T
 
 }  // namespace
 
-PoolEntries::PoolEntries(std::shared_ptr<Mapping> memory, std::vector<Extents> entries,
-                         std::vector<Layer> layers, const std::vector<std::vector<Extents>>& kinds)
-    : memory_(std::move(memory)), entries_(std::move(entries)), layers_(std::move(layers)) {
+EntryPlan::EntryPlan(std::vector<Layer> layers, const std::vector<std::vector<Segment>>& kinds)
+    : layers_(std::move(layers)), reaches_(layers_.at(0).offsets.size()) {
   for (const auto& kind : kinds) {
     auto& segments = kinds_.emplace_back();
-    for (const Extents& extents : kind) {
-      Segment& segment = segments.emplace_back(Segment{extents});
-      for (const Extent& extent : extents) {
-        segment.block_bytes += extent.bytes;
-        segment.reach = std::max(segment.reach, extent.offset + extent.bytes);
-      }
+    for (const Segment& segment : kind) {
+      Sized& sized = segments.emplace_back(Sized{segment});
+      for (const Extent& extent : segment.extents) sized.block_bytes += extent.bytes;
     }
   }
-  uint64_t reach = 0;
   for (const Layer& layer : layers_) {
-    for (const Segment& segment : kinds_.at(layer.kind)) {
-      reach = std::max(reach, layer.offset + segment.reach);
-    }
-  }
-  for (const Extents& entry : entries_) {
-    uint64_t size = 0;
-    for (const Extent& extent : entry) {
-      if (!memory_->contains(extent.offset, extent.bytes)) {
-        throw std::invalid_argument("an entry lies outside the prefix pool");
+    for (const Sized& segment : kinds_.at(layer.kind)) {
+      uint64_t& reach = reaches_.at(segment.group);
+      for (const Extent& extent : segment.extents) {
+        reach = std::max(reach, layer.offsets.at(segment.group) + extent.offset + extent.bytes);
       }
-      size += extent.bytes;
     }
-    if (size < reach) throw std::invalid_argument("an entry is smaller than its layout");
   }
+}
+
+PoolEntries::PoolEntries(std::shared_ptr<Mapping> memory, std::shared_ptr<const EntryPlan> plan,
+                         std::vector<std::shared_ptr<Places>> groups)
+    : memory_(std::move(memory)), plan_(std::move(plan)), groups_(std::move(groups)) {
+  const auto fits = [&](const std::shared_ptr<Places>& places, uint64_t reach) {
+    return !places || (places->entry_bytes() >= reach && places->reach() <= memory_->size());
+  };
+  if (!std::ranges::equal(groups_, plan_->reaches_, fits)) {
+    throw std::invalid_argument("the entries do not fit their layout, or the prefix pool");
+  }
+}
+
+size_t PoolEntries::count() const {
+  size_t total = 0;
+  for (const auto& places : groups_) total += places ? places->count() : 0;
+  return total;
+}
+
+uint64_t PoolEntries::bytes(uint32_t layer, uint32_t index) const {
+  const EntryPlan::Sized& segment = kind_of(layer)[index];
+  const auto& places = groups_[segment.group];
+  return places ? segment.block_bytes * places->count() : 0;
 }
 
 uint64_t PoolEntries::bytes(uint32_t layer) const {
@@ -61,14 +72,14 @@ uint64_t PoolEntries::bytes(uint32_t layer) const {
 }
 
 void PoolEntries::locate(const Piece& piece, std::vector<Run>& out) const {
-  const Segment& segment = kind_of(piece.layer)[piece.segment];
+  const EntryPlan::Sized& segment = kind_of(piece.layer)[piece.segment];
   const uint64_t block_bytes = segment.block_bytes, end = piece.offset + piece.bytes;
   for (uint64_t at = piece.offset; at < end;) {
     const uint64_t bytes = std::min(block_bytes - at % block_bytes, end - at);
-    const Extents& entry = entries_[at / block_bytes];
+    const auto entry = (*groups_[segment.group])[at / block_bytes];
+    const uint64_t layer = plan_->layers_[piece.layer].offsets[segment.group];
     slice(segment.extents, at % block_bytes, bytes, [&](Run part) {
-      slice(entry, layers_[piece.layer].offset + part.offset, part.bytes,
-            [&](Run run) { out.push_back(run); });
+      slice(entry, layer + part.offset, part.bytes, [&](Run run) { out.push_back(run); });
     });
     at += bytes;
   }

@@ -12,63 +12,71 @@ uint32_t crc_of(const RecordHeader& header) { return crc32c(&header, offsetof(Re
 
 }  // namespace
 
-StoreObjects::StoreObjects(PoolEntries entries, const std::string& names,
-                           std::shared_ptr<Mapping> staging)
-    : entries_(std::move(entries)), names_(entries_.count()), staging_(std::move(staging)) {
-  if (names_.empty() || names.size() != names_.size() * sizeof names_[0]) {
-    throw std::invalid_argument("each entry needs one name");
+StoreObjects::StoreObjects(PoolEntries entries, std::vector<uint32_t> layers, Key format,
+                           std::string keys, std::shared_ptr<Mapping> staging)
+    : entries_(std::move(entries)),
+      layers_(std::move(layers)),
+      format_(format),
+      keys_(std::move(keys)),
+      staging_(std::move(staging)) {
+  if (keys_.empty() || Key::count_in(keys_) != entries_.count()) {
+    throw std::invalid_argument("each entry needs one key");
   }
-  std::memcpy(names_.data(), names.data(), names.size());
+  if (layers_.size() != entries_.layers()) throw std::invalid_argument("a layer has no number");
 }
 
-RecordHeader StoreObjects::locate(size_t entry, uint32_t layer, uint64_t at,
-                                  std::vector<Run>& runs) const {
-  if (layer >= entries_.layers()) throw std::invalid_argument("there is no such layer");
-  const RecordHeader header{kRecordMagic,     layer, entries_.bytes(layer) / names_.size(),
-                            names_.at(entry), {},    0};
-  if (header.bytes > UINT32_MAX || !staging_->contains(at, sizeof header + header.bytes)) {
-    throw std::invalid_argument("a record lies outside the staging memory");
-  }
-  runs.clear();
-  for (uint16_t segment = 0; segment < entries_.segments(layer); ++segment) {
-    const uint32_t bytes = entries_.bytes(layer, segment) / names_.size();
-    entries_.locate({static_cast<uint16_t>(layer), segment, bytes, entry * bytes}, runs);
-  }
-  return header;
-}
-
-void StoreObjects::pack(size_t entry, uint64_t at) const {
+template <typename Take>
+std::optional<size_t> StoreObjects::for_each_record(const std::vector<Stretch>& stretches,
+                                                    Take take) const {
+  const size_t count = entries_.count();
   std::vector<Run> runs;
-  for (uint32_t layer = 0; layer < entries_.layers(); ++layer) {
-    RecordHeader header = locate(entry, layer, at, runs);
-    std::byte* const record = staging_->data() + at;
+  for (auto [first_entry, end_entry, layer, end_layer, at] : stretches) {
+    if (end_entry > count || end_layer > layers_.size()) {
+      throw std::invalid_argument("there is no such record");
+    }
+    for (; layer < end_layer; ++layer) {
+      const uint64_t bytes = entries_.bytes(layer) / count;
+      for (size_t entry = first_entry; entry < end_entry; ++entry) {
+        const RecordHeader header{
+            kRecordMagic, layers_[layer], bytes, format_, Key::at(keys_, entry), {}, 0};
+        if (bytes > UINT32_MAX || !staging_->contains(at, sizeof header + bytes)) {
+          throw std::invalid_argument("a record lies outside the staging memory");
+        }
+        runs.clear();
+        for (uint16_t segment = 0; segment < entries_.segments(layer); ++segment) {
+          const uint32_t length = entries_.bytes(layer, segment) / count;
+          entries_.locate({static_cast<uint16_t>(layer), segment, length, entry * length}, runs);
+        }
+        if (!take(header, staging_->data() + at, runs)) return entry;
+        at += sizeof header + bytes;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+void StoreObjects::pack(const std::vector<Stretch>& stretches) const {
+  for_each_record(stretches, [&](RecordHeader header, std::byte* record, std::span<Run> runs) {
     header.crc = crc_of(header);
     if (!runs.empty()) {
       header.crc = gather_crc32c(record + sizeof header, entries_.data(), runs, header.crc);
     }
     std::memcpy(record, &header, sizeof header);
-    at += sizeof header + header.bytes;
-  }
+    return true;
+  });
 }
 
-std::optional<size_t> StoreObjects::unpack(size_t first_entry, size_t end_entry,
-                                           uint32_t first_layer, uint32_t end_layer,
-                                           uint64_t at) const {
-  std::vector<Run> runs;
-  for (size_t entry = first_entry; entry < end_entry; ++entry) {
-    for (uint32_t layer = first_layer; layer < end_layer; ++layer) {
-      RecordHeader header = locate(entry, layer, at, runs);
-      const std::byte* const record = staging_->data() + at;
-      header.crc = crc32c(record + sizeof header, header.bytes, crc_of(header));
-      if (std::memcmp(record, &header, sizeof header) != 0) return entry;
-      at += sizeof header + header.bytes;
-      if (runs.empty()) continue;
-      const Run payload{sizeof header, static_cast<uint32_t>(header.bytes)};
-      Source source(record, {&payload, 1});
-      scatter(entries_.data(), runs, source);
-    }
-  }
-  return std::nullopt;
+std::optional<size_t> StoreObjects::unpack(const std::vector<Stretch>& stretches) const {
+  const auto take = [&](RecordHeader header, const std::byte* record, std::span<Run> runs) {
+    header.crc = crc32c(record + sizeof header, header.bytes, crc_of(header));
+    if (std::memcmp(record, &header, sizeof header) != 0) return false;
+    if (runs.empty()) return true;
+    const Run payload{sizeof header, static_cast<uint32_t>(header.bytes)};
+    Source source(record, {&payload, 1});
+    scatter(entries_.data(), runs, source);
+    return true;
+  };
+  return for_each_record(stretches, take);
 }
 
 }  // namespace kvxferd

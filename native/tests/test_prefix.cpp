@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "prefix/store_objects.h"
 #include "rig.h"
 
@@ -10,16 +12,16 @@ constexpr uint64_t kLayerBytes = 2 * kBlockBytes, kEntryBytes = kLayers * kLayer
 // Each entry is in two runs, far apart, and each of its planes is stored back half first.
 PoolEntries scattered_pool_entries(const std::shared_ptr<Mapping>& memory) {
   constexpr uint64_t kCut = 3 * 4096, kHalf = kBlockBytes / 2;
-  std::vector<PoolEntries::Extents> entries;
+  const auto entries = std::make_shared<Places>(kEntryBytes);
   for (uint64_t i = 0; i < kBlocks; ++i) {
-    entries.push_back(
-        {{i * kEntryBytes, kCut}, {(kBlocks - 1 - i) * kEntryBytes + kCut, kEntryBytes - kCut}});
+    entries->add(Extents{{i * kEntryBytes, kCut},
+                         {(kBlocks - 1 - i) * kEntryBytes + kCut, kEntryBytes - kCut}});
   }
-  std::vector<PoolEntries::Layer> layers;
-  for (uint32_t layer = 0; layer < kLayers; ++layer) layers.push_back({layer * kLayerBytes, 0});
-  const PoolEntries::Extents k = {{kHalf, kHalf}, {0, kHalf}},
-                             v = {{3 * kHalf, kHalf}, {2 * kHalf, kHalf}};
-  return PoolEntries(memory, entries, layers, {{k, v}});
+  std::vector<EntryPlan::Layer> layers;
+  for (uint32_t layer = 0; layer < kLayers; ++layer) layers.push_back({{layer * kLayerBytes}, 0});
+  const Extents k = {{kHalf, kHalf}, {0, kHalf}}, v = {{3 * kHalf, kHalf}, {2 * kHalf, kHalf}};
+  const EntryPlan plan(layers, {{{0, k}, {0, v}}});
+  return PoolEntries(memory, std::make_shared<EntryPlan>(plan), {entries});
 }
 
 struct PooledPair : Pair {
@@ -74,9 +76,11 @@ TEST_CASE("a load follows the layers that are unpacked and no damaged record is"
   pair.save_whole(pair.near, 1);
   const auto staging =
       std::make_shared<Mapping>(sealed(kBlocks * kLayers * kRecordBytes).get(), Access::kWrite);
-  const StoreObjects store_objects(scattered_pool_entries(pair.memory),
-                                   std::string(kBlocks * 32, 'n'), staging);
-  for (size_t i = 0; i < kBlocks; ++i) store_objects.pack(i, i * kLayers * kRecordBytes);
+  std::vector<uint32_t> numbers(kLayers);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  const StoreObjects store_objects(scattered_pool_entries(pair.memory), numbers, {1, 2},
+                                   std::string(kBlocks * sizeof(Key), 'n'), staging);
+  store_objects.pack({{0, kBlocks, 0, kLayers, 0}});
   std::memset(pair.memory->data(), 0, pair.memory->size());
   const auto load = pair.open_load(pair.far, 0);
   pair.far.rank_thread->pool_copier().load(load, scattered_pool_entries(pair.memory), 0);
@@ -84,10 +88,10 @@ TEST_CASE("a load follows the layers that are unpacked and no damaged record is"
     usleep(2'000);
     REQUIRE(!load->complete());
     for (size_t i = 0; i < kBlocks; ++i) {
-      const uint64_t at = (i * kLayers + layer) * kRecordBytes;
-      REQUIRE(!store_objects.unpack(i, i + 1, layer, layer + 1, at));
+      const uint64_t at = (layer * kBlocks + i) * kRecordBytes;
+      REQUIRE(!store_objects.unpack({{i, i + 1, layer, layer + 1, at}}));
       staging->data()[at + i * 5] ^= std::byte{1};  // in the header, or after it
-      REQUIRE(store_objects.unpack(i, i + 1, layer, layer + 1, at) == i);
+      REQUIRE(store_objects.unpack({{i, i + 1, layer, layer + 1, at}}) == i);
     }
     pair.far.rank_thread->pool_copier().supply(*load, layer + 1);
   }

@@ -72,3 +72,6 @@ KvxferdGateLate:
 KvxferdHelperDown:
   fires: {'kvxferd_helper_up{helper="store"}': 1x55 0x5}
   quiet: {'kvxferd_helper_up{helper="store"}': 1x59 0}
+KvxferdDiskErrors:
+  fires: {'kvxferd_disk_errors_total{cause="full"}': 0x30 1+1x30}
+  quiet: {'kvxferd_disk_errors_total{cause="damaged"}': 0x50 3x10}

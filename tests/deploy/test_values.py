@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+import yaml
+
 from deploy.chart import TP8, command_of, pod_of, render
 
 ROLES = ("prefill", "decode")
@@ -44,6 +47,21 @@ def test_the_example_takes_eight_cards_and_only_reads_its_models_volume():
         assert mount["readOnly"]
         assert volume["persistentVolumeClaim"] == {"claimName": "models", "readOnly": True}
         assert engine["resources"]["limits"] == {"nvidia.com/gpu": 8}
+
+
+@pytest.mark.parametrize("source", [None, {"hostPath": {"path": "/mnt/nvme/kv"}}])
+def test_a_role_whose_pool_has_a_disk_gets_a_volume_for_it(source):
+    own = {"config": {"pool": {"host_bytes": "1GiB", "disk_bytes": "1TiB"}}}
+    own["pod"] = {"volumes": [{"name": "kvxferd-pool", **source}] if source else []}
+    things = render({"prefill": own})
+    config = yaml.safe_load(things["ConfigMap", "kv-prefill"]["data"]["kvxferd.yaml"])
+    assert config["pool"] == own["config"]["pool"] | {"disk_path": "/var/cache/kvxferd/pool"}
+    pod = pod_of(things, "prefill")["spec"]
+    mount = {"name": "kvxferd-pool", "mountPath": "/var/cache/kvxferd"}
+    assert mount in pod["initContainers"][0]["volumeMounts"]
+    (volume,) = (v for v in pod["volumes"] if v["name"] == "kvxferd-pool")
+    assert volume == {"name": "kvxferd-pool", **(source or {"emptyDir": {}})}
+    assert "kvxferd-pool" not in json.dumps(pod_of(things, "decode"))
 
 
 def test_labels_annotations_and_budgets_are_for_all_pods_unless_a_role_has_its_own():

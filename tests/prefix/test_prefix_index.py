@@ -1,195 +1,153 @@
-"""The prefix pool's pure parts: the index, its memory, and where a rank's heads lie."""
+"""The pool's index of its memory, as the daemon's saves, lookups and loads use it."""
 
-import itertools
+import hashlib
+import random
 
-import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from kvxferd import Layout, Rank
+from kvxferd import Layout, Rank, _native
 from kvxferd._core import limits
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.prefix.entry_plan import all_head_bits, entry_bytes, entry_plan, head_bits
-from kvxferd._core.prefix.extents import Extents
-from kvxferd._core.prefix.index import PrefixIndex
+from kvxferd._core.prefix import hits
+from kvxferd._core.protocol import client
+from kvxferd._daemon.prefix import lookups, saves
+from kvxferd._daemon.prefix.host import HostPool
+from kvxferd._daemon.prefix.placements import Placement
 
-LAYOUT = Layout.attention(layers=2, kv_heads=2, head_dim=16)  # 4 KiB an entry
+LAYOUT = Layout.attention(layers=2, kv_heads=2, head_dim=16)
 WIDE = Layout.attention(layers=2, kv_heads=2, head_dim=48)
-ENTRY = entry_bytes(LAYOUT)
-
-
-def rank_desc(model="m", layout=LAYOUT, **rank):
-    return RankDescriptor(model, "default", Rank(**rank), layout, 0, layout.layers)
+ENTRY = 4096
 
 
 def chain(name, length):
-    return [f"{name}{depth}".encode() for depth in range(length)]
+    return [hashlib.md5(f"{name}{depth}".encode()).digest() for depth in range(length)]
 
 
-def save(index, keys, first_block=0, slot=None, by=None):
-    held = index.begin_save(by or rank_desc(), keys, first_block, slot)
-    index.release(held, succeeded=True)
-    return len(held.entries)
+class Pool:
+    """It records the largest slice of work, and the sum of all."""
 
+    def __init__(self, entries):
+        self.host = HostPool(0, lambda: None)  # with no memory behind its index
+        self.host.index = self.index = _native.HostIndex(entries * ENTRY, limits.POOL_ENTRIES_MAX)
+        self.longest = self.work = 0
 
-def held(index, keys):
-    """Without touching them."""
-    present = {entry.key for entry in index._by_age}
-    return "".join("x" if key in present else "." for key in keys)
+    def run(self, work):
+        while True:
+            try:
+                step = next(work)
+            except StopIteration as end:
+                return end.value
+            self.longest, self.work = max(self.longest, step), self.work + step
+
+    def placed(self, layout=LAYOUT, model="m"):
+        (placement := Placement()).add(RankDescriptor(model, "n", Rank(), layout, 0, layout.layers))
+        return placement
+
+    def save(self, keys, first_block=0, slot=None, **engine):
+        placement, blocks = self.placed(**engine), list(range(len(keys)))
+        (desc,) = placement.ranks.values()
+        call = client.Save(1, 0, b"".join(keys), blocks, first_block, slot, None, 0, [])
+        spans = saves.spans_of(desc, call)
+        (group,) = saves.groups_of_save(self.host, desc, placement.groups, frozenset(), call, spans)
+        self.run(saves.reserve(self.host, [group], desc.engine, call))
+        self.run(self.host.commit(group.local, group.reservation, lambda keys: None))
+        self.run(self.host.release([group.reservation]))
+        return group.reservation.keys
+
+    def lookup(self, keys):
+        return self.run(lookups.look_up(self.host, [], self.placed(), b"".join(keys))).host
+
+    def held(self, keys):
+        """Without using them."""
+        places = self.run(self.host.find(self.placed().groups[0], b"".join(keys), False))
+        return "".join("x" if place == hits.HERE else "." for place in places)
 
 
 def test_the_least_recently_used_prefix_loses_its_tail_first():
-    index = PrefixIndex(6 * ENTRY)
-    a, b = chain("a", 3), chain("b", 3)
-    save(index, a)
-    save(index, b)
-    assert index.lookup("m", LAYOUT, a) == 3
-    save(index, chain("c", 2))
-    assert (held(index, a), held(index, b), index.evictions) == ("xxx", "x..", 2)
+    pool, a, b = Pool(6), chain("a", 3), chain("b", 3)
+    pool.save(a)
+    pool.save(b)
+    assert pool.lookup(a) == 3
+    pool.save(chain("c", 2))
+    assert (pool.held(a), pool.held(b), pool.index.evictions) == ("xxx", "x..", 2)
 
 
 @pytest.mark.parametrize("link", ["slot", "lookup"])
 def test_a_later_chunk_goes_before_the_chunk_that_it_continues(link):
-    index = PrefixIndex(6 * ENTRY)
-    a = chain("a", 4)
-    save(index, a[:2], slot=1)
-    save(index, chain("b", 2), slot=2)
+    pool, a = Pool(6), chain("a", 4)
+    pool.save(a[:2], slot=1)
+    pool.save(chain("b", 2), slot=2)
     if link == "lookup":
-        index.lookup("m", LAYOUT, a)
-    save(index, a[2:], first_block=2, slot=1 if link == "slot" else 9)
-    save(index, chain("c", 3))
-    assert held(index, a) == "xxx."
+        pool.lookup(a)
+    pool.save(a[2:], first_block=2, slot=1 if link == "slot" else 9)
+    pool.save(chain("c", 3))
+    assert pool.held(a) == "xxx."
 
 
-def test_a_save_larger_than_the_pool_keeps_its_beginning_and_the_prefix_before_it():
-    index = PrefixIndex(4 * ENTRY)
-    a = chain("a", 9)
-    save(index, a[:2])
-    assert save(index, a[2:], first_block=2) == 2
-    assert index.lookup("m", LAYOUT, a) == 4
+def test_a_beginning_is_as_young_as_its_latest_continuation():
+    pool, a, b = Pool(5), chain("a", 3), chain("b", 2)
+    pool.save(a[:2], slot=1)
+    pool.save(b, slot=2)
+    pool.save(a[2:], first_block=2, slot=1)
+    pool.save(chain("c", 4))
+    assert (pool.held(a), pool.held(b)) == ("x..", "..")
+
+
+@pytest.mark.parametrize("slot", [None, 0])
+@pytest.mark.parametrize("room", [32, 35])
+def test_a_prompt_larger_than_the_pool_keeps_its_beginning_however_it_is_chunked(slot, room):
+    pool, a = Pool(room), chain("a", 80)
+    for first in range(0, 80, 8):
+        pool.save(a[first : first + 8], first, slot)
+    assert pool.lookup(a) == room
 
 
 def test_a_block_too_large_for_the_pool_evicts_nothing():
-    index = PrefixIndex(2 * ENTRY)
-    save(index, chain("a", 2))
-    assert save(index, chain("b", 1), by=rank_desc(layout=WIDE)) == 0
-    assert index.lookup("m", LAYOUT, chain("a", 2)) == 2
+    pool = Pool(2)
+    pool.save(chain("a", 2))
+    assert pool.save(chain("b", 1), layout=WIDE) == 0
+    assert pool.lookup(chain("a", 2)) == 2
 
 
 def test_the_number_of_entries_has_a_limit(monkeypatch):
     monkeypatch.setattr(limits, "POOL_ENTRIES_MAX", 3)
-    index = PrefixIndex(9 * ENTRY)
-    save(index, chain("a", 2))
-    assert (save(index, chain("b", 5)), len(index)) == (3, 3)
+    pool = Pool(9)
+    pool.save(chain("a", 2))
+    assert (pool.save(chain("b", 5)), pool.index.entries) == (3, 3)
 
 
-RANK_DESCS = [
-    rank_desc(),
-    rank_desc(tp=0, tp_size=2),
-    rank_desc(tp=1, tp_size=2),
-    rank_desc(tp=3, tp_size=4),
-    rank_desc(layout=WIDE),
-    rank_desc("other"),
-]
-STEPS = st.tuples(
-    st.sampled_from(["save", "save", "load", "succeed", "succeed", "fail", "flush"]),
-    st.sampled_from(RANK_DESCS),
-    st.sampled_from("ab"),
-    st.integers(0, 2),
-    st.integers(1, 4),
-)
+def test_the_longest_call_and_a_flush_go_in_slices():
+    pool, keys = Pool(limits.KEYS_MAX), chain("a", limits.KEYS_MAX)
+    assert pool.save(keys) == pool.lookup(keys) == limits.KEYS_MAX
+    huge = Layout.attention(layers=512, kv_heads=64, head_dim=256)  # evicts 131,072 entries
+    assert pool.save(keys[:1], layout=huge) == 1
+    assert pool.lookup(keys) == limits.KEYS_MAX // 2
+    assert pool.run(pool.host.flush("m")) == (limits.KEYS_MAX // 2 + 1, pool.index.size)
+    assert (pool.index.used_bytes, pool.index.entries, pool.host.models()) == (0, 0, [])
+    assert pool.longest <= 2 * limits.KEYS_PER_TURN
 
 
-@settings(max_examples=300)
-@given(st.lists(STEPS, min_size=10, max_size=60))
-def test_a_load_finds_only_what_whole_saves_put_there_and_nothing_leaks(steps):
-    index = PrefixIndex(9 * ENTRY)
-    memory, reservations, era = {}, [], dict.fromkeys(["m", "other"], 0)
-
-    def places(entry, parts):
-        bits = [bit for bit in range(8) if parts >> bit & 1]
-        pages = [at for start, size in entry.runs for at in range(start, start + size, 4096)]
-        return itertools.product(pages, bits)
-
-    def check(held, content):
-        for entry, wanted in zip(held.entries, content, strict=True):
-            assert {memory.get(place) for place in places(entry, 0xFF)} == {wanted}
-
-    for action, who, name, first, count in steps:
-        keys = chain(name, first + count)[first:]
-        content = [(who.model, era[who.model], who.layout, key) for key in keys]
-        if action == "save":
-            reservations.append((held := index.begin_save(who, keys, first, None), content))
-            for position in held.written:  # until it ends, its part may hold anything
-                memory |= dict.fromkeys(places(held.entries[position], held.heads), "half")
-        elif action == "load" and not isinstance(held := index.begin_load(who, keys), int):
-            reservations.append((held, content))
-        elif action == "flush":
-            index.flush(who.model)
-            era[who.model] += 1
-        elif action in ("succeed", "fail") and reservations:
-            held, content = reservations.pop(first % len(reservations))
-            for position in held.written if action == "succeed" else ():
-                memory |= dict.fromkeys(
-                    places(held.entries[position], held.heads), content[position]
-                )
-            index.release(held, action == "succeed")
-        for held, content in reservations:
-            if not held.heads:
-                check(held, content)
-    for held, _ in reservations:
-        index.release(held, succeeded=False)
-    assert save(index, chain("z", 9)) == 9
-    index.flush("m")
-    assert (index.used_bytes, len(index), index.models()) == (0, 0, [])
+def test_scopes_that_have_emptied_are_forgotten():
+    pool = Pool(2)
+    for model in range(300):
+        pool.save(chain("a", 1), model=str(model))
+    assert pool.host.models() == ["298", "299"]
+    assert len(pool.host._scopes) < 100
 
 
-@given(st.lists(st.integers(-8, 8).filter(bool), max_size=80))
-def test_extents_never_overlap_and_join_again(steps):
-    extents, taken = Extents(40), []
-    for step in steps:
-        if 0 < step <= extents.free_bytes:
-            taken.append(extents.take(step))
-            assert sum(size for _, size in taken[-1]) == step
-        elif taken:
-            extents.give_back(taken.pop(step % len(taken)))
-        used = [at for runs in taken for start, size in runs for at in range(start, start + size)]
-        assert len(set(used) & set(range(40))) == len(used) == 40 - extents.free_bytes
-    for runs in taken:
-        extents.give_back(runs)
-    assert extents.take(40) == [(0, 40)]
-
-
-@pytest.mark.parametrize("order", ["NHD", "HND"])
-@pytest.mark.parametrize("saved_at", [1, 2, 3, 6, 12])
-@pytest.mark.parametrize("loaded_at", [1, 2, 3, 6, 12])
-def test_every_tp_size_finds_its_heads(order, saved_at, loaded_at):
-    layout = Layout.attention(
-        layers=3, kv_heads=6, head_dim=2, block_size=4, dtype="int8", order=order
-    )
-    whole = np.arange(3 * 2 * 4 * 6 * 2).reshape(3, 2, 4, 6, 2)  # layer, plane, token, head, byte
-    entry, parts = np.full(entry_bytes(layout), -1), 0
-
-    def blocks(tp_size):
-        for tp, (pp, layers) in itertools.product(range(tp_size), enumerate([(0, 1), (1, 2)])):
-            who = RankDescriptor("m", "n", Rank(tp, tp_size, pp, 2), layout, *layers)
-            place, first = entry_plan(who, saved_at), tp * 6 // tp_size
-            for index, plane in itertools.product(range(len(place.layers)), range(2)):
-                block = whole[who.layers[index], plane, :, first : first + max(6 // tp_size, 1)]
-                layer_start, kind = place.layers[index]
-                at = [
-                    i
-                    for start, size in place.kinds[kind][plane]
-                    for i in range(start, start + size)
-                ]
-                block = block if order == "NHD" else block.swapaxes(0, 1)
-                yield who, np.add(at, layer_start), block.flatten()
-
-    for who, its_blocks in itertools.groupby(blocks(saved_at), key=lambda row: row[0]):
-        for _, at, block in its_blocks:
-            entry[at] = block
-        parts |= head_bits(who)
-        assert (parts == all_head_bits(layout)) == ((entry >= 0).sum() == whole.size)
-    assert parts == all_head_bits(layout)
-    assert all((entry[at] == block).all() for _, at, block in blocks(loaded_at))
+@pytest.mark.parametrize("seed", range(3))
+def test_the_disks_index_agrees_with_a_dict(seed):
+    """Enough keys that its small tables fill, wrap around and grow."""
+    rng, index, known, digest = random.Random(seed), _native.DiskIndex(), {}, bytes(16)
+    every, files = [rng.randbytes(16) for _ in range(120_000)], {}
+    for file in range(1, 13):
+        files[file] = keys = rng.sample(every, 30_000)
+        assert index.add(file, digest, index.rows(digest, b"".join(keys), 0, 1), 1) == 0
+        known = dict.fromkeys(keys, file) | known
+        first = rng.randrange(30_000)
+        rows = files[victim := rng.choice(list(files))][first : first + 15_000]
+        gone = [key for key in rows if known.get(key) == victim and known.pop(key)]
+        assert index.forget(victim, first, first + 15_000) == b"".join(gone)
+    assert index.find(digest, b"".join(every))[0] == bytes(key in known for key in every)
+    assert index.blocks == len(known)
+    assert not any(index.find(b"another format..", b"".join(every))[0])

@@ -4,7 +4,7 @@ import shutil
 import time
 from pathlib import Path
 
-from vllm.distributed import get_pp_group
+from vllm.distributed import get_world_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.example_connector import ExampleConnector
 
@@ -12,10 +12,10 @@ from kvxferd.engines.vllm import KvxferdConnector
 
 
 class OnTwoNodes(KvxferdConnector):
-    """The second stage finds another daemon under the socket's name, as on a node of its own."""
+    """The second rank finds another daemon under the socket's name, as on a node of its own."""
 
     def __init__(self, vllm_config, role, kv_cache_config):
-        if role is KVConnectorRole.WORKER and get_pp_group().rank_in_group:
+        if role is KVConnectorRole.WORKER and get_world_group().rank:
             vllm_config.kv_transfer_config.kv_connector_extra_config["socket"] += ".second"
         super().__init__(vllm_config, role, kv_cache_config)
 

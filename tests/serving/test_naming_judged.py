@@ -329,10 +329,11 @@ def test_so_are_such_children_of_a_multiconnector(folder, children, advice):
         config_of(folder, kv_transfer_config=KVTransferConfig(**multi(*children)))
 
 
-def test_so_is_a_pool_for_windows(folder, tmp_path):
-    windows = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"] * 2}
-    with pytest.raises(ValueError, match="the prefix pool takes one cache group"):
-        config_of(edited(folder, tmp_path / "model", **windows), extra={"prefix_pool": True})
+def test_so_is_a_pool_for_a_state_without_prefix_caching(tmp_path):
+    model = save_model(tmp_path, "state")
+    with pytest.raises(ValueError, match="no recurrent state without prefix caching"):
+        config_of(model, extra={"prefix_pool": True}, enable_prefix_caching=False)
+    config_of(model, extra={"prefix_pool": True}, enable_prefix_caching=True)
 
 
 @pytest.fixture

@@ -33,8 +33,13 @@ def engine(**lora):
     """As much of the connector's settings as the names read."""
     of = types.SimpleNamespace
     model = of(model="m", model_weights="", revision=None, multimodal_config=MultiModalConfig())
-    config = of(model_config=model, lora_config=LoRAConfig(**lora), num_hash_lookahead_tokens=0)
-    sizes = {"groups": [of(block_size=BLOCK)], "caches": of(hash_block_size=BLOCK)}
+    config = of(
+        model_config=model,
+        cache_config=of(prefix_caching_hash_algo="sha256"),
+        lora_config=LoRAConfig(**lora),
+        num_hash_lookahead_tokens=0,
+    )
+    sizes = {"key_tokens": BLOCK, "caches": of(hash_block_size=BLOCK)}
     return of(config=config, updates=WeightUpdates(config), media=Media(), **sizes)
 
 
@@ -66,6 +71,17 @@ def problem(sent, wanted, prefill=None, decode=None, params=()):
 
 def keys(fields, on=None, local_hit=False):
     return pool_keys(request(**fields), on or engine(), local_hit)
+
+
+def test_with_a_hash_that_vllm_seeds_at_random_two_processes_still_agree(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    (settings := engine()).config.cache_config.prefix_caching_hash_algo = "xxhash"
+    one, other = request(), request()
+    other.block_hashes = [digest[::-1] for digest in other.block_hashes]
+    assert len(found := pool_keys(one, settings, False)) == 4
+    assert found == pool_keys(other, settings, False)
+    assert found[:3] == pool_keys(request(tokens=[*TOKENS[:-1], 0]), settings, False)[:3]
+    assert found[3] != pool_keys(request(tokens=[*TOKENS[:-1], 0]), settings, False)[3]
 
 
 def shared_blocks(one, other):

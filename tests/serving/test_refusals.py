@@ -25,26 +25,16 @@ def build(tmp_path_factory):
     return build
 
 
-@pytest.mark.parametrize(
-    ("flags", "advice", "followed"),
-    [
-        (
-            {"hf_overrides": CHUNKED, "options": {"prefix_pool": True}},
-            'drop "prefix_pool"',
-            {"options": {}},
-        ),
-        ({"kv_offloading_size": 1}, "drop --kv-offloading-size", {"kv_offloading_size": None}),
-        (
-            {**DCP, "options": {"prefix_pool": True}},
-            'DCP or .* drop "prefix_pool"',
-            {"options": {}},
-        ),
-    ],
-)
-def test_the_error_names_a_way_out_that_works(build, flags, advice, followed):
-    with pytest.raises(ValueError, match=advice):
-        build(**flags)
-    build(**flags | followed)
+def test_the_error_names_a_way_out_that_works(build):
+    with pytest.raises(ValueError, match="drop --kv-offloading-size"):
+        build(kv_offloading_size=1)
+    build(kv_offloading_size=None)
+
+
+@pytest.mark.parametrize("flags", [{"hf_overrides": CHUNKED}, DCP])
+def test_the_prefix_pool_takes_chunked_attention_and_dcp(build, flags):
+    config = build({"prefix_pool": True}, **flags)
+    assert config.kv_transfer_config.kv_connector_extra_config["prefix_pool"]
 
 
 def test_dcp_is_refused_on_an_npu_and_across_kv_heads(build):

@@ -188,10 +188,30 @@ def pooled(pair, prompt):
     return prompt
 
 
-def test_a_prefix_comes_from_the_pool(pair):
-    prompt = pooled(pair, prompt_of(5 * BLOCK + 3))[: 4 * BLOCK] + prompt_of(9)
+@pytest.mark.parametrize(
+    ("pair", "blocks"), [("plain", 4), ("windows", 4), ("state", 5)], indirect=["pair"]
+)
+def test_a_prefix_comes_from_the_pool(pair, blocks):
+    """vLLM keeps a state only at a prompt's last whole block."""
+    prompt = pooled(pair, prompt_of(5 * BLOCK + 3))[: blocks * BLOCK] + prompt_of(9)
     pair.check(id := pair.ask_both(prompt), prompt)
-    assert pair.prefill.finish(id)[1] == 4 * BLOCK
+    assert pair.prefill.finish(id)[1] == blocks * BLOCK
+
+
+@pytest.mark.parametrize("pair", ["plain", "windows", "state"], indirect=True)
+@pytest.mark.parametrize("answer", [2 * BLOCK - 3, 2 * BLOCK - 2, 3 * BLOCK + 20])
+def test_an_answer_comes_from_the_pool_and_so_does_a_prompt_of_whole_blocks(pair, answer):
+    engine, history = pair.prefill, prompt_of(BLOCK + 3)
+    engine.add("first", history, answer)
+    history += engine.finish("first")[0]
+    held = (len(history) - 1) // BLOCK * BLOCK
+    for prompt, hits in ((history + prompt_of(5), [held]), (history[:held], range(BLOCK, held))):
+        assert engine.drain() == 0
+        engine.spoil_free_blocks()
+        engine.add("next", prompt)
+        tokens, cached, _ = engine.finish("next")
+        assert tokens == pair.expected(prompt)
+        assert cached in hits
 
 
 def test_no_prefix_outlives_a_weight_update(pair):

@@ -48,7 +48,15 @@ MUTATIONS = {
         "False",
     ),
     "whole-entry": Mutation(
-        "kvxferd/_core/prefix/index.py", "entry is None or not entry.whole:", "entry is None:"
+        "native/prefix/host_index.cpp",
+        "if (heads.within(entry.stored)) return P",
+        "if (id) return P",
+    ),
+    "evicted-upload": Mutation(
+        "kvxferd/_daemon/prefix/tiers/uploads.py", "self._index.unchanged(snapshot) and ", ""
+    ),
+    "damaged-record": Mutation(
+        "kvxferd/_daemon/prefix/tiers/fetch.py", "if damaged is not None:", "if False:"
     ),
     "load-order": Mutation(
         "kvxferd/_daemon/clients/pending_loads.py", "for load in loads if", "for load in () if"

@@ -15,18 +15,18 @@ from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._daemon import daemon as production
 from kvxferd._daemon.clients.calls import Calls
-from kvxferd._daemon.prefix import pool as prefix_pool
+from kvxferd._daemon.prefix import host as host_pool
 from kvxferd._daemon.ranks import dp_groups
 from kvxferd._daemon.ranks.attached_rank import RankMemory
 from kvxferd._daemon.ranks.signal_sources import SignalSource
 from kvxferd._daemon.runtime import channel, logs, sockets
+from kvxferd._daemon.runtime.tasks import watched
 from kvxferd._memory import sealed_memfd
 from simulator import _threads
 from simulator.kernel import Socket
 from simulator.memory import new_ring
 from simulator.network import End
 from simulator.patching import Module, Nothing, replace
-from simulator.pool import Record
 from simulator.process import DataThread, Process, Thread
 
 POOL_BYTES_MAX = 1 << 20
@@ -41,7 +41,7 @@ def redirect(kernel):
     """For the rest of this process."""
     _threads.use_kernel(kernel)
     replace(channel, socket=Module(socket, socket=partial(Socket, kernel)))
-    replace(prefix_pool, os=Module(os, close=Nothing()))
+    replace(host_pool, os=Module(os, close=Nothing()))
     replace(dp_groups, os=Module(os, close=Nothing()))
 
 
@@ -64,24 +64,26 @@ def redirect_to(world):
         )
         return ring, ring  # a rank is given the ring itself, in place of its descriptor
 
-    replace(prefix_pool, new_shared=new_pool)
+    replace(host_pool, new_shared=new_pool)
     replace(dp_groups, _new_shared_staging=new_shared_staging)
 
 
 class Daemon:
     """One life of a daemon, until it is killed."""
 
-    def __init__(self, world, host, config):
+    def __init__(self, world, host, config, record):
         self.host = host
         self.attachments = []
-        self.record = Record()
+        self.record = record
         self.tags_wanted = {}  # when a receiver last called for each
         self.admits_ranks = True
         self.process = process = Process(world.kernel, world.lag)
         self._world = world
         process.enter()
         self._inner = inner = production.Daemon(config, Address(host, 1), Nothing())
-        self.index = inner.pool.index
+        self.pool, self.index = inner.pool, inner.pool.host.index
+        if config.pool.disk_path:
+            self._starting = watched(inner.pool.start(config, Nothing()))
         self._calls = {}
         inner.sends.table.pull = partial(self._note_pull, inner.sends.table.pull)
         for fd in self._inner.data_plane.descriptors():
@@ -117,11 +119,12 @@ class Daemon:
             self._inner.ranks.remove(calls.attached)
 
     def look_up(self, rank_desc, call, answer):
-        self._inner.pool.lookup(rank_desc.model, rank_desc.layout, call, answer)
+        self.pool.serve(self.pool.placements.named(rank_desc.model, rank_desc.name), call, answer)
 
-    def flush(self, model):
-        self.index.flush(model)
-        self.record.flush(model)
+    async def flush(self, model):
+        flushed = self.record.flush(model)
+        if not (await self.pool.flush(model)).problems:
+            flushed.clear()
 
     async def shut_down(self):
         """What the server does after SIGTERM."""
@@ -138,7 +141,8 @@ class Daemon:
         sends, receives = self._inner.sends, self._inner.receives
         for _ in range(2):  # the first passes for one after a pause
             sends.table.tick(self._world.clock.now + self._inner.config.wait_timeout_seconds)
-        attached_ranks, entries = list(self._inner.ranks), self.index._by_age
+        attached_ranks = list(self._inner.ranks)
+        scopes = [scope.native for scope in self.pool.host._scopes.values()]
         held = {
             "sends": len(sends.table.sends) + len(sends.transfers),
             "receives": len(receives.table.receives) + len(receives.transfers),
@@ -148,8 +152,10 @@ class Daemon:
             "waiting bytes": sum(r.thread.statistics().waiting_bytes for r in attached_ranks),
             "ring bytes": sum(sum(r.thread.ring_bytes()[:2]) for r in attached_ranks),
             "saves and loads": len(self._inner.pool.transfers),
-            "entries in use": sum(bool(entry.users or entry.writing) for entry in entries),
-            "bytes of no entry": self.index.used_bytes - sum(e.scope.entry_bytes for e in entries),
+            "entries in use": self.index.uses,
+            "bytes of no entry": self.index.used_bytes
+            - sum(s.entries * s.entry_bytes for s in scopes),
+            "fetches": len(self.pool._loader._fetches),
         }
         return {what: count for what, count in held.items() if count}
 

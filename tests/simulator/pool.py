@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from kvxferd._client.prefix import packed_keys
 from kvxferd._core.errors import Reason
+from kvxferd._daemon.runtime.tasks import watched
+from simulator.disk import REST_SECONDS
 from simulator.memory import PROMPTS, TOKENS_MAX
 from simulator.rank import Transfer
 
@@ -30,20 +32,33 @@ class Record:
 
     def __init__(self):
         self.prompts = defaultdict(set)  # of the saves that it has heard of since its last flush
-        self._hits = set()
+        self._flushed = []  # what flushes have yet to take off the disk
+        self._hits = defaultdict(set)
         self._evictions = 0
 
-    def hits(self, index):
-        """The keys that a lookup has found, as long as nothing has been evicted since."""
-        if index.evictions != self._evictions:
-            self._hits, self._evictions = set(), index.evictions
-        return self._hits
+    def hits(self, daemon, rank):
+        """The keys that its engine's lookups have found, as long as nothing has been evicted since,
+        and the daemon has met no more of its ranks."""
+        if daemon.index.evictions != self._evictions:
+            self._hits, self._evictions = defaultdict(set), daemon.index.evictions
+        desc = rank.memory.rank_desc
+        placement = daemon.pool.placements.named(desc.model, desc.name)
+        return self._hits[desc.model, placement, placement and len(placement.ranks)]
 
     def flush(self, model):
-        self._hits = {name for name in self._hits if name[0] != model}
-        for name, prompts in self.prompts.items():
-            if name[0] == model:
-                prompts.clear()
+        """Returns what the disk may still hold, for the caller to clear."""
+        self._hits = defaultdict(set, {k: v for k, v in self._hits.items() if k[0] != model})
+        names = [name for name in self.prompts if name[0] == model]
+        self._flushed.append(flushed := {name: self.prompts.pop(name) for name in names})
+        return flushed
+
+    def after_restart(self):
+        """For a daemon with a disk."""
+        record = Record()
+        for each in (self.prompts, *self._flushed):
+            for name, prompts in each.items():
+                record.prompts[name] |= prompts
+        return record
 
 
 class Save(Transfer):
@@ -72,8 +87,9 @@ class Load(Transfer):
             assert prompts <= allowed, f"{self.rank.name} loaded wrong bytes for {self.request}"
 
     def witness(self, daemon):
-        self.allowed = [set(daemon.record.prompts[name]) for name in self.names]
-        if not daemon.record.hits(daemon.index).issuperset(self.names):
+        atomic, saved = self.rank._world.pool_is_atomic, daemon.record.prompts
+        self.allowed = [set(saved[name]) if atomic else saved[name] for name in self.names]
+        if not (atomic and daemon.record.hits(daemon, self.rank).issuperset(self.names)):
             self.excuse(Reason.EVICTED)
 
     def excuse(self, reason):
@@ -94,7 +110,7 @@ class Pool:
     def __init__(self, world, small):
         self._world, self._rng = world, world.rng
         self._small = small
-        self._transfers = []
+        self._transfers, self._flushes = [], []
         self._prompts = itertools.count(PROMPTS - 1, -1)  # requests count from 0
         self._families = [Family(number) for number in range(self._rng.choice((1, 1, 2)))]
 
@@ -177,16 +193,30 @@ class Pool:
         world, family = self._world, Family(len(self._families))
         ranks = self._rng.choice((world.prefill, world.decode))
         tokens, self._transfers, found = ranks[0].memory.block_size, [], []
+        self._await_rest()
         self._save_alone(ranks, family, tokens, 0.0, disturbed=False)
         drain()
-        if len({rank.host for rank in ranks}) == 1:
-            self._look_up(ranks[0], family, 0.0, found.append)
-            for rank in ranks:
-                self._later(rank, 0.0, self._load_alone, rank, family, tokens, False)
-            drain()
-            assert found == [1], f"a saved block was not found: {found}"
+        self._await_rest()
+        for life in world.daemons.values() if world.disks else ():  # so it has to come from there
+            life.process.run(life.pool.host.turns.start, _forget(life.pool.host, ranks[0]))
+        self._look_up(ranks[0], family, 0.0, found.append)
+        for rank in ranks:
+            self._later(rank, 0.0, self._load_alone, rank, family, tokens, False)
+        drain()
+        self._await_rest()  # a lookup in slices may take longer than the loads
+        assert found == [1], f"a saved block was not found: {found}"
         failures = [transfer.failure for transfer in self._transfers if transfer.failure]
         assert not failures, f"after healing, the pool failed: {failures[0]}"
+
+    def _await_rest(self):
+        world = self._world
+        if world.disks is not None:
+            world.disks.faults_left = 0
+        for _ in range(500):
+            if all(map(_is_at_rest, world.daemons.values())):
+                return
+            world.clock.pass_time(REST_SECONDS / 10)
+        raise AssertionError("a disk tier has not come to rest")
 
     def _opened(self, transfer, handle, disturbed):
         """Returns whether it is going to be cancelled."""
@@ -229,7 +259,7 @@ class Pool:
         def witness(daemon, count):
             hits = _names(rank, keys[:count])
             assert all(map(daemon.record.prompts.get, hits)), f"{family} was found, and not saved"
-            daemon.record.hits(daemon.index).update(hits)
+            daemon.record.hits(daemon, rank).update(hits)
             then(count)
 
         self._later(rank, when, rank.look_up, packed_keys(keys, rank.engine._salt), witness)
@@ -237,7 +267,8 @@ class Pool:
     def _flush(self, rank):
         daemon = self._world.daemons[rank.host]
         self._world.note("flush", host=daemon.host)
-        daemon.process.run(daemon.flush, rank.memory.rank_desc.model)
+        model = rank.memory.rank_desc.model
+        daemon.process.run(lambda: self._flushes.append(watched(daemon.flush(model))))
 
     def _later(self, rank, seconds, action, *arguments):
         """The seed goes on until it has been done."""
@@ -248,6 +279,21 @@ class Pool:
         self._world.clock.pending -= 1
         action(*arguments)
         rank.collect()
+
+
+def _is_at_rest(life):
+    pool, disk = life.pool, life.pool.disk
+    if pool._flushing or pool._loader._fetches or pool.host.turns._waiting:
+        return False
+    if disk is None:
+        return True
+    idle = not (pool.uploads[disk].waiting or disk.helper._calls or disk.staging.writing.locked())
+    assert disk.files.used_bytes <= disk.files.capacity or disk.state != "ready"
+    return idle and disk.state == "ready" and disk.answers_lookups
+
+
+def _forget(host, rank):
+    yield from host.flush(rank.memory.rank_desc.model)
 
 
 def _names(rank, keys):

@@ -1,11 +1,13 @@
 """One seed: a cluster under load and faults, then healed, drained and judged."""
 
+import dataclasses
 import functools
 import random
 import zlib
 
 from kvxferd import Layout
 from kvxferd import Rank as Position
+from kvxferd._core import limits
 from kvxferd._core.errors import Reason
 from kvxferd._core.layout.layout import stage_layers
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
@@ -14,21 +16,25 @@ from kvxferd._daemon.config.keys import Config, DpConfig, GateConfig, PoolConfig
 from simulator import daemon
 from simulator.clock import Clock
 from simulator.decode import DecodeRank
+from simulator.disk import Disks
 from simulator.faults import Faults
 from simulator.memory import Memory
 from simulator.network import Network
-from simulator.pool import Pool
+from simulator.pool import Pool, Record
 from simulator.prefill import PrefillRank
 from simulator.requests import Requests
 
 _SPLITS = ((1, 1),) * 14 + ((2, 1),) * 4 + ((1, 2), (1, 2), (2, 2), (4, 1))  # tp_size, pp_size
+_KEYS_PER_TURN = limits.KEYS_PER_TURN
 _REQUEST_COUNTS = (1, 1, 2, 2, 2, 3, 4)
 
 
 class World:
     def __init__(self, seed, kernel):
         self.rng = rng = random.Random(seed)
+        self.pool_rng = random.Random(f"pool {seed}")
         self.clock, self.kernel = Clock(), kernel
+        self.disks = None
         self.notes = []
         kernel.reset(self.clock)
         lag_max, layer_max = (rng.choice((0.0002, 0.001, 0.004)) for _ in range(2))
@@ -60,7 +66,7 @@ class World:
         requests.judge(faults.excused)
         if self.pool:
             self.pool.judge(faults.excused_on_a_node)
-            if faults.struck or self.rng.random() < 0.2:
+            if faults.struck or self.rng.random() < 0.2 or self.disks:
                 self.pool.prove(self._drain)
                 self.clock.pass_time(self.trip_seconds)
         if faults.struck:
@@ -79,11 +85,15 @@ class World:
         self.notes = []
         for life in self._lives:
             life.dismantle()
+        if self.disks:
+            self.disks.close()
 
     def kill(self, host, seconds):
         """Its successor starts so much later."""
         self.note("exit", host=host, seconds=seconds)
         self.kernel.kill(self.daemons[host].process)
+        if self.disks:
+            self.disks.close(host)
         for attachment in self.daemons[host].attachments:
             attachment.hang_up()
         self.clock.after(seconds, self._start, host)
@@ -106,6 +116,11 @@ class World:
         shape = _blocks(rng, model)
         small = rng.random() < 0.4
         self.pool = Pool(self, small) if rng.random() < 0.3 else None
+        limits.KEYS_PER_TURN = self.pool_rng.choice((_KEYS_PER_TURN, _KEYS_PER_TURN, 1, 2))
+        if self.pool and self.pool_rng.random() < (0.7 if small else 0.2):
+            self.disks = Disks(self, self.pool_rng)
+        # Otherwise a call on the pool takes effect at once, and only evictions lose a block.
+        self.pool_is_atomic = not self.disks and limits.KEYS_PER_TURN == _KEYS_PER_TURN
         self.shared_staging_shape = rng.choice((1, 2)), 32 * model["head_dim"]
         near = rng.choice((["a"], ["a"], ["a"], ["a", "c"]))
         far = rng.choice((["b"], ["b"], ["b"], ["b"], ["b", "d"], ["a", "b"]))
@@ -118,7 +133,7 @@ class World:
         self.sources = list(dict.fromkeys(f"{rank.host}:1" for rank in self.prefill))
         shape, staged = rng.choice((shape, _blocks(rng, model))), rng.random() < 0.25
         self.decode = self._engine("decode", DecodeRank, shape, far, splits[1], staged)
-        entry = max(entry_bytes(rank.memory.rank_desc.layout) for rank in self.ranks)
+        entry = max(entry_bytes(rank.memory.rank_desc.layout, 0) for rank in self.ranks)
         entries = 0 if self.pool is None else rng.randint(1, 6) if small else 64
         self.config = _config(rng, entries * entry)
         self.hosts = list(dict.fromkeys(rank.host for rank in self.ranks))
@@ -143,7 +158,11 @@ class World:
         return ranks
 
     def _start(self, host):
-        self.daemons[host] = life = daemon.Daemon(self, host, self.config)
+        config, record = self.config, Record()
+        if self.disks:
+            config = dataclasses.replace(config, pool=self.disks.config(config.pool, host))
+            record = self.daemons[host].record.after_restart() if host in self.daemons else record
+        self.daemons[host] = life = daemon.Daemon(self, host, config, record)
         self._lives.append(life)
         for rank in self.ranks:
             if rank.host == host:
@@ -197,7 +216,7 @@ def _config(rng, pool_bytes):
         heartbeat_timeout_seconds=1.0,
         drain_timeout_seconds=rng.choice((0.0, 0.02)),
         gate=gate,
-        pool=PoolConfig(pool_bytes, rng.choice((0, 0, 0, 1_000_000))),
+        pool=PoolConfig(pool_bytes, load_rate_bytes_per_second=rng.choice((0, 0, 0, 1_000_000))),
         staging=StagingConfig(shared_bytes=1 << 16),
         dp=DpConfig(rng.choice(("auto", "equal"))),
     )

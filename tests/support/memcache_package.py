@@ -21,7 +21,9 @@ class Package:
             "init": store.init(0, False),
             "exists": store.batch_is_exist(keys),
             "lease": store.batch_add_lease(keys, 1000),
-            "info": [[i.size(), i.gva_list()] for i in store.batch_get_key_info(keys)],
+            "info": [
+                [i.size(), i.gva_list(), i.type_list()] for i in store.batch_get_key_info(keys)
+            ],
             "release": store.batch_remove_lease(keys),
             "remove": store.remove_batch(keys),
         }

@@ -308,15 +308,6 @@ def test_the_prefix_pool_serves_another_tp_size(engines, transport, seed):
     second.assert_holds("r", tokens=tokens)
 
 
-@pytest.mark.parametrize("layers", [HYBRID, [kv(window=24)], [recurrent()]])
-def test_the_prefix_pool_refuses_windows_and_states(engines, layers):
-    (rank,) = engines.prefill(Shape(layers))
-    for call in (rank.save, rank.load):
-        with pytest.raises(ValueError, match="without a window or a state"):
-            call(keys("r", 1), blocks=[0])
-    assert rank.lookup(keys("r", 1)) == 0
-
-
 CONV = recurrent()[0]
 MISFITS = {
     "planes differs in layer 1": ([INDEXED, INDEXED], [INDEXED, mla()]),

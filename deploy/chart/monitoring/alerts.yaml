@@ -101,4 +101,10 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: Mooncake or the cluster store cannot be used.
+          summary: Mooncake, the disk tier or the cluster store cannot be used.
+      - alert: KvxferdDiskErrors
+        expr: rate(kvxferd_disk_errors_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The prefix pool's disk keeps failing, so it gives misses.

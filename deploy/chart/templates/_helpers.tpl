@@ -24,6 +24,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if not (kindIs "invalid" .replicas) }}replicas: {{ int .replicas }}{{ end }}
 {{- end }}
 
+{{- define "kvxferd.diskPath" }}/var/cache/kvxferd/pool{{ end }}
+
 {{/* The rest take a dict of `root` and `role`. */}}
 
 {{/* The value named `key`, with the role's own merged over it. */}}
@@ -59,6 +61,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if and $values.networkPolicy.enabled (not $values.networkPolicy.allPortsBetweenPods) }}
 {{- fail "the direct path's library chooses its own ports: set networkPolicy.allPortsBetweenPods" }}
 {{- end }}
+{{- end }}
+{{- if and ($theirs.pool).disk_bytes (not ($theirs.pool).disk_path) }}
+{{- /* The daemon makes this folder, and so owns it. */}}
+{{- $_ := set $ours "pool" (dict "disk_path" (include "kvxferd.diskPath" .)) }}
 {{- end }}
 {{- mergeOverwrite $theirs $ours | toYaml }}
 {{- end }}

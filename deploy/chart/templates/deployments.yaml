@@ -16,6 +16,7 @@
 {{- $_ := set $engine "lifecycle" (set ($engine.lifecycle | default dict) "preStop" $wait) }}
 {{- end }}
 {{- $model := $.Values.modelVolume | default dict }}
+{{- $hasDisk := eq (((fromYaml $config).pool).disk_path | default "") (include "kvxferd.diskPath" $) }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -86,6 +87,9 @@ spec:
             - {name: kvxferd-config, mountPath: /etc/kvxferd/config, readOnly: true}
             - {name: kvxferd-auth, mountPath: /etc/kvxferd/auth, readOnly: true}
             - {name: kvxferd-tmp, mountPath: /tmp}
+            {{- if $hasDisk }}
+            - {name: kvxferd-pool, mountPath: {{ include "kvxferd.diskPath" $ | dir }}}
+            {{- end }}
             {{- with $sidecar.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
           {{- with omit $sidecar "env" "volumeMounts" }}{{ toYaml . | nindent 10 }}{{ end }}
         {{- with $pod.initContainers }}{{ toYaml . | nindent 8 }}{{ end }}
@@ -129,6 +133,10 @@ spec:
         {{- /* The kubelet gives every file of a writable claim to fsGroup. */}}
         {{- with .persistentVolumeClaim }}{{ $_ := set . "readOnly" $model.readOnly }}{{ end }}
         - {{ set . "name" "kvxferd-model" | toJson }}
+        {{- end }}
+        {{- range $pod.volumes }}{{ if eq .name "kvxferd-pool" }}{{ $hasDisk = false }}{{ end }}{{ end }}
+        {{- if $hasDisk }}
+        - {name: kvxferd-pool, emptyDir: {}}
         {{- end }}
         {{- with $pod.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 {{- end }}

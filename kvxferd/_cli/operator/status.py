@@ -35,6 +35,7 @@ _AWAITED = {
     "connection": "a connection to the source",
     "sender": "the sender",
     "pool": "the pool's copies",
+    "disk": "the disk tier",
     "store": "the cluster store",
 }
 
@@ -81,6 +82,7 @@ def _sections(details: Details) -> Iterator[str]:
     lines = [
         f"kvxferd {details.version} at {details.address}: {details.state}",
         f"Prefix pool: {use if pool.capacity_bytes else 'off'}",
+        *_tiers(pool),
     ]
     if details.reload_problem:
         lines.append(f"The last reload failed: {details.reload_problem!r}")
@@ -98,6 +100,18 @@ def _sections(details: Details) -> Iterator[str]:
         yield "No transfer is open."
     if details.failures is not None:
         yield "\n".join(_failures(details.failures))
+
+
+def _tiers(pool: overview.PoolUse) -> Iterator[str]:
+    if (disk := pool.disk) is not None:
+        use = f"{size(disk.used_bytes)} of {size(disk.capacity_bytes)}, {disk.blocks} blocks"
+        waiting = f", {disk.waiting_blocks} yet to be written" * bool(disk.waiting_blocks)
+        yield f"Disk tier: {use}{waiting}, in {disk.path!r}: {disk.state}"
+        if errors := [f"{count} {cause}" for cause, count in disk.errors.items() if count]:
+            yield f"Disk errors since the start: {', '.join(errors)}"
+    if pool.capacity_bytes and pool.hit_blocks is not None:
+        hits = ", ".join(f"{count} {tier}" for tier, count in pool.hit_blocks.items())
+        yield f"Hits by tier, in blocks: {hits}; {pool.missed_blocks} missed"
 
 
 def _failures(failures: list[overview.RecentFailure]) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""The prefix pool's index, and how blocks lie in the pool and in a cluster store."""
+"""What counts as a hit in the prefix pool, and how blocks lie in its memory and in its tiers."""

@@ -38,6 +38,8 @@ Payload = Annotated[bytes, Meta(max_length=limits.PAYLOAD_BYTES_MAX)]
 RingBytes = Annotated[int, Meta(ge=limits.RING_BYTES_MIN, le=limits.RING_BYTES_MAX)]
 SequenceNumber = Int62  # a call counts once the device progress has passed it
 Chunk = tuple[Int32, Int32, Int32]  # slot, tokens cached, tokens new
+Spans = Annotated[list[tuple[Int32, Int32]], Meta(max_length=limits.SAVE_SPANS_MAX)]
+LocalTier = Literal["host", "disk"]
 SignalKind = Literal["client", "external", "counters"]
 
 # What a rank can go without. The keys are a metric's labels.
@@ -178,7 +180,7 @@ class Receive(Message, omit_defaults=True):
     wants_payload: bool = False  # from version 5
 
 
-class Save(Message):
+class Save(Message, omit_defaults=True):
     handle: Serial
     control_entry: Int32 = msgspec.field(name="cell")
     keys: Keys
@@ -188,6 +190,9 @@ class Save(Message):
     timeout: Seconds | None
     after: SequenceNumber
     loads: list[Serial]
+    # From version 5. For each group, where its blocks lie in a table with entries for every key.
+    more_blocks: MoreTables = []
+    spans: Annotated[list[Spans], Meta(max_length=limits.GROUPS_MAX)] = []
 
 
 class Load(Message):
@@ -199,10 +204,17 @@ class Load(Message):
     after: SequenceNumber
     readers: list[Serial]  # the open sends and saves of its blocks
     first_block: Int32 = 0
+    more_blocks: MoreTables = []  # from version 5. A table has only the blocks that are filled
 
 
 class Lookup(Message):
     number: Serial
+    keys: Keys
+
+
+class Watch(Message):
+    """From version 5. Asks for `Held`: now of these keys, and later of every change."""
+
     keys: Keys
 
 
@@ -276,14 +288,34 @@ class Ended(Message, omit_defaults=True):
 class Found(Message, omit_defaults=True):
     number: Serial
     blocks: Int32
-    remote_blocks: Int32 = 0  # the last so many of them need the cluster store
+    remote_blocks: Int32 = 0  # the last so many of them need a tier
+    disk_blocks: Int32 = 0  # the first so many of those need only the disk
+
+
+class Held(Message):
+    """A tier of this node has gained or lost these blocks."""
+
+    group: str
+    tier: LocalTier
+    held: bool
+    keys: Keys
 
 
 _Call = Borrow | Send | Extend | Restart | Receive | Save | Load | Cancel | StepBegin | StepEnd
 _Direct = DirectRing | SourceTried
 _FromClient = (
-    Attach | Map | _Direct | Lookup | _Call | Withdraw | SetPayload | Fallbacks | Command | Ping
+    Attach
+    | Map
+    | _Direct
+    | Lookup
+    | Watch
+    | _Call
+    | Withdraw
+    | SetPayload
+    | Fallbacks
+    | Command
+    | Ping
 )
-_FromDaemon = Attached | Refused | Mapped | AddSource | RemoveSource | Ended | Found | Pong
+_FromDaemon = Attached | Refused | Mapped | AddSource | RemoveSource | Ended | Found | Held | Pong
 FROM_CLIENT = Grammar(_FromClient, limits.CLIENT_MESSAGE_BYTES_MAX)
 FROM_DAEMON = Grammar(_FromDaemon, limits.CLIENT_MESSAGE_BYTES_MAX)

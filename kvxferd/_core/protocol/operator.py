@@ -9,7 +9,7 @@ from kvxferd._core import limits
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol.framing import Grammar, Message, Name, Refused, Seconds, Versions
 
-OPERATOR_VERSIONS = (1, 2, 3)
+OPERATOR_VERSIONS = (1, 2, 3, 4)
 
 
 class Flush(Message):
@@ -17,11 +17,16 @@ class Flush(Message):
     model: Name
 
 
+class Flushing(Message):
+    """From version 4. The flush goes on."""
+
+
 class Flushed(Message):
     blocks: int
     size: int
     other_models: list[str]
     renamed: list[str] = []  # the models that were flushed because this was their former name
+    disk_blocks: int = 0
 
 
 class CancelMatching(Message):
@@ -88,5 +93,5 @@ class Recorded(Message):
 
 
 Command = Flush | CancelMatching | Status | Record
-_ToOperator = Flushed | DpStatistics | Recording | Traced | Spans | Recorded | Refused
+_ToOperator = Flushing | Flushed | DpStatistics | Recording | Traced | Spans | Recorded | Refused
 TO_OPERATOR = Grammar(_ToOperator, limits.CLIENT_MESSAGE_BYTES_MAX)

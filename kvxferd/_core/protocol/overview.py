@@ -51,10 +51,23 @@ class OpenTransfer(msgspec.Struct):
     peers: list[str]
 
 
+class DiskUse(msgspec.Struct):
+    path: str
+    state: str
+    capacity_bytes: int
+    used_bytes: int
+    blocks: int
+    waiting_blocks: int
+    errors: dict[str, int]  # by cause
+
+
 class PoolUse(msgspec.Struct):
     capacity_bytes: int
     used_bytes: int
     blocks: int
+    hit_blocks: dict[str, int] | None = None  # by tier; an older daemon has neither
+    missed_blocks: int | None = None
+    disk: DiskUse | None = None
 
 
 class RecentFailure(msgspec.Struct):

@@ -14,6 +14,7 @@ from kvxferd._daemon.ranks.signal_sources import SignalSource
 from kvxferd._daemon.transfers.receives import Receives
 from kvxferd._daemon.transfers.sends import Outgoing, Sends
 
+_ASKING = client.Lookup | client.Watch
 _OPENING = (client.Send, client.Receive, client.Save, client.Load)
 
 
@@ -31,12 +32,13 @@ class Calls:
         self._sends, self._receives, self._pool = sends, receives, pool
         self._loads = PendingLoads(attached)
         sends.attach(attached)
+        pool.attach(attached)
 
     def serve(self, message: Message) -> None:
         """A message about a transfer that has ended meanwhile means nothing."""
         attached, transfers = self.attached, self.attached.transfers
         most = limits.DEFERRED_CALLS_MAX
-        if len(attached.deferred) > most and not isinstance(message, Ping | client.Lookup):
+        if len(attached.deferred) > most and not isinstance(message, Ping | _ASKING):
             raise ProtocolError(f"at most {most} calls may wait for the device")
         if len(transfers) >= _native.CONTROL_ENTRY_COUNT and isinstance(message, _OPENING):
             raise ProtocolError(f"a rank may have {_native.CONTROL_ENTRY_COUNT} transfers open")
@@ -52,9 +54,8 @@ class Calls:
                     self._release_when_ready(message)
             case client.Receive(handle) if handle not in transfers:
                 self._receives.open(attached, message)
-            case client.Lookup():
-                desc = attached.rank_desc
-                self._pool.lookup(desc.model, desc.layout, message, attached.tell)
+            case client.Lookup() | client.Watch():
+                self._pool.serve(self._pool.placements.of(attached.id), message, attached.tell)
             case client.Save(handle) if handle not in transfers:
                 self._pool.open_save(attached, message)
                 self._release_when_ready(message)
@@ -92,6 +93,7 @@ class Calls:
         self._sends.detach(self.attached, failure)
         self._receives.detach(self.attached, failure)
         self.attached.close(failure)
+        self._pool.detach(self.attached)
 
     def _begin_step(self, step: client.StepBegin) -> None:
         reader = self.attached.reader

@@ -99,6 +99,7 @@ class ClientConnection:
             self._port.ranks.remove(calls.attached)
         # `calls` still has the cache mapped, so closing its descriptors frees no page here.
         self._held.close()
+        self._port.pool.host.watchers.remove(self._channel.send)
         self._channel.close()
         self._port.unattached.pop(self, None)
         if self._port.attached.pop(self, None):
@@ -162,7 +163,7 @@ class ClientConnection:
                 key,
                 config.stall_timeout_seconds,
                 config.staging.ring_bytes,
-                port.pool.index.size,
+                port.pool.host.index.size,
                 None if rank is None else ring_node(config, local_index(config.queue, rank)),
                 _direct_settings(config) if version >= 5 else None,
             )
@@ -201,9 +202,9 @@ class ClientConnection:
         hello = self._port.attached[self]
         if isinstance(message, framing.Ping):
             self._channel.send(framing.Pong())
-        elif isinstance(message, client.Lookup):
-            layout = self._port.ranks.layouts.get((hello.model, hello.name))
-            self._port.pool.lookup(hello.model, layout, message, self._channel.send)
+        elif isinstance(message, client.Lookup | client.Watch):
+            pool = self._port.pool
+            pool.serve(pool.placements.named(hello.model, hello.name), message, self._channel.send)
         elif isinstance(message, client.Map):
             self._map(hello, message)
         else:
@@ -239,7 +240,6 @@ class ClientConnection:
         assert self.signals is not None
         self.calls = Calls(attached, self.signals, port.sends, port.receives, port.pool)
         self._channel.on_message = self._serve_with_cache if attached.staged else self.calls.serve
-        port.pool.warn_if_too_small(desc.layout)
         port.ranks.add(attached)
         port.ranks.dp_groups.share_staging(attached, self._confirm_map)
 

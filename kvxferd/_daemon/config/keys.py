@@ -37,6 +37,14 @@ _NODE = integer(0, 1023)
 _RING = f"{limits.RING_BYTES_MIN >> 10}KiB", f"{limits.RING_BYTES_MAX >> 30}GiB"
 
 
+def _master(text: str) -> str:
+    if (servers := text.removeprefix("etcd://")) == text:
+        return str(Address.parse_dialable(text))
+    if len(addresses := servers.replace(",", ";").split(";")) > limits.SOURCES_MAX:
+        raise ValueError(f"give at most {limits.SOURCES_MAX} of etcd's addresses")
+    return "etcd://" + ";".join(str(Address.parse_dialable(each)) for each in addresses)
+
+
 def _key(default: str, kind: Kind, meaning: str, live: bool = False) -> Any:
     """`default` is as a user would write it. A reload may change a key that is `live`."""
     return _field(kind.parse(default), kind=kind, meaning=meaning, live=live, default=default)
@@ -130,6 +138,27 @@ class PoolConfig:
         size("1B", or_zero=True),
         "The size of the [prefix pool](prefix-pool.md), all taken at start. 0 turns it off",
     )
+    disk_path: str = _optional(
+        path(), "The folder of [the disk tier](disk-pool.md), for this daemon alone", unset="none"
+    )
+    disk_bytes: int = _key(
+        "0",
+        size("64KiB", or_zero=True),
+        "The most that the disk tier's files take. At least 64 KiB",
+    )
+    disk_timeout_seconds: float = _key(
+        "2", seconds(0.05, 600), "How far a load may fall behind the next key's rate, 0.05 to 600"
+    )
+    disk_min_read_bytes_per_second: int = _key(
+        "32MiB",
+        size("1KiB", "1024GiB"),
+        "A load that falls behind this rate fails. Lookups then skip the disk for 10 s",
+    )
+    disk_staging_bytes: int = _key(
+        "192MiB",
+        size("1MiB", "4096MiB"),
+        "The buffer between the pool and the disk, as `store.staging_bytes` is for the store",
+    )
     load_rate_bytes_per_second: int = _key(
         "0",
         RATE,
@@ -145,9 +174,10 @@ class StoreConfig:
         choice("none", "mooncake", "memcache"),
         "`mooncake` or `memcache`: the [cluster store](cluster-pool.md) behind the prefix pool",
     )
-    master: Address | None = _optional(
-        parsed_by(Address.parse_dialable),
-        "For Mooncake: its master's `host:port`",
+    master: str | None = _optional(
+        parsed_by(_master),
+        "For Mooncake: its master's `host:port`, or `etcd://host:port;host:port` for masters that "
+        "elect a leader there",
         unset="none",
         value=None,
     )
@@ -455,10 +485,21 @@ class Config:
         if self.queue.devices and self.queue.scheme != "ftok_device":
             return "queue.devices", "it needs queue.scheme: ftok_device"
         return (
-            self._store_contradiction()
+            self._disk_contradiction()
+            or self._store_contradiction()
             or self._mooncake_contradiction()
             or self._direct_contradiction()
         )
+
+    def _disk_contradiction(self) -> tuple[str, str] | None:
+        pool = self.pool
+        if pool.disk_bytes and not pool.disk_path:
+            return "pool.disk_bytes", "the disk tier also needs pool.disk_path"
+        if pool.disk_path and not pool.disk_bytes:
+            return "pool.disk_path", "the disk tier also needs pool.disk_bytes"
+        if pool.disk_path and not pool.host_bytes:
+            return "pool.disk_path", "blocks pass through the pool's memory; set pool.host_bytes"
+        return None
 
     def _store_contradiction(self) -> tuple[str, str] | None:
         store = self.store

@@ -12,9 +12,10 @@ from kvxferd._daemon.observe.status import status
 from kvxferd._daemon.ranks.attached_rank import AttachedRank
 from kvxferd._daemon.runtime import logs, sockets
 from kvxferd._daemon.runtime.channel import Channel
-from kvxferd._daemon.runtime.tasks import Tasks
+from kvxferd._daemon.runtime.tasks import Tasks, watched
 
 _TAKE_SECONDS = 0.05
+_PROGRESS_SECONDS = 5.0
 _COMMANDS_MAX = 16
 
 
@@ -41,7 +42,7 @@ class Commands:
         else:
             self._working += 1
             if isinstance(call, operator.Flush):
-                self._tasks.start(self._answer(channel, self._flush(call.model)))
+                self._tasks.start(self._answer(channel, self._flush(channel, call)))
             else:
                 self._tasks.start(self._answer(channel, cancel_matching(self._daemon, call, uid)))
 
@@ -49,20 +50,24 @@ class Commands:
         channel.send(await work)
         self._working -= 1
 
-    async def _flush(self, name: str) -> Message:
+    async def _flush(self, channel: Channel, call: operator.Flush) -> Message:
         """Also flushes the attached engines that had this name in an earlier release."""
+        name = call.model
         descs = (attached.rank_desc for attached in self._daemon.ranks)
         renamed = sorted({desc.model for desc in descs if desc.former_model == name} - {name})
-        index, tier, models = self._daemon.pool.index, self._daemon.pool.tier, [name, *renamed]
-        dropped, problems = [index.flush(model) for model in models], []
-        if tier is not None:
-            problems = [problem for model in models if (problem := await tier.flush(model))]
-            dropped += [index.flush(model) for model in models]  # what loads brought meanwhile
-        if problems:
-            return Refused(f"this node's pool is flushed, but {problems[0]}")
-        entries, size = map(sum, zip(*dropped, strict=True))
-        logs.info("flushed the prefix pool", model=name, blocks=entries, bytes=size)
-        return operator.Flushed(entries, size, index.models()[:MODELS_SHOWN_MAX], renamed)
+        pool, reporting = self._daemon.pool, watched(_report_progress(channel, call))
+        try:
+            flushed = [await pool.flush(model) for model in (name, *renamed)]
+        finally:
+            reporting.cancel()
+        if problem := next((problem for each in flushed for problem in each.problems), None):
+            return Refused(f"this node's memory is flushed, but {problem}")
+        blocks, size, on_disk = (
+            sum(counts) for counts in zip(*(f[:3] for f in flushed), strict=True)
+        )
+        logs.info("flushed the prefix pool", model=name, blocks=blocks, bytes=size, on_disk=on_disk)
+        others = pool.host.models()[:MODELS_SHOWN_MAX]
+        return operator.Flushed(blocks, size, others, renamed, on_disk)
 
     async def _record(self, channel: Channel, seconds: float) -> None:
         def introduce(attached: AttachedRank) -> None:
@@ -86,3 +91,10 @@ class Commands:
         finally:
             data_plane.trace(False)
             ranks.on_added, self._recording = None, False
+
+
+async def _report_progress(channel: Channel, call: operator.Flush) -> None:
+    """So that the command goes on waiting."""
+    while agree(operator.OPERATOR_VERSIONS, call.versions) >= 4:
+        await asyncio.sleep(_PROGRESS_SECONDS)
+        channel.send(operator.Flushing())

@@ -23,6 +23,7 @@ from kvxferd._daemon.config import transports
 from kvxferd._daemon.daemon import Daemon
 from kvxferd._daemon.observe.dp_statistics import dp_ranks
 from kvxferd._daemon.prefix.pool import PrefixPool
+from kvxferd._daemon.prefix.tiers.disk import CAUSES as DISK_CAUSES
 from kvxferd._daemon.ranks.attached_rank import Transfer
 from kvxferd._daemon.ranks.rank_table import RankTable
 from kvxferd._daemon.runtime import logs
@@ -57,6 +58,7 @@ class _DaemonCollector(Collector):
         yield from _gate(stats)
         yield from _rings(daemon.ranks, stats)
         yield from _pool(daemon.pool, stats)
+        yield from _disk(daemon.pool)
         yield from _store(daemon.pool)
         yield from _helpers(daemon)
         yield from self._dp(daemon.ranks)
@@ -102,7 +104,10 @@ def _totals(daemon: Daemon, stats: _native.Stats) -> Iterator[Metric]:
     text = "Links to a source that were resumed after a broken connection or damaged bytes."
     yield _counter("link_resumptions", text, daemon.link_context.resumptions)
     text = "Keys that lookups asked for."
-    yield _counter("pool_lookup_blocks", text, daemon.pool.looked_up, "outcome")
+    looked_up = {"hit": daemon.pool.hits.total(), "miss": daemon.pool.misses}
+    yield _counter("pool_lookup_blocks", text, looked_up, "outcome")
+    text = "Keys that lookups found, by the tier that added them to the hit."
+    yield _counter("pool_hit_blocks", text, daemon.pool.hits, "tier")
     moved = {
         (direction, transport): counts.get(transport, 0)
         for direction, counts in (("send", stats.sent_bytes), ("receive", stats.received_bytes))
@@ -163,8 +168,7 @@ def _health(daemon: Daemon) -> Iterator[Metric]:
 
 
 def _helpers(daemon: Daemon) -> Iterator[Metric]:
-    tier = daemon.pool.tier
-    helpers = {"store": tier.client.helper} if tier else {}
+    helpers = {tier.name: tier.helper for tier in daemon.pool.uploads}
     helpers |= daemon.transports.helpers()
     up = {name: helper.up.is_set() for name, helper in helpers.items()}
     failures = {name: helper.failures for name, helper in helpers.items()}
@@ -197,19 +201,38 @@ def _rings(ranks: RankTable, stats: _native.Stats) -> Iterator[Metric]:
 
 
 def _pool(pool: PrefixPool, stats: _native.Stats) -> Iterator[Metric]:
-    index, copied = pool.index, {"save": stats.saved_bytes, "load": stats.loaded_bytes}
+    index, copied = pool.host.index, {"save": stats.saved_bytes, "load": stats.loaded_bytes}
     yield _gauge("pool_capacity_bytes", "Of the prefix pool.", index.size)
     yield _gauge("pool_used_bytes", "Taken by its blocks.", index.used_bytes)
-    yield _gauge("pool_blocks", "Blocks in it, whole or not.", len(index))
+    yield _gauge("pool_blocks", "Blocks in it, whole or not.", index.entries)
     yield _counter("pool_evictions", "Blocks evicted.", index.evictions)
     yield _counter("pool_bytes", "KV bytes copied to and from it.", copied, "direction")
 
 
-def _store(pool: PrefixPool) -> Iterator[Metric]:
-    counts = pool.tier.client.counts if pool.tier else Counter()
-    waiting = len(pool.tier.uploads.waiting) if pool.tier else 0
+def _disk(pool: PrefixPool) -> Iterator[Metric]:
+    disk = pool.disk
+    counts, files = (disk.counts, disk.files) if disk else (Counter[str](), None)
     moved = {"save": counts["write_bytes"], "load": counts["read_bytes"]}
-    blocks = {o: counts[o] for o in ("stored", "refused", "dropped", "hit", "missing", "damaged")}
+    outcomes = "stored", "refused", "dropped", "evicted", "missing", "damaged"
+    yield _gauge("disk_capacity_bytes", "Of the disk tier.", files.capacity if files else 0)
+    yield _gauge("disk_used_bytes", "Taken by its files.", files.used_bytes if files else 0)
+    yield _gauge("disk_held_blocks", "Blocks in them.", files.index.blocks if files else 0)
+    waiting = pool.uploads[disk].waiting if disk else 0
+    yield _gauge("disk_waiting_blocks", "Yet to go to the disk.", waiting)
+    yield _counter("disk_bytes", "Of its objects.", moved, "direction")
+    yield _counter(
+        "disk_blocks", "What became of them.", {o: counts[o] for o in outcomes}, "outcome"
+    )
+    errors = {cause: disk.errors[cause] if disk else 0 for cause in DISK_CAUSES}
+    yield _counter("disk_errors", "Faults of the disk, which gave misses.", errors, "cause")
+
+
+def _store(pool: PrefixPool) -> Iterator[Metric]:
+    counts = (pool.store.counts if pool.store else Counter()) + Counter(hit=pool.hits["store"])
+    waiting = pool.uploads[pool.store].waiting if pool.store else 0
+    moved = {"save": counts["write_bytes"], "load": counts["read_bytes"]}
+    outcomes = "stored", "refused", "dropped", "hit", "from_ssd", "missing", "damaged"
+    blocks = {outcome: counts[outcome] for outcome in outcomes}
     yield _gauge("store_waiting_blocks", "Yet to go to the store.", waiting)
     yield _counter("store_bytes", "Of its objects.", moved, "direction")
     yield _counter("store_blocks", "What became of them.", blocks, "outcome")

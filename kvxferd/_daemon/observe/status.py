@@ -10,13 +10,14 @@ from kvxferd._daemon.clients.connections import ClientConnection
 from kvxferd._daemon.daemon import Daemon
 from kvxferd._daemon.observe.dp_statistics import dp_ranks
 from kvxferd._daemon.observe.waits import describe
+from kvxferd._daemon.prefix.pool import PrefixPool
 
 _VERSION = version("kvxferd")  # now: the package may be upgraded under a running daemon
 
 
 def status(daemon: Daemon, uid: int) -> overview.Overview:
     """As that user may see it."""
-    index, links = daemon.pool.index, daemon.links()
+    links = daemon.links()
     oldest = list(itertools.islice(daemon.transfers(), overview.TRANSFERS_MAX))
     details = overview.Details(
         version=_VERSION,
@@ -32,7 +33,7 @@ def status(daemon: Daemon, uid: int) -> overview.Overview:
         ],
         transfers=[describe(transfer, uid, links, daemon.config.gate) for transfer in oldest],
         transfers_omitted=daemon.transfer_count() - len(oldest),
-        pool=overview.PoolUse(index.size, index.used_bytes, len(index)),
+        pool=_pool(daemon.pool),
         failures=daemon.outcomes.failures(),
         descriptors=_descriptors(),
     )
@@ -53,6 +54,16 @@ def _rank(connection: ClientConnection, hello: client.Attach) -> overview.RankSt
         direct=attached.direct.offer.library if attached and attached.direct else None,
         fallbacks=attached.fallbacks if attached else [],
     )
+
+
+def _pool(pool: PrefixPool) -> overview.PoolUse:
+    index, use = pool.host.index, None
+    if (disk := pool.disk) is not None:
+        sizes = disk.files.capacity, disk.files.used_bytes, disk.files.index.blocks
+        waiting = pool.uploads[disk].waiting
+        use = overview.DiskUse(disk.path, disk.state, *sizes, waiting, dict(disk.errors))
+    memory = index.size, index.used_bytes, index.entries
+    return overview.PoolUse(*memory, dict(pool.hits), pool.misses, use)
 
 
 def _order(listed: overview.RankStatus) -> tuple[object, ...]:

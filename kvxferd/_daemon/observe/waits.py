@@ -8,7 +8,8 @@ from kvxferd._core.protocol import overview
 from kvxferd._core.transfer.rendezvous import all_present
 from kvxferd._daemon.config.keys import GateConfig
 from kvxferd._daemon.peers.link import PeerLink
-from kvxferd._daemon.prefix.pool import Load, Save
+from kvxferd._daemon.prefix.loads import Load
+from kvxferd._daemon.prefix.saves import Save
 from kvxferd._daemon.ranks.attached_rank import Transfer
 from kvxferd._daemon.transfers.receives import Incoming
 from kvxferd._daemon.transfers.sends import Outgoing
@@ -81,5 +82,5 @@ def _of_load(load: Load, gate: GateConfig) -> _Wait:
     if layer == 0 and load.attached.deferred:
         return "earlier_work", None
     if layer >= load.layers_present:
-        return "store", layer
+        return load.slowest_tier, layer
     return "gate" if gate.loads and load.attached.thread.statistics().in_step else "pool", layer

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from kvxferd import _native
-from kvxferd._core import limits
-from kvxferd._core.layout.layout import Layout
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol import overview
 from kvxferd._core.protocol.framing import Message, pack_rank_desc
@@ -29,8 +27,6 @@ class RankTable:
         """`on_count` hears how many ranks there are, whenever one is added."""
         self._on_count = on_count
         self.by_id: dict[int, AttachedRank] = {}
-        # By model and name, for lookups without a cache. They outlast a restart of the ranks.
-        self.layouts: dict[tuple[str, str], Layout] = {}
         self.dp_groups = DpGroups(config)
         # By DP rank, what ranks that have left had moved, so that the metrics never fall.
         self.moved_before: dict[int, list[int]] = {}
@@ -64,10 +60,6 @@ class RankTable:
     def add(self, attached: AttachedRank) -> None:
         desc = attached.rank_desc
         self.by_id[attached.id] = attached
-        self.layouts.pop((desc.model, desc.name), None)
-        self.layouts[desc.model, desc.name] = desc.layout
-        if len(self.layouts) > 2 * limits.ENGINE_CONNECTIONS_MAX:
-            del self.layouts[next(iter(self.layouts))]
         self._stagger(desc)
         self.dp_groups.join(attached)
         self._on_count(len(self.by_id))

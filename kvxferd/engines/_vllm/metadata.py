@@ -71,15 +71,15 @@ class Load(NamedTuple):
     number: int
     request: str
     keys: list[bytes]
-    blocks: list[int]
+    blocks: Tables
     first_block: int
 
 
 class Save(NamedTuple):
     number: int
-    slot: int
+    slot: int | None  # without one, its blocks are final
     keys: list[bytes]
-    blocks: list[int]
+    blocks: Tables
     first_block: int
 
 

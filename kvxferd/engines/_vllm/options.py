@@ -16,6 +16,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     socket: str = "/run/kvxferd/kvxferd.sock"
     model: str | None = None
     prefix_pool: bool | None = None
+    save_answers: bool = True
     sources: list[str] = []
     bootstrap: str | None = None
     bootstrap_ranks: Annotated[int, msgspec.Meta(ge=1, le=4096)] | None = None

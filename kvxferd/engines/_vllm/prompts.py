@@ -2,6 +2,7 @@
 
 import array
 import hashlib
+import os
 import secrets
 from collections.abc import Iterable
 
@@ -29,15 +30,19 @@ def prompt_name(request: Request, settings: Settings) -> tuple[bytes, dict[str, 
     return _tag(request), inputs
 
 
-def pool_keys(request: Request, settings: Settings, local_hit: bool) -> list[bytes]:
-    """For the leading blocks whose KV can be named. `local_hit`: vLLM's own cache supplies some.
+def pool_keys(
+    request: Request, settings: Settings, local_hit: bool, tokens: int | None = None
+) -> list[bytes]:
+    """For the leading blocks whose KV can be named, of so many tokens or else of the prompt.
+    `local_hit`: vLLM's own cache supplies some.
 
     vLLM's hashes serve as far as the prompt is only tokens. Beyond, they go by paths and ids.
     """
-    size, lora = settings.groups[0].block_size, request.lora_request
+    size, lora = settings.key_tokens, request.lora_request
     every = size // settings.caches.hash_block_size
-    keys = request.block_hashes[every - 1 :: every][: request.num_prompt_tokens // size]
-    if lora or request.mm_features or request.prompt_is_token_ids is not None:
+    keys = request.block_hashes[every - 1 :: every][: (tokens or request.num_prompt_tokens) // size]
+    only_tokens = not (lora or request.mm_features) and request.prompt_is_token_ids is None
+    if not (only_tokens and _hashes_are_shared(settings)):
         keys = _by_contents(request, settings, keys, local_hit)
     if getattr(request.pooling_params, "extra_kwargs", None):  # such as token types
         return []
@@ -45,10 +50,16 @@ def pool_keys(request: Request, settings: Settings, local_hit: bool) -> list[byt
     return [salt + key for key in keys]
 
 
+def _hashes_are_shared(settings: Settings) -> bool:
+    """vLLM gives each process a random seed for a hash that is not cryptographic."""
+    algorithm = settings.config.cache_config.prefix_caching_hash_algo
+    return bool(algorithm.startswith("sha256")) or "PYTHONHASHSEED" in os.environ
+
+
 def _by_contents(
     request: Request, settings: Settings, hashes: list[bytes], local_hit: bool
 ) -> list[bytes]:
-    size, lora = settings.groups[0].block_size, request.lora_request
+    size, lora = settings.key_tokens, request.lora_request
     reach = size + settings.config.num_hash_lookahead_tokens  # the tokens that a block depends on
     loras, adapter = settings.updates.loras, b""
     if lora is not None:
@@ -57,7 +68,7 @@ def _by_contents(
             return []
     embeds, mask = request.prompt_embeds, request.prompt_is_token_ids
     waiting = sorted(request.mm_features, key=lambda feature: -feature.mm_position.offset)
-    plain = lora is None and mask is None
+    plain = lora is None and mask is None and _hashes_are_shared(settings)
     keys: list[bytes] = []
     key = _hash([b"kvxferd1", adapter, (request.cache_salt or "").encode()])
     for block, own in enumerate(hashes):

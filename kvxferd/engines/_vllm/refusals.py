@@ -1,8 +1,6 @@
 """What the connector cannot serve, as far as the engine's config tells before anything loads."""
 
-from vllm import envs
 from vllm.config import VllmConfig
-from vllm.platforms import current_platform
 
 from kvxferd.engines._vllm import ascend
 from kvxferd.engines._vllm.options import Options
@@ -10,8 +8,9 @@ from kvxferd.engines._vllm.options import Options
 _UNSUPPORTED = "kvxferd: the connector does not support {}; drop it"
 _OTHER_SCHEDULER = "kvxferd: --scheduler-cls must be a subclass of vLLM's own scheduler"
 NO_POOL = (
-    "kvxferd: the prefix pool takes one cache group, without a window, a state, DCP or "
-    'several draft modules; drop "prefix_pool" from kv_connector_extra_config'
+    "kvxferd: the prefix pool takes no recurrent state without prefix caching, no circular "
+    "buffer and no drafter that needs more than whole blocks; "
+    'drop "prefix_pool" from kv_connector_extra_config'
 )
 NO_BOOTSTRAP_RANKS = (
     'kvxferd: add "bootstrap_ranks" to kv_connector_extra_config, with the number of '
@@ -70,22 +69,10 @@ def refuse_foreseen(config: VllmConfig, options: Options) -> None:
 
         if not issubclass(scheduler.get_scheduler_cls(), Scheduler):
             raise ValueError(_OTHER_SCHEDULER)
-    layer_types = getattr(model.hf_text_config, "layer_types", None) or ()
-    has_groups = (
-        current_platform.support_hybrid_kv_cache()
-        and not scheduler.disable_hybrid_kv_cache_manager
-        and (
-            model.attention_chunk_size is None
-            or envs.VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE
-        )
-    )
+    has_state = model.is_hybrid or model.is_attention_free
     if options.prefix_pool and (
-        model.is_hybrid
-        or model.is_attention_free
-        or config.num_reprefillable_tokens
-        or parallel.decode_context_parallel_size > 1
-        or (has_groups and "chunked_attention" in layer_types)
-        or (has_groups and "sliding_attention" in layer_types and model.get_sliding_window())
+        config.num_reprefillable_tokens
+        or (has_state and not config.cache_config.enable_prefix_caching)
     ):
         raise ValueError(NO_POOL)
     if options.bootstrap and parallel.data_parallel_size > 1 and not parallel.data_parallel_rank:

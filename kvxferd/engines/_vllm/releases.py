@@ -22,21 +22,26 @@ INTERNALS = {
     ),
     "vllm.v1.core.sched.scheduler:Scheduler": (
         "_refresh_queued_workload failed_recving_kv_req_ids grammar_compile_error_reqs "
-        "kv_cache_manager pause_state running"
+        "kv_cache_manager kv_event_publisher pause_state running"
     ),
     "vllm.v1.core.sched.output:SchedulerOutput": (
         "has_sync_kv_loads kv_connector_block_state num_scheduled_tokens preempted_req_ids"
     ),
     "vllm.v1.core.kv_cache_manager:KVCacheManager": (
-        "allocate_slots block_pool coordinator evict_blocks free get_block_ids"
+        "allocate_slots block_pool coordinator evict_blocks free get_block_ids "
+        "kv_cache_event_metadata"
     ),
+    "vllm.v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
     "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers",
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager": "num_cached_block",
     "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase": "is_draft_layer",
-    "vllm.v1.core.block_pool:BlockPool": "blocks free_blocks get_num_free_blocks touch",
+    "vllm.v1.core.block_pool:BlockPool": (
+        "blocks free_blocks generate_event_extra_keys get_num_free_blocks touch"
+    ),
     "vllm.v1.request:Request": (
-        "_all_token_ids abort_immediately block_hashes num_computed_tokens num_prompt_tokens "
-        "prefix_cache_hit_limit prompt_is_token_ids skip_reading_external_kv truncate_block_hashes"
+        "_all_token_ids abort_immediately block_hashes num_computed_tokens num_in_flight_tokens "
+        "num_preemptions num_prompt_tokens prefix_cache_hit_limit prompt_is_token_ids resumable "
+        "skip_reading_external_kv truncate_block_hashes"
     ),
     "vllm.v1.kv_cache_interface:KVCacheConfig": (
         "hash_block_size needs_kv_cache_zeroing transfer_group_ids"

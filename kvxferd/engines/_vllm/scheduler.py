@@ -65,7 +65,7 @@ class ConnectorScheduler:
     def start(self, scheduler: Scheduler, addresses: Iterable[str]) -> None:
         """Once the workers have told the model's name, and the addresses of their daemons."""
         self._scheduler = scheduler
-        self.prefixes.connect()
+        self.prefixes.connect(scheduler)
         options, ranks = self._settings.options, self._settings.bootstrap_ranks
         self._engine_id = params.engine_id(options.sources or addresses)
         if options.bootstrap and ranks and self._bootstrap is None:
@@ -115,6 +115,7 @@ class ConnectorScheduler:
     def update_state_after_alloc(self, request: Request, blocks: Any, missing: int) -> None:
         self._siblings.admitted(request)
         receiving = self._receiving.get(request.request_id)
+        self.prefixes.admit(request, receiving.tokens if receiving else None)
         if receiving is not None and not receiving.asked:
             self._queued.pop(request.request_id, None)
             receiving.fetch(blocks.get_block_ids(), missing)
@@ -134,21 +135,18 @@ class ConnectorScheduler:
             for each in self._sending.values():
                 each.preempted()
         for id in self._siblings.in_doubt(output):
-            self.prefixes.prompts.pop(id, None)
+            self.prefixes.stop(id)
             if (sending := self._sending.get(id)) and not sending.computed:
                 self._siblings.hold_back(sending)
         chunks = []
         scheduled, tables = output.num_scheduled_tokens, output.kv_connector_block_state
-        for id, new in scheduled.items() if self._sending or self.prefixes.prompts else ():
+        for id, new in scheduled.items() if self._sending else ():
             if (sending := self._sending.get(id)) and not sending.computed:
                 if chunk := sending.step(tables.get_block_ids(id), new):
                     chunks.append(chunk)
                 if sending.computed:
                     self._unclaimed.add(sending)
-            if id in self.prefixes.prompts and (
-                chunk := self.prefixes.step(id, tables.get_block_ids(id), new)
-            ):
-                chunks.append(chunk)
+        chunks += self.prefixes.step(output)
         for id, cause in self._metaservers.take_failures():
             self._call_back_failed(self._receiving[id], cause)
         self._claim_queued()
@@ -175,7 +173,7 @@ class ConnectorScheduler:
         id, normal = request.request_id, request.status in _NORMAL_ENDS
         self._refused.discard(id)
         self._first_samples.pop(id, None)
-        self.prefixes.forget(id)
+        self.prefixes.finish(id, normal)
         self._metaservers.forget(id)
         if receiving := self._receiving.pop(id, None):
             self._finish_decode(receiving, normal)

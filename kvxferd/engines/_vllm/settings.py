@@ -1,5 +1,6 @@
 """What the connector makes of vLLM's own configuration."""
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ MOVED_MANAGERS = {
     *("SlidingWindowManager", "DFlashSlidingWindowManager", "MambaManager"),
     *("CircularBufferManager", "ChunkedLocalAttentionManager"),
 }
+# What these keep is not all that a longer prompt needs.
+_NEVER_POOLED = {"CircularBufferManager", "DFlashSlidingWindowManager"}
 _HISPARSE = "Device", "Host", "Hot", "Resident", "Source"
 REFUSED_MANAGERS = {
     "CrossAttentionManager": "vLLM takes no connector for this model, so drop --kv-transfer-config",
@@ -93,7 +96,12 @@ class Settings:
         last = self.options.draft_layers_last
         self.draft_layers_last: bool = parallel.pipeline_parallel_size > 1 if last is None else last
         self.can_prefill = not ascend.drops_prefill_weights(config)
+        self._kinds = {caches.kv_cache_groups[g.number].manager_cls.__name__ for g in self.groups}
         self.uses_pool = self._uses_pool()
+        # That manager attends to an answer otherwise than to the same tokens in a prompt.
+        self.saves_answers = self.options.save_answers and "RSWAManager" not in self._kinds
+        paged = [group for group in self.groups if not group.state] or self.groups
+        self.key_tokens = math.lcm(*(group.block_size for group in paged))  # in the prefix pool
         self.bootstrap_ranks = self._bootstrap_ranks()
         self.name: ModelName | None = None  # a worker finds it, and tells the scheduler
         self.updates, self.media = WeightUpdates(config), Media()
@@ -155,8 +163,14 @@ class Settings:
         return as_settings(found)
 
     def _uses_pool(self) -> bool:
-        (first, *others), wanted = self.groups, self.options.prefix_pool
-        possible = not (others or first.window or first.dcp_size > 1 or self.stops_short)
+        config, wanted = self.config, self.options.prefix_pool
+        possible = (
+            not (config.num_reprefillable_tokens or self._kinds & _NEVER_POOLED)
+            and not any(group.prefix_replay_tokens for group in self.caches.transfer_groups)
+            and all(group.prefix_cached or not group.window for group in self.groups)
+            # Only then does vLLM keep the state at a block's end.
+            and (config.cache_config.enable_prefix_caching or not self.has_state)
+        )
         if wanted and not possible:
             raise ValueError(refusals.NO_POOL)
         if wanted is None:

@@ -218,7 +218,9 @@ class ConnectorWorker:
             kind, outcome = "receive", call.outcome
         self.stats = self.stats or Stats()
         self.stats.add(kind, outcome, time.monotonic() - job.opened_at)
-        if error is not None:
+        if error and error.reason == "refused" and isinstance(call, metadata.Save):
+            log.warning_once("Nothing is saved to the prefix pool: %s", error.detail)
+        elif error is not None:
             if isinstance(call, metadata.Load | metadata.Save):
                 name, routine = "blocks", error.reason in ("cancelled", "evicted", "pool_full")
             else:

@@ -2,7 +2,8 @@
 
 Objects are files, in the folder that the config file names. While `down` exists there every call
 fails, and while `hold` does, only the start of an object can be read. A lease keeps an object's
-bytes readable. test_memcache.py holds this to the published package.
+bytes readable. A file `KEY.only-ssd` or `KEY.also-ssd` says where an object lies, and only one in
+memory gets a lease. test_memcache.py holds this to the published package.
 """
 
 import contextlib
@@ -14,17 +15,21 @@ from pathlib import Path
 G2H, H2G = 2, 3
 _FAILED, _NO_SUCH_KEY, _NO_SUCH_LEASE = -1, -3102, -3106
 _OFFSET_BITS = 32
+_DRAM, _SSD, _NO_ADDRESS = 1, 2, (1 << 64) - 1
 
 
 class KeyInfo:
-    def __init__(self, size, places):
-        self._size, self._places = size, places
+    def __init__(self, size, places, media):
+        self._size, self._places, self._media = size, places, media
 
     def size(self):
         return self._size
 
     def gva_list(self):
         return self._places
+
+    def type_list(self):
+        return self._media
 
 
 class DistributedObjectStore:
@@ -58,7 +63,8 @@ class DistributedObjectStore:
     def batch_add_lease(self, keys, leaseTtlMs=0):
         for key in keys:
             with contextlib.suppress(FileNotFoundError):
-                self._leased[key] = (self._folder / key).read_bytes()
+                if not self._is(f"{key}.only-ssd"):
+                    self._leased[key] = (self._folder / key).read_bytes()
         return [0 if key in self._leased else _NO_SUCH_KEY for key in keys]
 
     def batch_remove_lease(self, keys):
@@ -86,6 +92,15 @@ class DistributedObjectStore:
                 ctypes.memmove(address, data, size)
         return 0
 
+    def batch_get_into(self, keys, buffer_ptrs, sizes, direct=2):
+        statuses = []
+        for key, address, size in zip(keys, buffer_ptrs, sizes, strict=True):
+            data = (self._folder / key).read_bytes() if self._is(key) else b""
+            assert direct == G2H
+            statuses.append(0 if len(data) == size else _FAILED)
+            ctypes.memmove(address, data, min(len(data), size))
+        return statuses
+
     def remove_batch(self, keys):
         statuses = [0 if self._is(key) else _NO_SUCH_KEY for key in keys]
         for key in keys:
@@ -94,9 +109,12 @@ class DistributedObjectStore:
 
     def _info(self, key):
         try:
-            return KeyInfo((self._folder / key).stat().st_size, [self._place(key)])
+            size = (self._folder / key).stat().st_size
         except FileNotFoundError:
-            return KeyInfo(0, [])
+            return KeyInfo(0, [], [])
+        if self._is(f"{key}.also-ssd"):
+            return KeyInfo(size, [_NO_ADDRESS, self._place(key)], [_SSD, _DRAM])
+        return KeyInfo(size, [self._place(key)], [_DRAM])
 
     def _is(self, name):
         return (self._folder / name).exists()

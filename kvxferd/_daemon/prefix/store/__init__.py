@@ -1,1 +1,0 @@
-"""The cluster tier behind the prefix pool."""
