@@ -191,6 +191,19 @@ def test_an_object_that_is_gone_is_a_miss_before_any_write(nodes, store, prefill
 
 
 @pytest.mark.parametrize("store", ["memcache"], indirect=True)
+def test_objects_on_memcaches_ssd_are_read_whole_and_once(nodes, store, prefill, decode):
+    before = set(store.names())
+    publish(nodes.near, prefill)
+    names = sorted(set(store.names()) - before)
+    for name, place in zip(names, ["only-ssd", "also-ssd", "only-ssd"], strict=False):
+        store.put(f"{name}.{place}", b"")
+    from_ssd = nodes.far.growth("store_blocks_total", outcome="from_ssd")
+    succeed(decode.recall("r"))
+    decode.assert_holds(WHOLE)
+    assert from_ssd() == 2
+
+
+@pytest.mark.parametrize("store", ["memcache"], indirect=True)
 def test_a_layer_arrives_before_the_later_ones_are_read(nodes, store, prefill, decode):
     other = nodes.decode(name="other")
     publish(nodes.near, prefill)
