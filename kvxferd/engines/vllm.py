@@ -18,6 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
+from kvxferd.engines._vllm.cache_order import preferred_layout
 from kvxferd.engines._vllm.forward import Forward
 from kvxferd.engines._vllm.scheduler import ConnectorScheduler
 from kvxferd.engines._vllm.settings import Settings, prepare
@@ -40,6 +41,10 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
         """vLLM sleeps once no transfer has blocks, and keeps the tensors at their addresses."""
         return True
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        return preferred_layout(vllm_config)
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> stats.Stats:
