@@ -20,7 +20,7 @@ from kvxferd._devices import open_device
 
 _BYTES = 60 << 20
 _BATCH_BYTES = 5 * (512 << 10)  # with the default ring
-_STREAMS = 1  # of the device copier, for each direction
+_STREAMS = 2  # of the device copier, for each direction
 _BLOCK_TOKENS = 16
 _REPEATS = 7
 

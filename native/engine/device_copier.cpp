@@ -1,5 +1,6 @@
 #include "engine/device_copier.h"
 
+#include <array>
 #include <deque>
 #include <mutex>
 
@@ -7,6 +8,7 @@ namespace kvxferd {
 namespace {
 
 // One batch runs while the next is queued behind it, so the device's copy engine never idles.
+// Each has its own stream, so that one is packed while the other crosses the bus.
 constexpr size_t kBatchesMax = 2;
 constexpr int64_t kSleepNs = 60'000'000'000;
 
@@ -49,11 +51,9 @@ class DeviceCopier::CopyLoop {
         ring_(*shared_->own.ring),
         direction_(direction),
         queue_(ring_.queue(direction)),
-        stream_(device_.create_stream()),
         // A CPU copies during the call, so a batch would only delay its first command's end.
         commands_max_(device_.synchronous() ? 1 : std::max(ring_.slots() / 12, 1u)),
         batches_max_(device_.synchronous() ? 1 : kBatchesMax) {}
-  ~CopyLoop() { device_.destroy_stream(stream_); }
 
   void run() {
     try {
@@ -67,6 +67,15 @@ class DeviceCopier::CopyLoop {
   }
 
  private:
+  struct OwnedStream {
+    explicit OwnedStream(Device& device) : device(device), handle(device.create_stream()) {}
+    OwnedStream(const OwnedStream&) = delete;
+    ~OwnedStream() { device.destroy_stream(handle); }
+
+    Device& device;
+    const Stream handle;
+  };
+
   struct Batch {
     uint32_t taken = 0;
     std::shared_ptr<Pinned> staging;
@@ -110,8 +119,9 @@ class DeviceCopier::CopyLoop {
         add_command(batch, *batch.staging->ring, slot, now);
       }
     }
-    if (!copies_.empty()) device_.copy(stream_, direction_, copies_);
-    batch.end = device_.record(stream_);
+    const Stream stream = streams_[submitted_++ % kBatchesMax].handle;
+    if (!copies_.empty()) device_.copy(stream, direction_, copies_);
+    batch.end = device_.record(stream);
     if (!batch.end) throw std::runtime_error("the device copier's own stream is being captured");
   }
 
@@ -141,9 +151,11 @@ class DeviceCopier::CopyLoop {
 
   // No command counts as done from here on. A device that cannot even be waited for copies no more.
   void abandon() {
-    try {
-      if (const auto end = device_.record(stream_)) end->wait();
-    } catch (const std::exception&) {
+    for (const OwnedStream& stream : streams_) {
+      try {
+        if (const auto end = device_.record(stream.handle)) end->wait();
+      } catch (const std::exception&) {
+      }
     }
     for (const Batch& batch : batches_) let_go(batch);
     batches_.clear();
@@ -159,10 +171,11 @@ class DeviceCopier::CopyLoop {
   const Ring& ring_;
   const Direction direction_;
   Ring::Queue& queue_;
-  const Stream stream_;
+  const std::array<OwnedStream, kBatchesMax> streams_{OwnedStream(device_), OwnedStream(device_)};
   const size_t commands_max_;
   const size_t batches_max_;
   uint32_t taken_ = 0;
+  size_t submitted_ = 0;
   std::deque<Batch> batches_;
   std::vector<Copy> copies_;
 };

@@ -76,7 +76,9 @@ class DeviceCopierThread {
   bool turn(bool prompt) {
     if (has_work()) loop_.step();
     if (prompt && !loop_.device_.synchronous()) {
-      static_cast<LateDevice&>(loop_.device_).catch_up(loop_.stream_);
+      for (const auto& stream : loop_.streams_) {
+        static_cast<LateDevice&>(loop_.device_).catch_up(stream.handle);
+      }
     }
     return has_work();
   }
