@@ -40,11 +40,11 @@ def running_store(size: int) -> Iterator[tuple[StoreServers, dict[str, Any]]]:
         yield servers, {"mooncake": MOONCAKE_OVER_TCP, "store": store}
 
 
-def await_uploads(daemon: LocalDaemon) -> None:
+def await_uploads(daemon: LocalDaemon, tier: str = "store") -> None:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
-    while b"kvxferd_store_waiting_blocks 0" not in metrics_page(daemon):
+    while f"kvxferd_{tier}_waiting_blocks 0".encode() not in metrics_page(daemon):
         if time.monotonic() > deadline:
-            raise RuntimeError("the saved blocks never reached the store")
+            raise RuntimeError(f"the saved blocks never reached the {tier}")
         time.sleep(0.05)
 
 

@@ -24,8 +24,9 @@ _LAYOUT = kvxferd.Layout.attention(layers=LAYERS, kv_heads=_HEADS, head_dim=128)
 @contextlib.contextmanager
 def local_rank(blocks: int, device: str | None, **settings: Any) -> Iterator["LocalRank"]:
     """Mapped, or staged on `device`."""
+    pool = {"host_bytes": blocks * BLOCK_BYTES, **settings.pop("pool", {})}
     with (
-        private_daemon(pool={"host_bytes": blocks * BLOCK_BYTES}, **settings) as daemon,
+        private_daemon(pool=pool, **settings) as daemon,
         kvxferd.connect(daemon.socket, model="bench") as engine,
     ):
         yield LocalRank(daemon, engine, blocks, device)

@@ -1,7 +1,4 @@
-"""Faults of a real daemon, its helper and its files, in the midst of verified saves and loads.
-
-`make test-pool` runs it for longer.
-"""
+"""Faults of a real daemon, its helper and its files, in the midst of verified saves and loads."""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""Mooncake Store as fleets run it: several masters, and SSDs. `make test-pool` runs these."""
+"""Mooncake Store as fleets run it: several masters, and SSDs. These run only when named."""
 
 import contextlib
 import re

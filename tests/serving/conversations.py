@@ -1,4 +1,4 @@
-"""Conversations through real engines, their disks and a store. `make test-pool` runs these."""
+"""Conversations through real engines, their disks and a store. These run only when named."""
 
 from pathlib import Path
 
