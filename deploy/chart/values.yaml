@@ -1,5 +1,5 @@
 # See docs/deployment.md. values-nvidia.yaml and values-ascend.yaml fill in vLLM for each vendor,
-# and values-tp8.yaml is an example for nodes with eight cards.
+# values-sglang.yaml fills in SGLang, and values-tp8.yaml is an example for nodes with eight cards.
 
 # The sidecar's image, built from deploy/Dockerfile and pushed to your registry.
 image:
@@ -14,6 +14,7 @@ auth:
   # Mutual TLS in place of a shared secret. existingSecret then has tls.crt, tls.key and ca.crt.
   tls: false
 
+framework: vllm                 # or sglang; it decides the router's flags and the names of jobs
 model: ""                       # the engine gets it as $MODEL, and its args as $(MODEL)
 ipv6: false                     # whether a pod's first address is IPv6
 

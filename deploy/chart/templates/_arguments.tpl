@@ -47,17 +47,26 @@ flag in `args`. If it is a map, it is merged over that flag's JSON.
 {{- end }}
 {{- end }}
 
+{{/* After `helm upgrade --reuse-values`, a release may have no such value. */}}
+{{- define "kvxferd.framework" -}}
+{{ .Values.framework | default "vllm" }}
+{{- end }}
+
 {{- define "kvxferd.routerArgs" -}}
 {{- $options := dict }}
 {{- range $name, $value := .Values.router.options }}
-{{- if regexMatch "^(host|port|kv-connector|prefill|decode|.*selector|prometheus-.*|service-discovery.*|vllm-pd-.*)$" $name }}
+{{- if regexMatch "^(host|port|kv-connector|prefill|decode|.*selector|prometheus-.*|service-discovery.*|(vllm-)?pd-.*)$" $name }}
 {{- fail (printf "router.options.%s is the chart's to set: it decides the router's addresses, connector and discovery" $name) }}
 {{- end }}
 {{- if ne (toJson $value) "false" }}{{ $_ := set $options $name $value }}{{ end }}
 {{- end }}
+{{- if eq (include "kvxferd.framework" .) "sglang" }}
+- --pd-disaggregation
+{{- else }}
 - --vllm-pd-disaggregation
 {{- /* As "mooncake" it would ask for engine ids only at its start, when it knows of no pod. */}}
 - --kv-connector=nixl
+{{- end }}
 - --host={{ ternary "[::]" "0.0.0.0" .Values.ipv6 }}
 - --port=8000
 - {{ printf "--prometheus-host=%s" (ternary "::" "0.0.0.0" .Values.ipv6) | quote }}

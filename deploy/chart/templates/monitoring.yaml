@@ -18,14 +18,14 @@ spec:
     - port: engine
       interval: 15s
       relabelings:
-        - {action: replace, targetLabel: job, replacement: vllm}
+        - {action: replace, targetLabel: job, replacement: {{ include "kvxferd.framework" . }}}
         - {action: replace, targetLabel: role, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]}
     {{- end }}
     {{- if include "kvxferd.hasRouter" . }}
     - port: router-metrics
       interval: 15s
       relabelings:
-        - {action: replace, targetLabel: job, replacement: vllm-router}
+        - {action: replace, targetLabel: job, replacement: {{ include "kvxferd.framework" . }}-router}
     {{- end }}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
