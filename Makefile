@@ -22,12 +22,14 @@ C_SOURCES := $(NATIVE) $(wildcard native/*/*.cu benchmarks/*.c tests/support/*.c
 CATCH2 := $(if $(wildcard /usr/include/catch2/catch.hpp),,build/catch2/fetched)
 VLLM_ENV := .venv-vllm$(patsubst %,-%,$(filter-out 0.35,$(VLLM)))
 VLLM_BIN := $(CURDIR)/$(VLLM_ENV)/bin
+SGLANG_BIN := $(CURDIR)/.venv-sglang/bin
+MOONCAKE := mooncake-transfer-engine-non-cuda==0.3.13.post1
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 INSTALL := $(BIN)/pip install --quiet --no-compile
 
 .PHONY: setup demo test test-vllm test-vllm-short test-sanitizers test-arm test-image test-install \
   test-mixed test-fleet test-release simulate fuzz chaos soak lint format bench bench-vllm bench-release \
-  kernel device-wheels device-check clean
+  test-sglang test-sglang-short bench-sglang kernel device-wheels device-check clean
 
 setup: .venv/kvxferd
 
@@ -44,6 +46,12 @@ test-vllm: $(VLLM_ENV)/kvxferd
 
 test-vllm-short:
 	$(MAKE) test-vllm ARGS="-k 'test_releases or test_devices or test_every_ or (each_length and plain)' $(ARGS)"
+
+test-sglang: .venv-sglang/kvxferd
+	$(SGLANG_BIN)/pytest --confcutdir tests/sglang_serving -o testpaths=tests/sglang_serving --tb=short $(ARGS)
+
+test-sglang-short:
+	$(MAKE) test-sglang ARGS="tests/sglang_serving/test_pair.py $(ARGS)"
 
 # 1,000 mixed requests through each mode of vllm-router.
 test-mixed: $(VLLM_ENV)/kvxferd
@@ -116,6 +124,11 @@ bench-vllm: $(VLLM_ENV)/kvxferd
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net --ipc sh -c \
 	  'ip link set lo up && cd build && exec $(VLLM_BIN)/python -m benchmarks.serving --rounds $(ROUNDS) $(ARGS)'
 
+bench-sglang: .venv-sglang/kvxferd
+	$(SGLANG_BIN)/uv pip install --quiet --python .venv-sglang --no-deps $(MOONCAKE)
+	$(SGLANG_BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors'
+	cd build && $(SGLANG_BIN)/python -m benchmarks.sglang --rounds $(ROUNDS) $(ARGS)
+
 bench-release: .venv/kvxferd .venv-paired/kvxferd
 	$(BIN)/python -m benchmarks.paired .venv-paired/bin/python $(ARGS)
 
@@ -140,7 +153,7 @@ device-check:
 	$(PYTHON) -m device_check --device $(DEVICE) --out "$(OUT)" $(ARGS)
 
 clean:
-	rm -rf .venv .venv-vllm* .venv-release .venv-paired build
+	rm -rf .venv .venv-vllm* .venv-sglang .venv-release .venv-paired build
 
 ASAN := -DKVXFERD_SANITIZE=address,undefined
 FOR_ARM := -DCMAKE_BUILD_TYPE=Release --toolchain native/tests/aarch64.cmake
@@ -167,12 +180,17 @@ $(VLLM_ENV)/tools: tests/serving/install.py
 	$(VLLM_BIN)/python $< $(VLLM)
 	touch $@
 
+.venv-sglang/tools: tests/sglang_serving/install.py
+	$(PYTHON) -m venv .venv-sglang
+	$(SGLANG_BIN)/python $<
+	touch $@
+
 # As a wheel, from the objects that the other environment has built.
-$(VLLM_ENV)/kvxferd: $(VLLM_ENV)/tools .venv/kvxferd $(shell find kvxferd -name '*.py')
+$(VLLM_ENV)/kvxferd .venv-sglang/kvxferd: %/kvxferd: %/tools .venv/kvxferd $(shell find kvxferd -name '*.py')
 	rm -f build/dist/*.whl
 	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/wheel \
 	  --wheel-dir build/dist .
-	$(VLLM_BIN)/uv pip install --quiet --python $(VLLM_ENV) --reinstall-package kvxferd build/dist/*.whl
+	$*/bin/uv pip install --quiet --python $* --reinstall-package kvxferd build/dist/*.whl
 	touch $@
 
 # It is about protocols, so the compiler does not optimise.

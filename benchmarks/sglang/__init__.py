@@ -1,0 +1,1 @@
+"""Real SGLang servers with a real model: `make bench-sglang`."""

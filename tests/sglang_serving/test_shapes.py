@@ -1,0 +1,127 @@
+"""Each kind of cache and of parallelism that runs on a CPU, with servers of its own."""
+
+import json
+from pathlib import Path
+
+from serving.processes import free_port
+from support.waiting import awaits, eventually
+
+from sglang_serving.models import MLA, Model, prompt
+from sglang_serving.pair import Call, Pair
+from sglang_serving.processes import INTERPRETED, LINKER
+
+CHUNKS = "--chunked-prefill-size 64"
+PATCHED = Path(__file__).with_name("serve_patched.py")
+FEW = 1, 17, 70  # lengths, for Triton's interpreter
+
+
+def test_pipeline_stages_to_tensor_parallel_ranks(site, llama):
+    pair = site.pair(llama, f"{CHUNKS} --pp-size 2", "--tp-size 2 --page-size 1")
+    pair.check_lengths()
+    pair.assert_idle()
+
+
+def test_copies_of_one_head_to_pipeline_stages_without_overlap(site):
+    model = Model(site.folder, num_key_value_heads=1)
+    prefill = f"{CHUNKS} --tp-size 2 --disable-overlap-schedule {LINKER}"
+    pair = site.pair(model, prefill, "--pp-size 2", settings={"pool": {"host_bytes": "16MiB"}})
+    pair.check_lengths()
+    pair.decode.can_flush = False  # SGLang's own flush hangs a decode server with stages
+    pair.assert_idle()
+    assert pair.check(prompt(200))["meta_info"]["cached_tokens"] == 192
+
+
+def test_dp_attention_tells_the_daemon_every_ranks_tokens(site):
+    """On this CPU, such a server's own tokens are not the model's, also with no transfer."""
+    pair = site.pair(Model(site.folder, "qwen2"), "--tp-size 2 --attn-dp-size 2", launcher=PATCHED)
+    ranks = set()
+    for length in (37, 21):
+        sent, received = pair.start(prompt(length, length))
+        assert received.reply()["output_ids"][:1] == sent.reply()["output_ids"]
+        tokens = [pair.prefill.daemon.metric("dp_tokens", dp=str(dp)) for dp in range(2)]
+        assert sorted(tokens) == [0, length]
+        ranks.add(tokens.index(length))
+    assert ranks == {0, 1}
+
+
+def test_sliding_windows(site):
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 24}
+    model = Model(
+        site.folder,
+        "gemma3_text",
+        head_dim=16,
+        tie_word_embeddings=True,
+        initializer_range=0.1,
+        **layers,
+    )
+    decode = "--page-size 8 --disaggregation-decode-enable-radix-cache"
+    pair = site.pair(model, CHUNKS, decode, launcher=PATCHED)
+    pair.check_lengths()
+    pair.assert_idle()
+    moved = pair.decode.daemon.growth("bytes_total", direction="receive")
+    pair.check(prompt(200, 51))
+    assert moved() == 2 * (200 + 23) * 256
+
+
+def test_mla(site):
+    model = Model(site.folder, "deepseek_v3", **MLA)
+    both = "--prefill-attention-backend triton --decode-attention-backend torch_native"
+    pair = site.pair(model, CHUNKS, "--page-size 8", both, environment=INTERPRETED)
+    pair.check_lengths(FEW, 3)
+    pair.assert_idle()
+
+
+def test_recurrent_state(site):
+    model = Model(site.folder, "lfm2", layer_types=["conv", "full_attention"] * 2)
+    pair = site.pair(
+        model,
+        CHUNKS,
+        both="--page-size 1 --disable-overlap-schedule --max-mamba-cache-size 32",
+        environment=INTERPRETED | {"SGLANG_MAMBA_CONV_DTYPE": "float32"},
+    )
+    pair.check_lengths(FEW, 3)
+    pair.assert_idle()
+
+
+def test_a_draft_models_layers(site, llama):
+    """SGLang cannot verify a draft on this CPU, so each answer ends with its first token."""
+    both = (
+        f"--attention-backend triton --speculative-algorithm STANDALONE --speculative-num-steps 2 "
+        f"--speculative-draft-model-path {llama} --speculative-eagle-topk 1 "
+        f"--speculative-num-draft-tokens 3 --skip-server-warmup"
+    )
+    pair = site.pair(llama, CHUNKS, both=both, environment=INTERPRETED, launcher=PATCHED)
+    moved = pair.decode.daemon.growth("bytes_total", direction="receive")
+    pair.check(prompt(70), 1)
+    assert moved() == 70 * 2 * 1024
+    pair.assert_idle()
+
+
+def test_servers_that_span_two_nodes_and_one_failing_rank_on_each_side(site, llama):
+    daemons = {mode: [site.daemon(), site.daemon()] for mode in ("prefill", "decode")}
+    sources = [daemon.address for daemon in daemons["prefill"]]
+    options = {"KVXFERD_SGLANG": json.dumps({"sources": {sources[0]: sources}})}
+    nodes = {}
+    for mode, own in daemons.items():
+        flags = f"--tp-size 2 --nnodes 2 --dist-init-addr 127.0.0.1:{free_port()} --node-rank"
+        nodes[mode] = [
+            site.server(llama, mode, f"{flags} {n}", daemon, environment=options)
+            for n, daemon in enumerate(own)
+        ]
+    pair = Pair(llama, nodes["prefill"][0].ready(), nodes["decode"][0].ready())
+    pair.check_lengths()
+    sent, received = pair.start(prompt(9), source=daemons["prefill"][1])
+    assert "number of prefill daemons" in received.problem()
+    assert "another rank has failed" in sent.problem()
+    for mode, server in (("decode", pair.decode), ("prefill", pair.prefill)):
+        body, (first, second) = pair.body(prompt(100, 52)), daemons[mode]
+        call = Call(server, body)
+        eventually(lambda daemon=second: daemon.metric("open_transfers") > 0)
+        second.kill()
+        assert "failed" in call.problem()
+        awaits(first)
+        second.start()
+        second.await_metric("ranks", 1)
+        assert Call(pair.prefill if mode == "decode" else pair.decode, body).problem()
+        pair.check_together([prompt(n, seed=n) for n in (5, 70, 150)])
+    pair.assert_idle()
