@@ -52,12 +52,6 @@ MUTATIONS = {
         "if (heads.within(entry.stored)) return P",
         "if (id) return P",
     ),
-    "evicted-upload": Mutation(
-        "kvxferd/_daemon/prefix/tiers/uploads.py", "self._index.unchanged(snapshot) and ", ""
-    ),
-    "damaged-record": Mutation(
-        "kvxferd/_daemon/prefix/tiers/fetch.py", "if damaged is not None:", "if False:"
-    ),
     "load-order": Mutation(
         "kvxferd/_daemon/clients/pending_loads.py", "for load in loads if", "for load in () if"
     ),

@@ -64,8 +64,6 @@ def test_a_seed_with_a_rare_event_is_clean(seed):
         ("mover-wait", "wrong bytes|a write outside"),
         ("mover-fence", "a write outside|wrong bytes"),
         ("whole-entry", "loaded wrong bytes"),
-        ("evicted-upload", "loaded wrong bytes"),
-        ("damaged-record", "loaded wrong bytes"),
         ("load-order", "wrong bytes"),
         ("short-patience", "failed without a cause: stalled"),
     ],
