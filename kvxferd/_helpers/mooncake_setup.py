@@ -18,14 +18,14 @@ def load(
     module: str, protocol: str, devices: list[str], seconds: float, install: str = _INSTALL
 ) -> Any:
     """Mooncake takes its settings from the environment, where the operator's own come first."""
+    store = {"MC_RPC_TIMEOUT_MS": math.ceil(seconds * 1000), "MC_STORE_CLIENT_SETUP_RETRIES": 3}
     for name, value in {
         "MC_LOG_LEVEL": "ERROR",
         "MC_TCP_ENABLE_CONNECTION_POOL": 1,
         "MC_TCP_SLICE_SIZE": 1 << 20,
         "MC_TCP_STATUS_TIMEOUT_SEC": math.ceil(seconds),
         "MC_TCP_PROGRESS_TIMEOUT_SEC": math.ceil(seconds),
-        "MC_RPC_TIMEOUT_MS": math.ceil(seconds * 1000),
-        "MC_STORE_CLIENT_SETUP_RETRIES": 3,
+        **(store if module == "store" else {}),
     }.items():
         os.environ.setdefault(name, str(value))
     # Whatever protocol it is told, it takes RDMA where it finds a device, and else TCP.

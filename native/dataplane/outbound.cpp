@@ -5,9 +5,6 @@
 
 namespace kvxferd {
 
-// When slots are short, a described frame may lose its slot after so long without a receipt.
-constexpr int64_t kReceiptNs = 1'000'000'000;
-
 Outbound::Outbound(std::shared_ptr<AttachedRank> rank, Traffic traffic, uint32_t control_entry,
                    uint64_t generation, BlockTables tables, uint32_t written)
     : data_plane_(rank->data_plane),
@@ -138,6 +135,10 @@ Progress Outbound::progress() const {
   if (!outlet_) return {false, written_ns_};
   // Waiting behind other streams at an outlet that moves is no stall.
   if (queued_) return {true, std::max(active_ns_, outlet_->moved_ns.load())};
+  if (route_ && rank_->to_peer && backlog_bytes() > 0) {
+    if (const auto since = rank_->to_peer->unanswered_since(route_))
+      return {true, std::max(active_ns_, *since)};
+  }
   // The gate and the device copier have deadlines of their own.
   if (backlog_bytes() > 0) return {false, now_ns()};
   if (all_claimed()) return {true, active_ns_};
@@ -332,7 +333,7 @@ bool Outbound::claim_staged(Draft& draft, int64_t now, Wakeups& wakeups) {
       const uint32_t slot = *frame->slot;
       draft.described = {0, slot, draft.kv.runs[0].bytes, rank_->direct_ring->checksum(slot)};
       draft.began_ns = frame->staging->slots.command(slot).started_ns;
-      frame->unclaimed_since_ns = now + kReceiptNs;
+      frame->staging->await_receipt(*frame, now);
     }
     draft.staged = std::move(frame);
     if (!staged_.empty()) queue_at_outlet(now, wakeups);

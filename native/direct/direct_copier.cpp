@@ -52,6 +52,7 @@ bool DirectCopier::add_source(uint64_t id, RemoteRing ring) {
 void DirectCopier::remove_source(uint64_t id) {
   std::lock_guard lock(state_->mutex);
   state_->sources.erase(id);
+  state_->ring->queue(Direction::kToDevice).doorbell.ring();  // for the reader to let go of it
 }
 
 bool DirectCopier::close(int64_t timeout_ns) {

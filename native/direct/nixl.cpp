@@ -1,6 +1,7 @@
 // The declarations are ours. The tests run them against the real library.
 #include "direct/nixl.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "base/library.h"
@@ -113,15 +114,19 @@ std::string Nixl::metadata() const {
 }
 
 std::string Nixl::add_peer(const std::string& metadata) {
+  std::lock_guard lock(mutex_);
   char* name = nullptr;
   require(api_->load_metadata(agent_.get(), metadata.data(), metadata.size(), &name),
           "NIXL cannot reach the source: check that UCX_TLS and UCX_NET_DEVICES suit both nodes");
   const Handle owned(name, std::free);
+  leaving_.erase(name);
   return name;
 }
 
-// NIXL has dropped a peer by itself if that has disconnected.
-void Nixl::remove_peer(const std::string& name) { api_->drop_metadata(agent_.get(), name.c_str()); }
+void Nixl::remove_peer(const std::string& name) {
+  std::lock_guard lock(mutex_);
+  leaving_.insert(name);
+}
 
 Nixl::Handle Nixl::transfer_list(uint64_t address, uint32_t bytes, int32_t device) const {
   const std::string failed = "NIXL made no list";
@@ -134,7 +139,7 @@ void Nixl::begin(uint64_t ticket, const RemoteRing& source, uint64_t from, uintp
                  uint32_t bytes) {
   const Handle local = transfer_list(to, bytes, region_.device);
   const Handle remote = transfer_list(from, bytes, source.device);
-  Handle& read = reads_[ticket];
+  Handle& read = (reads_[ticket] = {source.peer, nullptr}).request;
   void* request = nullptr;
   if (api_->create_request(agent_.get(), kRead, local.get(), remote.get(), source.peer.c_str(),
                            &request, nullptr) != 0) {
@@ -149,10 +154,19 @@ void Nixl::begin(uint64_t ticket, const RemoteRing& source, uint64_t from, uintp
 
 void Nixl::collect(std::vector<Ended>& ended) {
   std::erase_if(reads_, [&](const auto& entry) {
-    const auto& [ticket, request] = entry;
+    const auto& [ticket, read] = entry;
+    const Handle& request = read.request;
     const int status = request ? api_->status(agent_.get(), request.get()) : -1;
     if (status != kInProgress) ended.push_back({ticket, status == 0});
     return status != kInProgress;
+  });
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return;
+  std::erase_if(leaving_, [&](const std::string& peer) {
+    const auto from_it = [&](const auto& entry) { return entry.second.peer == peer; };
+    if (std::ranges::any_of(reads_, from_it)) return false;
+    api_->drop_metadata(agent_.get(), peer.c_str());  // NIXL has, if the peer has disconnected
+    return true;
   });
 }
 

@@ -6,6 +6,8 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
+#include <set>
 
 #include "devices/device.h"
 #include "direct/reader.h"
@@ -31,16 +33,21 @@ class Nixl final : public Reader {
   std::string metadata() const;
   // Returns the other agent's name. Throws if NIXL refuses the metadata.
   std::string add_peer(const std::string& metadata);
+  // It happens in a later collect(), once no read refers to the peer's keys.
   void remove_peer(const std::string& name);
 
  private:
   struct Api;
   using Handle = std::shared_ptr<void>;
+  struct Read {
+    std::string peer;
+    Handle request;  // null if NIXL would not begin it
+  };
 
   void begin(uint64_t ticket, const RemoteRing& source, uint64_t from, uintptr_t to,
              uint32_t bytes) override;
   void collect(std::vector<Ended>& ended) override;
-  void abandon(uint64_t ticket) override { reads_.erase(ticket); }
+  void abandon(uint64_t) override {}  // NIXL cannot stop it, so we wait for its end
   bool needs_polling() const override { return true; }
 
   Handle transfer_list(uint64_t address, uint32_t bytes, int32_t device) const;
@@ -49,7 +56,9 @@ class Nixl final : public Reader {
   const std::unique_ptr<const Api> api_;
   const Region region_;
   Handle agent_, backend_, registered_;
-  std::map<uint64_t, Handle> reads_;  // by ticket; null if NIXL would not begin it
+  std::map<uint64_t, Read> reads_;  // by ticket
+  std::mutex mutex_;
+  std::set<std::string> leaving_;  // peers that are to be removed
 };
 
 }  // namespace kvxferd

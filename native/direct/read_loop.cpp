@@ -5,7 +5,9 @@ namespace {
 
 constexpr uint32_t kTrialBytes = 4096;
 constexpr int64_t kSleepNs = 60'000'000'000;
-// Polls for a read grow rarer as it takes longer, so they add at most an eighth to its time.
+// A library that has to be polled moves no byte between two polls over TCP. So the thread does not
+// sleep while reads keep ending. After that, polls add at most an eighth to a read's time.
+constexpr int64_t kSpinNs = 4'000'000;
 constexpr int64_t kPollNsMin = 20'000, kPollNsMax = 1'000'000, kPollShare = 8;
 
 }  // namespace
@@ -26,7 +28,10 @@ bool ReadLoop::step() {
   take_commands();
   collect_reads();
   // One at a time: on a CPU each takes long, and new reads should not wait for them all.
-  if (std::ranges::none_of(busy_, [&](uint32_t index) { return advance(index); })) {
+  if (std::ranges::any_of(busy_, [&](uint32_t index) { return advance(index); })) return true;
+  if (reader_.needs_polling() && !reads_.empty() && now_ns() < active_ns_ + kSpinNs) {
+    std::this_thread::yield();
+  } else {
     doorbell.wait(seen, sleep_ns());
   }
   return true;

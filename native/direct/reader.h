@@ -30,7 +30,7 @@ class Reader {
                      uint32_t bytes) = 0;
   // Appends the reads that have ended. One that did not end well may still write.
   virtual void collect(std::vector<Ended>& ended) = 0;
-  // Nobody waits for it any more. It too may still write.
+  // Nobody waits for it any more. It too may still write, and collect() may yet list it.
   virtual void abandon(uint64_t ticket) = 0;
   // Or else it wakes the calling thread when a read has ended.
   virtual bool needs_polling() const = 0;

@@ -69,7 +69,7 @@ void RankThread::use_direct_ring(std::shared_ptr<DirectRing> ring) {
   if (!rank.to_host || rank.direct_ring)
     throw std::invalid_argument("this rank takes no such ring");
   rank.to_peer.emplace(rank.id, ring, rank.progress, data_plane.stats, nullptr);
-  rank.from_peer.emplace(rank.id, ring, data_plane.events, data_plane.trace);
+  rank.from_peer.emplace(rank.id, ring, rank.progress, data_plane.events, data_plane.trace);
   rank.direct_ring = std::move(ring);
 }
 
@@ -151,7 +151,7 @@ int64_t RankThread::review() {
   if (rank.to_device) due = std::min(due, rank.to_device->collect(now, wakeups));
   if (rank.direct_ring) {
     due = std::min(due, rank.to_peer->collect(now, wakeups));
-    rank.from_peer->collect(now, wakeups);
+    due = std::min(due, rank.from_peer->collect(now, wakeups));
   }
   // If Python has just set another, it also wakes us again.
   uint64_t watched = watched_sequence_;

@@ -11,13 +11,16 @@ namespace {
 constexpr uint64_t kDirectBytes = 1 << 20, kRoute = 7, kSource = 9;
 constexpr int64_t kPatientNs = 20'000'000'000;
 
-// A CPU that calls `after_checksum` whenever it has summed a frame.
+// A CPU at whose steps a test can act.
 struct WatchedCpu final : Device {
   struct WatchedPacker final : Packer {
     explicit WatchedPacker(WatchedCpu& device) : device(device) {}
     void pack(std::span<const Copy> copies, uint32_t index) override { real->pack(copies, index); }
     void sum(uintptr_t at, size_t bytes, uint32_t index) override { real->sum(at, bytes, index); }
-    void unpack(std::span<const Copy> copies) override { real->unpack(copies); }
+    void unpack(std::span<const Copy> copies) override {
+      device.before_unpacking();
+      real->unpack(copies);
+    }
     uint32_t checksum(uint32_t index) override {
       device.after_checksum(index);
       return real->checksum(index);
@@ -42,6 +45,7 @@ struct WatchedCpu final : Device {
   void enter(const std::function<void()>& body) override { body(); }
 
   const std::shared_ptr<Device> cpu = open_cpu();
+  std::function<void()> before_unpacking = [] {};
   std::function<void(uint32_t)> after_checksum = [](uint32_t) {};
 };
 
@@ -97,14 +101,18 @@ struct DirectPair {
     source->on = true;
   }
 
-  // Does the daemons' Python's part, but with the route always on for the sender.
-  void transfer(uint64_t id, int salt) {
-    pair.near.fill(salt);
-    const auto into = pair.receive(id);
+  std::shared_ptr<Outbound> send(uint64_t id) {
     pair.near.control_table->entry(0).open(id);
     const auto out = std::make_shared<Outbound>(pair.near.rank, Traffic::kSend, 0, id,
                                                 pair.near.tables(), kTokens);
     out->start(pair.near.link, id, 0, pair.plan, route);
+    return out;
+  }
+  // Does the daemons' Python's part, but with the route always on for the sender.
+  void transfer(uint64_t id, int salt) {
+    pair.near.fill(salt);
+    const auto into = pair.receive(id);
+    const auto out = send(id);
     for (const int64_t deadline = now_ns() + kPatientNs; !into->complete(); usleep(100)) {
       REQUIRE(now_ns() < deadline);
       if (!pair.far.rank_thread->take_resumed()) continue;
@@ -124,7 +132,7 @@ struct DirectPair {
   DirectSide near{pair.near}, far{pair.far};
   const std::shared_ptr<DirectRoute> route = std::make_shared<DirectRoute>(kRoute);
   const std::shared_ptr<DirectSource> source =
-      std::make_shared<DirectSource>(kSource, pair.far.rank->id, near.ring->slots());
+      std::make_shared<DirectSource>(kSource, pair.far.rank->id, near.ring->slots(), kPatientNs);
 };
 
 }  // namespace
@@ -168,6 +176,33 @@ TEST_CASE("a failed read that writes its slot after a later frame's check reache
   direct.transfer(1, 10);
   REQUIRE(late_writes > 0);
   REQUIRE(direct.pair.equal());
+}
+
+TEST_CASE("an unpacking holds the fence, and none begins once the lease is revoked") {
+  DirectPair direct;
+  std::atomic<int> unpackings = 0, checks = 0;
+  std::atomic<bool> held = true;
+  direct.far.device->after_checksum = [&](uint32_t) { ++checks; };
+  direct.far.device->before_unpacking = [&] {
+    ++unpackings;
+    while (held) usleep(50);
+  };
+  // So that the frames which follow the first have been read before it is unpacked.
+  direct.far.fails = [&, first = true](const ReadQueue::Batch&) mutable {
+    while (first && direct.far.ring->read_command(1).state != ReadCommand::kPosted) usleep(50);
+    first = false;
+    return false;
+  };
+  const auto into = direct.pair.receive(1);
+  const auto out = direct.send(1);
+  while (unpackings == 0) usleep(50);
+  direct.pair.far.control_table->entry(0).revoke();
+  CHECK(direct.far.cache->writes(0));
+  held = false;
+  while (checks < 2 || !out->drained() || into->obstacle().first) usleep(50);
+  CHECK(unpackings == 1);
+  out->close();
+  into->close();
 }
 
 TEST_CASE("coverage that is taken back is as if it had never come") {

@@ -67,9 +67,11 @@ def test_it_reshards_on_the_device(late_device, reachable, nodes):
     assert came() == BYTES
 
 
-def test_a_cancel_waits_for_the_unpacking_that_is_queued(late_device, reachable, nodes):
+def test_nothing_is_written_once_a_cancelled_receive_is_done(late_device, reachable, nodes):
     prefill, decode = nodes.prefill(device=reachable), nodes.decode(device=reachable)
+    came = came_directly(nodes)
     succeed(prefill.offer("warm"), decode.fetch("warm", prefill))
+    assert came() == BYTES
     for round in range(20):
         decode.reset()
         out, into = prefill.offer("r"), decode.fetch("r", prefill)

@@ -16,7 +16,7 @@ from support.credentials import logged
 from support.freezing import frozen
 from support.kv import SOURCE, TARGET, TOKENS
 from support.private_network import DIRECT, network_for
-from support.waiting import WAIT_SECONDS, awaits, eventually, fail, succeed
+from support.waiting import LIMIT, WAIT_SECONDS, awaits, eventually, fail, succeed
 
 from kvxferd import Rank
 from kvxferd._cli.child import Child
@@ -26,6 +26,8 @@ from kvxferd._core.protocol.direct import objection
 
 WHOLE = ("r", TARGET, 0, TOKENS)
 BYTES = TOKENS * 2048
+LARGE = {"blocks": 128, "shape": {"kv_heads": 8, "head_dim": 128, "layers": 2}}
+TINY = {"ring_bytes": "64KiB"}
 HALF = {"shape": {"dtype": "float16"}}
 PATIENT = {"heartbeat_timeout_seconds": 2 * WAIT_SECONDS, "stall_timeout_seconds": 2 * WAIT_SECONDS}
 only_nixl = pytest.mark.parametrize("transport", ["direct-nixl"], indirect=True)
@@ -108,7 +110,7 @@ def test_a_frame_with_more_runs_than_one_command_holds(nodes):
 
 
 def test_rings_of_unequal_sizes(cluster, nodes, prefill, transport):
-    small = cluster.daemon(transport=transport, direct={"ring_bytes": "64KiB"})
+    small = cluster.daemon(transport=transport, direct=TINY)
     other, came = cluster.worker(small, model=nodes.model), received(small)
     succeed(prefill.offer("r"), other.fetch("r", prefill))
     succeed(other.offer("back", range(20, 27)), prefill.fetch("back", other, range(20, 27)))
@@ -207,25 +209,36 @@ def test_a_descriptor_is_checked_before_the_library_sees_it(prefill, decode):
     assert "checksum is other" in objection(other, ours)
 
 
-def test_a_slot_that_changes_before_it_is_read_never_reaches_a_block(nodes, apart):
+@only_nixl
+def test_nixls_keys_may_have_any_length(prefill):
+    """Their record has no tag, so its length's first byte can look like one."""
+    offer = offer_of(prefill)
+    start = offer.peer[: offer.peer.rindex((33).to_bytes(8, "little"))]
+    for size in range(33, 1100):
+        peer = start + size.to_bytes(8, "little") + bytes(size) + b"|"
+        assert objection(msgspec.structs.replace(offer, peer=peer), offer) is None
+
+
+def test_a_slot_that_changes_before_it_is_read_never_reaches_a_block(cluster, transport, apart):
     """The receiver is stopped while the frames are packed and then overwritten."""
-    prefill, decode = nodes.prefill(**HALF), apart(nodes.far, nodes.model)
-    decode.call("open", "fetch", ["r", nodes.near.address], {})
+    near, far = (cluster.daemon(transport=transport, **PATIENT) for _ in range(2))
+    prefill, decode = cluster.worker(near, **HALF), apart(far)
+    decode.call("open", "fetch", ["r", near.address], {})
     out, sent = (
         prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0),
-        nodes.near.growth("bytes_total"),
+        near.growth("bytes_total"),
     )
-    nodes.far.await_metric("direct_routes", 1, state="on")
-    came, offer = received(nodes.far), offer_of(prefill)
+    far.await_metric("direct_routes", 1, state="on")
+    came, offer = received(far), offer_of(prefill)
     with frozen(decode.process.pid):
         prefill.compute("r", SOURCE)
         eventually(lambda: sent() == BYTES)
         ctypes.memset(offer.address, 0x5A, offer.slots * offer.slot_bytes)
     decode.call("finish", WHOLE)
     succeed(out)
-    logged(nodes.far, "a rank's receives are staged", "a frame failed its checksum")
+    logged(far, "a rank's receives are staged", "a frame failed its checksum")
     assert sum(came()) == BYTES
-    nodes.far.await_metric("direct_routes", 1, state="on")
+    far.await_metric("direct_routes", 1, state="on")
 
 
 @contextlib.contextmanager
@@ -273,7 +286,9 @@ def test_a_read_that_takes_too_long_is_made_up_for_and_the_route_returns(cluster
         assert came() == (BYTES, 0)
 
 
-def test_a_source_that_is_killed_in_mid_read_fails_only_its_transfer(cluster, transport, apart):
+def test_a_source_that_is_killed_in_mid_read_fails_its_transfer_and_no_later_one(
+    cluster, transport, apart
+):
     with in_mid_read(cluster, transport, apart, **PATIENT) as (far, prefill, decode, into, _):
         prefill.process.kill()
         fail("engine_lost", into)
@@ -281,6 +296,37 @@ def test_a_source_that_is_killed_in_mid_read_fails_only_its_transfer(cluster, tr
         succeed(again.offer("next"), decode.fetch("next", again))
         decode.assert_holds(("next", TARGET, 0, TOKENS))
         assert came() == (BYTES, 0)
+
+
+def test_receipts_that_do_not_come_are_a_stall(cluster, transport, proxy_to):
+    """The request has more frames than a route may have out."""
+    near, _, prefill, decode = cluster.pair(LARGE, transport=transport, stall_timeout_seconds=LIMIT)
+    proxy, table = proxy_to(near), list(range(prefill.cache.blocks))
+    succeed(prefill.offer("warm"), decode.fetch("warm", proxy))
+    proxy.data_connections_open.clear()
+    out, into = (
+        prefill.offer("r", table, 16 * len(table)),
+        decode.fetch("r", proxy, table, 16 * len(table)),
+    )
+    fail("stalled", out, into, naming="did not move")
+    proxy.data_connections_open.set()
+
+
+def test_a_receiving_rank_that_is_stopped_for_long_keeps_its_link(cluster, transport, apart):
+    near, far = (
+        cluster.daemon(transport=transport, stall_timeout_seconds=LIMIT, direct=TINY)
+        for _ in range(2)
+    )
+    prefill, decode = cluster.worker(near, **HALF), apart(far)
+    decode.call("open", "fetch", ["r", near.address], {"timeout": WAIT_SECONDS})
+    out = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0)
+    far.await_metric("direct_routes", 1, state="on")
+    with frozen(decode.process.pid):
+        prefill.compute("r", SOURCE)
+        logged(far, "a rank's receives are staged", "did not take a frame in time")
+        assert not out.wait(1.5 * LIMIT)
+    decode.call("finish", WHOLE)
+    succeed(out)
 
 
 def test_a_stopped_receiving_rank_holds_up_no_other_on_its_link(nodes, apart):

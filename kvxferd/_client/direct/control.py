@@ -1,7 +1,7 @@
-"""Starts a rank's direct path as its daemon's config says, and does what the daemon asks of it.
+"""Starts a rank's direct path as its daemon's config says, and passes on what the daemon asks.
 
-A library's calls may wait for a peer. So each runs in a thread of its own, and neither the engine
-nor the connection to the daemon ever waits for one.
+A library is slow to start and to end. So a thread does that, and the connection to the daemon never
+waits for it.
 """
 
 import threading
@@ -11,6 +11,7 @@ from functools import partial
 
 from kvxferd import _native
 from kvxferd._client.direct.running import RunningPath
+from kvxferd._client.direct.sources import Sources
 from kvxferd._core import limits
 from kvxferd._core.protocol import client as messages
 from kvxferd._core.protocol.framing import Message
@@ -27,22 +28,25 @@ class DirectControl:
 
     def __init__(self, device: Device, copier: _native.DeviceCopier) -> None:
         self._device = device
+        self._lock = threading.Lock()  # for these three
         self._copier: _native.DeviceCopier | None = copier  # until close()
-        self._lock = threading.Lock()  # for `_path` and `_copier`
         self._path: RunningPath | None = None
+        self._sources: Sources | None = None
         self._problem: str | None = None
-        self._post: Post | None = None
         self._starting: threading.Thread | None = None
-        self._sources: dict[int, threading.Thread] = {}  # the latest call for each
-        self._threads: list[threading.Thread] = []
 
     def use(self, settings: messages.DirectSettings | None, post: Post) -> None:
-        """For each daemon, once it has mapped the cache. The sources of the last one are gone."""
-        for id in list(self._sources):
-            self._remove(id)
-        self._post = post
-        if settings is not None or self._starting is not None:
-            self._starting = self._run(partial(self._start, settings, post), *self._threads)
+        """For each daemon, once it has mapped the cache."""
+        if settings is None and self._starting is None:
+            return
+        arguments = self._starting, settings, post
+        thread = threading.Thread(target=self._start, args=arguments, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            self._problem = str(error)
+        else:
+            self._starting = thread
 
     def await_start(self, seconds: float) -> None:
         """Any thread may call this."""
@@ -50,13 +54,12 @@ class DirectControl:
             starting.join(seconds)
 
     def hear(self, message: messages.AddSource | messages.RemoveSource) -> None:
-        id = message.source
+        if (sources := self._sources) is None:
+            return
         if isinstance(message, messages.AddSource):
-            assert self._post is not None
-            add = partial(self._add, message, self._post)
-            self._sources[id] = self._run(add, self._sources.get(id))
-        elif id in self._sources:
-            self._remove(id)
+            sources.add(message.source, message.offer)
+        else:
+            sources.remove(message.source)
 
     def fallbacks(self) -> list[tuple[str, str, str]]:
         return [] if self._problem is None else [("direct", self._problem, _FIX)]
@@ -64,33 +67,21 @@ class DirectControl:
     def close(self) -> bool:
         """Returns whether nothing touches the engine's tensors any more."""
         with self._lock:
-            path, self._path, self._copier = self._path, None, None
+            path, sources = self._path, self._sources
+            self._path = self._sources = self._copier = None
         stopped = path is None or path.close()
         deadline = time.monotonic() + _CLOSE_SECONDS
-        for thread in self._threads:
+        for thread in filter(None, [self._starting, *(sources.abandon() if sources else ())]):
             thread.join(max(deadline - time.monotonic(), 0))
         return stopped
 
-    def _run(self, work: Callable[[], None], *after: threading.Thread | None) -> threading.Thread:
-        def run() -> None:
-            for earlier in filter(None, after):
-                earlier.join()
-            work()
-
-        thread = threading.Thread(target=run, name="kvxferd-direct", daemon=True)
-        thread.start()
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-        return thread
-
-    def _start(self, settings: messages.DirectSettings | None, post: Post) -> None:
-        with self._lock:
-            path, copier = self._path, self._copier
-            outdated = path is not None and path.settings != settings
-            self._path, self._problem = None if outdated else path, None
-        if path is not None and outdated:
-            path.close()
-            path = None
-        if settings is None or copier is None:
+    def _start(
+        self, earlier: threading.Thread | None, settings: messages.DirectSettings | None, post: Post
+    ) -> None:
+        if earlier is not None:
+            earlier.join()
+        path = self._forget_last_daemon(settings)
+        if settings is None or (copier := self._copier) is None:
             return
         try:
             path = path or RunningPath(self._device, copier, settings)
@@ -98,20 +89,27 @@ class DirectControl:
             self._problem = str(error).rstrip(".") or type(error).__name__
             return
         with self._lock:
-            closed, new = self._copier is None, self._path is None
-            self._path = None if closed else path
-        if not closed:
-            post(messages.DirectRing(settings.ring_bytes, path.offer), [path.fd])
-        elif new:
+            closed = self._copier is None
+            if not closed:
+                self._path, self._sources = path, Sources(path, partial(_answer, post))
+        if closed:
             path.close()
+        else:
+            post(messages.DirectRing(settings.ring_bytes, path.offer), [path.fd])
 
-    def _add(self, message: messages.AddSource, post: Post) -> None:
-        if path := self._path:
-            problem = path.add_source(message.source, message.offer)
-            detail = problem and problem[: limits.DETAIL_CHARS_MAX]
-            post(messages.SourceTried(message.source, detail), ())
+    def _forget_last_daemon(self, settings: messages.DirectSettings | None) -> RunningPath | None:
+        """Returns the running path, if it has these settings."""
+        with self._lock:
+            sources, self._sources, self._problem = self._sources, None, None
+        for thread in sources.remove_all() if sources else ():
+            thread.join()
+        with self._lock:
+            if (path := self._path) is None or path.settings == settings:
+                return path
+            self._path = None
+        path.close()
+        return None
 
-    def _remove(self, id: int) -> None:
-        if path := self._path:
-            self._run(partial(path.remove_source, id), self._sources[id])
-        del self._sources[id]
+
+def _answer(post: Post, source: int, problem: str | None) -> None:
+    post(messages.SourceTried(source, problem and problem[: limits.DETAIL_CHARS_MAX]), ())

@@ -1,24 +1,27 @@
 """Mooncake's Transfer Engine in the engine's process.
 
 Its wheels have no C API. So a few threads each take all the reads that wait for one source, and
-make one call for them, which runs without the GIL.
+have Mooncake read them as one batch, without the GIL.
 """
 
+import os
 import threading
 import time
 from typing import Any
 
 from kvxferd import _native
 from kvxferd._client.direct.library import DirectRing
+from kvxferd._core.protocol.client import DirectSettings
 from kvxferd._helpers import mooncake_setup
 
 _THREADS = 4
+_FORCE_TCP = "MC_FORCE_TCP"
 _PACKAGES = {
     "cpu": "mooncake-transfer-engine-non-cuda",
     "cuda": "mooncake-transfer-engine",
     "npu": "mooncake-transfer-engine-npu",
 }
-_CALLS = ("batch_transfer_sync_read", "send_probe")
+_CALLS = ("batch_transfer_async_read", "get_batch_transfer_status", "send_probe")
 
 
 class Mooncake:
@@ -29,16 +32,8 @@ class Mooncake:
         )
         ascend = ring.kind == "npu" and settings.protocol == "rdma"
         self.protocol = "ascend" if ascend else settings.protocol
-        module = mooncake_setup.load(
-            "engine", self.protocol, settings.devices, settings.read_seconds, install
-        )
-        if not all(hasattr(module.TransferEngine, call) for call in _CALLS):
-            raise RuntimeError(f"this Mooncake is too old; {install}")
-        self._engine: Any = module.TransferEngine()
+        self._engine, host = _start_engine(settings, self.protocol, install)
         self._memory = ring.memory  # freed after the engine
-        host = mooncake_setup.start_engine(
-            self._engine, settings.host, self.protocol, settings.devices
-        )
         size = ring.native.registered_bytes
         if status := self._engine.register_memory(ring.memory.address, size):
             raise RuntimeError(
@@ -80,7 +75,26 @@ class Mooncake:
         return not any(thread.is_alive() for thread in self._threads)
 
     def _read_until_closed(self) -> None:
-        read = self._engine.batch_transfer_sync_read
+        """The call that reads and waits would hide a failed try, which may still write."""
+        read, wait = self._engine.batch_transfer_async_read, self._engine.get_batch_transfer_status
         while (batch := self._reads.take()) is not None:
-            status = read(batch.peer, batch.targets, batch.sources, batch.sizes)
-            self._reads.finish(batch, status == 0)
+            begun = read(batch.peer, batch.targets, batch.sources, batch.sizes)
+            self._reads.finish(batch, begun != 0 and wait([begun]) == 0)
+
+
+def _start_engine(settings: DirectSettings, protocol: str, install: str) -> tuple[Any, str]:
+    """Another Mooncake engine in this process must not get our choice of protocol."""
+    forced = os.environ.get(_FORCE_TCP)
+    try:
+        module = mooncake_setup.load(
+            "engine", protocol, settings.devices, settings.read_seconds, install
+        )
+        if not all(hasattr(module.TransferEngine, call) for call in _CALLS):
+            raise RuntimeError(f"this Mooncake is too old; {install}")
+        engine = module.TransferEngine()
+        return engine, mooncake_setup.start_engine(
+            engine, settings.host, protocol, settings.devices
+        )
+    finally:
+        os.environ.pop(_FORCE_TCP, None)
+        os.environ.update({} if forced is None else {_FORCE_TCP: forced})

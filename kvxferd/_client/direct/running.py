@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -37,7 +38,8 @@ class RunningPath:
         with contextlib.ExitStack() as undo:
             size = settings.ring_bytes
             self.fd = sealed_memfd("kvxferd-direct", _native.DirectRing.file_bytes(size))
-            undo.callback(os.close, self.fd)
+            self._close_fd = weakref.finalize(self, os.close, self.fd)
+            undo.callback(self._close_fd)
             ring = _new_ring(device, _native.DirectRing(self.fd, size), settings)
             self._library = library = _start_library(ring)
             undo.callback(library.close, _CLOSE_SECONDS)
@@ -66,15 +68,15 @@ class RunningPath:
         )
 
     def remove_source(self, id: int) -> None:
-        self._copier.remove_source(id)
         with self._lock:
             name = self._peers.pop(id, None)
             if name is not None and name not in self._peers.values():
-                _within(self._device, lambda: self._library.remove_peer(name))
+                self._library.remove_peer(name)
+        self._copier.remove_source(id)
 
     def close(self) -> bool:
-        """Returns whether nothing touches the engine's tensors any more."""
-        os.close(self.fd)
+        """Returns whether nothing touches the engine's tensors any more. Safe twice."""
+        self._close_fd()
         stopped = self._copier.close(_CLOSE_SECONDS)
         if os.getpid() != self._owner or not (self._library.close(_CLOSE_SECONDS) and stopped):
             # Freeing the library would wait for threads that hang, or that a forked child lacks.

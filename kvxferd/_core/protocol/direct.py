@@ -2,7 +2,6 @@
 
 import ipaddress
 import re
-import struct
 from typing import Annotated
 
 import msgspec
@@ -13,10 +12,8 @@ from kvxferd._core.protocol.framing import Int32
 
 _Word = Annotated[str, Meta(pattern=r"^[\w./-]{1,64}\Z")]
 _SlotBytes = Annotated[int, Meta(ge=4096, le=limits.DIRECT_SLOT_BYTES_MAX)]
-_NIXL_START, _NIXL_LENGTH = b"nixlSerDes|Agent", struct.Struct("<Q")
-_NIXL_NAME = re.compile(rb"kvxferd-[\da-f]{32}")
-# The tags of NIXL's records. An empty one may follow any.
-_NIXL_TAG = re.compile(rb"Conns|nixlSecElms|nixlDList|bknd|[tcn](?!\0{7})|")
+_NIXL_START = re.compile(rb"nixlSerDes\|Agent.{8}kvxferd-[\da-f]{32}\|")
+_NIXL_TAGS = (b"", b"Agent", b"Conns", b"nixlSecElms", b"nixlDList", b"bknd", b"t", b"c", b"n")
 
 
 class RingOffer(msgspec.Struct, frozen=True):
@@ -52,17 +49,19 @@ def _is_numeric_address(peer: bytes) -> bool:
 
 
 def _is_nixl_metadata(peer: bytes) -> bool:
-    """It is one of our agents, and each record lies within the bytes, which NIXL takes on trust."""
-    at, records = len(_NIXL_START), []
-    while peer.startswith(_NIXL_START) and at + _NIXL_LENGTH.size < len(peer):
-        start = at + _NIXL_LENGTH.size
-        end = start + _NIXL_LENGTH.unpack_from(peer, at)[0]
-        if peer[end : end + 1] != b"|":
-            return False
-        records.append(peer[start:end])
-        if end + 1 == len(peer):
-            return _NIXL_NAME.fullmatch(records[0]) is not None
-        tag = _NIXL_TAG.match(peer, end + 1)
-        assert tag is not None
-        at = tag.end()
-    return False
+    """It names one of our agents, and is a row of whole records, whose lengths NIXL takes on trust.
+
+    A record is a tag, a length, that many bytes and a bar. Some have no tag, and then the length's
+    first byte may look like one. So every reading is followed.
+    """
+    if not _NIXL_START.match(peer):
+        return False
+    ends, found = [peer.index(b"|") + 1], set()
+    while ends:
+        at = ends.pop()
+        for start in (at + len(tag) + 8 for tag in _NIXL_TAGS if peer.startswith(tag, at)):
+            end = start + int.from_bytes(peer[start - 8 : start], "little") + 1
+            if peer[end - 1 : end] == b"|" and end not in found:
+                found.add(end)
+                ends.append(end)
+    return len(peer) in found

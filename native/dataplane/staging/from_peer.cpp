@@ -12,11 +12,12 @@ const char* explain(ReadCommand::State outcome) {
 
 }  // namespace
 
-FromPeerStaging::FromPeerStaging(uint64_t rank, std::shared_ptr<DirectRing> ring, Events& events,
-                                 Trace& trace)
+FromPeerStaging::FromPeerStaging(uint64_t rank, std::shared_ptr<DirectRing> ring,
+                                 std::shared_ptr<Sleeper> collector, Events& events, Trace& trace)
     : rank_(rank),
       ring_(std::move(ring)),
       reader_(std::make_shared<CopierThread>(ring_, Direction::kToDevice)),
+      collector_(std::move(collector)),
       events_(events),
       trace_(trace),
       uses_(ring_->slots()) {
@@ -24,11 +25,14 @@ FromPeerStaging::FromPeerStaging(uint64_t rank, std::shared_ptr<DirectRing> ring
 }
 
 void FromPeerStaging::add(DescribedFrame frame, int64_t now, Wakeups& wakeups) {
+  frame.due_ns = now + frame.source->overdue_ns;
+  if (std::exchange(review_ns_, std::min(review_ns_, frame.due_ns)) == kNever)
+    wakeups.add(collector_);
   waiting_.push_back(std::move(frame));
   serve(now, wakeups);
 }
 
-void FromPeerStaging::collect(int64_t now, Wakeups& wakeups) {
+int64_t FromPeerStaging::collect(int64_t now, Wakeups& wakeups) {
   for (uint32_t slot = 0; slot < uses_.size(); ++slot) {
     if (!uses_[slot] || uses_[slot]->posted_ns == 0) continue;
     const ReadCommand::State state = ring_->read_command(slot).state.load();
@@ -37,14 +41,34 @@ void FromPeerStaging::collect(int64_t now, Wakeups& wakeups) {
   for (uint32_t slot = 0; slot < uses_.size(); ++slot) {
     if (uses_[slot] && uses_[slot]->posted_ns == 0) go_on(slot, now, wakeups);
   }
+  if (now >= review_ns_) {
+    review_ns_ = kNever;
+    for (auto& use : uses_) {
+      if (use) review_ns_ = std::min(review_ns_, review(use->frame, now, wakeups));
+    }
+    for (auto& frame : waiting_) review_ns_ = std::min(review_ns_, review(frame, now, wakeups));
+  }
   serve(now, wakeups);
+  return review_ns_;
+}
+
+// Returns when the frame will be overdue.
+int64_t FromPeerStaging::review(DescribedFrame& frame, int64_t now, Wakeups& wakeups) {
+  if (now < frame.due_ns) return frame.due_ns;
+  turn_off(*frame.source, "the receiving rank did not take a frame in time", wakeups);
+  send_receipt(frame, wakeups);
+  return kNever;
+}
+
+void FromPeerStaging::turn_off(DirectSource& source, const char* why, Wakeups& wakeups) {
+  if (source.on.exchange(false)) events_.report({EventKind::kRouteFailed, source.id, why}, wakeups);
 }
 
 void FromPeerStaging::close(Wakeups& wakeups) {
   for (uint32_t slot = 0; slot < uses_.size(); ++slot) {
     if (uses_[slot]) free(slot, false, wakeups);
   }
-  for (const DescribedFrame& frame : std::exchange(waiting_, {})) finish(frame, false, wakeups);
+  for (DescribedFrame& frame : std::exchange(waiting_, {})) finish(frame, false, wakeups);
 }
 
 int64_t FromPeerStaging::silence_ns(int64_t now) const {
@@ -114,8 +138,8 @@ void FromPeerStaging::take_outcome(uint32_t slot, ReadCommand::State outcome, in
   if (well) {
     const CopyCommand& done = ring_->command(Direction::kToDevice, slot);
     trace_.add(SpanKind::kReceive, rank_, use.pieces, done.started_ns, done.finished_ns);
-  } else if (frame.source->on.exchange(false)) {
-    events_.report({EventKind::kRouteFailed, frame.source->id, explain(outcome)}, wakeups);
+  } else {
+    turn_off(*frame.source, explain(outcome), wakeups);
   }
   use.posted_ns = 0;
   frame.stream->unpacked(frame, use.pieces, well, now, wakeups);
@@ -127,8 +151,13 @@ void FromPeerStaging::free(uint32_t slot, bool lost, Wakeups& wakeups) {
   uses_[slot].reset();
 }
 
-void FromPeerStaging::finish(const DescribedFrame& frame, bool lost, Wakeups& wakeups) {
-  frame.receipts->add(frame.descriptor.number, wakeups);
+void FromPeerStaging::send_receipt(DescribedFrame& frame, Wakeups& wakeups) {
+  if (std::exchange(frame.due_ns, kNever) != kNever)
+    frame.receipts->add(frame.descriptor.number, wakeups);
+}
+
+void FromPeerStaging::finish(DescribedFrame& frame, bool lost, Wakeups& wakeups) {
+  send_receipt(frame, wakeups);
   frame.stream->finish(frame, lost, wakeups);
 }
 

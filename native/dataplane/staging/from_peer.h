@@ -2,7 +2,9 @@
 //
 // A frame waits here for a slot, and never holds up its data connection. Its source has only a few
 // frames out for each route, which bounds the queue. A frame that is not read, or fails its
-// checksum, turns its route off, and its bytes are asked for again. Needs the rank's lock.
+// checksum, turns its route off, and its bytes are asked for again. So does one that is overdue,
+// whose receipt then goes at once: a source may take a lack of receipts for a stalled link. Needs
+// the rank's lock.
 #pragma once
 
 #include <list>
@@ -22,6 +24,7 @@ struct DirectSource {
   const uint64_t id;    // by which the engine knows it
   const uint64_t rank;  // the id of the attached rank that reads
   const uint32_t slots;
+  const int64_t overdue_ns;  // the rank has so long for each frame
   std::atomic<uint32_t> frame_bytes_max = 0;
   std::atomic<bool> on = false;
 };
@@ -70,15 +73,18 @@ struct DescribedFrame {
   uint64_t attempt;
   SlotDescriptor descriptor;
   std::vector<Piece> pieces;  // those not yet admitted
+  int64_t due_ns = kNever;    // for its receipt, until that has gone
 };
 
 class FromPeerStaging {
  public:
-  FromPeerStaging(uint64_t rank, std::shared_ptr<DirectRing> ring, Events& events, Trace& trace);
+  // `collector` is the thread that calls collect().
+  FromPeerStaging(uint64_t rank, std::shared_ptr<DirectRing> ring,
+                  std::shared_ptr<Sleeper> collector, Events& events, Trace& trace);
 
   void add(DescribedFrame frame, int64_t now, Wakeups& wakeups);
-  // Counts what the engine has finished.
-  void collect(int64_t now, Wakeups& wakeups);
+  // Counts what the engine has finished. Returns when to call again.
+  int64_t collect(int64_t now, Wakeups& wakeups);
   void close(Wakeups& wakeups);
   // For how long the oldest command has been with the engine.
   int64_t silence_ns(int64_t now) const;
@@ -96,15 +102,20 @@ class FromPeerStaging {
   void go_on(uint32_t slot, int64_t now, Wakeups& wakeups);
   void take_outcome(uint32_t slot, ReadCommand::State outcome, int64_t now, Wakeups& wakeups);
   void free(uint32_t slot, bool lost, Wakeups& wakeups);
-  static void finish(const DescribedFrame& frame, bool lost, Wakeups& wakeups);
+  int64_t review(DescribedFrame& frame, int64_t now, Wakeups& wakeups);
+  void turn_off(DirectSource& source, const char* why, Wakeups& wakeups);
+  static void send_receipt(DescribedFrame& frame, Wakeups& wakeups);
+  static void finish(DescribedFrame& frame, bool lost, Wakeups& wakeups);
 
   const uint64_t rank_;
   const std::shared_ptr<DirectRing> ring_;
   const std::shared_ptr<Sleeper> reader_;
+  const std::shared_ptr<Sleeper> collector_;
   Events& events_;
   Trace& trace_;
   std::vector<std::optional<Use>> uses_;  // by slot
   std::list<DescribedFrame> waiting_;
+  int64_t review_ns_ = kNever;  // when collect() is to be called next
   Selection scratch_;
 };
 

@@ -3,6 +3,8 @@
 namespace kvxferd {
 
 constexpr int64_t kUnclaimedNsMax = 20'000'000;
+// When slots are short, a described frame may lose its slot after so long without a receipt.
+constexpr int64_t kReceiptNs = 1'000'000'000;
 
 ToHostStaging::ToHostStaging(uint64_t rank, std::shared_ptr<Ring> ring,
                              std::shared_ptr<Sleeper> collector, Stats& stats, Trace* trace)
@@ -19,9 +21,24 @@ void ToHostStaging::request(std::shared_ptr<StagedStream> stream, const Consumer
   serve(now, wakeups);
 }
 
+void ToHostStaging::await_receipt(StagedFrame& frame, int64_t now) {
+  frame.described = true;
+  frame.unclaimed_since_ns = now + kReceiptNs;
+  Queue& queue = queues_[frame.consumer];
+  if (queue.described++ == 0) queue.answered_ns = now;
+}
+
+std::optional<int64_t> ToHostStaging::unanswered_since(const Consumer& consumer) const {
+  const auto found = queues_.find(consumer);
+  if (found == queues_.end() || found->second.described == 0) return std::nullopt;
+  return found->second.answered_ns;
+}
+
 void ToHostStaging::release(StagedFrame& frame, int64_t now, Wakeups& wakeups) {
   if (const auto found = queues_.find(frame.consumer); found != queues_.end()) {
     found->second.staged -= !frame.borrowed;
+    found->second.described -= frame.described;
+    if (frame.described) found->second.answered_ns = now;
     if (found->second.idle()) queues_.erase(found);
   }
   if (const auto slot = std::exchange(frame.slot, std::nullopt)) {

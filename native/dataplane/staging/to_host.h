@@ -35,6 +35,7 @@ struct StagedFrame {
   std::weak_ptr<StagedStream> stream;
   std::optional<uint32_t> slot;  // none once it has been evicted
   bool borrowed = false;
+  bool described = false;          // to a peer, whose receipt releases it
   int64_t unclaimed_since_ns = 0;  // 0 while the device copier or the outlet works on it
 };
 
@@ -60,6 +61,10 @@ class ToHostStaging {
   // The stream has bytes to stage.
   void request(std::shared_ptr<StagedStream> stream, const Consumer& consumer, int64_t now,
                Wakeups& wakeups);
+  // On the direct path, the outlet has taken the frame, which keeps its slot until release().
+  void await_receipt(StagedFrame& frame, int64_t now);
+  // Since when the consumer has owed receipts and given none.
+  std::optional<int64_t> unanswered_since(const Consumer& consumer) const;
   // The outlet has had this frame, or never will.
   void release(StagedFrame& frame, int64_t now, Wakeups& wakeups);
   // Hands over what the device copier has finished. Returns when to call again.
@@ -76,7 +81,9 @@ class ToHostStaging {
     bool idle() const { return staged == 0 && streams.empty(); }
 
     ShortestFirst<std::shared_ptr<StagedStream>> streams;
-    uint32_t staged = 0;  // frames in the ring's own slots that the outlet has not released
+    uint32_t staged = 0;     // frames in the ring's own slots that the outlet has not released
+    uint32_t described = 0;  // those of them that wait for a receipt
+    int64_t answered_ns = 0;
     uint64_t served_at = 0;
   };
   using Queues = std::map<Consumer, Queue>;

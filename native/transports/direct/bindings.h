@@ -16,7 +16,8 @@ inline void bind_direct_transport(pybind11::module_& m) {
           "turn", [](DirectRoute& self, uint32_t bytes) { self.frame_bytes_max = bytes; },
           "frame_bytes_max"_a);
   py::class_<DirectSource, std::shared_ptr<DirectSource>>(m, "DirectSource")
-      .def(py::init<uint64_t, uint64_t, uint32_t>(), "id"_a, "rank"_a, "slots"_a)
+      .def(py::init<uint64_t, uint64_t, uint32_t, int64_t>(), "id"_a, "rank"_a, "slots"_a,
+           "overdue_ns"_a)
       .def(
           "turn_on",
           [](DirectSource& self, uint32_t bytes) {

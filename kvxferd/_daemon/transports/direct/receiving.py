@@ -15,16 +15,24 @@ from kvxferd._daemon.transports.base import Control, Endpoint, LocalRank, Resour
 
 # Between tries. It doubles after each failure, until a route has stayed on for the longest.
 _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.1, 60.0
+# After the engine would have given a read up, and before the source takes the link for stalled.
+_OVERDUE_HEARTBEATS = 0.75
 
 
 class ReceivingRoute:
     def __init__(
-        self, id: int, proposal: messages.Route, rank: LocalRank, control: Control
+        self,
+        id: int,
+        proposal: messages.Route,
+        rank: LocalRank,
+        control: Control,
+        heartbeat_seconds: float,
     ) -> None:
         self.id, self.rank, self.on = id, rank, False
         self._proposal, self._control = proposal, control
         offer = proposal.offer
-        self.native = _native.DirectSource(id, rank.id, offer.slots if offer else 0)
+        overdue_ns = int(_OVERDUE_HEARTBEATS * heartbeat_seconds * 1e9)
+        self.native = _native.DirectSource(id, rank.id, offer.slots if offer else 0, overdue_ns)
         self._why_off: str | None = None
         self._pause, self._on_since = _PAUSE_SECONDS_MIN, 0.0
         self._next_try: asyncio.TimerHandle | None = None
@@ -121,7 +129,8 @@ class ReceivingEnd(Endpoint):
         wanted = proposal.model, proposal.name, proposal.rank
         for rank in self._resources.ranks():
             if (rank.rank_desc.model, rank.rank_desc.name, rank.rank_desc.rank) == wanted:
-                route = ReceivingRoute(next(self._resources.ids), proposal, rank, self._control)
+                id, seconds = next(self._resources.ids), self._resources.heartbeat_seconds
+                route = ReceivingRoute(id, proposal, rank, self._control, seconds)
                 self._routes[proposal.route] = self._all_routes[route.id] = route
                 self.native.add_route(proposal.route, route.native)
                 route.try_source()
