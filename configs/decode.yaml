@@ -18,8 +18,8 @@ listen: 127.0.0.1:7441
 # allowed_sources: [10.8.0.0/16:7440]
 
 transport: auto                 # shared memory from daemons on this host, TCP from the others
-connections_per_peer: 2         # data connections to each prefill daemon
-data_threads: 2                 # raise both to fill a faster link
+connections_per_peer: auto      # data connections to each prefill daemon
+data_threads: auto              # both grow with the attached ranks
 checksums: true                 # on if either side has it on
 
 stall_timeout_seconds: 30       # the prefill daemon does not answer

@@ -120,6 +120,11 @@ class Engine:
         """Whether the daemon has a prefix pool. Without one, no prompt needs its keys computed."""
         return self._session.has_prefix_pool
 
+    @property
+    def has_direct_path(self) -> bool:
+        """Whether the daemon has `direct.library`, which only a registered cache can use."""
+        return self._session.direct_settings is not None
+
     def allocate(
         self, layout: Layout, blocks: int | Mapping[str, int], *, layers: range | None = None
     ) -> Cache:

@@ -40,7 +40,7 @@ class Session:
         self._layout_version = 1  # the newest that the daemon reads
         self._mapping: futures.Future[None] | None = None
         self._daemons_lost = 0
-        self._direct_settings: messages.DirectSettings | None = None
+        self.direct_settings: messages.DirectSettings | None = None
         self._pinning: threading.Thread | None = None
         self._connection = Connection(path, self.lock)
         self.signals = Signals(self._connection)
@@ -111,7 +111,7 @@ class Session:
     def on_attached(self, attached: messages.Attached) -> None:
         self.signals.attached(attached)
         self.address, self.ring_bytes = attached.address, attached.ring_bytes
-        self.ring_node, self._direct_settings = attached.ring_node, attached.direct
+        self.ring_node, self.direct_settings = attached.ring_node, attached.direct
         self.has_prefix_pool = attached.pool_bytes > 0
         self._layout_version = messages.LAYOUT_VERSIONS[attached.version]
         if self.cache is not None:
@@ -132,7 +132,7 @@ class Session:
             self._fallbacks.mapped()
             if self.cache is not None and self.cache.direct is not None:
                 post = partial(self._post_unless_lost, self._daemons_lost)
-                self.cache.direct.use(self._direct_settings, post)
+                self.cache.direct.use(self.direct_settings, post)
             if message.shared_staging_bytes is None:
                 self._answer_map(None)
             else:

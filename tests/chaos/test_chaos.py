@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.private_network import require
+from support.private_network import DIRECT, DIRECT_IN_LONG_SUITES, require
 
 TESTS = Path(__file__).parents[1]
 UNSHARE = ["unshare", "--map-root-user"]
@@ -44,7 +44,7 @@ def test_no_fault_breaks_a_guarantee_over_mooncake(chaos):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
-@pytest.mark.parametrize("library", ["nixl", "mooncake"])
+@pytest.mark.parametrize("library", [DIRECT[name] for name in DIRECT_IN_LONG_SUITES])
 def test_no_fault_breaks_a_guarantee_on_the_direct_path(chaos, library):
     require(library, library)
     run = chaos(f"--direct={library}", "--faults=12", "--transfers=600")

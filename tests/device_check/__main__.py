@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from device_check import facts, report, selection
-from device_check.journal import PASSED
+from device_check.journal import PASSED, SKIPPED
 from device_check.parts import Part, Runner
 from device_check.wheels import ROOT
 
@@ -24,7 +24,7 @@ class Check:
     def __init__(self, device: str, out: Path, scale: float) -> None:
         self._device, self._scale, self._began = device, scale, time.monotonic()
         self._files = selection.files(ROOT / "tests")
-        names = "machine", "build", "benchmark", *(file.name for file in self._files)
+        names = "machine", "build", "benchmark", "direct path", *(file.name for file in self._files)
         self._parts = {name: Part(name) for name in names}
         self._path = out / "device-check.md"
         self._remark = " The run has not ended."
@@ -46,6 +46,12 @@ class Check:
         # The benchmark needs torch's own operators, which the test device lacks.
         kind = "cpu" if self._device == "test" else self._device
         self._python("benchmark", BENCHMARK, "benchmarks.accelerator", kind)
+        if selection.has_library(library := "mooncake" if kind == "npu" else "nixl", WORK / "site"):
+            self._python("direct path", BENCHMARK, "benchmarks.direct", kind)
+        else:
+            self._note(
+                Part("direct path", SKIPPED, output=f"This needs {library}: see the manual.")
+            )
         limits = FILE * self._scale, TEST * self._scale
         with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // _CORES_PER_FILE, 1)) as pool:
             runs = [pool.submit(self.runner.tests, f, self._device, *limits) for f in self._files]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from device_check import journal
-from device_check.selection import FIXTURES
+from device_check.selection import FIXTURES, has_library
 
 # A real device cannot run these, and they would not get as far as a skip.
 ONLY_FOR_THE_TEST_DEVICE = {
@@ -49,7 +49,10 @@ class _Check:
 
     def _is_on_the_device(self, item: pytest.Item) -> bool:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if parameters.get("transport") == "mooncake":  # the host need not have it
+        transport = parameters.get("transport", "")
+        if transport == "mooncake":  # the host need not have it
+            return False
+        if transport.startswith("direct-") and not has_library(transport.removeprefix("direct-")):
             return False
         kind = "cuda" if self._device == "test" else self._device
         if self._device == "test" and "torch_device" in parameters:  # it has no torch operators

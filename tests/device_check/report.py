@@ -8,11 +8,11 @@ from device_check.parts import Part
 
 _STATES = (PASSED, FAILED, SKIPPED, NOT_RUN)
 _TEXT_MAX = 12_000
-_SHOWN = ("machine", "benchmark")
+_SHOWN = ("machine", "benchmark", "direct path")
 
 
 def passed(parts: Sequence[Part]) -> bool:
-    return all(part.state == PASSED for part in parts) and _counts(parts)[PASSED] > 0
+    return all(part.state in (PASSED, SKIPPED) for part in parts) and _counts(parts)[PASSED] > 0
 
 
 def verdict(parts: Sequence[Part], device: str, seconds: float) -> str:

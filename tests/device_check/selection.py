@@ -1,9 +1,18 @@
 """Which tests are device tests: those that take a device's fixture."""
 
 import ast
+import importlib.machinery
+import os
+import sys
 from pathlib import Path
 
 FIXTURES = ("device", "late_device", "torch_device")
+
+
+def has_library(library: str, site: Path | None = None) -> bool:
+    """For the direct path. Mooncake's tests also need root, for a private network."""
+    found = importlib.machinery.PathFinder.find_spec(library, [*sys.path, str(site or "")])
+    return found is not None and (library != "mooncake" or os.geteuid() == 0)
 
 
 def files(folder: Path) -> list[Path]:

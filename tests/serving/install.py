@@ -25,6 +25,7 @@ _BALANCER = "examples/disaggregated_prefill_v1/load_balance_proxy_{}server_examp
 ASCEND_PROXIES = {"ascend": _BALANCER.format(""), "layerwise": _BALANCER.format("layerwise_")}
 _ASCEND = "vllm-ascend==0.35.0rc1"
 _TOOLS = ["openai==3.76.1", "pytest==9.2.0", "pytest-timeout==2.4.0", "sysv_ipc", "unearth==0.19.0"]
+_LIBRARIES = ["nixl==1.5.2", "nixl-cu12==1.5.2", "mooncake-transfer-engine-non-cuda==0.3.13.post1"]
 _ROUTER = "vllm-router==0.1.17"
 _FOR_GPUS = (
     *("torch", "nvidia", "flashinfer", "tilelang", "apache-tvm", "quack", "humming"),
@@ -72,6 +73,7 @@ if __name__ == "__main__":
     overrides = "triton; sys_platform == 'none'\ntorch==2.13.0\n"
     needed = [r for r in wanted if "extra ==" not in r]
     install("--overrides", "/dev/stdin", *needed, *_TOOLS, _ROUTER, stdin=overrides)
+    install("--no-deps", *_LIBRARIES)  # for the direct path
     install("--no-deps", "--editable", str(Path(__file__).with_name("plugin")))
     # After site-packages, so that `kvxferd` stays the installed one.
     tests = Path(__file__).resolve().parents[1]

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.private_network import DIRECT, network_for
+from support.private_network import DIRECT_IN_LONG_SUITES, network_for
 
 from serving.processes import Router, Server, connector
 from serving.stepped import NEW, Stepped, prompt_of, save_model
@@ -11,7 +11,7 @@ from serving.stepped import NEW, Stepped, prompt_of, save_model
 pytestmark = pytest.mark.timeout(600)
 
 
-@pytest.fixture(params=list(DIRECT))
+@pytest.fixture(params=DIRECT_IN_LONG_SUITES)
 def transport(request):
     with network_for(request.param):
         yield request.param

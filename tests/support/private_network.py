@@ -13,6 +13,8 @@ from kvxferd._daemon.config.transports import TRANSPORTS
 OVER_TCP = {"allow_open_ports": True, "protocol": "tcp", "staging_bytes": "16MiB"}
 # Names that the tests give the direct path, as if it were a transport.
 DIRECT = {"direct-nixl": "nixl", "direct-mooncake": "mooncake"}
+# For suites that take long. `make test-direct` runs them with both libraries.
+DIRECT_IN_LONG_SUITES = list(DIRECT)[: 2 if os.environ.get("ALL_DIRECT_LIBRARIES") else 1]
 
 
 def direct_over_tcp(library, **direct):

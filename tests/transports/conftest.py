@@ -1,6 +1,5 @@
 """A test here that uses `transport` or `nodes` runs on every registered transport, on the one in
-example/, and on the direct path through each library. What is special to one is in
-test_NAME_transport.py."""
+example/, and on the direct path. What is special to one is in test_NAME_transport.py."""
 
 import os
 import pkgutil
@@ -8,13 +7,13 @@ from pathlib import Path
 
 import pytest
 from support.devices import unshared_device  # noqa: F401
-from support.private_network import DIRECT, network_for
+from support.private_network import DIRECT_IN_LONG_SUITES, network_for
 
 from kvxferd._daemon.config.transports import DIRECT as DIRECT_TRANSPORT
 from kvxferd._daemon.config.transports import TRANSPORTS
 
 _ALL = TRANSPORTS | {"example": "transports.example.example_transport:ExampleTransport"}
-_ALL |= dict.fromkeys(DIRECT, DIRECT_TRANSPORT[1])
+_ALL |= dict.fromkeys(DIRECT_IN_LONG_SUITES, DIRECT_TRANSPORT[1])
 
 
 @pytest.fixture(scope="module", params=list(_ALL))

@@ -213,7 +213,13 @@ def test_a_descriptor_is_checked_before_the_library_sees_it(prefill, decode):
 def test_nixls_keys_may_have_any_length(prefill):
     """Their record has no tag, so its length's first byte can look like one."""
     offer = offer_of(prefill)
-    start = offer.peer[: offer.peer.rindex((33).to_bytes(8, "little"))]
+    whole = len(offer.peer)
+    last = (
+        at
+        for at in range(whole)
+        if int.from_bytes(offer.peer[at : at + 8], "little") == whole - at - 9
+    )
+    start = offer.peer[: next(last)]
     for size in range(33, 1100):
         peer = start + size.to_bytes(8, "little") + bytes(size) + b"|"
         assert objection(msgspec.structs.replace(offer, peer=peer), offer) is None

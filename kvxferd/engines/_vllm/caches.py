@@ -58,7 +58,9 @@ def attach(
     first = sum(map(len, by_stage[: stages.own_stage(settings.config)]))
     own = range(first, first + len(layers))
     layout = _layout(settings, list(planes.values()))
-    movable = len(settings.caches.kv_cache_groups) == 1 and not shared
+    movable = (
+        len(settings.caches.kv_cache_groups) == 1 and not shared and not engine.has_direct_path
+    )
     if movable and all(_can_move(layer, settings) for layer in layers):
         _move(layers, partial(engine.allocate, layout, settings.caches.num_blocks, layers=own))
     else:
