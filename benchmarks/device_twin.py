@@ -1,6 +1,7 @@
 """A host array's copy on a device, so that a benchmark fills and verifies it on the host."""
 
 import importlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,12 @@ from numpy.typing import NDArray
 
 
 class DeviceTwin:
-    """For "cpu" it is the array itself, and needs no torch."""
+    """For "cpu" it is the array itself, and the process goes without torch."""
 
     def __init__(self, host: NDArray[Any], device: str) -> None:
         self.device, self.array, self.address = device, host, int(host.ctypes.data)
         if device == "cpu":
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # NIXL would import it
             return
         if device == "npu":
             importlib.import_module("torch_npu")
