@@ -25,11 +25,13 @@ VLLM_BIN := $(CURDIR)/$(VLLM_ENV)/bin
 SGLANG_BIN := $(CURDIR)/.venv-sglang/bin
 MOONCAKE := mooncake-transfer-engine-non-cuda==0.3.13.post1
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
+LMCACHE := lmcache==0.5.6 aiofile==3.14.0 cachetools==8.0.5 caio==1.0.1 nvtx==0.2.17 sortedcontainers==2.4.0
 INSTALL := $(BIN)/pip install --quiet --no-compile
 
 .PHONY: setup demo test test-vllm test-vllm-short test-sanitizers test-arm test-image test-install \
   test-mixed test-fleet test-release simulate fuzz chaos soak lint format bench bench-vllm bench-release \
-  test-sglang test-sglang-short bench-sglang kernel device-wheels device-check clean
+  test-sglang test-sglang-short bench-sglang kernel device-wheels device-check clean \
+  test-pool bench-pool
 
 setup: .venv/kvxferd
 
@@ -61,6 +63,12 @@ test-mixed: $(VLLM_ENV)/kvxferd
 # Two prefill and two decode servers under load, while each engine and daemon is restarted or killed.
 test-fleet: $(VLLM_ENV)/kvxferd
 	$(VLLM_BIN)/pytest --confcutdir tests/serving --tb=short -rP tests/serving/fleet.py $(ARGS)
+
+# The prefix pool's longer tests. The fail-over needs Debian's etcd-server.
+test-pool: $(VLLM_ENV)/kvxferd
+	KVXFERD_DISK_FAULTS=100 $(BIN)/pytest tests/chaos/test_disk.py tests/prefix/mooncake_fleets.py
+	$(VLLM_BIN)/uv pip install --quiet --python $(VLLM_ENV) xxhash==4.1.0
+	$(VLLM_BIN)/pytest --confcutdir tests/serving --tb=short tests/serving/conversations.py $(ARGS)
 
 # Today's daemon and client beside those of the release, in every pairing.
 test-release: .venv/kvxferd .venv-release/kvxferd
@@ -128,6 +136,11 @@ bench-sglang: .venv-sglang/kvxferd
 	$(SGLANG_BIN)/uv pip install --quiet --python .venv-sglang --no-deps $(MOONCAKE)
 	$(SGLANG_BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors'
 	cd build && $(SGLANG_BIN)/python -m benchmarks.sglang --rounds $(ROUNDS) $(ARGS)
+
+bench-pool: $(VLLM_ENV)/kvxferd
+	$(VLLM_BIN)/uv pip install --quiet --python $(VLLM_ENV) --no-deps --target build/lmcache $(LMCACHE)
+	PYTHONPATH=$(CURDIR)/build/lmcache unshare --map-root-user --net --ipc sh -c \
+	  'ip link set lo up && cd build && exec $(VLLM_BIN)/python -m benchmarks.tiers --rounds $(ROUNDS) $(ARGS)'
 
 bench-release: .venv/kvxferd .venv-paired/kvxferd
 	$(BIN)/python -m benchmarks.paired .venv-paired/bin/python $(ARGS)
