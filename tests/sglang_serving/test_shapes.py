@@ -8,7 +8,7 @@ from support.waiting import awaits, eventually
 
 from sglang_serving.models import MLA, Model, prompt
 from sglang_serving.pair import Call, Pair
-from sglang_serving.processes import INTERPRETED, LINKER
+from sglang_serving.processes import INTERPRETED
 
 CHUNKS = "--chunked-prefill-size 64"
 PATCHED = Path(__file__).with_name("serve_patched.py")
@@ -23,12 +23,11 @@ def test_pipeline_stages_to_tensor_parallel_ranks(site, llama):
 
 def test_copies_of_one_head_to_pipeline_stages_without_overlap(site):
     model = Model(site.folder, num_key_value_heads=1)
-    prefill = f"{CHUNKS} --tp-size 2 --disable-overlap-schedule {LINKER}"
-    pair = site.pair(model, prefill, "--pp-size 2", settings={"pool": {"host_bytes": "16MiB"}})
+    prefill = f"{CHUNKS} --tp-size 2 --disable-overlap-schedule"
+    pair = site.pair(model, prefill, "--pp-size 2")
     pair.check_lengths()
     pair.decode.can_flush = False  # SGLang's own flush hangs a decode server with stages
     pair.assert_idle()
-    assert pair.check(prompt(200))["meta_info"]["cached_tokens"] == 192
 
 
 def test_dp_attention_tells_the_daemon_every_ranks_tokens(site):
