@@ -31,7 +31,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 .PHONY: setup demo test test-vllm test-vllm-short test-sanitizers test-arm test-image test-install \
   test-mixed test-fleet test-release simulate fuzz chaos soak lint format bench bench-vllm bench-release \
   test-sglang test-sglang-short bench-sglang kernel device-wheels device-check clean \
-  test-pool bench-pool
+  test-pool bench-pool test-direct
 
 setup: .venv/kvxferd
 
@@ -69,6 +69,14 @@ test-pool: $(VLLM_ENV)/kvxferd
 	KVXFERD_DISK_FAULTS=100 $(BIN)/pytest tests/chaos/test_disk.py tests/prefix/mooncake_fleets.py
 	$(VLLM_BIN)/uv pip install --quiet --python $(VLLM_ENV) xxhash==4.1.0
 	$(VLLM_BIN)/pytest --confcutdir tests/serving --tb=short tests/serving/conversations.py $(ARGS)
+
+# The direct path's longer tests: the shared suite and vLLM through Mooncake too, and more chaos.
+test-direct: export ALL_DIRECT_LIBRARIES = 1
+test-direct: $(VLLM_ENV)/kvxferd build/vendor/fetched
+	$(BIN)/pytest -n 2 --dist loadfile tests/transports -k direct
+	$(MAKE) test-vllm ARGS=tests/serving/test_direct.py
+	$(MAKE) chaos ARGS='--direct=nixl --faults=100 --transfers=5000'
+	$(MAKE) chaos ARGS='--direct=mooncake --faults=100 --transfers=5000'
 
 # Today's daemon and client beside those of the release, in every pairing.
 test-release: .venv/kvxferd .venv-release/kvxferd
@@ -127,7 +135,6 @@ bench: .venv/kvxferd .venv/peers
 	  'ip link set lo up && exec $(BIN)/python -m benchmarks --rounds $(ROUNDS) $(ARGS)'
 
 bench-vllm: $(VLLM_ENV)/kvxferd
-	$(VLLM_BIN)/uv pip install --quiet --python $(VLLM_ENV) --no-deps $(NIXL)
 	$(VLLM_BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors'
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net --ipc sh -c \
 	  'ip link set lo up && cd build && exec $(VLLM_BIN)/python -m benchmarks.serving --rounds $(ROUNDS) $(ARGS)'
@@ -176,10 +183,12 @@ cmake --build build/$(1) --target native_tests -- --quiet
 $(3) build/$(1)/native/tests/native_tests $(4)
 endef
 
+# NIXL's own requirements would bring in CUDA, which it does not need here.
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) -r requirements-dev.txt
+	$(INSTALL) --no-deps $(NIXL)
 	touch $@
 
 .venv/kvxferd: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE) native/bindings/stub.py \
@@ -235,8 +244,6 @@ build/vendor/fetched: tests/support/late_device/vendor.py | .venv/tools
 	$(BIN)/python $<
 	touch $@
 
-# NIXL's own requirements would bring in CUDA, which it does not need here.
 .venv/peers: .venv/tools pyproject.toml
 	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/wheel --editable '.[peers]'
-	$(INSTALL) --no-deps $(NIXL)
 	touch $@

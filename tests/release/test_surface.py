@@ -1,6 +1,7 @@
 """All that the release made public is still there."""
 
 import json
+import re
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -10,6 +11,8 @@ from support.waiting import succeed
 
 from release.versions import PYTHONS, daemon_of, folder_of, run
 
+# The only defaults that have changed.
+NOW_AUTO = re.compile(r"config\.(data_threads|connections_per_peer)\W+2\W*")
 SAMPLES = {
     "kvxferd.Engine.send(slot=None)",
     "kvxferd.Engine.address",
@@ -34,7 +37,7 @@ def test_names_arguments_flags_and_config_keys(cluster):
 
     released, current = map(surface, PYTHONS)
     assert SAMPLES - released == set()
-    assert released - current == set()
+    assert released - current == {line for line in released if NOW_AUTO.fullmatch(line)}
 
 
 def test_metrics_and_the_fields_of_status(cluster, tmp_path, monkeypatch):

@@ -260,7 +260,7 @@ class DirectConfig:
         "network](security.md#the-direct-path)",
     )
     ring_bytes: int = _key(
-        "128MiB",
+        "64MiB",
         size(*_RING),
         "The device memory that each rank gives the direct path, 64 KiB to 4 GiB. It takes up to a "
         "sixteenth more",
