@@ -1,7 +1,6 @@
 """All that the release made public is still there."""
 
 import json
-import re
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -12,7 +11,7 @@ from support.waiting import succeed
 from release.versions import PYTHONS, daemon_of, folder_of, run
 
 # The only defaults that have changed.
-NOW_AUTO = re.compile(r"config\.(data_threads|connections_per_peer)\W+2\W*")
+NOW_AUTO = {"config.data_threads: default 2", "config.connections_per_peer: default 2"}
 SAMPLES = {
     "kvxferd.Engine.send(slot=None)",
     "kvxferd.Engine.address",
@@ -37,7 +36,7 @@ def test_names_arguments_flags_and_config_keys(cluster):
 
     released, current = map(surface, PYTHONS)
     assert SAMPLES - released == set()
-    assert released - current == {line for line in released if NOW_AUTO.fullmatch(line)}
+    assert released - current == NOW_AUTO
 
 
 def test_metrics_and_the_fields_of_status(cluster, tmp_path, monkeypatch):
