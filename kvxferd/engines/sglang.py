@@ -45,12 +45,6 @@ class KvxferdLinker(UnifiedCacheLinker):
         self.forward_stream, self.layer_done_counter = forward_stream, self
         self.pools = {PoolName.KV: params.token_to_kv_pool_allocator.get_kvcache()}
         self._worker, self._ranks = Worker.current(), params.attn_tp_cache_group
-        # A server with both has answered wrongly after a hit, and the cause is not known.
-        if self._worker.args.tp_size > 1 or self._worker.args.disable_overlap_schedule:
-            raise ValueError(
-                "kvxferd's linker serves no server with --tp-size above 1, or with "
-                "--disable-overlap-schedule: start without --enable-unified-cache-external-linker"
-            )
         self._queued: dict[str, kvxferd.Transfer] = {}  # loads of the batch that is being built
         self._loads: list[kvxferd.Transfer] = []  # of the batch that runs
         self._saves: deque[kvxferd.Transfer] = deque()

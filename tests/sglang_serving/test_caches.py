@@ -57,6 +57,17 @@ def scramble(*tensors):
         tensor.copy_(torch.randint(1, 100, tensor.shape))
 
 
+@pytest.mark.parametrize(("device", "heads"), [("cpu", 4), ("meta", 2)])
+def test_ranks_that_outnumber_the_heads_hold_copies_except_on_a_cpu(device, heads):
+    sizes = {"size": 32, "page_size": 16, "head_num": 1, "head_dim": 8, "layer_num": 1}
+    pool = memory_pool.MHATokenToKVPool(dtype=torch.float32, **sizes | COMMON)
+    pool.k_buffer, pool.v_buffer = ([b[0].to(device)] for b in (pool.k_buffer, pool.v_buffer))
+    (planes,) = caches.describe(pool, CONFIG, 4, None).values()
+    assert list(planes) == [
+        kvxferd.Plane.per_token(name, kv_heads=heads, head_dim=8, dtype="float32") for name in "kv"
+    ]
+
+
 def sparse_mla(**options):
     sizes = {
         "kv_lora_rank": 512,

@@ -8,9 +8,10 @@ from support.waiting import awaits, eventually
 
 from sglang_serving.models import MLA, Model, prompt
 from sglang_serving.pair import Call, Pair
-from sglang_serving.processes import INTERPRETED
+from sglang_serving.processes import INTERPRETED, LINKER
 
 CHUNKS = "--chunked-prefill-size 64"
+POOL = {"pool": {"host_bytes": "16MiB"}}
 PATCHED = Path(__file__).with_name("serve_patched.py")
 FEW = 1, 17, 70  # lengths, for Triton's interpreter
 
@@ -21,13 +22,21 @@ def test_pipeline_stages_to_tensor_parallel_ranks(site, llama):
     pair.assert_idle()
 
 
-def test_copies_of_one_head_to_pipeline_stages_without_overlap(site):
-    model = Model(site.folder, num_key_value_heads=1)
-    prefill = f"{CHUNKS} --tp-size 2 --disable-overlap-schedule"
-    pair = site.pair(model, prefill, "--pp-size 2")
+def test_tensor_parallel_ranks_with_the_pool_to_pipeline_stages_without_overlap(site, llama):
+    prefill = f"{CHUNKS} --tp-size 2 --disable-overlap-schedule {LINKER}"
+    pair = site.pair(llama, prefill, "--pp-size 2", settings=POOL)
     pair.check_lengths()
     pair.decode.can_flush = False  # SGLang's own flush hangs a decode server with stages
     pair.assert_idle()
+    assert pair.check(prompt(200))["meta_info"]["cached_tokens"] == 192
+
+
+def test_a_head_of_padding_is_not_taken_for_a_copy(site):
+    model = Model(site.folder, num_key_value_heads=1)
+    pair = site.pair(model, f"{CHUNKS} {LINKER}", both="--tp-size 2", settings=POOL)
+    pair.check_lengths()
+    pair.assert_idle()
+    assert pair.check(prompt(200))["meta_info"]["cached_tokens"] == 192
 
 
 def test_dp_attention_tells_the_daemon_every_ranks_tokens(site):

@@ -8,7 +8,6 @@ import pytest
 from sglang.srt.managers.scheduler import Scheduler
 
 from kvxferd.engines._sglang import backend, options, releases, worker
-from sglang_serving.processes import LINKER
 
 
 def after_plugins(code, *arguments, before=""):
@@ -85,7 +84,6 @@ def test_wrong_options_are_named(monkeypatch, given, problem):
     [
         ("--disaggregation-enable-kv-checksum", "cannot serve --disaggregation-enable-kv-checksum"),
         ("", "no kvxferd daemon is running"),
-        (f"--disable-overlap-schedule {LINKER}", "linker serves no server with --tp-size above 1"),
     ],
 )
 def test_a_server_that_cannot_work_does_not_start(site, llama, flags, problem):
@@ -94,4 +92,4 @@ def test_a_server_that_cannot_work_does_not_start(site, llama, flags, problem):
     with pytest.raises(RuntimeError, match="did not start"):
         server.ready()
     assert problem in server.log()
-    assert ("Load weight begin" in server.log()) == ("checksum" not in flags)
+    assert ("Load weight begin" in server.log()) == (not flags)

@@ -82,9 +82,9 @@ def _planes(
         if pool.kv_cache_layout != "nhd" or pool.k_scale_buffer is not None:
             raise _refusal(f"a {pool.kv_cache_layout} cache of {pool.dtype}")
         tensors = {"k": pool.k_buffer[index], "v": pool.v_buffer[index]}
-        # A layer whose heads the config does not explain fits only the same TP size.
-        shared_out = pool.head_num == max(model_heads // tp_size, 1)
-        heads = model_heads if shared_out else pool.head_num * tp_size
+        # Ranks that outnumber the heads hold copies, but on a CPU SGLang pads with empty heads.
+        copied = pool.head_num == 1 and model_heads < tp_size and not tensors["k"].is_cpu
+        heads = model_heads if copied else pool.head_num * tp_size
     elif kind in ("MLATokenToKVPool", "DSATokenToKVPool"):
         tensors, heads = {"latent": pool.kv_buffer[index]}, 1
     else:
