@@ -12,10 +12,18 @@ constexpr uint64_t kDirectBytes = 1 << 20, kRoute = 7, kSource = 9;
 constexpr int64_t kPatientNs = 20'000'000'000;
 
 // A CPU at whose steps a test can act.
+// The daemons' messages put a slot's packing and its read in order, but ThreadSanitizer does not
+// follow a socket through F_DUPFD. This shows it the order, and still lets it see any overlap.
+std::atomic<int> slot_uses;
+
 struct WatchedCpu final : Device {
   struct WatchedPacker final : Packer {
     explicit WatchedPacker(WatchedCpu& device) : device(device) {}
-    void pack(std::span<const Copy> copies, uint32_t index) override { real->pack(copies, index); }
+    void pack(std::span<const Copy> copies, uint32_t index) override {
+      ++slot_uses;
+      real->pack(copies, index);
+      ++slot_uses;
+    }
     void sum(uintptr_t at, size_t bytes, uint32_t index) override { real->sum(at, bytes, index); }
     void unpack(std::span<const Copy> copies) override {
       device.before_unpacking();
@@ -59,10 +67,12 @@ struct DirectSide {
     library = std::thread([this] {
       while (const auto batch = reads->take()) {
         const bool well = !fails(*batch);
+        ++slot_uses;
         for (size_t i = 0; well && i < batch->sizes.size(); ++i) {
           std::memcpy(reinterpret_cast<void*>(batch->targets[i]),
                       reinterpret_cast<void*>(batch->sources[i]), batch->sizes[i]);
         }
+        ++slot_uses;
         reads->finish(*batch, well);
       }
     });
