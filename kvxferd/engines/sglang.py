@@ -23,6 +23,8 @@ class KvxferdLinker(UnifiedCacheLinker):
     """SGLang makes one in each rank, and gives every rank the same calls."""
 
     supported_load_modes = ("layer_wise",)
+    # By these, SGLang waits for the last layer before it replays a whole graph.
+    consumer_index, num_layers = -1, 0
 
     def __init__(
         self,
@@ -78,12 +80,12 @@ class KvxferdLinker(UnifiedCacheLinker):
         return 0 if self._loads else -1
 
     def set_consumer(self, index: int) -> None:
-        pass
+        self.consumer_index = index
 
     def wait_until(self, layer: int) -> None:
         """Attention calls it before it reads a layer. A draft model's layers have no such call."""
         for load in self._loads:
-            if layer == self._last_layer:
+            if layer == self.num_layers - 1:
                 load.wait()
             else:
                 _has_come(load, layer)
@@ -114,7 +116,7 @@ class KvxferdLinker(UnifiedCacheLinker):
         worker = self._worker
         if not worker.engine.has_prefix_pool:
             raise ValueError("kvxferd's linker needs a daemon with a pool: set pool.host_bytes")
-        self._last_layer = sum(not key.draft for key in worker.layers) - 1
+        self.num_layers = sum(not key.draft for key in worker.layers)
         worker.steps.has_gated_copies = lambda: bool(self._loads or self._saves)
 
     def _keys(self, transfer: Any) -> list[bytes]:

@@ -132,6 +132,7 @@ class Worker:
         self.steps = Steps(self.engine, self.rank, signals)
         hook(self.scheduler.model_worker, "forward_batch_generation", self.steps.forward)
         hook(runner.attn_backend, "forward", self.steps.attention)
+        hook(type(self.scheduler.weight_updater), "_observe_weight_load", self._update_begins)
         for action in self._waiting:
             action()
 
@@ -185,6 +186,11 @@ class Worker:
         reply = original(*args)
         reply.internal_state["kvxferd_source"] = self.engine.address
         return reply
+
+    def _update_begins(self, original: Callable[..., Any], source: str) -> Any:
+        """One that fails may have changed some weights. It is hooked on a class with slots."""
+        self.naming.updates += 1
+        return original(self.scheduler.weight_updater, source)
 
     def _weights_updated(self, original: Callable[..., None], new_version: str | None) -> None:
         self.naming.weights_updated(new_version)
