@@ -115,6 +115,12 @@ def test_media_whose_contents_a_side_is_not_given_go_by_their_ids():
     assert problem(picture(1), {}, params={"mrope_position_delta": -3}) is None
 
 
+def test_a_prompt_whose_media_only_prefill_may_have_seen_stays_out_of_the_pool():
+    params = {"do_remote_prefill": True, "mrope_position_delta": 0}
+    assert pool_keys(request(params), engine(), local_hit=True) == []
+    assert len(pool_keys(request(params, **picture(1)), engine(), local_hit=True)) == 4
+
+
 def test_an_id_that_has_meant_two_pictures_stays_out_of_the_pool_and_of_transfers():
     one = engine()
     assert [len(keys(picture(shade), one)) for shade in (1, 1, 2, 2)] == [4, 4, 1, 1]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA_KEY
 from vllm.v1.request import Request
 
 from kvxferd.engines._vllm.handoffs import BlockIds
@@ -46,11 +45,8 @@ class Answers:
 
     def admit(self, request: Request, received: int | None) -> None:
         """`received` is how many tokens prefill was to send, if any."""
-        params, media = request.kv_transfer_params or {}, request.mm_features
         # The next turn's prompt would be named by what this engine never sees.
-        unnamed = request.prompt_embeds is not None or (
-            MROPE_POSITION_DELTA_KEY in params and not media
-        )
+        unnamed = request.prompt_embeds is not None
         if request.sampling_params and not (unnamed or request.resumable):
             tokens = request.num_prompt_tokens if received is None else received
             first = tokens // self._settings.key_tokens

@@ -50,6 +50,8 @@ class Prefixes:
         self._answers = Answers(settings, self._saves, cache_manager, self._name)
         self.prompts: dict[str, _Prompt] = {}  # of the requests that may still load or save
         self._loads: dict[int, _Prompt] = {}
+        self._updates = 0  # of the weights or an adapter
+        self._admitted_at: dict[str, int] = {}  # by request, the updates before it
         settings.updates.on_change = self._stop_all
 
     def connect(self, scheduler: Any) -> None:
@@ -91,7 +93,9 @@ class Prefixes:
 
     def admit(self, request: Request, received: int | None) -> None:
         if self._settings.saves_answers and self._engine and self._engine.has_prefix_pool:
-            self._answers.admit(request, received)
+            # vLLM admits a request again after its KV has come, which an update may have outdated.
+            if self._admitted_at.setdefault(request.request_id, self._updates) == self._updates:
+                self._answers.admit(request, received)
 
     def load(self, request: Request, block_ids: BlockIds, missing: int) -> None:
         prompt = self.prompts[request.request_id]
@@ -151,6 +155,7 @@ class Prefixes:
 
     def finish(self, request_id: str, normal: bool) -> None:
         self.prompts.pop(request_id, None)
+        self._admitted_at.pop(request_id, None)
         self._answers.finish(request_id, normal)
         for number, prompt in self._loads.items():
             if prompt.request.request_id == request_id:
@@ -167,6 +172,7 @@ class Prefixes:
             self._engine.close()
 
     def _stop_all(self) -> None:
+        self._updates += 1
         self.prompts.clear()
         self._answers.open.clear()
 

@@ -38,6 +38,8 @@ def pool_keys(
 
     vLLM's hashes serve as far as the prompt is only tokens. Beyond, they go by paths and ids.
     """
+    if not request.mm_features and MROPE_POSITION_DELTA_KEY in (request.kv_transfer_params or {}):
+        return []  # prefill may have had media that this engine is not shown
     size, lora = settings.key_tokens, request.lora_request
     every = size // settings.caches.hash_block_size
     keys = request.block_hashes[every - 1 :: every][: (tokens or request.num_prompt_tokens) // size]
