@@ -71,8 +71,9 @@ class DiskStore:
             stem, suffix = os.path.splitext(name)
             if match := STEM.fullmatch(stem):
                 serial = max(serial, int(match[2]))
-                if status := self._own(name):
-                    found.setdefault(stem, {})[suffix] = status
+                with contextlib.suppress(OSError):  # a damaged inode costs only its own blocks
+                    if status := self._own(name):
+                        found.setdefault(stem, {})[suffix] = status
 
         def size(stem: str, suffix: str) -> int:
             return found[stem][suffix].st_size if suffix in found[stem] else 0

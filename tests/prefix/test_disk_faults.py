@@ -1,6 +1,7 @@
 """A disk that fails gives misses, one line in the log and a metric. Nothing else goes wrong."""
 
 import contextlib
+import errno
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from support.kv import TARGET
 from support.pooled import await_written, restart, with_disk
 from support.waiting import awaits, eventually, fail, succeed
 
+from kvxferd._helpers.disk_store import DiskStore
 from prefix.test_disk_pool import assert_recalls, keep
 
 
@@ -205,6 +207,24 @@ def test_a_folder_in_use_or_of_a_newer_format_is_refused_by_name(cluster, folder
     (folder / (newer := f"kvxferd2-{'0' * 32}-anything")).write_bytes(b"")
     assert f"{folder} has files of format 2" in refused_start(cluster.folder, **tiny)
     assert contents(folder) == before | {newer: b""}
+
+
+def test_a_damaged_inode_hides_no_other_file(tmp_path, monkeypatch):
+    damaged, sound = (f"kvxferd1-{'0' * 32}-{'0' * 32}-{serial}" for serial in (1, 2))
+    for stem in damaged, sound:
+        (tmp_path / f"{stem}.keys").write_bytes(b"keys")
+
+    def stat(name, *, real=os.stat, **options):
+        if name == f"{damaged}.keys":
+            raise OSError(errno.EIO, name)
+        return real(name, **options)
+
+    with open(os.memfd_create("staging"), "wb") as memory:
+        memory.truncate(4096)
+        store = DiskStore(os.dup(memory.fileno()), str(tmp_path))
+    assert store.open() is None
+    monkeypatch.setattr(os, "stat", stat)
+    assert (store.list_files(), store.listed(0)) == ((1, 2), [(sound, 0, 4)])
 
 
 def test_files_that_are_not_ours_are_never_removed(cluster, folder, tmp_path):
