@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import subprocess
@@ -219,8 +220,9 @@ def test_a_damaged_inode_hides_no_other_file(tmp_path, monkeypatch):
             raise OSError(errno.EIO, name)
         return real(name, **options)
 
-    with open(os.memfd_create("staging"), "wb") as memory:
+    with open(os.memfd_create("staging", os.MFD_ALLOW_SEALING), "wb") as memory:
         memory.truncate(4096)
+        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         store = DiskStore(os.dup(memory.fileno()), str(tmp_path))
     assert store.open() is None
     monkeypatch.setattr(os, "stat", stat)

@@ -92,10 +92,11 @@ class Prefixes:
         return found
 
     def admit(self, request: Request, received: int | None) -> None:
-        if self._settings.saves_answers and self._engine and self._engine.has_prefix_pool:
-            # vLLM admits a request again after its KV has come, which an update may have outdated.
-            if self._admitted_at.setdefault(request.request_id, self._updates) == self._updates:
-                self._answers.admit(request, received)
+        """vLLM admits a request again after its KV has come, which an update may have outdated."""
+        current = self._admitted_at.setdefault(request.request_id, self._updates) == self._updates
+        has_pool = self._engine and self._engine.has_prefix_pool
+        if current and has_pool and self._settings.saves_answers:
+            self._answers.admit(request, received)
 
     def load(self, request: Request, block_ids: BlockIds, missing: int) -> None:
         prompt = self.prompts[request.request_id]
