@@ -8,4 +8,7 @@ TRANSPORTS = {
 }
 # This one is turned on by `direct.library`, and then comes before all others.
 DIRECT = "direct", "kvxferd._daemon.transports.direct.transport:DirectTransport"
-NAMES = (*TRANSPORTS, DIRECT[0])
+
+
+def names() -> tuple[str, ...]:
+    return (*TRANSPORTS, DIRECT[0])

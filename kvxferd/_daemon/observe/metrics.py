@@ -111,7 +111,7 @@ def _totals(daemon: Daemon, stats: _native.Stats) -> Iterator[Metric]:
     moved = {
         (direction, transport): counts.get(transport, 0)
         for direction, counts in (("send", stats.sent_bytes), ("receive", stats.received_bytes))
-        for transport in transports.NAMES
+        for transport in transports.names()
     }
     yield _counter("bytes", "KV bytes moved, without framing.", moved, "direction", "transport")
     text = "Frames dropped because their transfer or attempt was over."
@@ -122,7 +122,7 @@ def _open_now(daemon: Daemon) -> Iterator[Metric]:
     peers = {
         (direction, transport): sum(link.transport == transport for link in side.links.values())
         for direction, side in (("send", daemon.sends), ("receive", daemon.receives))
-        for transport in transports.NAMES
+        for transport in transports.names()
     }
     yield _gauge("peers", "Links to other daemons.", peers, "direction", "transport")
     routes = Counter(daemon.transports.routes())
