@@ -115,7 +115,7 @@ def test_only_the_threads_that_move_kv_are_pinned(cluster):
     *_, last = allowed = frozenset(os.sched_getaffinity(0))
     if len(allowed) == 1:
         pytest.skip("hardware: this machine has one CPU")
-    daemon = cluster.daemon(affinity={"cpus": [f"{last}-{last}"]})
+    daemon = cluster.daemon(data_threads=2, affinity={"cpus": [f"{last}-{last}"]})
     succeed(cluster.worker(daemon).offer("r"), cluster.worker(daemon, name="b").fetch("r", daemon))
     for name, count in (("kvxferd-queue", 1), ("kvxferd-data", 2), ("kvxferd-rank", 2)):
         daemon.threads(name, count)

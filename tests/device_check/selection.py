@@ -18,9 +18,8 @@ def has_library(library: str, site: Path | None = None) -> bool:
 def files(folder: Path) -> list[Path]:
     """By their text, since other files import packages that the host lacks."""
     paths = sorted(folder.rglob("test_*.py"))
-    return [
-        path for path in paths if folder / "serving" not in path.parents and takes_a_device(path)
-    ]
+    engines = {folder / "serving", folder / "sglang_serving"}
+    return [path for path in paths if engines.isdisjoint(path.parents) and takes_a_device(path)]
 
 
 def takes_a_device(path: Path) -> bool:

@@ -133,5 +133,5 @@ def test_a_source_of_other_versions_fails_the_receive_with_both(case, cleanup, a
 @only_mapped
 def test_a_client_that_is_newer_than_its_daemon_is_told_both_versions(case, monkeypatch):
     monkeypatch.setattr("kvxferd._core.protocol.client.CLIENT_VERSIONS", (99,))
-    with pytest.raises(kvxferd.DaemonError, match=r"3, 4\], its caller \[99\]; upgrade"):
+    with pytest.raises(kvxferd.DaemonError, match=r"3, 4, 5\], its caller \[99\]; upgrade"):
         kvxferd.connect(case.near.socket, model=case.model)

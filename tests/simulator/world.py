@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import random
+import re
 import zlib
 
 from kvxferd import Layout
@@ -54,7 +55,8 @@ class World:
 
     def digest(self):
         """Differs if anything was done at another time, or in another order."""
-        return zlib.crc32(repr((self.notes, self.clock.events_run, self.rng.random())).encode())
+        events = repr((self.notes, self.clock.events_run, self.rng.random()))
+        return zlib.crc32(re.sub(r"/dev/shm/kvxferd-\w+", "", events).encode())  # a random name
 
     def run(self):
         self._populate()
