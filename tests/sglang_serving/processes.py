@@ -56,6 +56,12 @@ class Generating(Process):
         model.check(prompt, reply)
         return reply
 
+    def _ready_at(self, path):
+        while super().ready() and self.call("GET", path)[0] != 200:
+            with contextlib.suppress(psutil.TimeoutExpired):
+                psutil.Process(self.process.pid).wait(0.1)
+        return self
+
 
 def body_of(prompt, tokens=6, **fields):
     sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
@@ -100,10 +106,7 @@ class Server(Generating):
 
     def ready(self):
         """Once it has warmed up."""
-        while super().ready() and self.call("GET", "/health")[0] != 200:
-            with contextlib.suppress(psutil.TimeoutExpired):
-                psutil.Process(self.process.pid).wait(0.1)
-        return self
+        return self._ready_at("/health")
 
     def is_idle(self):
         """SGLang flushes its cache only if no request is left. Once idle, it also checks that every
@@ -135,10 +138,7 @@ class SglangRouter(Generating):
         super().__init__(folder, port, [*command, "--worker-startup-check-interval", 1])
 
     def ready(self):
-        while super().ready() and self.call("GET", "/readiness")[0] != 200:
-            with contextlib.suppress(psutil.TimeoutExpired):
-                psutil.Process(self.process.pid).wait(0.1)
-        return self
+        return self._ready_at("/readiness")
 
 
 class Router(Generating):
