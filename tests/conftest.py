@@ -23,6 +23,7 @@ from kvxferd._client import prefix
 from kvxferd._core.address import Address
 
 TESTS = Path(__file__).parent
+_GIVEN_VARIABLES = frozenset(os.environ)
 collect_ignore = ["release"]  # those need a build of the release: make test-release
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -45,6 +46,16 @@ def pytest_runtest_makereport(item, call):
 def patient_lookups(monkeypatch):
     """Under the client's own deadline, a pause of the machine turns a hit into a miss."""
     monkeypatch.setattr(prefix, "_LOOKUP_SECONDS", WAIT_SECONDS)
+
+
+@pytest.fixture(autouse=True)
+def own_mooncake_settings():
+    """The direct path puts Mooncake's timeouts into its engine's environment, which here is that
+    of the tests. A later daemon would take them for its operator's choice."""
+    yield
+    for name in os.environ.keys() - _GIVEN_VARIABLES:
+        if name.startswith("MC_"):
+            del os.environ[name]
 
 
 @pytest.fixture
