@@ -40,8 +40,11 @@ def test_each_rank_sends_while_the_other_makes_dummy_runs(cluster, started):
     body |= {"prompt": prompts, "kv_transfer_params": {"do_remote_decode": True}}
     params = json.loads(prefill.call("POST", "/v1/completions", body)[1])["kv_transfer_params"]
     params.pop("remote_prefill_cached_tokens", None)
-    for number, prompt in enumerate(prompts):
-        decode.add(id := f"cmpl-list-{number}", prompt, params=params)
+    named = {f"cmpl-list-{number}": prompt for number, prompt in enumerate(prompts)}
+    for id, prompt in named.items():  # together, as a server gives them to its engine
+        decode.add(id, prompt, params=params)
+    decode.step()
+    for id, prompt in named.items():
         plain.add(id, prompt, NEW)
         assert decode.finish(id)[:2] == (plain.finish(id)[0], len(prompt) - 1)
     assert all(growth() for growth in sent)
