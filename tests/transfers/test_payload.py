@@ -115,6 +115,23 @@ def test_a_damaged_payload_is_sent_again(cluster, proxy_to):
     assert [line for line in far.log() if "resumed a link" in line.values()]
 
 
+def test_more_payloads_than_a_link_may_leave_unsent_wait_for_a_frozen_receiver(cluster):
+    near, far, prefill, decode = cluster.pair(transport="tcp", heartbeat_timeout_seconds=20)
+    ids, nothing = list(map(str, range(640))), {"blocks": [], "tokens": 0}
+    sends = [prefill.send(id, **nothing) for id in ids]
+    receives = [
+        decode.receive(id, source=near.address, wants_payload=True, **nothing) for id in ids
+    ]
+    await_heard(prefill, decode)
+    with far.frozen():
+        for out in sends:
+            out.set_payload(out.id.encode().ljust(MOST))
+            prefill.lookup([b"key"])  # whose answer shows that the daemon has read the payload
+    succeed(*receives, *sends)
+    assert [into.payload.rstrip().decode() for into in receives] == ids
+    assert not [line for line in far.log() if "resumed a link" in line.values()]
+
+
 def test_wrong_arguments_leave_the_transfer_open(prefill, decode):
     out = prefill.offer("r")
     for wrong in (bytes(MOST + 1), "text", None):

@@ -46,7 +46,8 @@ class SendEffects(Protocol):
     def report_unsent(self, pull: PullRecord) -> None:
         """Tells the receiver that no rank has called. It may have other sources, so it judges."""
 
-    def pass_payload(self, pull: PullRecord, payload: bytes) -> None: ...
+    def pass_payload(self, pull: PullRecord) -> None:
+        """Gives the receiver its rendezvous's payload."""
 
     def distrust(self, link: int, failure: Failure) -> Failure:
         """Ends a link on which bytes do not move, so that the next request gets a new one. Returns
@@ -290,7 +291,7 @@ class SendTable:
             if rendezvous.payload is not None:
                 for pull in filter(_lacks_payload, rendezvous.receivers.members.values()):
                     pull.payload_sent_at = now
-                    self._effects.pass_payload(pull, rendezvous.payload)
+                    self._effects.pass_payload(pull)
         self.rendezvous.review(rendezvous, now)
 
     def _pair(self, send: SendRecord, pull: PullRecord) -> None:

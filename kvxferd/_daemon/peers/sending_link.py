@@ -4,6 +4,7 @@ import math
 import socket
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -23,6 +24,7 @@ from kvxferd._daemon.runtime.channel import Channel
 # them too, and then a receiver that is there dials again at once.
 _HUNG_UP_SECONDS = 0.075
 _TOGETHER_SECONDS = 1.0  # a presence connection that closes earlier was only too idle for a proxy
+_BACKLOG_BYTES = 256 << 10  # of unsent messages, from which on payloads wait
 
 
 class Sends(Protocol):
@@ -65,6 +67,7 @@ class SendingLink(PeerLink):
         self._presence_closed_at = -math.inf
         self._in_use = False  # or else it has only greeted us
         self._control = channel
+        self._owed_payloads: deque[PullRecord] = deque()
         context.credentials.note_link(self.peer, self._method)
         wanted = context.config().checksums or hello.checksums
         # TLS has checksums of its own.
@@ -130,6 +133,24 @@ class SendingLink(PeerLink):
         self.resumptions += 1
         self._use(channel)
         self._send_welcome(self._own_offer)
+
+    def pass_payload(self, pull: PullRecord) -> None:
+        """Payloads go only as fast as the receiver reads, or a burst would overflow the channel."""
+        self._owed_payloads.append(pull)
+        self._send_payloads()
+
+    def _send_payloads(self) -> None:
+        owed, size = self._owed_payloads, limits.PAYLOAD_PIECE_BYTES_MAX
+        while owed and not self._interrupted and self._control.wire.unsent_bytes < _BACKLOG_BYTES:
+            pull = owed.popleft()
+            if (payload := pull.rendezvous.payload) is not None:  # or else the request has ended
+                for at in range(0, len(payload) or 1, size):
+                    last = at + size >= len(payload)
+                    self.tell(messages.Payload(pull.transfer, payload[at : at + size], last))
+
+    def _use(self, channel: Channel) -> None:
+        super()._use(channel)
+        channel.on_drained = self._send_payloads
 
     def _send_welcome(self, offers: dict[str, str]) -> None:
         self._welcome.resumptions = self.resumptions

@@ -28,6 +28,7 @@ class Channel:
         self.wire = Wire(sock, grammar)
         self.on_message = on_message
         self.on_broken = on_broken
+        self.on_drained: Callable[[], None] = lambda: None  # the socket has taken all that was sent
         self.closed = False
         self.finished = False  # we send no more
         self.broken = False
@@ -72,6 +73,7 @@ class Channel:
         self.closed = True
         # The handlers' owner holds this channel in turn, and may hold mappings that should go now.
         self.on_message, self.on_broken = lambda _: None, lambda _: None
+        self.on_drained = lambda: None
         self._loop.remove_reader(self._fd)
         self._loop.remove_writer(self._fd)
         with contextlib.suppress(OSError):
@@ -120,3 +122,5 @@ class Channel:
         elif self._watching_writes and not backed_up:
             self._loop.remove_writer(self._fd)
         self._watching_writes = backed_up
+        if not self.wire.unsent_bytes:
+            self.on_drained()

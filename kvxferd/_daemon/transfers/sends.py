@@ -188,12 +188,9 @@ class Sends:
     def report_unsent(self, pull: PullRecord) -> None:
         self.links[pull.link].tell(peer.Unsent(pull.transfer))
 
-    def pass_payload(self, pull: PullRecord, payload: bytes) -> None:
-        size = limits.PAYLOAD_PIECE_BYTES_MAX
-        for at in range(0, len(payload) or 1, size):
-            piece = peer.Payload(pull.transfer, payload[at : at + size], at + size >= len(payload))
-            if link := self.links.get(pull.link):
-                link.tell(piece)
+    def pass_payload(self, pull: PullRecord) -> None:
+        if link := self.links.get(pull.link):
+            link.pass_payload(pull)
 
     def distrust(self, link: int, failure: Failure) -> Failure:
         self.soon(partial(self.links[link].break_off, failure))
