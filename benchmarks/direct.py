@@ -19,7 +19,7 @@ import kvxferd
 from benchmarks import peers
 from benchmarks.device_twin import DeviceTwin
 from benchmarks.peers import Setting
-from benchmarks.rows import HEAD, Series, row
+from benchmarks.rows import HEAD, Series, row, verdict
 from kvxferd._cli.bench import ranks
 from kvxferd._cli.bench.rig import WrongBytesError, cpu_seconds
 from kvxferd._cli.child import Child
@@ -114,8 +114,8 @@ def on_a_device(device: str) -> str:
         else:
             lines.append(f"| {what} | {ours} | | | | |")
         if (ms := figures.get("last_layer_ms")) is not None:
-            verdict = "met" if ms < 1 else "**missed**"
-            lines.append(f"| A last layer of 8 MiB | {ms:.2f} ms | | | under 1 ms | {verdict} |")
+            outcome = verdict(ms < 1)
+            lines.append(f"| A last layer of 8 MiB | {ms:.2f} ms | | | under 1 ms | {outcome} |")
     return "\n".join(lines)
 
 

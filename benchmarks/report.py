@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import accelerator_rows
 from benchmarks.contenders import Figures
-from benchmarks.rows import HEAD, Series, row
+from benchmarks.rows import HEAD, Series, row, verdict
 
 Results = dict[str, list[Figures]]  # by launch, one entry per round
 _RATE, _TIME, _CPU = "gb_per_second", "median_us", "cpu_seconds_per_gb"
@@ -79,8 +79,8 @@ def table(results: Results) -> str:
         rows.append(row(what, rate, _best(results, "reshard", "NIXL", _RATE), low=50))
     for key, unit, limit in (("percent_of_a_core", "% of a core", 1), ("memory_mib", "MiB", 80)):
         idle = ours("paced", key, unit)
-        verdict = "met" if max(idle.values) < limit else "**missed**"
-        rows.append(f"| Idle daemon | {idle} | | | under {limit} | {verdict} |")
+        outcome = verdict(max(idle.values) < limit)
+        rows.append(f"| Idle daemon | {idle} | | | under {limit} | {outcome} |")
     return "\n".join(rows)
 
 
@@ -122,8 +122,8 @@ def staging_table(results: Results) -> str:
         quiet = series(f"link/{way}/", "quiet_ms", "ms", "quiet link")
         rows.append(row(f"All-reduce beside {way} KV", loaded, quiet, high=high))
     share = statistics.mean(series("link/gated/", "delivered_in_step", "").values)
-    verdict = "met" if share == 1 else "**missed**"
-    rows.append(f"| Steps that delivered all their gated KV | {share:.0%} | | | 100% | {verdict} |")
+    outcome = verdict(share == 1)
+    rows.append(f"| Steps that delivered all their gated KV | {share:.0%} | | | 100% | {outcome} |")
     resident = series("first_token/kvxferd/", "resident_ms", "ms", "prefix in the engine")
     for way, what, high in (
         ("overlapped", "First token, 90% of 2,048 tokens in the pool", 1.15),
@@ -177,9 +177,9 @@ def recovery_table(results: Results) -> str:
 
     def limited(what: str, launches: list[str], key: str, unit: str, limit: float) -> str:
         worst = max(figures[key] for launch in launches for figures in results[launch])
-        verdict = "met" if worst <= limit else "**missed**"
+        outcome = verdict(worst <= limit)
         figure = Series("at worst", [worst], unit)
-        return f"| {what} | {figure} | | | at most {limit:g} | {verdict} |"
+        return f"| {what} | {figure} | | | at most {limit:g} | {outcome} |"
 
     rows, killed = list(HEAD), ["killed/tcp/", "killed/shm/"]
     for side, part in itertools.product(("prefill", "decode"), ("daemon", "engine")):
@@ -221,9 +221,9 @@ def cluster_table(results: Results) -> str:
     rates = peers(f"many_{_RATE}", "GB/s"), peers(f"one_{_RATE}", "GB/s", "one peer")
     rows.append(row("256 peers", *rates, low=0.8))
     own, kernel = peers("kib_per_peer", "KiB"), peers("kernel_kib_per_peer", "KiB")
-    verdict = "met" if max(own.values) + max(kernel.values) < 1024 else "**missed**"
+    outcome = verdict(max(own.values) + max(kernel.values) < 1024)
     rows.append(
-        f"| An idle peer | {own}, and {kernel} in the kernel | | | under 1024 | {verdict} |"
+        f"| An idle peer | {own}, and {kernel} in the kernel | | | under 1024 | {outcome} |"
     )
     rows.append(f"| The same, CPU time | {peers('cpu_us_per_second_per_peer', 'µs/s')} | | | | |")
     return "\n".join(rows)

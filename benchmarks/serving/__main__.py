@@ -1,12 +1,10 @@
 """Prints the figures on serving that docs/performance.md lists."""
 
-import argparse
 import statistics
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.rows import HEAD, Series, row
+from benchmarks.rows import Series, print_parts, row, verdict
 from benchmarks.serving import handoff, hooks, load, prefill, routers
 
 
@@ -52,8 +50,8 @@ def _hook_rows(folder: Path, rounds: int) -> Iterator[str]:
     found = hooks.measure(folder, rounds)
     for kind, what, most in (("prefill", "a prefill step", 1), ("idle", "nothing to move", 0.1)):
         series = _ms("", found[kind])
-        verdict = "met" if statistics.median(series.values) < most else "**missed**"
-        yield f"| Inside the hooks, {what} | {series} | | | under {most} | {verdict} |"
+        outcome = verdict(statistics.median(series.values) < most)
+        yield f"| Inside the hooks, {what} | {series} | | | under {most} | {outcome} |"
 
 
 def _router_rows(folder: Path, rounds: int) -> Iterator[str]:
@@ -76,14 +74,7 @@ def main() -> None:
         "hooks": _hook_rows,
         "router": _router_rows,
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=parts)
-    options = parser.parse_args()
-    print(*HEAD, sep="\n")
-    for name in [options.only] if options.only else parts:
-        with tempfile.TemporaryDirectory(prefix="kvxferd-") as folder:
-            print(*parts[name](Path(folder), options.rounds), sep="\n", flush=True)
+    print_parts(__doc__, parts)
 
 
 if __name__ == "__main__":

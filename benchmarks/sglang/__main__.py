@@ -1,14 +1,12 @@
 """Prints the figures that docs/sglang.md lists."""
 
-import argparse
 import statistics
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from support.private_network import private_network  # type: ignore[import-not-found]
+from support.private_network import private_network
 
-from benchmarks.rows import HEAD, Series, row
+from benchmarks.rows import Series, print_parts, row, verdict
 from benchmarks.sglang import answers, pairs, speed
 
 
@@ -33,8 +31,8 @@ def _hook_rows(folder: Path, rounds: int) -> Iterator[str]:
     found = speed.hooks(folder)
     polls = Series("", [step.pop("poll") / 1e6 for step in found], "ms")
     steps = Series("", [sum(step.values()) / 1e6 for step in found], "ms")
-    verdict = _verdict(statistics.median(steps.values) < 1)
-    yield f"| Inside the hooks, a prefill step | {steps} | | | under 1 | {verdict} |"
+    result = verdict(statistics.median(steps.values) < 1)
+    yield f"| Inside the hooks, a prefill step | {steps} | | | under 1 | {result} |"
     for name in found[-1]:
         part = Series("", [step.get(name, 0) / 1e6 for step in found], "ms")
         yield f"| Of that, in `{name}` | {part} | | | | |"
@@ -51,26 +49,15 @@ def _answer_rows(folder: Path, rounds: int) -> Iterator[str]:
         else:
             what, target = f"{total} mixed requests, against one server", "all equal"
             met = found["equal"] == total
-        verdict = _verdict(met and not outcome.used_tokens)
+        result = verdict(met and not outcome.used_tokens)
         held = f"{outcome.used_tokens} pages held"
-        yield f"| {what} | {counts}, {held} | | | {target}, none held | {verdict} |"
-
-
-def _verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
+        yield f"| {what} | {counts}, {held} | | | {target}, none held | {result} |"
 
 
 def main() -> None:
     parts = {"speed": _speed_rows, "hooks": _hook_rows, "answers": _answer_rows}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=parts)
-    options = parser.parse_args()
-    print(*HEAD, sep="\n")
-    for name in [options.only] if options.only else parts:
-        with tempfile.TemporaryDirectory(prefix="kvxferd-") as folder, private_network():
-            for line in parts[name](Path(folder), options.rounds):
-                print(line, flush=True)
+    with private_network():
+        print_parts(__doc__, parts)
 
 
 if __name__ == "__main__":

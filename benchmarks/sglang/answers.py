@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sglang_serving.processes import Router, body_of
-from support.cluster import Daemon  # type: ignore[import-not-found]
-from support.waiting import eventually  # type: ignore[import-not-found]
+from support.cluster import Daemon
+from support.waiting import eventually
 
 from benchmarks.sglang import pairs
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import kvxferd
-from benchmarks.rows import Series, row
+from benchmarks.rows import Series, row, verdict
 from kvxferd import _native
 from kvxferd._cli.bench.rig import cpu_seconds, resident_kib_without_pools
 from kvxferd._cli.launch import LocalDaemon
@@ -30,8 +30,8 @@ def keys_of(prompt: int, count: int) -> list[bytes]:
 
 
 def bounded(what: str, value: float, most: float, unit: str) -> str:
-    verdict = "met" if value <= most else "**missed**"
-    return f"| {what} | {Series('', [value], unit)} | | | at most {most:g} {unit} | {verdict} |"
+    outcome = verdict(value <= most)
+    return f"| {what} | {Series('', [value], unit)} | | | at most {most:g} {unit} | {outcome} |"
 
 
 def rows(folder: Path, rounds: int) -> Iterator[str]:
