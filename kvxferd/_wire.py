@@ -14,6 +14,7 @@ _READ_BYTES = 64 << 10
 _FDS_MAX = 256  # received and not yet claimed by a message
 _FDS_PER_MESSAGE_MAX = 4
 _FDS_SPACE = socket.CMSG_SPACE(4 * _FDS_PER_MESSAGE_MAX)
+_NO_SIGNAL, _CUT_SHORT = int(socket.MSG_NOSIGNAL), int(socket.MSG_CTRUNC)  # an enum's `&` is slow
 
 
 def explain(error: OSError) -> str:
@@ -46,20 +47,21 @@ class Wire:
         """Takes copies of `fds`. If it raises, nothing is queued."""
         data = encode(message, self._parser.checked)
         if fds or not self._outbox:
-            self._outbox.append((bytearray(), _copies_of(fds)))
-        self._outbox[-1][0].extend(data)
+            self._outbox.append((bytearray(data), _copies_of(fds) if fds else []))
+        else:
+            self._outbox[-1][0].extend(data)
         self.unsent_bytes += len(data)
 
     def flush(self) -> bool:
         """Sends what the socket takes now, and returns whether that was everything."""
         while self._outbox:
             data, fds = self._outbox[0]
-            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
             try:
-                sent = self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+                sent = self.socket.sendmsg([data], _rights(fds) if fds else (), _NO_SIGNAL)
             except BlockingIOError:
                 return False
-            _close_all(fds)
+            if fds:
+                _close_all(fds)
             del data[:sent]
             self.unsent_bytes -= sent
             if not data:
@@ -78,7 +80,7 @@ class Wire:
         for level, kind, packed in rights:
             if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
                 self._fds.extend(array.array("i", packed))
-        cut_short = flags & socket.MSG_CTRUNC
+        cut_short = flags & _CUT_SHORT
         if cut_short and len(self._fds) - before < _FDS_PER_MESSAGE_MAX:  # they would have fitted
             raise ProtocolError(explain(OSError(errno.EMFILE, "")))
         if cut_short or len(self._fds) > _FDS_MAX:
@@ -106,6 +108,10 @@ class Wire:
         while self._outbox:
             _close_all(self._outbox.pop()[1])
         _close_all(self._fds)
+
+
+def _rights(fds: list[int]) -> list[tuple[int, int, bytes]]:
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds).tobytes())]
 
 
 def _copies_of(fds: Sequence[int]) -> list[int]:

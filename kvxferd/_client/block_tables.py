@@ -21,6 +21,8 @@ class CacheShape:
         self.block_counts = block_counts
         self.layout, self.layers = rank_desc.layout, rank_desc.layers
         self.groups, self.main_group = groups_of(self.layout), main_group(self.layout)
+        # One table with a block for each so many tokens, as most models have.
+        self._plain = len(self.groups) == 1 and not (self.groups[0].window or self.groups[0].state)
         self.has_state = any(group.state for group in self.groups)
 
     def empty_tables(self) -> Tables:
@@ -65,6 +67,8 @@ class CacheShape:
 
         The main group's table counts as at least `promised` blocks long.
         """
+        if self._plain and len(tables[0]) * self.main_group.block_size >= reached:
+            return
         for group, table in zip(self.groups, tables, strict=True):
             needed = group.entries(0, 0 if group.state and reached < tokens else reached).stop
             has = max(len(table), promised) if promised and group == self.main_group else len(table)
@@ -81,6 +85,10 @@ class CacheShape:
                 )
 
     def _parsed(self, blocks: Any, default: Any) -> Tables:
+        if self._plain:
+            named = type(blocks) is dict and len(blocks) == 1
+            if type(table := blocks.get(self.main_group.name) if named else blocks) is list:
+                return [checks.block_table(table, self.block_counts[0])]
         given = by_group(blocks, self.layout, default)
         return list(map(_table, given, self.groups, self.block_counts))
 

@@ -90,9 +90,11 @@ class Connection:
             return
         backlog = self._wire.unsent_bytes
         self._wire.queue(message, fds)
-        with contextlib.suppress(OSError):  # the thread reads the end of the connection next
+        try:
             if not backlog and not self._wire.flush():
                 self.wake()
+        except OSError:
+            return  # the thread reads the end of the connection next
 
     def take_fd(self) -> int:
         """For `on_message`: the descriptor that came with the message. The caller closes it."""

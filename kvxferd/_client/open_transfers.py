@@ -204,11 +204,13 @@ class OpenTransfers:
         self, reader: TransferState, call: messages.Send | messages.Save | messages.Extend
     ) -> None:
         """Tells the daemon of blocks to read, and of the loads that are filling them."""
-        if loads := _loads_of(self.pending_loads, [call.blocks, *call.more_blocks]):
+        pending = self.pending_loads
+        if pending and (loads := _loads_of(pending, [call.blocks, *call.more_blocks])):
             call.loads = [load.handle for load in loads if not load.ended]
             self._follow(reader, loads)
         self.connection.post(call)
-        self._fail_with(reader, reader.loads)
+        if reader.loads:
+            self._fail_with(reader, reader.loads)
 
     def open_load(self, load: TransferState, public: object, keys: bytes, after: int) -> None:
         """Tells the daemon of blocks to fill, and of their open readers. Raises ValueError if

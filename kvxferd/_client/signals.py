@@ -14,6 +14,7 @@ from kvxferd._client.cache import AttachedCache
 from kvxferd._client.connection import Connection
 from kvxferd._core import checks, limits
 from kvxferd._core.errors import DaemonError
+from kvxferd._core.layout.rank_descriptor import token_bytes
 from kvxferd._core.protocol import client as messages
 from kvxferd._core.protocol.client import Chunk
 
@@ -122,6 +123,21 @@ class _Queued(Signals):
 class OwnQueue(_Queued):
     """`layer_written` sends to a queue that the daemon made for this attachment."""
 
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._timer = _native.SignalTimer()
+        self._token_bytes: int | None = None  # in an average layer, if signals may be held back
+
+    def mapped(self, cache: AttachedCache) -> None:
+        """On a device a thread sends the signals anyway. A state is large for any tokens."""
+        super().mapped(cache)
+        shape, self._token_bytes = cache.shape, None
+        if cache.synchronous and not shape.has_state:
+            self._token_bytes = token_bytes(shape.rank_desc) // len(shape.layers)
+
+    def close(self) -> None:
+        self._timer.close()
+
     def attached(self, attached: messages.Attached) -> None:
         self._queue = _open_queue(attached)
         try:
@@ -145,6 +161,8 @@ class OwnQueue(_Queued):
         if not reaches:
             return None
         step.signaller = _native.Signaller(self._queue.id, step.number, layers, chunks)
+        if self._token_bytes is not None and not self._connection.inherited:
+            self._timer.watch(step.signaller, self._token_bytes * sum(n for _, n in reaches))
         return messages.StepBegin(step.number, reaches)
 
 

@@ -33,6 +33,7 @@ class Step(_native.LayerHooks):
 
     - `layer_written(layer)`: tokens [0, cached + new) of this layer are final. Layers may come in
       any order, and may be left out. Where the engine's own code signals, it only checks `layer`.
+      On a CPU, a layer of few bytes may wait 10 ms for others to go with.
     - `attention_start(layer, *, written=False)` opens this layer's window for gated copies.
     - `attention_end(layer, *, written=False)` closes that window, ahead of a collective. Without
       it, the window lasts until the next one.
@@ -57,13 +58,19 @@ class Step(_native.LayerHooks):
             if self._used:
                 raise RuntimeError("a step can be entered only once")
             self._signals.check_room()
-            reached = self._reach_sends() + self._reach_saves()
+            reached = self._reach_sends()
+            if self._transfers.saves:
+                reached += self._reach_saves()
             self._used, self._tables = True, None  # they hold the engine's tensors
-            self._readers = [reader for reader, _ in reached]
-            reaches = [(reader.handle, tokens) for reader, tokens in reached]
-            computed = [chunk for chunk in self._chunks if chunk[2] > 0]
+            reaches, computed, tokens = [], [], 0
+            for reader, reach in reached:
+                self._readers.append(reader)
+                reaches.append((reader.handle, reach))
+            for chunk in self._chunks:
+                if chunk[2] > 0:
+                    computed.append(chunk)
+                    tokens += chunk[2]
             self._open = step = self._signals.begin(computed, reaches, count)
-            tokens = sum(new for _, _, new in computed)
             cache.timeline.begin_step(step.number, tokens, *self._dp_counts)
         _listeners[self._gate_recorded] = threading.get_ident()
         _native.open_hooks(
@@ -117,7 +124,7 @@ class Step(_native.LayerHooks):
 
     def _reach_saves(self) -> list[tuple[TransferState, int]]:
         transfers, reached = self._transfers, []
-        for slot, cached, new in self._chunks if transfers.saves else ():
+        for slot, cached, new in self._chunks:
             for save in list(transfers.saves.get(slot, ())):
                 tokens = cached + new - save.first_block * key_tokens(save.shape.layout)
                 # The blocks may hold other KV by now, and a miss beats a wrong hit.

@@ -79,6 +79,8 @@ class Transfer:
         if timeout is not None:
             deadline = time.monotonic() + (checks.seconds("timeout", timeout) or 0.0)
         transfers, state, table = self._transfers, self._state, self._transfers.control_table
+        if state.ended and state.failure is None:
+            return True
         per_layer = layer_index is not None
         needed = len(state.shape.layers) if layer_index is None else layer_index + 1
         shown = False  # to the daemon, which gates every kind but a receive

@@ -9,8 +9,14 @@ from typing import Any
 
 from kvxferd._core import limits
 
+_LABEL = re.compile(rf"[\w .:/+-]{{1,{limits.LABEL_CHARS_MAX}}}", re.ASCII)
+# The plain types go first, since a check against an abstract one is slow.
+_MAPPINGS, _NUMBERS = (dict, Mapping), (float, int, Real)
+
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     try:
         number = operator.index(value)
     except TypeError:
@@ -34,8 +40,8 @@ def text(name: str, value: Any) -> str:
 
 
 def label(name: str, value: Any) -> str:
-    most = limits.LABEL_CHARS_MAX
-    if not isinstance(value, str) or not re.fullmatch(rf"[\w .:/+-]{{1,{most}}}", value, re.ASCII):
+    if not isinstance(value, str) or not _LABEL.fullmatch(value):
+        most = limits.LABEL_CHARS_MAX
         raise ValueError(
             f"{name} must be 1 to {most} ASCII letters, digits, spaces or any of _.:/+-, "
             f"not {brief(value)}"
@@ -46,15 +52,15 @@ def label(name: str, value: Any) -> str:
 def seconds(name: str, value: Any) -> float | None:
     if value is None:
         return None
-    if not isinstance(value, Real) or isinstance(value, bool) or not float(value) >= 0:
+    if not isinstance(value, _NUMBERS) or isinstance(value, bool) or not float(value) >= 0:
         raise ValueError(f"{name} must be None or a number of seconds from 0, not {brief(value)}")
     return min(float(value), limits.TIMEOUT_SECONDS_MAX)
 
 
 def tag(value: Any, name: str = "tag") -> bytes | None:
     """A string stands for its UTF-8, and an integer for its decimal digits."""
-    if value is None:
-        return None
+    if value is None or (type(value) is bytes and len(value) <= limits.TAG_BYTES_MAX):
+        return value
     data = str(value).encode() if isinstance(value, str | int) else value
     if not isinstance(data, bytes | bytearray) or len(data) > limits.TAG_BYTES_MAX:
         raise ValueError(
@@ -67,7 +73,7 @@ def tag(value: Any, name: str = "tag") -> bytes | None:
 def inputs(given: Any) -> dict[str, bytes] | None:
     if given is None:
         return None
-    if not isinstance(given, Mapping) or len(given) > limits.INPUTS_MAX:
+    if not isinstance(given, _MAPPINGS) or len(given) > limits.INPUTS_MAX:
         raise ValueError(
             f"inputs must be None or a dict of at most {limits.INPUTS_MAX} hashes, "
             f"not {brief(given)}"
@@ -99,7 +105,7 @@ def block_table(blocks: Any, cache_blocks: int) -> list[int]:
     if hasattr(blocks, "tolist"):
         blocks = blocks.tolist()
     try:
-        if isinstance(blocks, str | bytes | dict | set):
+        if isinstance(blocks, (str, bytes, dict, set)):
             raise TypeError
         if len(blocks) > limits.TABLE_BLOCKS_MAX:
             raise ValueError(f"a block table holds at most {limits.TABLE_BLOCKS_MAX} blocks")

@@ -18,8 +18,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
+import kvxferd
 from kvxferd.engines._vllm.cache_order import preferred_layout
-from kvxferd.engines._vllm.forward import Forward
+from kvxferd.engines._vllm.forward import Layers
 from kvxferd.engines._vllm.scheduler import ConnectorScheduler
 from kvxferd.engines._vllm.settings import Settings, prepare
 from kvxferd.engines._vllm.worker import ConnectorWorker
@@ -35,7 +36,9 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings(vllm_config, kv_cache_config)
         self._drafts = vllm_config.speculative_config is not None
-        self._forward: Forward | None = None
+        self._step: kvxferd.Step | None = None  # while the layers' hooks count
+        self._layers: Layers = {}
+        self._unwritten: tuple[int, bool] | None = None  # between its hooks, until it is signalled
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
@@ -135,44 +138,55 @@ class KvxferdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._worker = ConnectorWorker(self._settings, kv_caches, children.is_child(self))
+        self._layers = self._worker.layers
 
     def get_handshake_metadata(self) -> metadata.HandshakeMetadata:
         return metadata.HandshakeMetadata(self._worker.engine.address, self._settings.name)
 
     def bind_connector_metadata(self, connector_metadata: metadata.ConnectorMetadata) -> None:
         self._connector_metadata = connector_metadata
-        self._forward = self._worker.begin(connector_metadata)
+        self._step, self._unwritten = self._worker.begin(connector_metadata), None
 
     def has_connector_metadata(self) -> bool:
         """Each layer asks, and leaves out its hooks if not."""
-        return self._forward is not None
+        return self._step is not None
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """This may come after the forward pass, so loads have started with the binding."""
 
+    # A layer's work leaves the processor's caches cold, so these three call the step themselves.
+
     def wait_for_layer_load(self, layer_name: str) -> None:
         """No request runs before its load is whole, so there is nothing to wait for."""
-        if self._forward is not None:
-            self._forward.before_attention(layer_name)
+        self._unwritten = None
+        if self._step is not None and (layer := self._layers.get(layer_name)) is not None:
+            self._step.attention_start(layer[0], written=layer[1])
+            if not layer[1]:
+                self._unwritten = layer
 
     def on_kv_cache_written(self, layer_name: str = "") -> None:
-        if self._forward is not None:
-            self._forward.cache_written(layer_name)
+        """vllm-ascend's hook. Some backends give no name, and mean the layer that they are in."""
+        layer = self._layers.get(layer_name) if layer_name else self._unwritten
+        if self._step is not None and layer is not None:
+            self._step.layer_written(layer[0])
+            if layer is self._unwritten:
+                self._unwritten = None
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        if self._forward is not None:
-            self._forward.after_attention(layer_name)
+        if self._step is not None and (layer := self._layers.get(layer_name)) is not None:
+            self._step.attention_end(layer[0], written=layer is self._unwritten)
+        self._unwritten = None
 
     def finish_forward(self) -> None:
         """A drafter runs after this, several times. Its layers count when the step ends."""
-        self._forward = None
+        self._step = None
         if not self._drafts:
             self._worker.end()
 
     def wait_for_save(self) -> None:
-        self._forward = None
+        self._step = None
         self._worker.end()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:

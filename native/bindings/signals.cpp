@@ -1,7 +1,7 @@
 // Both ends of the layer signals.
 #include "bindings/common.h"
 #include "signals/readers.h"
-#include "signals/signaller.h"
+#include "signals/signal_timer.h"
 
 namespace kvxferd {
 
@@ -12,6 +12,10 @@ void bind_signals(py::module_& m) {
   Shared<Signaller>(m, "Signaller")
       .def(py::init<int, uint64_t, uint32_t, Chunks>(), "queue"_a, "step"_a, "layers"_a, "chunks"_a)
       .def("finish", &Signaller::finish);
+  py::class_<SignalTimer>(m, "SignalTimer")
+      .def(py::init<>())
+      .def("watch", &SignalTimer::watch, "signaller"_a, "layer_bytes"_a)
+      .def("close", &SignalTimer::close, WithoutGil());
   py::class_<QueueGuard>(m, "QueueGuard")
       .def(py::init<std::shared_ptr<ControlTable>, int>(), "control_table"_a, "queue"_a)
       .def("close", &QueueGuard::close, WithoutGil());

@@ -2,9 +2,10 @@
 // they own what they use.
 #pragma once
 
-#include <unistd.h>
+#include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <future>
 #include <vector>
@@ -26,7 +27,7 @@ class DetachedThreads {
   }
 
   // A forked child has none of the threads, and perhaps a lock that one of them held.
-  bool inherited() const { return getpid() != owner_; }
+  bool inherited() const { return forks_.load(std::memory_order_relaxed) != forks_before_; }
 
   // Returns whether all have ended.
   bool join(int64_t timeout_ns) const {
@@ -36,7 +37,14 @@ class DetachedThreads {
   }
 
  private:
-  const pid_t owner_ = getpid();
+  // Counted, since every layer asks and getpid() is a system call.
+  static uint32_t count_forks() {
+    [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { ++forks_; });
+    return forks_;
+  }
+
+  static inline std::atomic<uint32_t> forks_ = 0;  // between the first process and this one
+  const uint32_t forks_before_ = count_forks();
   std::vector<std::future<void>> ends_;
 };
 

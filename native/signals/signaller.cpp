@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <stdexcept>
 
 namespace kvxferd {
@@ -14,27 +15,55 @@ constexpr int64_t kTimeoutNs = 50'000'000;
 constexpr int64_t kDrainIntervalNs = 1'000'000;
 }  // namespace
 
-Signaller::Signaller(int queue, uint64_t step, uint32_t layers, const Chunks& chunks)
-    : queue_(queue), layers_(layers) {
+Signaller::Signaller(int queue, uint64_t step, uint32_t layers, Chunks chunks)
+    : queue_(queue), layers_(layers), step_(step), chunks_(std::move(chunks)) {
   if (layers > kLayersMax) throw std::invalid_argument("a step has too many layers");
-  unsent_.reserve(layers);
-  message_.type = kStepTypeBase + step;
-  message_.count = std::min<size_t>(chunks.size(), kChunksMax);
-  std::copy_n(chunks.begin(), message_.count, message_.chunks);
+  chunks_.resize(std::min<size_t>(chunks_.size(), kChunksMax));
+}
+
+void Signaller::hold_back(std::shared_ptr<SignalAlarm> alarm, uint64_t layer_bytes) {
+  alarm_ = std::move(alarm);
+  layer_bytes_ = layer_bytes;
 }
 
 bool Signaller::signal(uint64_t layer) noexcept {
   if (finished_ || layer >= layers_) return false;
-  if (!called_[layer]) unsent_.push_back(layer);
-  called_[layer] = true;
-  const size_t bytes = LayerMessage::payload_bytes(message_.count);
-  auto next = unsent_.begin();
-  for (; next != unsent_.end(); ++next, ++sent_) {
-    message_.layer = *next;
-    if (msgsnd(queue_, &message_, bytes, IPC_NOWAIT) != 0) break;
+  if (!called_[layer]) {
+    called_[layer] = true;
+    ++called_count_;
+    unsent_[layer / 64].fetch_or(uint64_t{1} << layer % 64);
   }
-  unsent_.erase(unsent_.begin(), next);
+  if (!may_wait(layer)) send_unsent();
+  if (alarm_ && sent_ != called_count_) alarm_->set();
   return true;
+}
+
+// Whatever goes with the last layer is exposed time, so little may wait for that one.
+bool Signaller::may_wait(uint32_t layer) const {
+  const uint32_t to_come = layers_ - std::max(called_count_, layer + 1);
+  const uint64_t held_bytes = (called_count_ - sent_) * layer_bytes_;
+  return alarm_ && to_come > 0 && held_bytes < (to_come > 1 ? kHeldBytesMax : kFewBytes);
+}
+
+bool Signaller::send_unsent() noexcept {
+  bool found = false;
+  LayerMessage message;
+  for (uint32_t first = 0; first < layers_ && !finished_; first += 64) {
+    std::atomic<uint64_t>& word = unsent_[first / 64];
+    for (uint64_t taken = word.exchange(0); taken != 0; taken &= taken - 1, ++sent_) {
+      if (!std::exchange(found, true)) {
+        message.type = kStepTypeBase + step_;
+        message.count = chunks_.size();
+        std::ranges::copy(chunks_, message.chunks);
+      }
+      message.layer = first + std::countr_zero(taken);
+      if (msgsnd(queue_, &message, LayerMessage::payload_bytes(message.count), IPC_NOWAIT) != 0) {
+        word.fetch_or(taken);
+        return true;
+      }
+    }
+  }
+  return found;
 }
 
 bool send_barrier(int queue, uint64_t attachment, uint64_t runs) {

@@ -30,6 +30,7 @@ def redirect():
     replace(session, Connection=Connection)
     replace(cache, atexit=Nothing())
     replace(signals, sysv_ipc=Module(sysv_ipc, MessageQueue=_open_queue))
+    replace(signals, _native=Module(_native, SignalTimer=Nothing))  # the queue delays signals here
 
 
 def _open_queue(key):

@@ -19,6 +19,7 @@ class Send(NamedTuple):
     slot: int
     tag: bytes | None
     inputs: dict[str, bytes] | None = None
+    blocks: Tables | None = None  # if its request runs in the step that opens it
 
 
 class Probe(NamedTuple):

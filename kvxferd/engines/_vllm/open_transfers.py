@@ -27,6 +27,7 @@ class OpenTransfers:
         self._numbers = itertools.count()
         self._open: dict[int, _Entry] = {}
         self._calls: list[metadata.Call] = []
+        self._new_sends: dict[int, tuple[int, metadata.Send]] = {}  # with their places in `_calls`
         self._early: set[int] = set()  # sends whose requests have yet to run, or to run again
 
     def __bool__(self) -> bool:
@@ -48,12 +49,20 @@ class OpenTransfers:
         return number
 
     def call(self, call: metadata.Call) -> None:
-        if call.number in self._open:
+        """A send's first blocks go with it if it is still here, which saves each rank a call."""
+        if (number := call.number) not in self._open:
+            return
+        at, send = self._new_sends.pop(number, (0, None))
+        if send is not None and isinstance(call, metadata.Extend):
+            self._calls[at] = metadata.Send(*send[:-1], call.blocks)
+        else:
             self._calls.append(call)
-            if isinstance(call, metadata.Restart):
-                self._early.add(call.number)
-            elif not isinstance(call, metadata.Send):
-                self._early.discard(call.number)
+        if isinstance(call, metadata.Send):
+            self._new_sends[number] = len(self._calls) - 1, call
+        elif isinstance(call, metadata.Restart):
+            self._early.add(number)
+        else:
+            self._early.discard(number)
 
     def hold(self, number: int, block_ids: Iterable[int]) -> None:
         self._early.discard(number)
@@ -69,6 +78,7 @@ class OpenTransfers:
 
     def take_calls(self) -> list[metadata.Call]:
         calls, self._calls = self._calls, []
+        self._new_sends.clear()
         return calls
 
     def update(self, report: metadata.WorkerMetadata) -> dict[int, bool]:

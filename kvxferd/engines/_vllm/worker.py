@@ -11,7 +11,7 @@ from vllm.logger import init_logger
 
 import kvxferd
 from kvxferd.engines._vllm import caches, metadata, stages
-from kvxferd.engines._vllm.forward import Forward, Layers
+from kvxferd.engines._vllm.forward import Layers, enter_step
 from kvxferd.engines._vllm.settings import Settings
 from kvxferd.engines._vllm.stats import Stats
 
@@ -42,7 +42,7 @@ class ConnectorWorker:
             layers = caches.attach(self.engine, settings, tensors, shared)
             on_failure.pop_all()
         # With micro-batches a layer's hooks fire once for each, so none of them says it is whole.
-        self._layers: Layers = {
+        self.layers: Layers = {
             layer.name: (number, layer.written_before_hook)
             for number, layer in layers.items()
             if not settings.config.parallel_config.use_ubatching
@@ -59,12 +59,12 @@ class ConnectorWorker:
         self._gated = 0  # open transfers that may wait for a window
         self._idle_steps = 0
         self._steps_alone = settings.config.parallel_config.data_parallel_size == 1
-        self._forward: Forward | None = None
+        self._step: kvxferd.Step | None = None
         self._results = KVConnectorTransferResults()
         self.report: metadata.WorkerMetadata | None = None
         self.stats: Stats | None = None
 
-    def begin(self, given: metadata.ConnectorMetadata) -> Forward | None:
+    def begin(self, given: metadata.ConnectorMetadata) -> kvxferd.Step | None:
         """Returns what the layers' hooks go to, if anything depends on them."""
         self.end(finished=False)  # the last one raised
         self._idle_steps = 0 if given.calls or given.chunks is not None else self._idle_steps + 1
@@ -75,7 +75,8 @@ class ConnectorWorker:
                 self._barriers.append(call.number)
                 continue
             if isinstance(call, metadata.Opening):
-                self._start(_Job(call, early=isinstance(call, metadata.Send) and call.tokens > 0))
+                early = isinstance(call, metadata.Send) and call.tokens > 0 and call.blocks is None
+                self._start(_Job(call, early=early))
                 continue
             try:
                 self._change(call)
@@ -84,15 +85,15 @@ class ConnectorWorker:
                 self._transfers[call.number].cancel()
         if given.chunks is not None and self._gated:
             try:
-                self._forward = Forward(self.engine, self._layers, given.chunks)
+                self._step = enter_step(self.engine, given.chunks)
             except ValueError as error:  # such as a step that takes a state past its send's
                 self._cancel_slots({slot for slot, _, _ in given.chunks}, error)
-        return self._forward
+        return self._step
 
     def end(self, finished: bool = True) -> None:
-        if (forward := self._forward) is not None:
-            self._forward = None
-            forward.end(finished)
+        if (step := self._step) is not None:
+            self._step = None
+            step.__exit__(None if finished else RuntimeError, None, None)
         while self._barriers:
             self._report(self._barriers.pop(), failed=False)
 
@@ -115,7 +116,7 @@ class ConnectorWorker:
             del self._transfers[job.call.number]
             self._gated -= isinstance(job.call, _GATED)
             try:
-                transfer.result(0)
+                transfer.result()
             except kvxferd.TransferError as error:
                 if job.early and _may_pass(error):
                     self._postponed[job.call.number] = job
@@ -160,9 +161,9 @@ class ConnectorWorker:
     def _open(self, call: metadata.Opening) -> kvxferd.Transfer:
         engine, none = self.engine, self._no_blocks
         match call:
-            case metadata.Send(_, id, tokens, slot, tag, inputs):
+            case metadata.Send(_, id, tokens, slot, tag, inputs, blocks):
                 return engine.send(
-                    id, blocks=none, tokens=tokens, slot=slot, tag=tag, inputs=inputs
+                    id, blocks=blocks or none, tokens=tokens, slot=slot, tag=tag, inputs=inputs
                 )
             case metadata.Probe(_, id):
                 return engine.send(id, blocks=none, tokens=0)
