@@ -125,7 +125,7 @@ class OwnQueue(_Queued):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        self._timer = _native.SignalTimer()
+        self._timer: _native.SignalTimer | None = _native.SignalTimer()
         self._token_bytes: int | None = None  # in an average layer, if signals may be held back
 
     def mapped(self, cache: AttachedCache) -> None:
@@ -136,7 +136,9 @@ class OwnQueue(_Queued):
             self._token_bytes = token_bytes(shape.rank_desc) // len(shape.layers)
 
     def close(self) -> None:
-        self._timer.close()
+        timer, self._timer = self._timer, None  # which frees its descriptors
+        if timer is not None:
+            timer.close()
 
     def attached(self, attached: messages.Attached) -> None:
         self._queue = _open_queue(attached)
@@ -161,7 +163,7 @@ class OwnQueue(_Queued):
         if not reaches:
             return None
         step.signaller = _native.Signaller(self._queue.id, step.number, layers, chunks)
-        if self._token_bytes is not None and not self._connection.inherited:
+        if self._timer and self._token_bytes is not None and not self._connection.inherited:
             self._timer.watch(step.signaller, self._token_bytes * sum(n for _, n in reaches))
         return messages.StepBegin(step.number, reaches)
 
