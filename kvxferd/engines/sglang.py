@@ -3,6 +3,7 @@
 The transfer back end needs no import: installing kvxferd registers it.
 """
 
+import bisect
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,8 @@ from kvxferd.engines._sglang.worker import Worker
 __all__ = ["KvxferdLinker"]
 
 _KEYS_MAX = 1 << 18  # in one call of the client
+_GROUPS = {PoolName.KV: "full", PoolName.SWA: "window", PoolName.MAMBA: "state"}
+_OF_NO_LAYER = 1 << 16  # SGLang gives a greater layer id to state that the whole model shares
 
 
 class KvxferdLinker(UnifiedCacheLinker):
@@ -39,26 +42,29 @@ class KvxferdLinker(UnifiedCacheLinker):
             raise ValueError(
                 "kvxferd takes its options from KVXFERD_SGLANG: drop linker_extra_config"
             )
-        if len(components) > 1:
-            raise ValueError(
-                "kvxferd's linker serves no model with sliding windows or recurrent state: start "
-                "without --enable-unified-cache-external-linker"
-            )
         self.forward_stream, self.layer_done_counter = forward_stream, self
-        self.pools = {PoolName.KV: params.token_to_kv_pool_allocator.get_kvcache()}
+        pool = params.token_to_kv_pool_allocator.get_kvcache()
+        self.pools = {PoolName.KV: pool}
+        for component in components:
+            if name := {"SWA": PoolName.SWA, "MAMBA": PoolName.MAMBA}.get(component.name):
+                self.pools[name] = pool
+        self._first_id, self._window = pool.start_layer, params.sliding_window_size
         self._worker, self._ranks = Worker.current(), params.attn_tp_cache_group
         self._queued: dict[str, kvxferd.Transfer] = {}  # loads of the batch that is being built
         self._loads: list[kvxferd.Transfer] = []  # of the batch that runs
+        self._layers_waited_for = 0  # of those loads
         self._saves: deque[kvxferd.Transfer] = deque()
         self._worker.when_attached(self._attach)
 
     def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
-        return list(range(1, self._worker.engine.lookup(self._keys(transfers[0])) + 1))
+        """With a window or a state, a prefix of a hit need not be a hit."""
+        hit = self._worker.engine.lookup(self._keys(transfers[0]))
+        return list(range(1 if len(transfers) == 1 else max(hit, 1), hit + 1))
 
     def load(self, rid: str, transfers: list[Any]) -> bool:
         """SGLang aborts a request whose load fails later, but computes one that is refused here.
         Once its first layer has come, a load's blocks can no longer be evicted."""
-        load = self._open(self._worker.engine.load, transfers[0])
+        load = self._open(self._worker.engine.load, transfers)
         begun = torch.tensor(_has_come(load, 0), dtype=torch.int)
         if self._worker.rank.tp_size > 1:
             torch.distributed.all_reduce(begun, torch.distributed.ReduceOp.MIN, self._ranks)
@@ -77,25 +83,30 @@ class KvxferdLinker(UnifiedCacheLinker):
         """One batch loads at a time, since SGLang finishes its loads before it builds the next."""
         self._loads += self._queued.values()
         self._queued.clear()
+        self._layers_waited_for = 0
         return 0 if self._loads else -1
 
     def set_consumer(self, index: int) -> None:
         self.consumer_index = index
 
     def wait_until(self, layer: int) -> None:
-        """Attention calls it before it reads a layer. A draft model's layers have no such call."""
+        """SGLang calls it before it reads a layer, and takes the earlier ones to have come too.
+        A draft model's layers have no such call."""
+        end = bisect.bisect(self._layer_ids, layer)
         for load in self._loads:
-            if layer == self.num_layers - 1:
+            if layer >= self._whole_from:
                 load.wait()
             else:
-                _has_come(load, layer)
+                for number in range(self._layers_waited_for, end):
+                    _has_come(load, number)
+        self._layers_waited_for = max(self._layers_waited_for, end)
 
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
         loads, self._loads = self._loads, []
         return all(list(map(self._succeeds, loads)))
 
     def offload(self, transfers: list[Any], session_id: str | None = None) -> bool:
-        self._saves.append(self._open(self._worker.engine.save, transfers[0]))
+        self._saves.append(self._open(self._worker.engine.save, transfers))
         return True
 
     def num_completed_offloads(self) -> int:
@@ -116,8 +127,24 @@ class KvxferdLinker(UnifiedCacheLinker):
         worker = self._worker
         if not worker.engine.has_prefix_pool:
             raise ValueError("kvxferd's linker needs a daemon with a pool: set pool.host_bytes")
-        self.num_layers = sum(not key.draft for key in worker.layers)
+        if problem := self._problem():
+            advice = "start without --enable-unified-cache-external-linker"
+            raise ValueError(f"kvxferd's linker cannot serve {problem}: {advice}")
+        ids = [key.layer_id - self._first_id for key in worker.layers if not key.draft]
+        self._layer_ids, self.num_layers = ids, 1 + max(id for id in ids if id < _OF_NO_LAYER)
+        self._whole_from = ids[-1] if ids[-1] < _OF_NO_LAYER else 0
         worker.steps.has_gated_copies = lambda: bool(self._loads or self._saves)
+
+    def _problem(self) -> str | None:
+        worker = self._worker
+        groups = {"full", *worker.layout.groups}
+        if groups != {_GROUPS[name] for name in self.pools} or worker.window != self._window:
+            return "a radix cache that keeps other windows or state than the model's"
+        if "window" in groups and worker.args.disaggregation_mode == "decode":
+            return "sliding windows on decode, which gets only a part of a window's first page"
+        if "state" in groups and worker.args.enable_int8_mamba_checkpoint:
+            return "--enable-int8-mamba-checkpoint"
+        return None
 
     def _keys(self, transfer: Any) -> list[bytes]:
         if not self._worker.naming.is_certain:
@@ -125,12 +152,20 @@ class KvxferdLinker(UnifiedCacheLinker):
         salt = self._worker.pool_salt()
         return [salt + key.encode() for key in transfer.keys[:_KEYS_MAX]]
 
-    def _open(self, call: Callable[..., kvxferd.Transfer], transfer: Any) -> kvxferd.Transfer:
-        """The forward pass that is under way may still write these pages, or read them."""
-        keys, size = self._keys(transfer), self._worker.page_size
-        places = transfer.device_indices[: len(keys) * size : size]
-        blocks = (places // size).tolist()
-        with torch.get_device_module(places.device).stream(self.forward_stream):
+    def _open(
+        self, call: Callable[..., kvxferd.Transfer], transfers: list[Any]
+    ) -> kvxferd.Transfer:
+        """The first of SGLang's transfers has every page, and the others only the last ones."""
+        keys, blocks = self._keys(transfers[0]), {}
+        for transfer in transfers:
+            size = 1 if transfer.name == PoolName.MAMBA else self._worker.page_size
+            pages = (transfer.device_indices[::size] // size).tolist()
+            table = [None] * (len(transfers[0].keys) - len(pages)) + pages
+            if (group := _GROUPS[transfer.name]) in self._worker.layout.groups:
+                blocks[group] = table[: len(keys)]
+        # The forward pass that is under way may still write these pages, or read them.
+        device = transfers[0].device_indices.device
+        with torch.get_device_module(device).stream(self.forward_stream):
             return call(keys, blocks=blocks)
 
     def _succeeds(self, transfer: kvxferd.Transfer) -> bool:

@@ -156,12 +156,12 @@ def rows_of(hidden_size, **options):
 def test_a_row_with_a_drafters_inputs_moves_only_to_buffers_of_its_sizes():
     (sent, source), (got, target) = rows_of(3 * 7168), rows_of(3 * 7168)
     scramble(sent.output_ids, sent.output_hidden_states, sent.output_topk_index)
-    target.write(1, source.read(2))
+    target.write(1, source.read(2, b"weights"), b"weights")
     for mine, theirs in zip(got.get_buf(1), sent.get_buf(2), strict=True):
         assert mine is theirs is None or torch.equal(mine, theirs)
     other, narrow = rows_of(3 * 7168, max_top_logprobs_num=20)
     with pytest.raises(ValueError, match="--disaggregation-max-top-logprobs-num"):
-        narrow.write(1, source.read(2))
+        narrow.write(1, source.read(2, b"weights"), b"weights")
     assert not other.output_ids.any()
     with pytest.raises(ValueError, match="bytes of metadata with a request"):
         rows_of(1 << 16)

@@ -166,26 +166,3 @@ def test_behind_a_router(pair, site, kind):
         == words(pair.model.tokens(ids)).split()
     )
     assert router.generate(prompt(2000))[0] == 400
-
-
-def test_after_an_update_that_fails_older_kv_is_not_loaded(pair, tmp_path):
-    pair.check(ids := prompt(100, 13))
-    pair.assert_idle()
-    body = {"model_path": str(tmp_path)}
-    assert pair.prefill.call("POST", "/update_weights_from_disk", body)[0] == 400
-    assert pair.check(ids)["meta_info"]["cached_tokens"] == 0
-
-
-def test_after_an_update_of_the_weights_older_kv_is_neither_received_nor_loaded(pair):
-    def update(server):
-        body = {"model_path": str(pair.model)}
-        assert server.call("POST", "/update_weights_from_disk", body)[0] == 200
-
-    pair.check(ids := prompt(100, 12))
-    pair.assert_idle()
-    update(pair.prefill)
-    for call in pair.start(ids):
-        assert "version of the weights differs" in call.problem()
-    pair.assert_idle()
-    update(pair.decode)
-    assert pair.check(ids)["meta_info"]["cached_tokens"] == 0

@@ -16,6 +16,11 @@ PATCHED = Path(__file__).with_name("serve_patched.py")
 FEW = 1, 17, 70  # lengths, for Triton's interpreter
 
 
+def cached_after_a_flush(pair, ids, tokens=6):
+    pair.assert_idle()
+    return pair.check(ids, tokens)["meta_info"]["cached_tokens"]
+
+
 def test_pipeline_stages_to_tensor_parallel_ranks(site, llama):
     pair = site.pair(llama, f"{CHUNKS} --pp-size 2", "--tp-size 2 --page-size 1")
     pair.check_lengths()
@@ -27,16 +32,14 @@ def test_tensor_parallel_ranks_with_the_pool_to_pipeline_stages_without_overlap(
     pair = site.pair(llama, prefill, "--pp-size 2", settings=POOL)
     pair.check_lengths()
     pair.decode.can_flush = False  # SGLang's own flush hangs a decode server with stages
-    pair.assert_idle()
-    assert pair.check(prompt(200))["meta_info"]["cached_tokens"] == 192
+    assert cached_after_a_flush(pair, prompt(200)) == 192
 
 
 def test_a_head_of_padding_is_not_taken_for_a_copy(site):
     model = Model(site.folder, num_key_value_heads=1)
     pair = site.pair(model, f"{CHUNKS} {LINKER}", both="--tp-size 2", settings=POOL)
     pair.check_lengths()
-    pair.assert_idle()
-    assert pair.check(prompt(200))["meta_info"]["cached_tokens"] == 192
+    assert cached_after_a_flush(pair, prompt(200)) == 192
 
 
 def test_dp_attention_tells_the_daemon_every_ranks_tokens(site):
@@ -63,12 +66,18 @@ def test_sliding_windows(site):
         **layers,
     )
     decode = "--page-size 8 --disaggregation-decode-enable-radix-cache"
-    pair = site.pair(model, CHUNKS, decode, launcher=PATCHED)
+    pair = site.pair(model, f"{CHUNKS} {LINKER}", decode, settings=POOL, launcher=PATCHED)
     pair.check_lengths()
     pair.assert_idle()
     moved = pair.decode.daemon.growth("bytes_total", direction="receive")
     pair.check(prompt(200, 51))
     assert moved() == 2 * (200 + 23) * 256
+    loaded = pair.prefill.daemon.growth("dp_bytes_total", direction="load")
+    assert cached_after_a_flush(pair, prompt(195, 51)) == 192
+    assert loaded() == 2 * (192 + 32) * 256
+    # The radix cache has the first part of this hit's window, and the pool the rest.
+    assert cached_after_a_flush(pair, prompt(177, 51)) == 176
+    assert pair.check(prompt(195, 51))["meta_info"]["cached_tokens"] == 192
 
 
 def test_mla(site):
@@ -83,11 +92,13 @@ def test_recurrent_state(site):
     model = Model(site.folder, "lfm2", layer_types=["conv", "full_attention"] * 2)
     pair = site.pair(
         model,
-        CHUNKS,
+        f"{CHUNKS} {LINKER}",
         both="--page-size 1 --disable-overlap-schedule --max-mamba-cache-size 32",
+        settings=POOL,
         environment=INTERPRETED | {"SGLANG_MAMBA_CONV_DTYPE": "float32"},
     )
     pair.check_lengths(FEW, 3)
+    assert cached_after_a_flush(pair, prompt(71), 3) == 70
     pair.assert_idle()
 
 

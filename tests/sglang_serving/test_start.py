@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.server_args import ServerArgs
 
 from kvxferd.engines._sglang import backend, options, releases, worker
 
@@ -77,6 +78,13 @@ def test_wrong_options_are_named(monkeypatch, given, problem):
     monkeypatch.setenv("KVXFERD_SGLANG", given)
     with pytest.raises(ValueError, match=f"KVXFERD_SGLANG: .*{problem}.* its keys are socket"):
         options.read_options()
+
+
+def test_unified_memory_is_refused_and_with_it_fused_drafts(llama):
+    """Such a draft would ask the linker for CUDA events."""
+    args = ServerArgs(model_path=str(llama), device="cpu", enable_unified_memory=True)
+    with pytest.raises(ValueError, match="cannot serve --enable-unified-memory: start without it"):
+        options.refuse_unsupported(args)
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ class _Manager(BaseKVManager):
         if type(room) is not int or not 1 <= room <= _ROOM_MAX:
             raise ValueError(f"bootstrap_room must be an integer from 1 to {_ROOM_MAX}")
         tag, inputs = self.worker.naming.prompt(req)
+        inputs["version of the weights"] = self.worker.updates.digest
         inputs["number of prefill daemons in sources"] = b"%d" % daemons
         return Arrival(len(req.origin_input_ids), tag, inputs, sources)
 
@@ -126,7 +127,7 @@ class PrefillManager(_Manager):
         lengths = list(map(sum, zip(batch.prefix_lens, batch.extend_lens, strict=True)))
         for sender, length in zip(senders, lengths, strict=True):
             if sender:
-                sender.reached = length
+                sender.reach(length)
         for sender, req in zip(senders, batch.reqs, strict=True):
             if sender and sender.is_open and "window" in groups:
                 sender.extend_window(req)

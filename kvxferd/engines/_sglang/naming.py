@@ -61,8 +61,6 @@ class Naming:
             elif model is not None and not by_hand:
                 self._files[label] = model.model_path, _checkpoint(model, kind, args.download_dir)
         self.is_certain = True  # or else other weights may have the same name
-        self._version: tuple[str | None, int] = None, 0  # the last named one, and updates since
-        self.updates = 0
         self._loras: dict[str, bytes] = {}  # by SGLang's id, which differs between servers
 
     def finish(self, model: Any) -> str:
@@ -72,10 +70,6 @@ class Naming:
             self.is_certain &= bool(digest)
             self.parts[label] = digest or f"those at {address}"
         return self._by_hand or model_name(self._model_type, self.parts | {"code": own_code(model)})
-
-    def weights_updated(self, version: str | None) -> None:
-        self._version = (version, 0) if version else (self._version[0], self._version[1] + 1)
-        self.updates += 1
 
     def loras_changed(self, refs: Mapping[str, Any]) -> None:
         """Call it right after each load, while the files are still those that were loaded."""
@@ -95,7 +89,6 @@ class Naming:
             add_tensor(tag, overrides.embeds)
         media = req.multimodal_inputs.mm_items if req.multimodal_inputs else ()
         return tag.digest(), {
-            "version of the weights": hashlib.sha256(repr(self._version).encode()).digest(),
             "LoRA adapter": self._loras.get(req.lora_id, b""),
             "media": hashlib.sha256(repr([item.cache_key for item in media]).encode()).digest(),
         }

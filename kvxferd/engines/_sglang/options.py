@@ -19,7 +19,7 @@ _ONLY = {
     "elastic_ep_backend": None,
     "enable_hisparse": False,
     "enable_pd_role_switch": False,
-    "enable_unified_memory": False,
+    "enable_unified_memory": False,  # and so fused drafts, which wait for a load by CUDA events
 }
 
 

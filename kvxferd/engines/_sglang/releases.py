@@ -15,7 +15,10 @@ INTERNALS = {
         "_run_lora_update checkpoint_disagg_prefill disagg_metadata_buffers draft_worker "
         "forward_stream get_internal_state model_worker optimistic_release_and_requeue "
         "record_weight_version_change req_to_token_pool request_retirer "
-        "token_to_kv_pool_allocator tp_worker tree_cache weight_updater"
+        "token_to_kv_pool_allocator tp_worker tree_cache"
+    ),
+    "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager": (
+        "_observe_weight_load begin_weight_update"
     ),
     "sglang.srt.managers.req:Req": (
         "bidir_prefix_len bootstrap_host bootstrap_port bootstrap_room disagg_kv_sender "

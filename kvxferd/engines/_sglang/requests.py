@@ -85,6 +85,7 @@ class Sender(_Side, BaseKVSender):
         super().__init__(*args, **kwargs)
         self.tokens, self.slot = self._request.tokens, self.kv_mgr.new_slot()
         self.reached = 0  # the tokens that the steps so far compute
+        self._weights = b""  # the version that they compute with
         self.held_frees: list[Any] = []  # of pages that the radix cache had twice
         self._window_pages = 0  # that the send has
         self._row, self._handed_over = -1, 0
@@ -104,8 +105,15 @@ class Sender(_Side, BaseKVSender):
     def init(self, num_kv_indices: int, aux_index: int) -> None:
         self._row, self._handed_over = aux_index, 0
 
+    def reach(self, tokens: int) -> None:
+        """Call it before a step. The weights may have been updated since the request came."""
+        updates = self.kv_mgr.worker.updates
+        if updates.has_failed or (self.reached and self._weights != updates.digest):
+            self.fail("kvxferd: the version of the weights has changed during this prefill")
+        self.reached, self._weights = tokens, updates.digest
+
     def extend_window(self, req: Any) -> None:
-        """Call it before a step, with `reached` set."""
+        """Call it after `reach`."""
         pages = self.kv_mgr.window_pages(req, self._window_pages, self.reached, self.tokens)
         self._send.extend({"window": pages})
         self._window_pages += len(pages)
@@ -125,7 +133,7 @@ class Sender(_Side, BaseKVSender):
         if self.reached < self.tokens:
             self.fail("kvxferd: SGLang has computed this prompt without a step")
         elif self.kv_mgr.sends_rows:
-            self._send.set_payload(self.kv_mgr.rows.read(self._row))
+            self._send.set_payload(self.kv_mgr.rows.read(self._row, self._weights))
 
     def poll(self) -> int:
         if self.is_open and self._has_succeeded(self._send):
@@ -184,7 +192,8 @@ class Receiver(_Side, BaseKVReceiver):
         if self._transfers and self._has_succeeded(receive := self._transfers[0]):
             try:
                 if self._row is not None:
-                    self.kv_mgr.rows.write(self._row, receive.payload)
+                    weights = self.kv_mgr.worker.updates.digest
+                    self.kv_mgr.rows.write(self._row, receive.payload, weights)
                 self._row = None
                 return int(KVPoll.Success)
             except ValueError as error:

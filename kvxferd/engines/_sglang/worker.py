@@ -1,6 +1,6 @@
 """The adapter in one scheduler process: its connection to the daemon, and its hooks.
 
-Each hook is on one object of this scheduler, so nothing else in the process is changed.
+Each hook is on one object of this scheduler where it can be, so that nothing else is changed.
 """
 
 import functools
@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
@@ -22,6 +23,7 @@ from kvxferd.engines._sglang.naming import Naming
 from kvxferd.engines._sglang.options import read_options, refuse_unsupported
 from kvxferd.engines._sglang.releases import log, moved
 from kvxferd.engines._sglang.steps import Steps
+from kvxferd.engines._sglang.updates import WeightUpdates
 
 _Value = TypeVar("_Value")
 
@@ -32,6 +34,12 @@ def hook(owner: Any, name: str, around: Callable[..., Any]) -> None:
         setattr(owner, name, functools.partial(around, getattr(owner, name)))
     except AttributeError:
         raise RuntimeError(moved(f"{type(owner).__name__}.{name}")) from None
+
+
+def _hook_updater(name: str, around: Callable[..., Any]) -> None:
+    """Its class has slots, and the scheduler binds its methods while it loads."""
+    original = getattr(SchedulerWeightUpdaterManager, name)
+    setattr(SchedulerWeightUpdaterManager, name, lambda *args: around(original, *args))
 
 
 def _gather(value: _Value) -> list[_Value]:
@@ -76,9 +84,12 @@ class Worker:
                 is_draft_model=True,
             )
         self.naming = Naming(args, self._config, self._draft, self.options.model)
+        self.updates = WeightUpdates()
         self._waiting: list[Callable[[], None]] = []
         hook(scheduler, "get_internal_state", self._tell_address)
-        hook(scheduler, "record_weight_version_change", self._weights_updated)
+        hook(scheduler, "record_weight_version_change", self.updates.recorded)
+        _hook_updater("begin_weight_update", self.updates.session_begins)
+        _hook_updater("_observe_weight_load", self.updates.loading)
         hook(scheduler, "_run_lora_update", self._loras_updated)
         Worker._current = self
 
@@ -132,7 +143,6 @@ class Worker:
         self.steps = Steps(self.engine, self.rank, signals)
         hook(self.scheduler.model_worker, "forward_batch_generation", self.steps.forward)
         hook(runner.attn_backend, "forward", self.steps.attention)
-        hook(type(self.scheduler.weight_updater), "_observe_weight_load", self._update_begins)
         for action in self._waiting:
             action()
 
@@ -145,7 +155,7 @@ class Worker:
 
     def pool_salt(self) -> bytes:
         """SGLang's keys name neither an update of the weights, nor an adapter's contents."""
-        update = self.naming.updates and [self._secret, self.naming.updates]
+        update = self.updates.count and [self._secret, self.updates.count]
         return bytes.fromhex(fingerprint([update, self._first_loras]))
 
     def _describe(self) -> dict[caches.Key, dict[kvxferd.Plane, torch.Tensor]]:
@@ -186,15 +196,6 @@ class Worker:
         reply = original(*args)
         reply.internal_state["kvxferd_source"] = self.engine.address
         return reply
-
-    def _update_begins(self, original: Callable[..., Any], source: str) -> Any:
-        """One that fails may have changed some weights. It is hooked on a class with slots."""
-        self.naming.updates += 1
-        return original(self.scheduler.weight_updater, source)
-
-    def _weights_updated(self, original: Callable[..., None], new_version: str | None) -> None:
-        self.naming.weights_updated(new_version)
-        original(new_version)
 
     def _loras_updated(self, original: Callable[..., Any], *args: Any) -> Any:
         result = original(*args)
