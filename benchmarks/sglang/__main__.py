@@ -40,22 +40,33 @@ def _hook_rows(folder: Path, rounds: int) -> Iterator[str]:
 
 
 def _answer_rows(folder: Path, rounds: int) -> Iterator[str]:
-    for outcome in answers.measure(folder):
-        found, total = outcome.answers, outcome.answers.total()
-        counts = ", ".join(f"{count} {kind}" for kind, count in sorted(found.items()))
-        if outcome.kills:
-            what, target = f"{total} requests with aborts and {outcome.kills} kills", "none wrong"
-            met = found["equal"] > 0 and not found["wrong"]
-        else:
-            what, target = f"{total} mixed requests, against one server", "all equal"
-            met = found["equal"] == total
-        result = verdict(met and not outcome.used_tokens)
-        held = f"{outcome.used_tokens} pages held"
-        yield f"| {what} | {counts}, {held} | | | {target}, none held | {result} |"
+    outcome = answers.mixed(folder)
+    met = outcome.answers.keys() == {"equal"}
+    yield _outcome_row("mixed requests, against one server", outcome, "all equal", met)
+
+
+def _fault_rows(folder: Path, rounds: int) -> Iterator[str]:
+    outcome = answers.with_faults(folder)
+    met = outcome.answers["equal"] > outcome.answers["failed"] and not outcome.answers["wrong"]
+    yield _outcome_row(
+        f"requests with aborts and {outcome.kills} kills", outcome, "none wrong", met
+    )
+
+
+def _outcome_row(what: str, outcome: answers.Outcome, target: str, met: bool) -> str:
+    counts = ", ".join(f"{count} {kind}" for kind, count in sorted(outcome.answers.items()))
+    total, held = outcome.answers.total(), outcome.used_tokens
+    result = verdict(met and not held)
+    return f"| {total} {what} | {counts}, {held} held | | | {target}, no page held | {result} |"
 
 
 def main() -> None:
-    parts = {"speed": _speed_rows, "hooks": _hook_rows, "answers": _answer_rows}
+    parts = {
+        "speed": _speed_rows,
+        "hooks": _hook_rows,
+        "answers": _answer_rows,
+        "faults": _fault_rows,
+    }
     with private_network():
         print_parts(__doc__, parts)
 

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import random
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -16,10 +17,15 @@ from support.waiting import eventually
 
 from benchmarks.sglang import pairs
 
-_MIXED, _UNDER_FAULTS, _CLIENTS = 200, 1000, 8
+_MIXED, _UNDER_FAULTS, _KINDS_UNDER_FAULTS, _CLIENTS = 200, 1000, 50, 8
+_RESTART_SECONDS = 300
 _FLAGS = {
     "prefill": "--chunked-prefill-size 64 --max-total-tokens 4096",
     "decode": "--page-size 8 --disaggregation-decode-enable-radix-cache --max-total-tokens 4096",
+}
+# Decode has so few pages that each is soon another request's.
+_FAULT_FLAGS = _FLAGS | {
+    "decode": f"{_FLAGS['decode']} --max-total-tokens 512 --num-reserved-decode-tokens 8"
 }
 _KILLS = [(mode, part) for part in ("daemon", "server", "daemon") for mode in _FLAGS]
 
@@ -35,46 +41,62 @@ class Outcome(NamedTuple):
     used_tokens: int  # in both servers afterwards, and blocks that their daemons hold
 
 
-def measure(folder: Path) -> Iterator[Outcome]:
-    """Without faults, and then with them."""
-    numbers = random.Random(0)
-    requests = _expected(folder, numbers)
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(_CLIENTS) as clients:
+def mixed(folder: Path) -> Outcome:
+    requests = _expected(folder, _MIXED, longest=200, most_new=8)
+    with _routed(folder, _FLAGS) as (router, servers), ThreadPoolExecutor(_CLIENTS) as clients:
+        found = Counter(clients.map(lambda request: _answer(router, request), requests))
+        return Outcome(found, 0, _used(servers))
+
+
+def with_faults(folder: Path) -> Outcome:
+    """A fifth of the clients hang up. A quarter of the others miss both radix caches."""
+    requests = _expected(folder, _KINDS_UNDER_FAULTS, longest=100, most_new=4)
+    with (
+        _routed(folder, _FAULT_FLAGS) as (router, servers),
+        ThreadPoolExecutor(_CLIENTS) as clients,
+    ):
+
+        def call(seed: int) -> str:
+            numbers = random.Random(seed)
+            request = numbers.choice(requests)
+            _await_health(router)
+            if numbers.random() < 0.2:
+                return _hang_up(router, request, 2 ** numbers.uniform(-7, 0))
+            return _answer(router, request, str(seed) if numbers.random() < 0.25 else None)
+
+        found: Counter[str] = Counter()
+        for number, answer in enumerate(clients.map(call, range(_UNDER_FAULTS)), 1):
+            found[answer] += 1
+            turn, rest = divmod(number, _UNDER_FAULTS // (len(_KILLS) + 1))
+            if not rest and turn <= len(_KILLS):
+                mode, part = _KILLS[turn - 1]
+                print(f"{dict(found)}; killing {mode}'s {part}", file=sys.stderr, flush=True)
+                _kill(folder, servers, mode, part)
+        return Outcome(found, len(_KILLS), _used(servers))
+
+
+@contextlib.contextmanager
+def _routed(folder: Path, flags_by_mode: dict[str, str]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The router, and the servers by their mode."""
+    with contextlib.ExitStack() as stack:
         servers = {}
-        for mode, flags in _FLAGS.items():
+        for mode, flags in flags_by_mode.items():
             daemon = stack.enter_context(Daemon(folder, mode, transport="tcp"))
             servers[mode] = pairs.server(folder, mode, daemon, flags)
             stack.callback(lambda mode: servers[mode].close(), mode)
         prefill, decode = (server.ready() for server in servers.values())
-        router = stack.enter_context(
-            contextlib.closing(Router(folder, [prefill], [decode]))
-        ).ready()
-        found = Counter(clients.map(lambda request: _answer(router, request, None), requests))
-        yield Outcome(found, 0, _used(servers))
-
-        def with_faults(seed: int) -> str:
-            own = random.Random(seed)
-            while router.call("GET", "/health")[0] != 200:
-                time.sleep(0.1)
-            hang_up = 2 ** own.uniform(-7, 0) if own.random() < 0.2 else None
-            return _answer(router, own.choice(requests), hang_up)
-
-        found = Counter()
-        for number, answer in enumerate(clients.map(with_faults, range(_UNDER_FAULTS)), 1):
-            found[answer] += 1
-            turn, rest = divmod(number, _UNDER_FAULTS // (len(_KILLS) + 1))
-            if not rest and turn <= len(_KILLS):
-                _kill(folder, servers, *_KILLS[turn - 1])
-        yield Outcome(found, len(_KILLS), _used(servers))
+        router = stack.enter_context(contextlib.closing(Router(folder, [prefill], [decode])))
+        yield router.ready(), servers
 
 
-def _expected(folder: Path, numbers: random.Random) -> list[_Request]:
-    """Of 1 to 200 tokens. Half of them begin with a part of one of four prefixes."""
-    prefixes, calls = [pairs.new_prompt(numbers, 100) for _ in range(4)], []
-    for _ in range(_MIXED):
-        shared = numbers.choice(prefixes)[: numbers.choice([0, numbers.randrange(100)])]
-        own = pairs.new_prompt(numbers, int(100 ** numbers.random()))
-        calls.append((shared + own, numbers.randint(1, 8)))
+def _expected(folder: Path, count: int, longest: int, most_new: int) -> list[_Request]:
+    """Half of the prompts begin with a part of one of four prefixes."""
+    numbers, half = random.Random(0), longest // 2
+    prefixes, calls = [pairs.new_prompt(numbers, half) for _ in range(4)], []
+    for _ in range(count):
+        shared = numbers.choice(prefixes)[: numbers.choice([0, numbers.randrange(half)])]
+        own = pairs.new_prompt(numbers, int(half ** numbers.random()))
+        calls.append((shared + own, numbers.randint(1, most_new)))
     with (
         contextlib.closing(pairs.server(folder, None, None)) as alone,
         ThreadPoolExecutor(_CLIENTS) as clients,
@@ -83,13 +105,23 @@ def _expected(folder: Path, numbers: random.Random) -> list[_Request]:
         return list(clients.map(lambda c: _Request(c[0], pairs.ask(alone, *c).tokens), calls))
 
 
-def _answer(router: Any, request: _Request, hang_up: float | None) -> str:
-    if hang_up is not None:
-        with contextlib.closing(router.open("POST", "/generate", body_of(request.prompt, 8))):
-            time.sleep(hang_up)
-        return "aborted"
+def _await_health(router: Any) -> None:
+    deadline = time.monotonic() + _RESTART_SECONDS
+    while router.call("GET", "/health")[0] != 200:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the router has no healthy pair:\n{router.log()[-4000:]}")
+        time.sleep(0.25)
+
+
+def _hang_up(router: Any, request: _Request, seconds: float) -> str:
+    with contextlib.closing(router.open("POST", "/generate", body_of(request.prompt, 8))):
+        time.sleep(seconds)
+    return "aborted"
+
+
+def _answer(router: Any, request: _Request, salt: str | None = None) -> str:
     try:
-        tokens = pairs.ask(router, request.prompt, len(request.tokens)).tokens
+        tokens = pairs.ask(router, request.prompt, len(request.tokens), cache_salt=salt).tokens
     except (ConnectionError, http.client.HTTPException):
         return "failed"
     return "equal" if tokens == request.tokens else "wrong"
@@ -103,7 +135,7 @@ def _kill(folder: Path, servers: dict[str, Any], mode: str, part: str) -> None:
     else:
         _used({mode: old}, wait=False)
         old.close()
-        servers[mode] = pairs.server(folder, mode, old.daemon, _FLAGS[mode], port=old.port)
+        servers[mode] = pairs.server(folder, mode, old.daemon, _FAULT_FLAGS[mode], port=old.port)
 
 
 def _used(servers: dict[str, Any], wait: bool = True) -> int:

@@ -56,10 +56,10 @@ def new_prompt(numbers: random.Random, tokens: int) -> list[int]:
     return [numbers.randrange(100, 40000) for _ in range(tokens)]
 
 
-def ask(server: Any, prompt: list[int], new: int) -> Answer:
+def ask(server: Any, prompt: list[int], new: int, **fields: Any) -> Answer:
     """Raises ConnectionError unless the whole answer comes."""
     began, times, tokens = time.monotonic(), [], []
-    body = body_of(prompt, new, stream=True, return_logprob=False)
+    body = body_of(prompt, new, stream=True, return_logprob=False, **fields)
     with contextlib.closing(server.open("POST", "/generate", body)) as connection:
         for line in connection.getresponse():
             if line.startswith(b"data: {"):
