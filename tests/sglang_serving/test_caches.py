@@ -165,3 +165,9 @@ def test_a_row_with_a_drafters_inputs_moves_only_to_buffers_of_its_sizes():
     assert not other.output_ids.any()
     with pytest.raises(ValueError, match="bytes of metadata with a request"):
         rows_of(1 << 16)
+
+
+def test_metadata_on_a_device_is_refused_by_name():
+    buffers = SimpleNamespace(output_ids=torch.zeros(4, 16, device="meta"))
+    with pytest.raises(ValueError, match="unset SGLANG_MOONCAKE_CUSTOM_MEM_POOL"):
+        Rows(buffers, KVArgs())

@@ -135,7 +135,8 @@ class PrefillManager(_Manager):
         metadata.kv_seq_lens_host_values = lengths
         metadata.q_seq_lens_host_values = batch.extend_lens
         if "full" in groups:
-            metadata.block_table = pool.req_to_token[rows, : max(lengths) : size] // size
+            places = pool.req_to_token[rows, : max(lengths) : size]  # a copy
+            metadata.block_table = places.floor_divide_(size)
         if "state" in groups:
             metadata.linear_state_indices = pool.req_index_to_mamba_index_mapping[rows]
         slots = [sender.slot if sender else None for sender in senders]

@@ -87,11 +87,10 @@ class Naming:
         if (overrides := req.positional_embed_overrides) is not None:
             tag.update(array.array("q", overrides.positions))
             add_tensor(tag, overrides.embeds)
-        media = req.multimodal_inputs.mm_items if req.multimodal_inputs else ()
-        return tag.digest(), {
-            "LoRA adapter": self._loras.get(req.lora_id, b""),
-            "media": hashlib.sha256(repr([item.cache_key for item in media]).encode()).digest(),
-        }
+        media = b""
+        if items := req.multimodal_inputs and req.multimodal_inputs.mm_items:
+            media = hashlib.sha256(repr([item.cache_key for item in items]).encode()).digest()
+        return tag.digest(), {"LoRA adapter": self._loras.get(req.lora_id, b""), "media": media}
 
 
 def _cache() -> Path:

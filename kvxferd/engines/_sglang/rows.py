@@ -21,8 +21,14 @@ _SIZED_BY = (
 class Rows:
     def __init__(self, buffers: Any, kv_args: Any) -> None:
         tensors = {t.data_ptr(): t for t in vars(buffers).values() if isinstance(t, torch.Tensor)}
-        self._buffers = [tensors[p].view(torch.uint8).numpy() for p in kv_args.aux_data_ptrs]
-        self._sizes = [buffer.shape[1] for buffer in self._buffers]
+        if not all(tensor.is_cpu for tensor in tensors.values()):
+            raise ValueError(
+                "kvxferd needs SGLang's metadata in host memory: unset "
+                "SGLANG_MOONCAKE_CUSTOM_MEM_POOL"
+            )
+        buffers = [tensors[p].view(torch.uint8).numpy() for p in kv_args.aux_data_ptrs]
+        self._buffers = [buffer.reshape(-1).data for buffer in buffers]
+        self._sizes = [buffer.shape[1] for buffer in buffers]
         if sum(self._sizes) > _BYTES_MAX:
             raise ValueError(
                 f"kvxferd carries {_BYTES_MAX} bytes of metadata with a request, and this server "
@@ -30,8 +36,7 @@ class Rows:
             )
 
     def read(self, row: int, weights: bytes) -> bytes:
-        parts = [buffer[row].data for buffer in self._buffers]
-        return msgspec.msgpack.encode((_FORMAT, weights, parts))
+        return msgspec.msgpack.encode((_FORMAT, weights, self._parts(row)))
 
     def write(self, row: int, payload: bytes, weights: bytes) -> None:
         """Raises ValueError, with nothing written, unless it fits these buffers and weights."""
@@ -43,5 +48,9 @@ class Rows:
             )
         if theirs != weights:
             raise ValueError("version of the weights differs: an update came while it waited")
-        for buffer, part in zip(self._buffers, parts, strict=True):
-            buffer[row] = memoryview(part)
+        for own, part in zip(self._parts(row), parts, strict=True):
+            own[:] = part
+
+    def _parts(self, row: int) -> list[memoryview]:
+        pairs = zip(self._buffers, self._sizes, strict=True)
+        return [buffer[row * size : (row + 1) * size] for buffer, size in pairs]
