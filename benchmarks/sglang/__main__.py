@@ -19,7 +19,8 @@ def _speed_rows(folder: Path, rounds: int) -> Iterator[str]:
 
     ours, theirs = series("hand-off")
     yield row("Slow link: prefill's end to decode's first step", ours, theirs, high=0.2)
-    yield row("", ours, Series("the link's own time", series("link")[0].values, "ms"))
+    link, prefill = (series(figure)[0].values for figure in ("link", "prefill"))
+    yield row("The link", Series("", link, "ms"), Series("prefill's pass", prefill, "ms"))
     for what, figure in (("first token", "first"), ("between tokens", "between")):
         ours, theirs = series(figure)
         yield row(f"Loopback: {what}", ours, theirs, high=1)

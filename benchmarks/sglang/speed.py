@@ -27,19 +27,21 @@ Results = dict[str, dict[str, list[float]]]  # by figure and back end, one for e
 def compare(folder: Path, rounds: int) -> Results:
     """Each round launches both anew, in turns."""
     results: Results = defaultdict(lambda: defaultdict(list))
-    log, backends, rate = folder / "steps", [pairs.OURS, pairs.MOONCAKE], 0
+    log, backends, rate = folder / "steps", [pairs.MOONCAKE, pairs.OURS], 0
     stamped = {"launcher": _HERE / "stamped.py", "environment": {"KVXFERD_BENCH_STEPS": str(log)}}
     for seed in range(rounds):
         answers = []
         for backend in backends:
             numbers = random.Random(seed)
             with pairs.launched(folder, backend, **stamped) as pair:
-                prefill, _, first = _hand_off(pair.router, log, numbers)  # also connects
+                pairs.ask(pair.router, pairs.new_prompt(numbers, 16), 2)  # connects
+                prefill, _, first = _hand_off(pair.router, log, numbers)
                 rate = rate or int(_LONG_TOKENS * pairs.KV_BITS / (prefill / 2))
                 figures, tokens = _load(pair.router, numbers)
                 with _capped_loopback(rate):
                     slow = [_hand_off(pair.router, log, numbers) for _ in range(_LONG_REQUESTS)]
             figures["hand-off"] = statistics.median(exposed for _, exposed, _ in slow)
+            figures["prefill"] = statistics.median(seconds for seconds, _, _ in slow)
             figures["link"] = _LONG_TOKENS * pairs.KV_BITS / rate
             print(f"round {seed + 1}, {backend}: {figures}", file=sys.stderr, flush=True)
             for name, value in figures.items():
