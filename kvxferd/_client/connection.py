@@ -24,6 +24,17 @@ _HANDSHAKE_SECONDS = 10.0
 _RETRY_SECONDS = 0.1
 _CLOSE_SECONDS = 2.0
 _DISCARD_BYTES = 64 << 10
+_BATCH_BYTES = 4 << 10  # from so many on, the daemon may as well begin
+_BATCHED = frozenset(
+    (
+        messages.Send,
+        messages.Extend,
+        messages.Receive,
+        messages.Save,
+        messages.Load,
+        messages.StepBegin,
+    )
+)
 _FROM_AN_OLDER_DAEMON = ("no common protocol version", "a message is malformed")
 
 
@@ -52,10 +63,29 @@ class Owner(Protocol):
     def is_waiting(self) -> bool: ...
 
 
+class CallBatch:
+    """What `Engine.batch` returns."""
+
+    def __init__(self, connection: "Connection", lock: threading.Lock) -> None:
+        self._connection, self._lock = connection, lock
+
+    def __enter__(self) -> None:
+        self._connection.batching.append(threading.get_ident())
+
+    def __exit__(self, *exception: object) -> None:
+        connection, thread = self._connection, threading.get_ident()
+        connection.batching.remove(thread)
+        if thread not in connection.batching:
+            with self._lock:
+                connection.send_held()
+
+
 class Connection:
     def __init__(self, path: str, lock: threading.Lock) -> None:
         self.inherited = False  # this is a forked child, and the connection is its parent's
         self.version = 0  # of the protocol, as agreed with the latest daemon
+        self.batching: list[int] = []  # a thread for each open batch
+        self._holding = False  # what is unsent waits for a batch, and not for room in the socket
         self._path = path
         self._lock = lock
         self._wire: Wire | None = None
@@ -88,10 +118,21 @@ class Connection:
         """Needs the lock. Without a daemon the message is dropped: `on_lost` has dealt with it."""
         if self._wire is None or self._hung_up:
             return
-        backlog = self._wire.unsent_bytes
+        backed_up = self._wire.unsent_bytes and not self._holding  # the thread sees to that
         self._wire.queue(message, fds)
+        self._holding = not backed_up
+        if (
+            type(message) not in _BATCHED
+            or threading.get_ident() not in self.batching
+            or self._wire.unsent_bytes >= _BATCH_BYTES
+        ):
+            self.send_held()
+
+    def send_held(self) -> None:
+        """Needs the lock."""
+        holding, self._holding = self._holding, False
         try:
-            if not backlog and not self._wire.flush():
+            if holding and self._wire is not None and not self._hung_up and not self._wire.flush():
                 self.wake()
         except OSError:
             return  # the thread reads the end of the connection next

@@ -1,13 +1,16 @@
 """`connect`, and the calls that an engine's rank makes."""
 
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, get_args
 
 from kvxferd._client import pool_tables
 from kvxferd._client.block_tables import Blocks
 from kvxferd._client.cache import AttachedCache, Cache, allocate
+from kvxferd._client.connection import CallBatch
 from kvxferd._client.metadata.batch import checked_batch
 from kvxferd._client.open_transfers import TransferState
 from kvxferd._client.prefix import count_of, key_salt, packed_keys
@@ -109,6 +112,7 @@ class Engine:
         self._announces = announces
         self._salt = key_salt(hello)
         self._labels = itertools.count(1)  # of saves and loads
+        self._batch = CallBatch(self._transfers.connection, session.lock)
 
     @property
     def address(self) -> str:
@@ -359,6 +363,13 @@ class Engine:
         batch = checked_batch(chunks, metadata, slots, dp_size, block_size)
         return Step(self._session, cache, batch)
 
+    def batch(self) -> AbstractContextManager[None]:
+        """The calls that this thread makes in the `with` block may reach the daemon together.
+
+        That saves waking it for each. They go when the block ends or a call waits, at the latest.
+        """
+        return self._batch
+
     def finished(self) -> list[Transfer]:
         """The transfers that ended since the last call, each exactly once."""
         with self._transfers.lock:
@@ -417,10 +428,16 @@ def parse_sources(source: str | Sequence[str]) -> list[str]:
 
     It needs no connection, so an engine's front end or scheduler can refuse a bad request early.
     """
-    texts = source if isinstance(source, list | tuple) else [source]
+    texts = source if isinstance(source, (list, tuple)) else [source]
     if not 1 <= len(texts) <= limits.SOURCES_MAX:
         raise ValueError(f"source must list 1 to {limits.SOURCES_MAX} addresses, not {len(texts)}")
     try:
-        return list(dict.fromkeys(str(Address.parse_dialable(text)) for text in texts))
+        found = [_address(t) if isinstance(t, str) else str(Address.parse(t)) for t in texts]
+        return list(dict.fromkeys(found))
     except ValueError as error:
         raise ValueError(f"source: {error}") from None
+
+
+@functools.lru_cache(maxsize=limits.PEERS_MAX)
+def _address(text: str) -> str:
+    return str(Address.parse_dialable(text))

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from kvxferd import _native
 from kvxferd._client.block_tables import CacheShape, Tables
 from kvxferd._client.connection import Connection
+from kvxferd._client.readers import ReadersByBlock
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason, failed_load
 from kvxferd._core.protocol import client as messages
@@ -84,7 +85,8 @@ class OpenTransfers:
         self.awaited: set[TransferState] = set()  # a waiter may see these succeed before we do
         self._generations = itertools.count(1)
         self._open: dict[TransferState, Any] = {}  # to the object that the engine has for it
-        self._readers: dict[TransferState, None] = {}  # those that are sends or saves
+        self._readers: ReadersByBlock[TransferState] | None = None  # once loads are to be expected
+        self._open_saves: dict[int | None, dict[TransferState, None]] = {}  # by the slot they named
         self._finished: deque[tuple[TransferState, Any]] = deque(maxlen=limits.FINISHED_MAX)
         self._requests: dict[str, TransferState] = {}  # the open sends and receives, by id
         self._draining: set[TransferState] = set()  # revoked, but the device copier still writes
@@ -95,6 +97,15 @@ class OpenTransfers:
 
     def __bool__(self) -> bool:
         return bool(self._open)
+
+    def expect_loads(self) -> ReadersByBlock[TransferState]:
+        """From now on each send and save pays for its own blocks, so that no load pays for all."""
+        if self._readers is None:
+            self._readers = ReadersByBlock()
+            for state in self._open:
+                if state.reads:
+                    self._readers.add(state, _blocks_in(state.tables))
+        return self._readers
 
     # Opening.
 
@@ -110,8 +121,10 @@ class OpenTransfers:
     def open(self, state: TransferState, public: object, empty: bool = False) -> bool:
         """Gives it a handle and a control entry, or else ends it and returns False."""
         self._open[state] = public
-        if state.reads:
-            self._readers[state] = None
+        if state.reads and self._readers is not None:
+            self._readers.add(state, _blocks_in(state.tables))
+        if state.kind == "save":
+            self._open_saves.setdefault(state.slot, {})[state] = None
         if empty:
             self._end(state, None)
         elif not self.connection.up:
@@ -159,6 +172,8 @@ class OpenTransfers:
     def extend(self, send: TransferState, added: Tables) -> None:
         for table, more in zip(send.tables, added, strict=True):
             table += more
+        if self._readers is not None:
+            self._readers.add(send, _blocks_in(added))
         if any(added):
             self.post_read(send, messages.Extend(send.handle, added[0], [], added[1:]))
 
@@ -178,6 +193,8 @@ class OpenTransfers:
         generation = next(self._generations)
         self.control_table.reissue(send.entry, generation)
         self.release_slot(send)
+        if self._readers is not None:
+            self._readers.remove(send, _blocks_in(send.tables))
         send.slot, send.tables = slot, send.shape.empty_tables()
         send.loads, send.promised_blocks = [], 0
         self.take_slot(send, slot)
@@ -192,7 +209,7 @@ class OpenTransfers:
 
     def _cancel_saves(self, send: TransferState) -> None:
         """They would store whatever the blocks hold next."""
-        in_slot = (s for s in self._readers if s.kind == "save" and s.slot == send.slot)
+        in_slot = self._open_saves.get(send.slot, ())
         for save in (*send.saves, *(s for s in in_slot if _may_share_blocks(send, s))):
             self.abort(save, Failure(Reason.CANCELLED, "its slot's send restarted"))
         send.saves = ()
@@ -221,7 +238,7 @@ class OpenTransfers:
                 raise ValueError(f"some of these blocks are still being filled, by {other.id}")
         blocks = set(_blocks_in(load.tables))
         self.pending_loads.update(dict.fromkeys(blocks, load))
-        readers = [s for s in self._readers if not blocks.isdisjoint(_blocks_in(s.tables))]
+        readers = sorted(self.expect_loads().of(blocks), key=lambda reader: reader.handle)
         if self.open(load, public, empty=not blocks):
             for reader in readers:
                 self.control_table.expect_load(reader.entry)
@@ -349,13 +366,15 @@ class OpenTransfers:
 
     def _end_fenced(self, state: TransferState, failure: Failure | None) -> None:
         """Call when the lease is revoked and the daemon writes no more."""
+        awaited = state in self.awaited
         if not self.poll(state):
             if failure is not None and self._device_copier_writes(state):
                 state.failure = failure
                 self._draining.add(state)  # the device copier wakes its waiters
             else:
                 self._end(state, failure)
-        self.control_table.announce_end(state.entry)
+        if awaited:
+            self.control_table.announce_end(state.entry)
 
     def _end(self, state: TransferState, failure: Failure | None) -> None:
         state.failure = failure
@@ -363,10 +382,15 @@ class OpenTransfers:
         if state.reads:  # `finished()` may keep it for long, so it keeps only what `restart` needs
             if state.kind == "send":
                 state.first_blocks = array.array("i", state.tables[0][:_BLOCKS_KEPT])
+            else:
+                del (in_slot := self._open_saves[state.slot])[state]
+                if not in_slot:
+                    del self._open_saves[state.slot]
+            if self._readers is not None:
+                self._readers.remove(state, _blocks_in(state.tables))
             if state.saves:
                 state.saves = [save for save in state.saves if not save.ended]
             state.tables, state.loads = [[]], []
-            del self._readers[state]
             self.release_slot(state)
         elif failure is None:
             self.end_was_seen(state)

@@ -113,6 +113,8 @@ class Session:
         self.address, self.ring_bytes = attached.address, attached.ring_bytes
         self.ring_node, self.direct_settings = attached.ring_node, attached.direct
         self.has_prefix_pool = attached.pool_bytes > 0
+        if self.has_prefix_pool:
+            self.transfers.expect_loads()
         self._layout_version = messages.LAYOUT_VERSIONS[attached.version]
         if self.cache is not None:
             try:

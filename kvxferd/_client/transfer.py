@@ -94,6 +94,7 @@ class Transfer:
                     return True
                 if transfers.connection.inherited:
                     raise RuntimeError("a forked child cannot wait for its parent's transfer")
+                transfers.connection.send_held()
                 left = deadline - time.monotonic()
                 if left <= 0:
                     if shown:  # a wait that succeeds takes nothing back: its layers have arrived

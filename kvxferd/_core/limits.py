@@ -57,6 +57,7 @@ KEPT_OUTCOMES_MAX = 1 << 16
 DP_LABELS_MAX = 64  # values of the metrics' `dp` label, besides "other"
 CACHED_RANK_DESC_BYTES_MAX = 64 << 20
 PAIRS_KEPT = 1 << 14  # of rank descriptors, with what follows from them
+PLANS_KEPT = 1024  # of whole ranks, and as many of parts
 
 CLIENT_MESSAGE_BYTES_MAX = 16 << 20
 PEER_MESSAGE_BYTES_MAX = 64 << 10

@@ -15,7 +15,8 @@ kind. It costs the same for any number of blocks, unless a token shard takes onl
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvxferd._core import limits
@@ -91,6 +92,24 @@ class _Slice(NamedTuple):
     among: TokenShard  # only the rows that this holds too
 
 
+class PlanTemplate:
+    """All that a plan follows from, but its tokens. Ranks whose plans are alike share one."""
+
+    def __init__(
+        self, first_layer: int, layer_kinds: Sequence[int], kinds: Sequence[tuple[_Slice, ...]]
+    ) -> None:
+        self._first_layer, self._layer_kinds, self._kinds = first_layer, list(layer_kinds), kinds
+        # Or else its plans grow with their tokens.
+        self.is_small = all(moved.among.ranks == 1 for kind in kinds for moved in kind)
+
+    def plan(self, have: int, tokens: int, computed: int = 0) -> Plan:
+        plans = [[_segment_plan(m, have, tokens, computed) for m in kind] for kind in self._kinds]
+        return Plan(self._first_layer, self._layer_kinds, plans)
+
+
+_shared_template = functools.lru_cache(maxsize=limits.PLANS_KEPT)(PlanTemplate)
+
+
 @functools.lru_cache(maxsize=limits.PAIRS_KEPT)
 def held_by(desc: RankDescriptor) -> Part:
     heads = ((split, heads_of(desc.rank, split[0])) for split in _splits(desc, desc, desc.layers))
@@ -109,6 +128,20 @@ def part_between(sender: RankDescriptor, receiver: RankDescriptor) -> Part | Non
     )
     heads = tuple(item for item in sent.items() if item[1])
     return Part(sender, layers, heads, whole) if heads else None
+
+
+@dataclass(slots=True)
+class Partners:
+    """What is known of whom one rank has a part with in one stage, with a bit for each `tp`."""
+
+    tried: int = 0
+    found: int = 0
+
+
+@functools.lru_cache(maxsize=limits.PAIRS_KEPT)
+def known_partners(rank_desc: RankDescriptor, stage: Hashable, sending: bool) -> Partners:
+    """Empty at first. It is filled in as ranks call."""
+    return Partners()
 
 
 def serves(sender: RankDescriptor, receiver: RankDescriptor, have: int, tokens: int) -> bool:
@@ -208,9 +241,18 @@ def plan_part(
     It is compact: a partial block gives only its valid tokens. The exceptions are segments that
     cannot be cut. The engine may be about to compute more than `tokens`, up to `computed`.
     """
+    return template_between(desc, other, part).plan(have, tokens, computed)
+
+
+@functools.lru_cache(maxsize=limits.PAIRS_KEPT)
+def template_between(desc: RankDescriptor, other: RankDescriptor, part: Part) -> PlanTemplate:
+    """A slice counts its heads from the rank's first, so it does not matter which those are."""
     layer_kinds, kinds = _slices(desc, other, part)
-    plans = [[_segment_plan(moved, have, tokens, computed) for moved in kind] for kind in kinds]
-    return Plan(part.layers.start - desc.first_layer, layer_kinds, plans)
+    alike = tuple(
+        tuple(moved._replace(segment=moved.segment._replace(heads=range(0))) for moved in kind)
+        for kind in kinds
+    )
+    return _shared_template(part.layers.start - desc.first_layer, tuple(layer_kinds), alike)
 
 
 @functools.lru_cache(maxsize=limits.PAIRS_KEPT)

@@ -275,7 +275,7 @@ def test_the_public_classes_have_no_name_by_accident():
     )
     assert names(kvxferd.Cache) == "blocks layers layout memory"
     assert names(kvxferd.Engine) == (
-        "address allocate close finished has_direct_path has_prefix_pool load locate lookup "
+        "address allocate batch close finished has_direct_path has_prefix_pool load locate lookup "
         "lookup_tiers "
         "pool_changes receive register save send step watch"
     )

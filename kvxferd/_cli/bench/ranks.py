@@ -71,10 +71,11 @@ class Prefill(Rank):
         costs = []
         _sleep_until(at)
         began = time.monotonic()
-        sends = [
-            engine.send(f"r{slot}", blocks=table, tokens=tokens, slot=slot)
-            for slot, table in enumerate(tables)
-        ]
+        with engine.batch():
+            sends = [
+                engine.send(f"r{slot}", blocks=table, tokens=tokens, slot=slot)
+                for slot, table in enumerate(tables)
+            ]
         with engine.step([(slot, 0, tokens) for slot in range(count)]) as step:
             for layer in range(LAYERS):
                 if pace:
@@ -101,10 +102,11 @@ class Decode(Rank):
         sources = itertools.cycle(self._sources)
         _sleep_until(at)
         began = time.monotonic()
-        receives = [
-            self._engine.receive(f"r{index}", source=next(sources), blocks=table, tokens=tokens)
-            for index, table in enumerate(tables)
-        ]
+        with self._engine.batch():
+            receives = [
+                self._engine.receive(f"r{index}", source=next(sources), blocks=table, tokens=tokens)
+                for index, table in enumerate(tables)
+            ]
         for receive in receives:
             receive.result()
         ended = time.monotonic()

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import msgspec
 
@@ -23,7 +23,7 @@ EngineKey = tuple[str, str, int]
 Shard = tuple[int, int]
 
 
-class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True):
+class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, dict=True):
     """One rank and its cache."""
 
     wire_model: str = msgspec.field(name="model")  # the only name that an older daemon reads
@@ -47,7 +47,7 @@ class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults
         for plane in self.layout._planes:
             check_split(plane, self.rank, group_of(self.layout, plane).dcp_size)
 
-    @property
+    @functools.cached_property
     def model(self) -> str:
         return self.renamed_model or self.wire_model
 
@@ -59,7 +59,7 @@ class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults
         """Ids are scoped by model, under either of its names."""
         return self.wire_model == other.wire_model or self.model == other.model
 
-    @property
+    @functools.cached_property
     def layers(self) -> range:
         return range(self.first_layer, self.first_layer + self.layer_count)
 
@@ -68,17 +68,23 @@ class RankDescriptor(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults
         """For each of the model's layers, as this rank would hold them."""
         return segments_of(self.layout, self.rank)
 
-    @property
+    @functools.cached_property
     def engine(self) -> EngineKey:
         """Shared by the ranks that serve the same requests. Each DP rank has its own."""
         return self.model, self.name, self.rank.dp
 
-    @property
+    @functools.cached_property
     def shard(self) -> Shard:
         """Which part of a request's KV the rank holds."""
         return self.rank.pp, self.rank.tp
 
-    @property
+    @functools.cached_property
+    def stage(self) -> Hashable:
+        """Equal for the ranks that differ only in `tp`, in all that decides whom they fit."""
+        place = self.rank.tp_size, self.rank.pp_size, self.rank.pp, self.layers
+        return self.wire_model, self.renamed_model, self.layout, *place
+
+    @functools.cached_property
     def shard_count(self) -> int:
         return self.rank.pp_size * self.rank.tp_size
 

@@ -17,6 +17,8 @@ _CACHES = (
     rank_desc.difference,
     planner.is_plain,
     planner._slices,  # noqa: SLF001
+    planner.template_between,
+    planner.known_partners,
 )
 
 

@@ -7,6 +7,7 @@ Readers ignore fields that they do not know, so a version may gain optional fiel
 takes a new version.
 """
 
+import functools
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -67,9 +68,12 @@ class Refused(Message):
 def encode(message: Message, checked: bool = False) -> bytes:
     body = _ENCODER.encode(message)
     length = _LENGTH.pack(len(body))
-    return length + (_CHECKS.pack(zlib.crc32(length), zlib.crc32(body)) if checked else b"") + body
+    if not checked:
+        return length + body
+    return length + _CHECKS.pack(zlib.crc32(length), zlib.crc32(body)) + body
 
 
+@functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
 def pack_rank_desc(rank_desc: RankDescriptor) -> msgspec.Raw:
     """Every pull repeats its descriptor. Kept as bytes, it is decoded and checked only once."""
     return msgspec.Raw(_ENCODER.encode(rank_desc))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple, TypeVar
 
 from kvxferd._core import limits
@@ -12,14 +12,14 @@ from kvxferd._core.layout.rank_descriptor import RankDescriptor
 _T = TypeVar("_T")
 
 
-class State(Enum):
+class State(IntEnum):
     ALONE = auto()  # no rank of the other side is known to take these bytes
     PAIRED = auto()
     SUCCEEDED = auto()
     FAILED = auto()
 
 
-class Event(Enum):
+class Event(IntEnum):
     PAIR = auto()
     RESTART = auto()
     COMPLETE = auto()
@@ -38,6 +38,7 @@ _TRANSITIONS = {
     (State.PAIRED, Event.COMPLETE): State.SUCCEEDED,
     (State.PAIRED, Event.FAIL): State.FAILED,
 }
+_OPEN = State.ALONE, State.PAIRED
 
 
 class Timeouts(NamedTuple):
@@ -66,13 +67,16 @@ class TransferRecord:
 
     @property
     def open(self) -> bool:
-        return self.state in (State.ALONE, State.PAIRED)
+        return self.state in _OPEN
 
     def advance(self, event: Event) -> None:
         try:
             self.state = _TRANSITIONS[self.state, event]
         except KeyError:
             raise AssertionError(f"{event.name} in state {self.state.name}") from None
+
+    def start_clock(self, timeouts: Timeouts) -> None:
+        self.check_at = self.opened_at + (min(timeouts) if self.timeout is None else self.timeout)
 
     def overdue(
         self, now: float, progress: Progress, timeouts: Timeouts, awaited: str

@@ -65,6 +65,7 @@ class ReceiveTable:
     def open(self, receive: Receive) -> None:
         """Nothing comes until `ask`, so that nothing is written before the device allows it."""
         self.receives[receive.id] = receive
+        receive.start_clock(self._timeouts)
         for link in receive.links:
             self._by_link.setdefault(link, {})[receive.id] = receive
         receive.has_kv = receive.have == receive.tokens
@@ -177,7 +178,8 @@ class ReceiveTable:
             self._end(receive, None)
 
     def _end(self, receive: Receive, failure: Failure | None) -> None:
-        self.ask(receive.id)  # a source must hear of it in order to let go
+        if not receive.asked:  # a source must hear of it in order to let go
+            self.ask(receive.id)
         receive.advance(Event.COMPLETE if failure is None else Event.FAIL)
         del self.receives[receive.id]
         answer = peer.Ack(receive.id) if failure is None else peer.Fail(receive.id, failure)

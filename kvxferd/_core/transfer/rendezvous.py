@@ -8,18 +8,23 @@ has ended is kept, with its outcome, for the ranks that have not called yet.
 import itertools
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
-from kvxferd._core.layout.rank_descriptor import EngineKey, RankDescriptor, Shard, difference
+from kvxferd._core.layout.rank_descriptor import EngineKey, RankDescriptor, difference
 from kvxferd._core.planner import serves
 from kvxferd._core.transfer.lifecycle import TransferRecord
+from kvxferd._core.transfer.sides import Side
 
 
 @dataclass(eq=False, kw_only=True)
 class SendRecord(TransferRecord):
     rendezvous: "Rendezvous" = field(init=False)
+    served: list["PullRecord"] = field(default_factory=list, init=False)
+
+    @property
+    def terms(self) -> object:
+        return self.tokens, self.tag, self.inputs
 
 
 @dataclass(eq=False, kw_only=True)
@@ -40,36 +45,15 @@ class PullRecord:
     payload_sent_at: float | None = field(default=None, init=False)
     acknowledged: bool = field(default=False, init=False)
     rendezvous: "Rendezvous" = field(init=False)
+    serving: list[SendRecord] = field(default_factory=list, init=False)
+
+    @property
+    def terms(self) -> object:
+        return self.have, self.tokens, self.tag, self.inputs, self.layout_version
 
     def is_served_by(self, sender: RankDescriptor) -> bool:
         """The layouts must fit."""
         return serves(sender, self.rank_desc, self.have, self.tokens)
-
-
-Member = TypeVar("Member", SendRecord, PullRecord)
-
-
-@dataclass(eq=False)
-class Side(Generic[Member]):
-    engine: EngineKey | None = None
-    members: dict[Shard, Member] = field(default_factory=dict)
-    closed: bool = False  # no further rank may join
-
-    @property
-    def rank_desc(self) -> RankDescriptor | None:
-        """That of its first member."""
-        return next((member.rank_desc for member in self.members.values()), None)
-
-    def shares_ids_with(self, rank_desc: RankDescriptor) -> bool:
-        first = self.rank_desc
-        return first is not None and first.shares_ids_with(rank_desc)
-
-    def admits(self, rank_desc: RankDescriptor) -> bool:
-        joined = rank_desc.shard in self.members
-        return self.engine in (None, rank_desc.engine) and not joined and not self.closed
-
-    def fits(self, tag: bytes | None) -> bool:
-        return tag is None or all(member.tag in (None, tag) for member in self.members.values())
 
 
 @dataclass(eq=False)
@@ -79,7 +63,9 @@ class Rendezvous:
     receivers: Side[PullRecord] = field(default_factory=Side)
     failure: Failure | None = None
     payload: bytes | None = None  # the first that a sending rank has set; dropped at the end
+    acknowledgements: int = 0
     delivered: bool = False  # every receiving rank has acknowledged
+    announced: bool = False  # it has ended, and its members so far know
 
     @property
     def ended(self) -> bool:
@@ -96,7 +82,8 @@ class RendezvousTable:
     def __init__(self, keep_seconds: float) -> None:
         self._keep_seconds = keep_seconds
         self._by_request: dict[str, list[Rendezvous]] = {}
-        self._by_link: dict[int, dict[Rendezvous, None]] = {}  # those with a pull that came on it
+        # Those with pulls that came on a link, and the `transfer` of each.
+        self._by_link: dict[int, dict[Rendezvous, set[int]]] = {}
         # Rendezvous in which nobody waits, oldest first, with the time to forget each.
         self._idle: OrderedDict[Rendezvous, float] = OrderedDict()
         self._local_ranks: dict[EngineKey, set[RankDescriptor]] = {}
@@ -110,11 +97,14 @@ class RendezvousTable:
     def open_on(self, link: int) -> list[Rendezvous]:
         return [rendezvous for rendezvous in self._by_link.get(link, ()) if not rendezvous.ended]
 
-    def add_pull(self, pull: PullRecord, rendezvous: Rendezvous) -> None:
+    def add_pull(self, pull: PullRecord, rendezvous: Rendezvous) -> bool:
+        """Returns False if it has that pull already."""
+        transfers = self._by_link.setdefault(pull.link, {}).setdefault(rendezvous, set())
+        if pull.transfer in transfers:
+            return False
+        transfers.add(pull.transfer)
         pull.rendezvous = rendezvous
-        rendezvous.receivers.engine = pull.rank_desc.engine
-        rendezvous.receivers.members[pull.rank_desc.shard] = pull
-        self._by_link.setdefault(pull.link, {})[rendezvous] = None
+        return True
 
     def rank_attached(self, rank_desc: RankDescriptor) -> None:
         self._local_ranks.setdefault(rank_desc.engine, set()).add(rank_desc)
@@ -131,8 +121,9 @@ class RendezvousTable:
 
     def find(self, caller: SendRecord | PullRecord) -> Rendezvous | None:
         """The rendezvous that this rank's call belongs to, if there is one already."""
+        if (uses := self._by_request.get(caller.request)) is None:
+            return None
         rank_desc, sending = caller.rank_desc, isinstance(caller, SendRecord)
-        uses = self._by_request.get(caller.request, [])
         for rendezvous in list(uses):
             mine, other = rendezvous.sides(sending)
             if mine.admits(rank_desc) and (mine.engine or other.shares_ids_with(rank_desc)):
@@ -181,13 +172,10 @@ class RendezvousTable:
 
     def review(self, rendezvous: Rendezvous, now: float) -> None:
         """Call after each change: forgets one that is of no more use, or starts its time."""
-        if self._forget_if_told(rendezvous):
-            return
-        waiting = not rendezvous.ended and (
-            bool(rendezvous.senders.members)
-            or not all(pull.acknowledged for pull in rendezvous.receivers.members.values())
-        )
-        if waiting:
+        if rendezvous.ended:
+            if self._forget_if_told(rendezvous):
+                return
+        elif rendezvous.senders.members or not all_acknowledged(rendezvous):
             self._idle.pop(rendezvous, None)
             return
         self._idle.setdefault(rendezvous, now + self._keep_seconds)
@@ -215,12 +203,15 @@ class RendezvousTable:
             uses.remove(rendezvous)
             if not uses:
                 del self._by_request[rendezvous.request]
-        for link in {pull.link for pull in rendezvous.receivers.members.values()}:
-            del self._by_link[link][rendezvous]
-            if not self._by_link[link]:
-                del self._by_link[link]
-        # Members point back at their rendezvous; without this only the cycle collector frees them.
-        rendezvous.senders.members, rendezvous.receivers.members = {}, {}
+        for pull in rendezvous.receivers.members.values():
+            if on_link := self._by_link.get(pull.link):
+                on_link.pop(rendezvous, None)
+                if not on_link:
+                    del self._by_link[pull.link]
+            pull.serving.clear()
+        # These point at each other; without this only the cycle collector frees them.
+        rendezvous.senders.clear()
+        rendezvous.receivers.clear()
 
 
 def _is_owed(rendezvous: Rendezvous, caller: SendRecord | PullRecord) -> bool:
@@ -238,5 +229,10 @@ def _needs(sender: RankDescriptor, pull: PullRecord) -> bool:
 
 
 def all_present(receivers: Side[PullRecord]) -> bool:
-    pulls = receivers.members
-    return bool(pulls) and len(pulls) >= next(iter(pulls.values())).rank_desc.shard_count
+    first = receivers.rank_desc
+    return first is not None and len(receivers.members) >= first.shard_count
+
+
+def all_acknowledged(rendezvous: Rendezvous) -> bool:
+    """Of the receiving ranks that have called."""
+    return rendezvous.acknowledgements == len(rendezvous.receivers.members)

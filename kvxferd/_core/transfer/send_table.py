@@ -23,6 +23,7 @@ from kvxferd._core.transfer.rendezvous import (
     Rendezvous,
     RendezvousTable,
     SendRecord,
+    all_acknowledged,
     all_present,
 )
 
@@ -84,15 +85,22 @@ class SendTable:
 
     def open(self, send: SendRecord, now: float) -> None:
         send.rendezvous = rendezvous = self.rendezvous.find(send) or self._start(send.request)
-        rendezvous.senders.engine = send.rank_desc.engine
-        rendezvous.senders.members[send.rank_desc.shard] = send
+        senders, receivers, desc = rendezvous.senders, rendezvous.receivers, send.rank_desc
         self.sends[send.id] = send
-        self._proceed(rendezvous, [(send, p) for p in rendezvous.receivers.members.values()], now)
+        send.start_clock(self._timeouts)
+        is_new_kind = senders.join(send)
+        if receivers.members:
+            if is_new_kind or len(senders.members) == desc.shard_count:  # now the stages are known
+                for pull in receivers.one_of_each_kind():
+                    _compare(send, pull)
+            for pull in () if rendezvous.ended else receivers.candidates(desc, other_sends=True):
+                self._meet(send, pull)
+        self._proceed(rendezvous, now, send)
 
     def restart(self, send: SendRecord) -> None:
         """The send has a new attempt. Its receiver stays open and gets everything again."""
         send.advance(Event.RESTART)
-        for pull in () if send.rendezvous.ended else _served_by(send):
+        for pull in () if send.rendezvous.ended else send.served:
             self._pair(send, pull)
 
     def cancel(self, send: SendRecord, failure: Failure, now: float) -> None:
@@ -105,7 +113,9 @@ class SendTable:
     def set_payload(self, send: SendRecord, payload: bytes, now: float) -> None:
         if send.rendezvous.payload is None:
             send.rendezvous.payload = payload
-            self._proceed(send.rendezvous, [], now)
+            for pull in send.rendezvous.receivers.members.values():
+                self._pass_payload(pull, now)
+            self._proceed(send.rendezvous, now)
 
     # From receiving daemons.
 
@@ -122,26 +132,30 @@ class SendTable:
             detail = "another engine is already receiving this request"
             self._effects.refuse(pull, Failure(Reason.TAKEN, detail))
             return
-        if rendezvous is not None and any(
-            (other.link, other.transfer) == (pull.link, pull.transfer)
-            for other in rendezvous.receivers.members.values()
-        ):
-            raise ProtocolError("a transfer was asked for twice")
         rendezvous = rendezvous or self._start(pull.request)
-        self.rendezvous.add_pull(pull, rendezvous)
-        unanswered[pull.transfer] = pull
-        if pull.sender_timeout is not None and not rendezvous.senders.members:
+        if not self.rendezvous.add_pull(pull, rendezvous):
+            raise ProtocolError("a transfer was asked for twice")
+        unanswered[pull.transfer], senders = pull, rendezvous.senders
+        if pull.sender_timeout is not None and not senders.members:
             # The next tick counts from the last one, which was before the pull came.
             self._early[pull] = pull.sender_timeout + min(now - self._ticked_at, _TICK_SECONDS_MAX)
-        self._proceed(rendezvous, [(s, pull) for s in rendezvous.senders.members.values()], now)
+        if rendezvous.receivers.join(pull):
+            for send in senders.one_of_each_kind():
+                _compare(send, pull)
+        if not rendezvous.ended:
+            for send in senders.candidates(pull.rank_desc, other_sends=False):
+                self._meet(send, pull)
+            self._pass_payload(pull, now)
+        self._proceed(rendezvous, now, pull)
 
     def acknowledge(self, link: int, transfer: int, now: float) -> None:
         pull = self._pulls.get(link, {}).pop(transfer, None)
         if pull is None:
             return  # it crossed a failure
         pull.acknowledged = True
+        pull.rendezvous.acknowledgements += 1
         receivers = pull.rendezvous.receivers
-        if all_present(receivers) and all(p.acknowledged for p in receivers.members.values()):
+        if all_present(receivers) and all_acknowledged(pull.rendezvous):
             pull.rendezvous.delivered = True
             # Bytes came, and none from here: this daemon was listed as a source and was not one.
             # But it may be one whose ranks hold only copies of heads, and have yet to call.
@@ -151,7 +165,7 @@ class SendTable:
                 and not self.rendezvous.could_be_unneeded(list(receivers.members.values()))
             ):
                 pull.rendezvous.senders.closed = True
-        self._proceed(pull.rendezvous, [], now)
+        self._proceed(pull.rendezvous, now)
 
     def give_up(self, link: int, transfer: int, failure: Failure, now: float) -> None:
         pull = self._pulls.get(link, {}).pop(transfer, None)
@@ -172,12 +186,12 @@ class SendTable:
         lost = [r for r in on_link if r in unanswered or not all_present(r.receivers)]
         for rendezvous in lost:
             rendezvous.receivers.closed, rendezvous.failure = True, failure
-        in_turns(lost, lambda rendezvous: self._proceed(rendezvous, [], now), self._effects.soon)
+        in_turns(lost, lambda rendezvous: self._proceed(rendezvous, now), self._effects.soon)
 
     def serving(self, link: int, transfer: int) -> list[SendRecord]:
-        """The sends that an unanswered pull has met."""
+        """The sends that have a part of an unanswered pull."""
         pull = self._pulls.get(link, {}).get(transfer)
-        return list(pull.rendezvous.senders.members.values()) if pull else []
+        return list(pull.serving) if pull else []
 
     def waiting_on(self, link: int) -> dict[int, float | None]:
         """For each unanswered pull, since when bytes have been ready for it, if any are."""
@@ -237,7 +251,7 @@ class SendTable:
 
     def _progress(self, send: SendRecord) -> tuple[Progress, str, PullRecord | None]:
         """How the send gets on, what it waits for, and the pull whose bytes have waited longest."""
-        progress_of, served = self._effects.progress, _served_by(send)
+        progress_of, served = self._effects.progress, send.served
         streams = [(self._towards(send, pull), pull) for pull in served if not pull.acknowledged]
         if ready := [stream for stream in streams if stream[0].ready]:
             progress, pull = min(ready, key=lambda stream: stream[0].at)
@@ -251,7 +265,7 @@ class SendTable:
             return progress_of(send, None), "the receiver to call", None
         # This rank's part is over. It waits for as long as another rank may still get on.
         senders = (s for s in send.rendezvous.senders.members.values() if s.state is State.PAIRED)
-        moments = [progress_of(other, pull).at for other in senders for pull in _served_by(other)]
+        moments = [progress_of(other, pull).at for other in senders for pull in other.served]
         latest = max([progress_of(send, None).at, *moments])
         return Progress(ready=False, at=latest), "the request's other ranks", None
 
@@ -265,61 +279,72 @@ class SendTable:
         own = own._replace(at=max(own.at, payload_at))
         if not own.drained or (part is not None and part.whole):
             return own
-        senders = send.rendezvous.senders.members.values()
-        serving = (other for other in senders if pull.is_served_by(other.rank_desc))
-        parts = [self._effects.progress(other, pull) for other in serving]
+        senders = send.rendezvous.senders.members
+        parts = [self._effects.progress(other, pull) for other in pull.serving]
         all_gone = len(senders) == send.rank_desc.shard_count and all(p.drained for p in parts)
         return Progress(all_gone, max(payload_at, *(part.at for part in parts)))
 
     def _fail(self, rendezvous: Rendezvous, failure: Failure, now: float) -> None:
         if not rendezvous.ended:
             rendezvous.failure = failure
-        self._proceed(rendezvous, [], now)
+        self._proceed(rendezvous, now)
 
     def _proceed(
-        self, rendezvous: Rendezvous, new_pairs: list[tuple[SendRecord, PullRecord]], now: float
+        self, rendezvous: Rendezvous, now: float, newcomer: SendRecord | PullRecord | None = None
     ) -> None:
-        for send, pull in new_pairs:
-            if rendezvous.failure is None and (problem := _misfit(send, pull)):
-                rendezvous.failure = Failure(Reason.MISMATCH, problem)
         if rendezvous.ended:
-            self._tell_everyone(rendezvous)
-        else:
-            for send, pull in new_pairs:
-                if pull.is_served_by(send.rank_desc):
-                    self._pair(send, pull)
-            if rendezvous.payload is not None:
-                for pull in filter(_lacks_payload, rendezvous.receivers.members.values()):
-                    pull.payload_sent_at = now
-                    self._effects.pass_payload(pull)
+            rendezvous.payload = None
+            if not rendezvous.announced:
+                rendezvous.announced = True
+                for send in rendezvous.senders.members.values():
+                    self._tell_sender(send)
+                for pull in rendezvous.receivers.members.values():
+                    self._tell_receiver(pull)
+            elif isinstance(newcomer, SendRecord):
+                self._tell_sender(newcomer)
+            elif newcomer is not None:
+                self._tell_receiver(newcomer)
         self.rendezvous.review(rendezvous, now)
+
+    def _meet(self, send: SendRecord, pull: PullRecord) -> None:
+        if pull.is_served_by(send.rank_desc):
+            send.served.append(pull)
+            pull.serving.append(send)
+            self._pair(send, pull)
 
     def _pair(self, send: SendRecord, pull: PullRecord) -> None:
         if pull.have < pull.tokens and not pull.acknowledged:
             send.advance(Event.PAIR)
             self._effects.stream(send, pull)
 
-    def _tell_everyone(self, rendezvous: Rendezvous) -> None:
-        failure, rendezvous.payload = rendezvous.failure, None
-        for send in rendezvous.senders.members.values():
-            if send.open:
-                send.advance(Event.COMPLETE if failure is None else Event.FAIL)
-                del self.sends[send.id]
-                self._effects.end(send, failure)
-        for pull in rendezvous.receivers.members.values():
-            unanswered = self._pulls.get(pull.link, {})
-            if failure is not None and unanswered.get(pull.transfer) is pull:
-                del unanswered[pull.transfer]
-                self._effects.refuse(pull, failure, bool(rendezvous.senders.members))
+    def _pass_payload(self, pull: PullRecord, now: float) -> None:
+        rendezvous = pull.rendezvous
+        if rendezvous.payload is not None and not rendezvous.ended and _lacks_payload(pull):
+            pull.payload_sent_at = now
+            self._effects.pass_payload(pull)
 
+    def _tell_sender(self, send: SendRecord) -> None:
+        failure = send.rendezvous.failure
+        send.advance(Event.COMPLETE if failure is None else Event.FAIL)
+        del self.sends[send.id]
+        self._effects.end(send, failure)
 
-def _served_by(send: SendRecord) -> list[PullRecord]:
-    pulls = send.rendezvous.receivers.members.values()
-    return [pull for pull in pulls if pull.is_served_by(send.rank_desc)]
+    def _tell_receiver(self, pull: PullRecord) -> None:
+        if (failure := pull.rendezvous.failure) is None:
+            return
+        unanswered = self._pulls.get(pull.link, {})
+        if unanswered.get(pull.transfer) is pull:
+            del unanswered[pull.transfer]
+            self._effects.refuse(pull, failure, bool(pull.rendezvous.senders.members))
 
 
 def _lacks_payload(pull: PullRecord) -> bool:
     return pull.wants_payload and pull.payload_sent_at is None and not pull.acknowledged
+
+
+def _compare(send: SendRecord, pull: PullRecord) -> None:
+    if send.rendezvous.failure is None and (problem := _misfit(send, pull)):
+        send.rendezvous.failure = Failure(Reason.MISMATCH, problem)
 
 
 def _misfit(send: SendRecord, pull: PullRecord) -> str | None:
@@ -328,16 +353,17 @@ def _misfit(send: SendRecord, pull: PullRecord) -> str | None:
         return "the receiver's daemon is too old for the sender's layout: upgrade it"
     if problem := difference(sender, receiver):
         return problem
-    senders, receivers = send.rendezvous.senders.members, send.rendezvous.receivers.members
-    first_send, first_pull = next(iter(senders.values())), next(iter(receivers.values()))
-    for one, other in (first_send.rank_desc, sender), (first_pull.rank_desc, receiver):
+    senders, receivers = send.rendezvous.senders, send.rendezvous.receivers
+    for one, other in (senders.rank_desc, sender), (receivers.rank_desc, receiver):
+        if one is None or one is other:
+            continue
         if (one.rank.tp_size, one.rank.pp_size) != (other.rank.tp_size, other.rank.pp_size):
             return f"tp_size or pp_size differs between two ranks of the engine {one.name!r}"
         if is_sharded_by_token(one.layout) != is_sharded_by_token(other.layout):
             return f"dcp_size differs between two ranks of the engine {one.name!r}"
     one_stage = sender.rank.pp_size == 1 and sender.layers == receiver.layers
-    if len(senders) == sender.shard_count and not one_stage:
-        descs = (other.rank_desc for other in senders.values())
+    if len(senders.members) == sender.shard_count and not one_stage:
+        descs = (other.rank_desc for other in senders.members.values())
         if problem := stage_problem(descs, receiver):
             return problem
     if send.tag is not None and pull.tag is not None and send.tag != pull.tag:

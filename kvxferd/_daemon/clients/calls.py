@@ -43,17 +43,17 @@ class Calls:
         if len(transfers) >= _native.CONTROL_ENTRY_COUNT and isinstance(message, _OPENING):
             raise ProtocolError(f"a rank may have {_native.CONTROL_ENTRY_COUNT} transfers open")
         match message:
-            case client.StepBegin():
-                self._begin_step(message)
-            case client.StepEnd(step, after):
-                attached.after(after, partial(self._signals.end, step))
-            case client.Send(handle) if handle not in transfers:
+            case client.Send() if message.handle not in transfers:
                 held = bool(message.loads) or not attached.device_progress.has_passed(message.after)
                 self._sends.open(attached, message, held)
                 if held:
                     self._release_when_ready(message)
-            case client.Receive(handle) if handle not in transfers:
+            case client.Receive() if message.handle not in transfers:
                 self._receives.open(attached, message)
+            case client.StepBegin():
+                self._begin_step(message)
+            case client.StepEnd(step, after):
+                attached.after(after, partial(self._signals.end, step))
             case client.Lookup() | client.Watch():
                 self._pool.serve(self._pool.placements.of(attached.id), message, attached.tell)
             case client.Save(handle) if handle not in transfers:

@@ -12,7 +12,7 @@ from kvxferd._core import limits
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.planner import Part, plan, plan_part
+from kvxferd._core.planner import Part, held_by, template_between
 from kvxferd._core.protocol import client, peer
 from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_desc
 from kvxferd._core.sources import SourceRule, is_allowed
@@ -21,6 +21,7 @@ from kvxferd._core.transfer.receive_table import Receive, ReceiveTable
 from kvxferd._daemon.peers.receiving_link import ReceivingLink
 from kvxferd._daemon.ranks.attached_rank import AttachedRank, Transfer
 from kvxferd._daemon.transfers.outcomes import Outcomes
+from kvxferd._daemon.transfers.plans import part_plan, whole_plan
 
 # Opens a link to a source. The link calls the last argument when it has ended.
 Dial = Callable[[ReceiveTable, Address, Callable[[ReceivingLink], None]], ReceivingLink]
@@ -49,16 +50,16 @@ class Receives:
         if call.have > call.tokens:
             raise ProtocolError("a receive has more tokens than it asks for")
         id, stream, tables = next(self._ids), None, [call.blocks, *call.more_blocks]
-        planned = plan(attached.rank_desc, call.have, call.tokens)
-        if not planned.is_empty:  # a token shard or a last chunk may have none of the tokens
-            whole, entry = _native.Plan(*planned), call.control_entry
+        desc, entry = attached.rank_desc, call.control_entry
+        whole = whole_plan(template_between(desc, desc, held_by(desc)), call.have, call.tokens)
+        if whole is not None:
             stream = _native.Inbound(attached.native, id, entry, call.handle, tables, whole)
         sources = dict.fromkeys(call.sources).keys()
         refusal = self._refusal_of(sources)
         links = [] if refusal else [self._link_to(source) for source in sources]
         receive = Receive(
             id=id,
-            rank_desc=attached.rank_desc,
+            rank_desc=desc,
             request=call.request,
             tokens=call.tokens,
             tag=call.tag,
@@ -94,7 +95,10 @@ class Receives:
         for source in sources:  # linked ones too, since a reload may have changed the rules
             if not is_allowed(source, self.allowed_sources):
                 return Failure(Reason.UNREACHABLE, f"allowed_sources does not list {source}")
-        if len(self.links) + len(sources - self._by_source.keys()) > limits.PEERS_MAX:
+        if (
+            len(self.links) + len([s for s in sources if s not in self._by_source])
+            > limits.PEERS_MAX
+        ):
             return Failure(Reason.OVERLOADED, f"a daemon may fetch from {limits.PEERS_MAX} sources")
         return None
 
@@ -122,8 +126,9 @@ class Receives:
         stream, id = self.transfers[receive.id].stream, next(self._ids)
         if stream is None:
             raise ProtocolError("a rank was offered KV, and had asked only for the payload")
-        its_plan = plan_part(receive.rank_desc, sender, part, receive.have, receive.tokens)
-        return id if self.links[link].expect(stream, id, _native.Plan(*its_plan)) else None
+        template = template_between(receive.rank_desc, sender, part)
+        plan = part_plan(template, receive.have, receive.tokens)
+        return id if self.links[link].expect(stream, id, plan) else None
 
     def fence(self, receive: Receive) -> bool:
         stream = self.transfers[receive.id].stream

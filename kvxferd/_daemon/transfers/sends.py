@@ -12,7 +12,7 @@ from prometheus_client import Histogram
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
-from kvxferd._core.planner import Part, is_plain, part_between, plan_part
+from kvxferd._core.planner import Part, is_plain, part_between, template_between
 from kvxferd._core.protocol import client, pattern, peer
 from kvxferd._core.protocol.framing import ProtocolError, pack_rank_desc
 from kvxferd._core.transfer.lifecycle import Progress, Timeouts
@@ -23,6 +23,7 @@ from kvxferd._daemon.ranks.attached_rank import AttachedRank, Transfer
 from kvxferd._daemon.ranks.rank_table import RankTable
 from kvxferd._daemon.transfers.outcomes import Outcomes
 from kvxferd._daemon.transfers.pattern_rank import PatternRank
+from kvxferd._daemon.transfers.plans import part_plan
 
 _SEND = _native.Traffic.SEND
 _EXPOSED_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
@@ -159,11 +160,10 @@ class Sends:
         send, pull, part = out.record, branch.pull, branch.part
         first = branch is next(iter(out.branches.values()))
         branch.stream = stream = out.stream if first else out.stream.branch()
-        plan = plan_part(send.rank_desc, pull.rank_desc, part, pull.have, pull.tokens, send.tokens)
+        template = template_between(send.rank_desc, pull.rank_desc, part)
+        plan = part_plan(template, pull.have, pull.tokens, send.tokens)
         link = self.links[pull.link]
-        link.endpoint.start(
-            link.native, out.attached, pull.rank_desc, stream, branch.number, _native.Plan(*plan)
-        )
+        link.endpoint.start(link.native, out.attached, pull.rank_desc, stream, branch.number, plan)
 
     def progress(self, send: SendRecord, pull: PullRecord | None) -> Progress:
         out = self.transfers[send.id]

@@ -70,7 +70,14 @@ class ConnectorWorker:
         self._idle_steps = 0 if given.calls or given.chunks is not None else self._idle_steps + 1
         if self._idle_steps > _IDLE_STEPS and self._steps_alone:
             self._await_only_receive()
-        for call in given.calls:
+        if not given.calls:
+            return self._enter(given.chunks)
+        with self.engine.batch():
+            self._make(given.calls)
+            return self._enter(given.chunks)
+
+    def _make(self, calls: list[metadata.Call]) -> None:
+        for call in calls:
             if isinstance(call, metadata.Barrier):
                 self._barriers.append(call.number)
                 continue
@@ -83,11 +90,13 @@ class ConnectorWorker:
             except ValueError as error:
                 log.error("A send is cancelled: %s", error)
                 self._transfers[call.number].cancel()
-        if given.chunks is not None and self._gated:
+
+    def _enter(self, chunks: list[tuple[int, int, int]] | None) -> kvxferd.Step | None:
+        if chunks is not None and self._gated:
             try:
-                self._step = enter_step(self.engine, given.chunks)
+                self._step = enter_step(self.engine, chunks)
             except ValueError as error:  # such as a step that takes a state past its send's
-                self._cancel_slots({slot for slot, _, _ in given.chunks}, error)
+                self._cancel_slots({slot for slot, _, _ in chunks}, error)
         return self._step
 
     def end(self, finished: bool = True) -> None:
