@@ -41,6 +41,10 @@ class CacheShape:
     def for_receive(self, blocks: Any, have: int, tokens: int) -> Tables:
         tables = self._parsed(blocks, None)
         self.check_covers(tables, tokens, tokens)
+        if self._plain and have == 0:
+            del tables[0][-(-tokens // self.main_group.block_size) :]
+            if len(set(tables[0])) == len(tables[0]):
+                return tables
         for group, table in zip(self.groups, tables, strict=True):
             if group.state and len(table) > 1:
                 raise ValueError(_too_long(group))

@@ -25,9 +25,10 @@ def writes(prefill, monkeypatch):
             sizes.append(wire.unsent_bytes)
         return flush(wire)
 
+    in_thread = connection._flush
     with connection._lock:
         monkeypatch.setattr(Wire, "flush", counted)
-        monkeypatch.setattr(connection, "_flush", lambda wire: True)
+        monkeypatch.setattr(connection, "_flush", lambda w: not connection._closing or in_thread(w))
         monkeypatch.setattr(connection, "_watch", lambda wire, now: None)
     return sizes
 

@@ -35,6 +35,7 @@ Versions = Annotated[tuple[Int32, ...], Meta(max_length=64)]
 
 _LENGTH = struct.Struct("<I")
 _CHECKS = struct.Struct("<II")  # of the length, and of the body
+_LENGTH_BYTES, _CHECKED_BYTES = _LENGTH.size, _LENGTH.size + _CHECKS.size
 _ENCODER = msgspec.json.Encoder()
 _RANK_DESC_DECODER = msgspec.json.Decoder(RankDescriptor)
 _RANK_DESCS = DescriptorCache()
@@ -77,6 +78,11 @@ def encode(message: Message, checked: bool = False) -> bytes:
 def pack_rank_desc(rank_desc: RankDescriptor) -> msgspec.Raw:
     """Every pull repeats its descriptor. Kept as bytes, it is decoded and checked only once."""
     return msgspec.Raw(_ENCODER.encode(rank_desc))
+
+
+def as_peers_read_it(rank_desc: RankDescriptor) -> RankDescriptor:
+    """An engine that comes back gets the same object, which the caches find without comparing."""
+    return unpack_rank_desc(_ENCODER.encode(rank_desc))
 
 
 def unpack_rank_desc(packed: bytes) -> RankDescriptor:
@@ -122,10 +128,10 @@ class Parser:
     def __iter__(self) -> Iterator[Message]:
         """Takes out each whole message that has been fed."""
         buffer, limit = self._buffer, self._grammar.bytes_max
-        while len(buffer) >= (start := _LENGTH.size + _CHECKS.size * self.checked):
+        while len(buffer) >= (start := _CHECKED_BYTES if self.checked else _LENGTH_BYTES):
             (size,) = _LENGTH.unpack_from(buffer)
-            checks = _CHECKS.unpack_from(buffer, _LENGTH.size) if self.checked else None
-            if checks and checks[0] != zlib.crc32(buffer[: _LENGTH.size]):
+            checks = _CHECKS.unpack_from(buffer, _LENGTH_BYTES) if self.checked else None
+            if checks and checks[0] != zlib.crc32(buffer[:_LENGTH_BYTES]):
                 raise DamagedError("a message was damaged on its way")
             if size > limit:
                 raise ProtocolError(f"a message of {size} bytes is over the limit of {limit}")

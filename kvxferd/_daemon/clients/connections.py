@@ -228,8 +228,7 @@ class ClientConnection:
         if (desc.model, desc.name, desc.rank) != (hello.model, hello.name, hello.rank):
             raise ProtocolError("the cache is that of another rank")
         # If its peers could not read it, they would end the link, which other ranks share.
-        # An engine that comes back gets the same object, which the caches find without comparing.
-        call.rank_desc = framing.unpack_rank_desc(bytes(framing.pack_rank_desc(desc)))
+        call.rank_desc = framing.as_peers_read_it(desc)
         with contextlib.ExitStack() as fds:
             memory_fd = self._take_fd(fds)
             try:
