@@ -110,8 +110,8 @@ class Wire:
         _close_all(self._fds)
 
 
-def _rights(fds: list[int]) -> list[tuple[int, int, bytes]]:
-    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds).tobytes())]
+def _rights(fds: list[int]) -> list[tuple[int, int, "array.array[int]"]]:
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))]
 
 
 def _copies_of(fds: Sequence[int]) -> list[int]:
