@@ -153,6 +153,8 @@ class Daemon:
         self.config = config
         self.data_plane.set_rates(*_rates(config))
         self.ranks.set_gate(config.gate)
+        for link in self.links().values():
+            link.reconfigure()
         self.receives.allowed_sources = config.allowed_sources
 
     async def drain(self, cut_short: Callable[[], bool]) -> None:

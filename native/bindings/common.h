@@ -42,6 +42,7 @@ void bind_gather(py::module_& m);
 void bind_metadata(py::module_& m);
 void bind_prefix(py::module_& m);
 void bind_ranks(py::module_& m);
+void bind_codec(py::module_& m);
 void bind_shm(py::module_& m);
 void bind_signals(py::module_& m);
 void bind_streams(py::module_& m);

@@ -26,6 +26,8 @@ void bind_dataplane(py::module_& m) {
   py::class_<Stats>(m, "Stats")
       .def_readonly("sent_bytes", &Stats::sent_bytes)
       .def_readonly("received_bytes", &Stats::received_bytes)
+      .def_readonly("sent_wire_bytes", &Stats::sent_wire_bytes)
+      .def_readonly("received_wire_bytes", &Stats::received_wire_bytes)
       .def_readonly("loaded_bytes", &Stats::loaded_bytes)
       .def_readonly("saved_bytes", &Stats::saved_bytes)
       .def_readonly("stale_frames", &Stats::stale_frames)

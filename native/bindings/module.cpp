@@ -17,6 +17,7 @@ PYBIND11_MODULE(_native, m) {
   m.def("kernels",
         [] { return std::pair(crc_kernels().front().name, store_kernels().front().name); });
   // A class is bound before any signature that names it.
+  bind_codec(m);
   bind_shm(m);
   bind_devices(m);
   bind_tls(m);

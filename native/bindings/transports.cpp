@@ -39,10 +39,16 @@ void bind_transports(py::module_& m) {
   bind_mooncake_transport(m);
   bind_direct_transport(m);
 
+  py::enum_<Compression>(m, "Compression")
+      .value("NEVER", Compression::kNever)
+      .value("AUTO", Compression::kAuto)
+      .value("ALWAYS", Compression::kAlways);
   Shared<Link>(m, "Link")
       .def(py::init(&new_link), "data_plane"_a, "id"_a, "transport"_a, "name"_a, "checksums"_a,
            "resumable"_a)
       .def("moved_at", [](const Link& link) { return link.moved_ns * 1e-9; })
+      .def(
+          "compress", [](Link& link, Compression when) { link.compression = when; }, "when"_a)
       .def("has_failed", &Link::has_failed)
       .def("drop_data_connections", &Link::drop_data_connections)
       .def("find_gaps", &Link::find_gaps)

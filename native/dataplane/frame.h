@@ -10,7 +10,8 @@
 
 namespace kvxferd {
 
-inline constexpr uint32_t kFrameMagic = 0x3158564B;  // "KVX1"
+inline constexpr uint32_t kFrameMagic = 0x3158564B;       // "KVX1"
+inline constexpr uint32_t kCompressedMagic = 0x315A564B;  // "KVZ1"
 inline constexpr uint32_t kPiecesMax = 256;
 inline constexpr uint32_t kPayloadBytesMax = 512 << 10;
 // A frame by reference lists the sender's runs in place of their bytes.

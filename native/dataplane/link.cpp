@@ -10,6 +10,8 @@ Link::Link(std::shared_ptr<DataPlane> data_plane, uint64_t id, std::shared_ptr<T
       options(options),
       sent_bytes(data_plane->stats.sent_bytes[options.transport]),
       received_bytes(data_plane->stats.received_bytes[options.transport]),
+      sent_wire_bytes(data_plane->stats.sent_wire_bytes[options.transport]),
+      received_wire_bytes(data_plane->stats.received_wire_bytes[options.transport]),
       data_plane_(std::move(data_plane)),
       transport_(std::move(transport)) {}
 

@@ -7,6 +7,7 @@
 
 #include "dataplane/common/data_plane.h"
 #include "dataplane/common/shortest_first.h"
+#include "dataplane/compression.h"
 #include "dataplane/inbound.h"
 #include "dataplane/outbound.h"
 #include "dataplane/transport.h"
@@ -56,6 +57,10 @@ class Link final : public Outlet, public Inlet, public std::enable_shared_from_t
   const LinkOptions options;
   Counter& sent_bytes;
   Counter& received_bytes;
+  Counter& sent_wire_bytes;
+  Counter& received_wire_bytes;
+  // Of the frames that it sends. Both daemons have agreed to it.
+  std::atomic<Compression> compression = Compression::kNever;
 
  private:
   bool has(const DataConnection& connection) const;

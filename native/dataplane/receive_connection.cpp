@@ -7,13 +7,16 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "kernels/codec.h"
+
 namespace kvxferd {
 namespace {
 
 constexpr const char* kDamagedFrame = "a frame was damaged on its way";
 
 bool intact(const FrameHeader& header) {
-  return header.magic == kFrameMagic && header.header_crc == header.expected_header_crc();
+  return (header.magic == kFrameMagic || header.magic == kCompressedMagic) &&
+         header.header_crc == header.expected_header_crc();
 }
 
 std::string what_is_wrong(const FrameHeader& header) {
@@ -95,34 +98,61 @@ bool ReceiveConnection::deliver() {
   if (stream_ && !stream_->deliver(delivery_, scratch_, shared_from_this())) return false;
   if (stream_ && delivery_.brought_news) link_->moved_ns.store(now_ns(), std::memory_order_relaxed);
   stream_.reset();
+  if (decoded_) worker_->give_back(std::move(decoded_));
   let_go();
   return true;
 }
 
 // Sets stream_ if the frame is to be delivered. Returns false if it is to be fetched again.
 bool ReceiveConnection::open(const FrameHeader& header, const std::byte* body) {
+  link_->received_wire_bytes += header.frame_bytes();
   std::shared_ptr<Inbound> stream = link_->find_stream(header.transfer);
   if (!stream || !take_hold(header)) {
     ++link_->data_plane().stats.stale_frames;
     return true;
   }
-  const size_t checked = header.pieces_bytes() + (payload_is_checked() ? header.payload_bytes : 0);
-  if (crc32c(body, checked) != header.body_crc) {
+  pieces_.resize(header.pieces);
+  std::memcpy(pieces_.data(), body, header.pieces_bytes());
+  const bool compressed = header.magic == kCompressedMagic;
+  if (!(compressed ? take_compressed(header, body) : take_plain(header, body))) {
     if (link_->options.resumable && stream->bear_damage()) return lose_framing(kDamagedFrame);
     stream->reject(EventKind::kDamaged, kDamagedFrame);
     return true;
   }
-  pieces_.resize(header.pieces);
-  std::memcpy(pieces_.data(), body, header.pieces_bytes());
   delivery_ = {
       {&link_->received_bytes}, link_->id(), header.transfer, header.attempt, pieces_, {}, nullptr};
-  const std::byte* const payload = body + header.pieces_bytes();
-  if (read_payload(header, payload, source_runs_, delivery_) && payload_fits_pieces()) {
+  FrameHeader plain = header;
+  if (compressed) plain.payload_bytes = claimed_bytes();
+  const std::byte* const payload = compressed ? decoded_->bytes : body + header.pieces_bytes();
+  if (read_payload(plain, payload, source_runs_, delivery_) && payload_fits_pieces()) {
     stream_ = std::move(stream);
   } else {
     stream->reject(EventKind::kInvalid, "a frame's payload does not match its pieces");
   }
   return true;
+}
+
+// Both return whether the frame is whole and passes its checksum.
+bool ReceiveConnection::take_plain(const FrameHeader& header, const std::byte* body) {
+  const size_t checked = header.pieces_bytes() + (payload_is_checked() ? header.payload_bytes : 0);
+  return crc32c(body, checked) == header.body_crc;
+}
+
+bool ReceiveConnection::take_compressed(const FrameHeader& header, const std::byte* body) {
+  const uint64_t bytes = claimed_bytes();
+  if (bytes > kPayloadBytesMax) return false;
+  const uint32_t pieces_crc = crc32c(body, header.pieces_bytes());
+  auto crc = payload_is_checked() ? std::optional(pieces_crc) : std::nullopt;
+  decoded_ = worker_->take_buffer();
+  const std::span encoded(body + header.pieces_bytes(), header.payload_bytes);
+  return decode(encoded, {decoded_->bytes, bytes}, crc) &&
+         crc.value_or(pieces_crc) == header.body_crc;
+}
+
+uint64_t ReceiveConnection::claimed_bytes() const {
+  uint64_t bytes = 0;
+  for (const Piece& piece : pieces_) bytes += piece.bytes;
+  return bytes;
 }
 
 bool ReceiveConnection::read_payload(const FrameHeader& header, const std::byte* payload,
@@ -134,10 +164,9 @@ bool ReceiveConnection::read_payload(const FrameHeader& header, const std::byte*
 
 // Whether it stands for exactly the bytes that the pieces claim.
 bool ReceiveConnection::payload_fits_pieces() const {
-  uint64_t offered = 0, claimed = 0;
+  uint64_t offered = 0;
   for (const Run& run : source_runs_) offered += run.all_bytes();
-  for (const Piece& piece : pieces_) claimed += piece.bytes;
-  return offered == claimed && claimed <= kReferencedBytesMax;
+  return offered == claimed_bytes() && offered <= kReferencedBytesMax;
 }
 
 }  // namespace kvxferd

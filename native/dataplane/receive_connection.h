@@ -41,6 +41,9 @@ class ReceiveConnection : public DataConnection {
 
   Next take_frames();
   void lend_buffer();
+  bool take_plain(const FrameHeader& header, const std::byte* body);
+  bool take_compressed(const FrameHeader& header, const std::byte* body);
+  uint64_t claimed_bytes() const;
   bool payload_fits_pieces() const;
 
   const std::shared_ptr<Link> link_;
@@ -54,6 +57,7 @@ class ReceiveConnection : public DataConnection {
   std::shared_ptr<Inbound> stream_;
   Delivery delivery_{};
   std::vector<Piece> pieces_;
+  std::unique_ptr<Buffer> decoded_;
   std::vector<Run> source_runs_;
   Selection scratch_;
 };

@@ -7,11 +7,16 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "dataplane/socket_times.h"
+#include "kernels/codec.h"
+
 namespace kvxferd {
 namespace {
 
 // Below this, splitting a backlog among data connections costs more than it gains.
 constexpr uint64_t kSplitBytesMin = 128 << 10;
+// Each plane has exponents of its own. But a chunk of the code that is shorter costs too much.
+constexpr uint32_t kOwnChunkBytesMin = 2048;
 
 }  // namespace
 
@@ -29,6 +34,7 @@ void SendConnection::give_back_room(bool) { worker_->give_back(std::move(buffer_
 DataConnection::Next SendConnection::turn() {
   // Its last frame may be lost, and there may be no other to fail on.
   if (reset_) throw std::runtime_error("a data connection was reset");
+  const int64_t began_ns = now_ns();
   if (unsent_.empty()) {
     if (reserved_bytes_ == 0 && link_->data_plane().send_rate.limited()) reserve();
     if (reserved_bytes_ > 0 && now_ns() < due_ns_) return Next::kSleepUntilDue;
@@ -42,12 +48,17 @@ DataConnection::Next SendConnection::turn() {
     }
   }
   const int64_t now = now_ns();
-  if (now < due_ns_) return Next::kSleepUntilDue;
+  if (now < due_ns_) {
+    policy_.worked(now - began_ns);
+    return Next::kSleepUntilDue;
+  }
   const ssize_t sent = send_some(unsent_);
   if (sent < 0) {
-    if (errno == EAGAIN) return Next::kSleep;
-    throw_errno("sending a frame");
+    if (errno != EAGAIN) throw_errno("sending a frame");
+    account_for_work(began_ns);
+    return Next::kSleep;
   }
+  account_for_work(began_ns);
   link_->moved_ns.store(now, std::memory_order_relaxed);
   unsent_ = unsent_.subspan(sent);
   if (!unsent_.empty()) return Next::kAgain;
@@ -56,6 +67,13 @@ DataConnection::Next SendConnection::turn() {
     trace.add(SpanKind::kSend, rank_id_, draft_.kv.pieces, draft_.began_ns, now_ns());
   }
   return Next::kAgain;
+}
+
+void SendConnection::account_for_work(int64_t began_ns) {
+  const int64_t now = now_ns();
+  policy_.worked(now - began_ns);
+  const bool decides = link_->compression.load(std::memory_order_relaxed) == Compression::kAuto;
+  if (decides && policy_.review_is_due(now)) policy_.review(now, socket_times(socket_.get()));
 }
 
 // On a capped link a frame is chosen only when its turn has come. So a short transfer that becomes
@@ -130,12 +148,48 @@ void SendConnection::build(Outbound& stream, std::byte* room) {
     if (!owned) return;
     counter_for(draft_) += kv.bytes;
   }
+  link_->sent_wire_bytes += header.frame_bytes();
   header.header_crc = header.expected_header_crc();
   std::memcpy(frame, &header, sizeof header);
   unsent_ = on_the_wire({frame, header.frame_bytes()});
 }
 
 void SendConnection::write_payload(Draft& draft, std::byte* payload) {
+  const Compression when = link_->compression.load(std::memory_order_relaxed);
+  const bool tries =
+      when == Compression::kAlways || (when == Compression::kAuto && policy_.take_turn());
+  if (!tries || !write_compressed(draft, payload)) write_plain(draft, payload);
+  const uint32_t bytes = draft.header.payload_bytes;
+  if (tries) policy_.tried(draft.kv.bytes, bytes);
+  RateLimit& rate = link_->data_plane().send_rate;
+  rate.refund(draft.kv.bytes - bytes);
+  policy_.capped(rate.time_ns(bytes));
+}
+
+// Returns false, with the header as it was, if the KV does not shrink.
+bool SendConnection::write_compressed(Draft& draft, std::byte* payload) {
+  FrameHeader& header = draft.header;
+  Source source(draft.source, draft.kv.runs);
+  Encoder encoder({payload, draft.kv.bytes - 1},
+                  link_->options.checksums ? std::optional(header.body_crc) : std::nullopt);
+  size_t bytes = 0;
+  const auto encode = [&] { return encoder.add(source, std::exchange(bytes, 0)); };
+  for (const Piece& piece : draft.kv.pieces) {
+    const bool own_chunks = piece.bytes >= kOwnChunkBytesMin;
+    const uint32_t half_value = own_chunks ? piece.offset % 2 : 0;
+    bytes += half_value;
+    if (own_chunks && !encode()) return false;
+    bytes += piece.bytes - half_value;
+    if (own_chunks && !encode()) return false;
+  }
+  if (!encode()) return false;
+  header.magic = kCompressedMagic;
+  header.payload_bytes = encoder.size();
+  header.body_crc = encoder.crc().value_or(header.body_crc);
+  return true;
+}
+
+void SendConnection::write_plain(Draft& draft, std::byte* payload) {
   FrameHeader& header = draft.header;
   header.payload_bytes = draft.kv.bytes;
   if (link_->options.checksums) {

@@ -41,10 +41,14 @@ class SendConnection : public DataConnection {
   void reserve();
   std::shared_ptr<Outbound> claim();
   void build(Outbound& stream, std::byte* room);
+  bool write_compressed(Draft& draft, std::byte* payload);
+  void write_plain(Draft& draft, std::byte* payload);
+  void account_for_work(int64_t began_ns);
 
   const std::shared_ptr<Link> link_;
   const uint64_t kv_bytes_max_;
   Draft draft_;
+  CompressionPolicy policy_;
   uint64_t rank_id_ = 0;         // whose frame it is
   int64_t busy_since_ns_ = 0;    // 0 while it is idle
   uint64_t reserved_bytes_ = 0;  // of the rate limit, for a frame that is not yet chosen

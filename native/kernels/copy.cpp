@@ -125,6 +125,30 @@ uint32_t gather_crc32c(std::byte* buffer, const std::byte* base, std::span<const
   return crc;
 }
 
+void gather(std::span<std::byte> buffer, Source& from) {
+  while (!buffer.empty()) {
+    const auto bytes = from.take(buffer.size());
+    std::memcpy(buffer.data(), bytes.data(), bytes.size());
+    buffer = buffer.subspan(bytes.size());
+  }
+}
+
+uint32_t gather_crc32c(std::span<std::byte> buffer, Source& from, uint32_t crc) {
+  const CrcKernel& kernel = crc_kernels().front();
+  while (!buffer.empty()) {
+    const auto bytes = from.take(buffer.size());
+    if (bytes.size() < kShortRunBytes) {  // and so are the next, most likely
+      std::memcpy(buffer.data(), bytes.data(), bytes.size());
+      gather(buffer.subspan(bytes.size()), from);
+      return crc32c(buffer.data(), buffer.size(), crc);
+    }
+    const std::byte* const next = from.empty() ? bytes.data() : from.peek();
+    crc = kernel.copy(crc, buffer.data(), bytes.data(), bytes.size(), next);
+    buffer = buffer.subspan(bytes.size());
+  }
+  return crc;
+}
+
 void store(std::byte* to, const std::byte* from, size_t bytes, const StoreKernel& kernel) {
   const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
   const size_t lines = (bytes - head) / kLine;

@@ -67,6 +67,10 @@ void gather(std::byte* buffer, const std::byte* base, std::span<const Run> runs)
 uint32_t gather_crc32c(std::byte* buffer, const std::byte* base, std::span<const Run> runs,
                        uint32_t crc);
 
+// Both again, for as many of a source's next bytes as fill the buffer.
+void gather(std::span<std::byte> buffer, Source& from);
+uint32_t gather_crc32c(std::span<std::byte> buffer, Source& from, uint32_t crc);
+
 // Copies past the cache. Other cores see the bytes only after finish_stores().
 void store(std::byte* to, const std::byte* from, size_t bytes,
            const StoreKernel& kernel = store_kernels().front());

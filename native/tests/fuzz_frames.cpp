@@ -2,6 +2,7 @@
 #include <poll.h>
 
 #include "fuzz.h"
+#include "kernels/codec.h"
 #include "rig.h"
 
 using namespace kvxferd;
@@ -99,6 +100,9 @@ class Receiver {
   Receiver(Way way, bool staged) : way_(way), near_(1), far_(2, staged) {
     Dice dice(0);
     for (uint32_t at = 0; at < kPlanes * kStreamBytes; ++at) kv()[at] = std::byte(dice.any());
+    for (uint32_t at = 1; at < kPlanes * kStreamBytes; at += 2) {  // most exponents alike
+      if (!dice.one_in(8)) kv()[at] = std::byte(0x3E + dice.below(3));
+    }
     near_.control_table->entry(0).open(kAttempt);
     std::memset(far_.cache->mapping().data(), kCanary, far_.cache->mapping().size());
   }
@@ -161,6 +165,9 @@ class Receiver {
         append(body, kv() + run.offset, run.all_bytes());
       }
     }
+    const std::string plain = body;
+    const bool compressed = !by_reference && dice.one_in(2);
+    if (compressed) compress(header, body, lying && way_ == Way::kTcp, dice);
     header.payload_bytes = body.size() - header.pieces_bytes();
     if (lying && dice.one_in(2)) {
       dice.mutate(dice.one_in(2) ? header.pieces : header.payload_bytes);
@@ -168,12 +175,25 @@ class Receiver {
     }
     const bool all = way_ == Way::kTcp || by_reference;
     const size_t checked = header.pieces_bytes() + (all ? header.payload_bytes : 0);
-    header.body_crc = crc32c(body.data(), std::min(body.size(), checked));
+    header.body_crc = compressed && all ? crc32c(plain.data(), plain.size())
+                                        : crc32c(body.data(), std::min(body.size(), checked));
     header.header_crc = header.expected_header_crc();
     std::string bytes;
     append(bytes, &header, 1);
     append(bytes, body.data(), body.size());
     return bytes;
+  }
+
+  static void compress(FrameHeader& header, std::string& body, bool damaged, Dice& dice) {
+    const Run payload{header.pieces_bytes(), uint32_t(body.size() - header.pieces_bytes())};
+    Source source(reinterpret_cast<const std::byte*>(body.data()), {&payload, 1});
+    std::vector<std::byte> room(payload.bytes + 1024);
+    Encoder encoder(room, std::nullopt);
+    REQUIRE(encoder.add(source, payload.bytes));
+    if (damaged) room[dice.below(dice.one_in(2) ? 8 : encoder.size())] = std::byte(dice.any());
+    body.resize(payload.offset);
+    append(body, room.data(), encoder.size());
+    header.magic = kCompressedMagic;
   }
 
   void await_the_data_connections_end() const {

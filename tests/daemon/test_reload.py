@@ -6,31 +6,14 @@ import signal
 from pathlib import Path
 
 import pytest
-import yaml
 from support.cluster import refused_start
 from support.kv import SOURCE, TARGET, TOKENS, arrived
+from support.reloading import reloader
 from support.staged import HALF, Numpy
 from support.waiting import eventually, fail, settles, succeed
 
 from kvxferd import Rank
 from kvxferd._cli.operator.status import fetch_overview
-
-
-def reloader(daemon):
-    """Returns a function that changes keys of the file as it was, and gives the outcome's line."""
-    path = daemon.log_path.with_suffix(".yaml")
-    config = yaml.safe_load(path.read_text())
-
-    def outcomes():
-        return [line for line in daemon.log() if line["message"].endswith(" config")]
-
-    def reload(text=None, **changes):
-        path.write_text(yaml.safe_dump(config | changes) if text is None else text)
-        before = len(outcomes())
-        daemon.process.send_signal(signal.SIGHUP)
-        return eventually(lambda: outcomes()[before:])[0]
-
-    return reload
 
 
 def test_a_new_rate_reaches_a_transfer_that_is_under_way(cluster):

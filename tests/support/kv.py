@@ -17,7 +17,12 @@ SHAPE = {"layers": 4, "kv_heads": 4, "head_dim": 32, "block_size": 16, "order": 
 
 
 class Worker:
+    """Its KV is random bits or, if `compressible`, bfloat16 values on a bell curve."""
+
+    compressible = False
+
     def __init__(self, socket, *, blocks=BLOCKS, shape=(), model="test/model", **options):
+        self.compressible = options.pop("compressible", False)
         self.shape = {**SHAPE, **dict(shape)}
         self.rank = options.setdefault("rank", kvxferd.Rank())
         self.engine = kvxferd.connect(socket, model=model, **options)
@@ -72,7 +77,12 @@ class Worker:
         total = self.shape["kv_heads"]
         first = self.rank.tp * total // self.rank.tp_size
         rng = np.random.default_rng(zlib.crc32(f"{request} {layer} {plane}".encode()))
-        values = np.frombuffer(rng.bytes(end * total * view[0, 0, 0].size), np.uint8)
+        size = end * total * view[0, 0, 0].size
+        if self.compressible:
+            values = rng.standard_normal(size // 2, np.float32).view(np.uint16)[1::2].tobytes()
+        else:
+            values = rng.bytes(size)
+        values = np.frombuffer(values, np.uint8)
         values = values.reshape(end, total, *view.shape[3:])
         view[self._rows(table, begin, end)] = values[begin:, first : first + self.heads]
 

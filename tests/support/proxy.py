@@ -74,7 +74,7 @@ class Proxy:
         first = True
         with contextlib.suppress(OSError):
             while data := bytearray(source.recv(1 << 16)):
-                if first and data.startswith((b"KVX1", b"KVM1")):
+                if first and data.startswith((b"KVX1", b"KVZ1", b"KVM1")):
                     stream = "data"
                 first = False
                 if stream == "data":

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -32,6 +32,7 @@ PEER_VERSIONS = (3,)  # also cover the frames, and the control table as a peer r
 INCARNATION_CHARS = 16  # at the start of a token; the same in all of one run of a daemon
 
 Methods = Annotated[tuple[Annotated[str, Meta(max_length=32)], ...], Meta(max_length=8)]
+CompressionMode = Literal["auto", "always", "never"]
 TransportOffers = Annotated[dict[Name, str], Meta(max_length=16)]  # by the transport's name
 
 
@@ -107,6 +108,13 @@ class Detached(Message):
     failure: Failure
 
 
+class Compress(Message):
+    """This daemon reads compressed frames, and has this setting. Only for a source whose welcome
+    takes it."""
+
+    mode: CompressionMode
+
+
 class Shared(Message):
     share: Serial
 
@@ -132,6 +140,7 @@ class Welcome(Message, omit_defaults=True):
     mooncake: Name | None = None
     mooncake_check: Int62 | None = None
     takes_presence: bool = False
+    takes_compress: bool = False
     transports: TransportOffers = {}
     transports_check: Int62 | None = None
 
@@ -206,9 +215,8 @@ class Goodbye(Message):
 
 _FromPeer = RouteClosed | Fail | Heard | Goodbye | Ping | Pong
 _Opening = Hello | Join | Presence
-_FromReceiver = (
-    _Opening | Pull | Accept | Ack | Missing | Detached | Shared | RouteState | _FromPeer
-)
+_OnTransfers = Pull | Accept | Ack | Missing | Detached
+_FromReceiver = _Opening | _OnTransfers | Compress | Shared | RouteState | _FromPeer
 _FromSender = Welcome | Refused | Offer | Unsent | Payload | Share | Unshare | Route | _FromPeer
 
 FROM_RECEIVER = Grammar(_FromReceiver, limits.PEER_MESSAGE_BYTES_MAX)

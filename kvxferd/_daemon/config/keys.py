@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields
-from typing import Any
+from typing import Any, get_args
 
 from kvxferd._core import limits
 from kvxferd._core.address import DEFAULT_SOCKET, Address
+from kvxferd._core.protocol.peer import CompressionMode
 from kvxferd._core.sources import SourceRule
 from kvxferd._daemon.config.transports import TRANSPORTS
 from kvxferd._daemon.config.values import (
@@ -415,10 +416,18 @@ class Config:
         "off, or under TLS, which checks every byte itself",
         live=True,
     )
+    compression: CompressionMode = _key(
+        "auto",
+        choice(*get_args(CompressionMode)),
+        "`auto`, `always` or `never`: when bfloat16 KV is [compressed](compression.md) between "
+        "hosts, with no bit changed",
+        live=True,
+    )
     send_rate_bytes_per_second: int = _key(
         "0",
         RATE,
-        "Caps all the KV that this daemon sends, on any transport. At least 4096, or 0 for no cap",
+        "Caps all the KV that this daemon sends, on any transport, as it is after compression. "
+        "At least 4096, or 0 for no cap",
         live=True,
     )
     connections_per_peer: int | str = _key(

@@ -32,6 +32,7 @@ from kvxferd._daemon.runtime import logs
 _DIRECTIONS = ("send", "receive", "save", "load")
 _GATED = ("load", "save", "send")
 _RING_DIRECTIONS = ("to_host", "to_device")
+_READ_IN_PLACE = ("shm", "direct")  # their frames only say where the KV lies
 
 # One number, or a number for each value of the labels: a string, or a tuple if there are several.
 _Values = float | Mapping[Any, float]
@@ -114,6 +115,13 @@ def _totals(daemon: Daemon, stats: _native.Stats) -> Iterator[Metric]:
         for transport in transports.names()
     }
     yield _counter("bytes", "KV bytes moved, without framing.", moved, "direction", "transport")
+    frames = {"send": stats.sent_wire_bytes, "receive": stats.received_wire_bytes}
+    crossed = {
+        (direction, name): kv if name in _READ_IN_PLACE else frames[direction].get(name, 0)
+        for (direction, name), kv in moved.items()
+    }
+    text = "Bytes that crossed for that KV, after compression and with framing."
+    yield _counter("wire_bytes", text, crossed, "direction", "transport")
     text = "Frames dropped because their transfer or attempt was over."
     yield _counter("stale_frames", text, stats.stale_frames)
 

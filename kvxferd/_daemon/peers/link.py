@@ -71,6 +71,10 @@ class PeerLink:
         if self._endpoint is not None:
             self._endpoint.release(rank)
 
+    def reconfigure(self) -> None:
+        """The context has a new config."""
+        raise NotImplementedError
+
     def take_fd(self) -> int:
         assert self._channel is not None
         return self._channel.wire.take_fd()

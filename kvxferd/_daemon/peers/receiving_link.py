@@ -44,6 +44,7 @@ class ReceivingLink(PeerLink):
         self._early_messages: list[Message] = []
         self._early_streams = weakref.WeakValueDictionary[int, _native.Inbound]()
         self._token = ""
+        self._told_mode: messages.CompressionMode | None = None  # if the source takes one
         self._connected_at = 0.0
         self._fruitless = 0
         self._data_failure: Failure | None = None  # the latest, among the fruitless connections
@@ -69,6 +70,12 @@ class ReceivingLink(PeerLink):
             self._early_messages.append(message)
         else:
             super().tell(message, fds)
+
+    def reconfigure(self) -> None:
+        mode = self._context.config().compression
+        if self._told_mode not in (None, mode):
+            self._told_mode = mode
+            self.tell(messages.Compress(mode))
 
     def ask_again(self, transfer: int, stream: int, attempt: int, gaps: list[Gap]) -> None:
         step = limits.GAPS_PER_MESSAGE_MAX
@@ -100,6 +107,8 @@ class ReceivingLink(PeerLink):
         for stream in self._early_streams.values():
             stream.listen(native)
         self._join(connections)
+        self._told_mode = "never" if welcome.takes_compress else None
+        self.reconfigure()
         for message in self._early_messages:
             self.tell(message)
         self._early_messages.clear()

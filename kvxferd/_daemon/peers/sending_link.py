@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import peer as messages
@@ -68,15 +69,17 @@ class SendingLink(PeerLink):
         self._in_use = False  # or else it has only greeted us
         self._control = channel
         self._owed_payloads: deque[PullRecord] = deque()
+        self._encrypted = tls_of(sock) is not None
+        self._receivers_mode: messages.CompressionMode = "never"  # an older one never says
         context.credentials.note_link(self.peer, self._method)
         wanted = context.config().checksums or hello.checksums
         # TLS has checksums of its own.
-        checksums = (wanted and tls_of(sock) is None) or transport.abilities.needs_checksums
+        checksums = (wanted and not self._encrypted) or transport.abilities.needs_checksums
         self.endpoint = transport.open_sending(weakref.proxy(self), offers.get(transport.name, ""))
         self.native = self._establish(channel, transport, self.endpoint, checksums)
         carries, resumable = context.transports.allows(transport.name), self._replay_log is not None
         self._welcome = messages.Welcome(
-            version, token, checksums, carries, takes_presence=resumable
+            version, token, checksums, carries, takes_presence=resumable, takes_compress=resumable
         )
         self._own_offer = {transport.name: transport.offer} if transport.offer else {}
         self._send_welcome(context.transports.answers(transport))
@@ -89,6 +92,17 @@ class SendingLink(PeerLink):
         self._unjoined_ticks = self._unjoined_ticks + 1 if waiting else 0
         if self._unjoined_ticks * self._context.tick_seconds > self._context.heartbeat_seconds / 2:
             self._broken(Failure(Reason.PEER_LOST, "no data connection has joined"))
+
+    def reconfigure(self) -> None:
+        """Under TLS, the sizes of frames would tell a listener something of their contents."""
+        modes, when = (
+            {self._context.config().compression, self._receivers_mode},
+            _native.Compression,
+        )
+        if "never" in modes or (self._encrypted and "always" not in modes):
+            self.native.compress(when.NEVER)
+        else:
+            self.native.compress(when.ALWAYS if "always" in modes else when.AUTO)
 
     def add_presence(self, channel: Channel) -> None:
         """We send nothing on it. So a killed receiver closes it, where it may reset the others."""
@@ -187,6 +201,9 @@ class SendingLink(PeerLink):
                 self._table.give_up(self.id, transfer, failure, now)
             case messages.Missing():
                 self._sends.rewind(self.id, message)
+            case messages.Compress(mode) if self._welcome.takes_compress:
+                self._receivers_mode = mode
+                self.reconfigure()
             case messages.Detached(packed, failure):
                 rank_desc = unpack_rank_desc(bytes(packed))
                 self._table.receiver_detached(self.id, rank_desc, failure, now)

@@ -29,9 +29,13 @@ class RateLimit {
       if (free_at_ns_.compare_exchange_weak(free_at, due)) return due;
     }
   }
+  int64_t time_ns(uint64_t bytes) const {
+    const uint64_t rate = rate_;
+    return rate == 0 ? 0 : bytes * kSecondNs / rate;
+  }
   // Takes back reserved bytes that were not used.
   void refund(uint64_t bytes) {
-    if (const uint64_t rate = rate_) free_at_ns_ -= bytes * kSecondNs / rate;
+    if (const int64_t ns = time_ns(bytes)) free_at_ns_ -= ns;
   }
 
  private:

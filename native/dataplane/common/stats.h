@@ -44,6 +44,9 @@ struct Stats {
   // KV bytes, by the name of their transport. Only Python's thread adds or looks up a name.
   std::map<std::string, Counter> sent_bytes;
   std::map<std::string, Counter> received_bytes;
+  // Whole frames, as they are built or have come.
+  std::map<std::string, Counter> sent_wire_bytes;
+  std::map<std::string, Counter> received_wire_bytes;
   Counter loaded_bytes;
   Counter saved_bytes;
   Counter stale_frames;

@@ -142,6 +142,7 @@ class DirectTransport::Receiver final : public ReceiveConnection {
         crc32c(body, header.pieces_bytes() + header.payload_bytes) != header.body_crc) {
       return lose_framing("the descriptor of a frame is damaged");
     }
+    link().received_wire_bytes += header.frame_bytes();
     if (++open_frames_ > kOpenFramesMax) return lose_framing("the peer waits for no receipts");
     DescribedFrame frame{.stream = nullptr,
                          .source = transport_.source_of(header.share),
