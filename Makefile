@@ -131,6 +131,7 @@ format: .venv/tools
 # fetched first.
 bench: .venv/kvxferd .venv/peers
 	$(BIN)/python -m benchmarks.first_token
+	$(BIN)/python -m benchmarks.real_kv
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net --ipc sh -c \
 	  'ip link set lo up && exec $(BIN)/python -m benchmarks --rounds $(ROUNDS) $(ARGS)'
 

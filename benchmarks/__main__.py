@@ -7,11 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import contenders, direct, report
+from benchmarks import compression, contenders, direct, report
 
 # Tables that can be run alone, and how the names of their launches start.
 _ALONE = {
     "cluster": (report.cluster_table, "cluster"),
+    "compression": (compression.table, "compression"),
     "direct": (direct.table, "direct"),
     "stretch": (
         report.stretch_table,
@@ -62,6 +63,7 @@ def main() -> None:
         print(f"\n{report.recovery_table(results)}")
         print(f"\n{report.cluster_table(results)}")
         print(f"\n{direct.table(results)}")
+        print(f"\n{compression.table(results)}")
         report.plot(results, options.out / "performance.png")
         print(f"\nThe figures and the plot are in {options.out}.")
 

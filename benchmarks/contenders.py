@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import direct, dp_sizing, peers, planning, scraped, wire
+from benchmarks import compression, direct, dp_sizing, peers, planning, scraped, wire
 from benchmarks.peers import Setting
 from kvxferd._cli.bench.rig import rig
 from kvxferd._cli.child import Child
@@ -88,11 +88,12 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
     found["gate/C/futex"] = partial(_c, limits, "futex", 1000)
     for name, device in (("mapped", None), ("staged", "cpu")):
         found[f"gate/{name}/"] = partial(_apart, "prefix_pool:gate_latency", device, 30)
-    for name, gated in (("gated", True), ("ungated", False)):
-        found[f"link/{name}/"] = partial(_apart, "shared_link:measure", gated, 3)
+    for way in ("capped", "gated", "ungated"):
+        found[f"link/{way}/"] = partial(_apart, "shared_link:measure", way, 3)
     found["first_token/kvxferd/"] = partial(_apart, "first_token:measure", _REPEATS)
     found["gather/kvxferd/"] = partial(_apart, "gather:measure")
     found |= _sizing_launches() | _cluster_launches() | direct.launches()
+    found |= compression.launches(_NIXL_TCP | _NIXL_TCP_DEEP)
     if _apart("accelerator:presence")["gpus"]:
         found["gpu/kvxferd/"] = partial(_apart, "accelerator:measure", "cuda")
     return found
@@ -106,6 +107,8 @@ def _sizing_launches() -> dict[str, Callable[[], Figures]]:
         found[f"dp_link/{sizing}/"] = partial(dp_sizing.short_and_long, sizing, _REPEATS)
     for sizing in ("auto", "equal"):
         found[f"dp_skew/{sizing}/"] = partial(dp_sizing.changing_skew, sizing)
+    for way in dp_sizing.WAYS_ACROSS_NODES:
+        found[f"dp_nodes/{way}/"] = partial(dp_sizing.across_nodes, way)
     for tp_size in (1, 8):
         found[f"planning/kvxferd/{tp_size} to 1"] = partial(planning.measure, tp_size, 2)
     return found

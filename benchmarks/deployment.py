@@ -49,6 +49,7 @@ class Side:
     tp_size: int = 1
     dp_size: int = 1
     staged: bool = False
+    nodes: int = 1  # of a prefill side: each has a daemon, and the next DP ranks
 
 
 @dataclass(frozen=True)
@@ -66,24 +67,25 @@ def deployment(
 ) -> Iterator["Deployment"]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvxferd-")))
-        near = stack.enter_context(LocalDaemon(folder, "near", transport="tcp", **near_settings))
-        far = stack.enter_context(LocalDaemon(folder, "far", transport="tcp"))
-        engines = [
-            stack.enter_context(
-                Child(f"{__name__}:{kind}", daemon.socket, asdict(shape), tokens_max, asdict(side))
-            )
-            for kind, daemon, side in (("Prefill", near, prefill), ("Decode", far, decode))
+        near = [
+            stack.enter_context(LocalDaemon(folder, f"near{n}", transport="tcp", **near_settings))
+            for n in range(prefill.nodes)
         ]
+        far = stack.enter_context(LocalDaemon(folder, "far", transport="tcp"))
+        engines = []
+        for kind, daemons, side in (("Prefill", near, prefill), ("Decode", [far], decode)):
+            arguments = [each.socket for each in daemons], asdict(shape), tokens_max, asdict(side)
+            engines.append(stack.enter_context(Child(f"{__name__}:{kind}", *arguments)))
         for engine in engines:
             engine.result()
-        yield Deployment([near, far], *engines)
+        yield Deployment([*near, far], *engines)
 
 
 class Deployment:
     """`tokens` has an entry for each DP rank: the length of its one request, or 0."""
 
     def __init__(self, daemons: list[LocalDaemon], prefill: Child, decode: Child) -> None:
-        self.source = daemons[0].address
+        self.sources = [each.address for each in daemons[:-1]]
         self.pids = [each.process.pid for each in daemons]
         self.pids += [prefill.process.pid, decode.process.pid]
         self._prefill, self._decode = prefill, decode
@@ -91,7 +93,7 @@ class Deployment:
     def open(self, tokens: Sequence[int]) -> None:
         """Calls `send` and `receive`, with no token written yet."""
         self._prefill.start("send", tokens)
-        self._decode.call("receive", tokens, self.source)
+        self._decode.call("receive", tokens, self.sources)
         self._prefill.result()
 
     def step(self, tokens: Sequence[int], pace: Pace) -> list[float]:
@@ -120,14 +122,14 @@ class Deployment:
 
 class _Engine:
     def __init__(
-        self, socket: str, shape: dict[str, Any], tokens_max: int, side: dict[str, Any]
+        self, sockets: list[str], shape: dict[str, Any], tokens_max: int, side: dict[str, Any]
     ) -> None:
         self._shape, self._side = Shape(**shape), Side(**side)
         blocks = math.ceil(tokens_max / BLOCK_TOKENS)
         self._table = random.Random(type(self).__name__).sample(range(blocks), blocks)
         self._ranks = {
             (dp, tp): kvxferd.connect(
-                socket,
+                sockets[dp * len(sockets) // self._side.dp_size],
                 model="bench",
                 rank=kvxferd.Rank(tp, self._side.tp_size, dp=dp, dp_size=self._side.dp_size),
             )
@@ -232,11 +234,14 @@ class Decode(_Engine):
         super().__init__(*arguments)
         self._waiters = ThreadPoolExecutor(self._side.dp_size)
 
-    def receive(self, tokens: list[int], source: str) -> None:
+    def receive(self, tokens: list[int], sources: list[str]) -> None:
         self._requests = [
             [
                 self._ranks[dp, tp].receive(
-                    f"r{dp}", source=source, blocks=self._blocks(count), tokens=count
+                    f"r{dp}",
+                    source=sources[dp * len(sources) // len(tokens)],
+                    blocks=self._blocks(count),
+                    tokens=count,
                 )
                 for tp in range(self._side.tp_size)
             ]

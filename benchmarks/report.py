@@ -55,9 +55,9 @@ def table(results: Results) -> str:
     pythons = _series(results, "tls_32k/ssl/", _RATE, "GB/s", "Python's ssl")
     rows.append(row("Mutual TLS, 32 KiB blocks", ours("tls_32k", _RATE, "GB/s"), pythons, low=1.5))
     median, nixl = ours("layer", _TIME, "µs"), _best(results, "layer", "NIXL", _TIME)
-    rows.append(row("Last `layer_written` to `result()`, 8 x 32 KiB", median, nixl, high=2))
+    rows.append(row("Last `layer_written` to `result()`, 8 x 32 KiB", median, nixl, high=1.2))
     p99, own_median = ours("layer", "p99_us", "µs"), ours("layer", _TIME, "µs", "its median")
-    rows.append(row("The same, 99th percentile", p99, own_median))
+    rows.append(row("The same, 99th percentile", p99, own_median, high=2.5))
     paced = (
         ours("paced", "layer_by_layer_ms", "ms"),
         ours("paced", "afterwards_ms", "ms", "sent afterwards"),
@@ -96,8 +96,10 @@ def stretch_table(results: Results) -> str:
         rows.append(row(_CASES[case], rate, _best(results, case, contender, _RATE), low=low))
     median, p99 = (series("layer/scraped/", key, "µs") for key in (_TIME, "p99_us"))
     nixl = _best(results, "layer", "NIXL", _TIME)
-    rows.append(row("Last layer, with `/metrics` being scraped", median, nixl, high=1.5))
-    rows.append(row("The same, 99th percentile", p99, replace(median, label="its median"), high=3))
+    rows.append(row("Last layer, with `/metrics` being scraped", median, nixl, high=1.2))
+    rows.append(
+        row("The same, 99th percentile", p99, replace(median, label="its median"), high=2.5)
+    )
     times = series("tcp_32k/kvxferd/", _CPU, "s/GB"), _best(results, "tcp_32k", "NIXL", _CPU)
     rows.append(row("CPU time, TCP, 32 KiB blocks", *times, high=0.5))
     return "\n".join(rows)
@@ -116,14 +118,19 @@ def staging_table(results: Results) -> str:
     for access in ("mapped", "staged"):
         median, p99 = (series(f"gate/{access}/", key, "µs") for key in (_TIME, "p99_us"))
         rows.append(row(f"Attention start to gated copy, {access}", median, futex, high=5))
-        rows.append(row("The same, 99th percentile", p99, replace(median, label="its median")))
-    for way, high in (("gated", 1.1), ("ungated", 0)):
+        own = replace(median, label="its median")
+        rows.append(row("The same, 99th percentile", p99, own, high=5))
+    for way, what, high in (
+        ("capped", "gated KV, with a rate cap", 1.05),
+        ("gated", "gated KV, with `gate.window_bytes` alone", 1.05),
+        ("ungated", "ungated KV", 0),
+    ):
         loaded = series(f"link/{way}/", "all_reduce_ms", "ms")
         quiet = series(f"link/{way}/", "quiet_ms", "ms", "quiet link")
-        rows.append(row(f"All-reduce beside {way} KV", loaded, quiet, high=high))
-    share = statistics.mean(series("link/gated/", "delivered_in_step", "").values)
-    outcome = verdict(share == 1)
-    rows.append(f"| Steps that delivered all their gated KV | {share:.0%} | | | 100% | {outcome} |")
+        rows.append(row(f"All-reduce beside {what}", loaded, quiet, high=high))
+        share = statistics.mean(series(f"link/{way}/", "delivered_in_step", "").values)
+        target = f"100% | {verdict(share == 1)}" if high else "|"
+        rows.append(f"| Steps that delivered all of it | {share:.0%} | | | {target} |")
     resident = series("first_token/kvxferd/", "resident_ms", "ms", "prefix in the engine")
     for way, what, high in (
         ("overlapped", "First token, 90% of 2,048 tokens in the pool", 1.15),
@@ -165,6 +172,9 @@ def sizing_table(results: Results) -> str:
         ("signals_ms", "The same, sized from signals alone", 0),
     ):
         rows.append(row(what, series("dp_skew/auto/", key, "ms"), shares, high=high))
+    informed = series("dp_nodes/metadata/", "exposed_ms", "ms")
+    alone = series("dp_nodes/signals/", "exposed_ms", "ms", "from signals alone")
+    rows.append(row("Changing skew over two nodes that share a link", informed, alone))
     for tp_size in (1, 8):
         request = partial(series, f"planning/kvxferd/{tp_size} to 1")
         times = request("planning_ms", "ms"), request("transfer_ms", "ms", "its transfer")

@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed
@@ -24,10 +25,15 @@ _LAYERS = 16
 _BLOCKS = 16  # of 32 KiB in K and in V: 1 MiB a layer
 _LAYER_BYTES = _REDUCED_BYTES = 1 << 20
 _ATTENTION_SECONDS = 0.030
+_GATED = {"sends": True, "deadline_seconds": 10}
+WAYS: dict[str, dict[str, Any]] = {
+    "capped": {"gate": _GATED, "send_rate_bytes_per_second": int(0.9 * _LINK_BITS / 8)},
+    "gated": {"gate": _GATED | {"window_bytes": _LAYER_BYTES}},
+    "ungated": {},
+}
 
 
-def measure(gated: bool, steps: int) -> dict[str, float]:
-    gate = {"sends": gated, "window_bytes": _LAYER_BYTES, "deadline_seconds": 10}
+def measure(way: str, steps: int) -> dict[str, float]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvxferd-")))
         ranks = []
@@ -36,7 +42,7 @@ def measure(gated: bool, steps: int) -> dict[str, float]:
             settings = {"listen": f"{HOSTS[index]}:7440", "allow_unauthenticated_peers": True}
             with inside(namespace):
                 daemon = stack.enter_context(
-                    LocalDaemon(folder, f"d{index}", gate=gate, **settings)
+                    LocalDaemon(folder, f"d{index}", **WAYS[way], **settings)
                 )
                 rank = Child(f"{__name__}:Rank", daemon.socket, index, str(folder / "rendezvous"))
                 ranks.append(stack.enter_context(rank))

@@ -17,9 +17,9 @@ def overhead() -> dict[str, float]:
     shape, counts = Shape(kv_heads=1), []
     with (
         deployment(shape, max(_LENGTHS), Side(), Side()) as ours,
-        contextlib.closing(_CountingProxy(ours.source)) as proxy,
+        contextlib.closing(_CountingProxy(ours.sources[0])) as proxy,
     ):
-        ours.source = proxy.address
+        ours.sources = [proxy.address]
         for tokens in _LENGTHS:
             before = proxy.bytes
             ours.run([tokens], Pace(rest_seconds=0.002))

@@ -16,11 +16,11 @@ auto on_pool_copier(void (PoolCopier::*method)(Arguments...)) {
 }  // namespace
 
 void bind_ranks(py::module_& m) {
-  const auto make_group = [](bool equal_shares, OrNone<Ring> ring) {
-    return std::make_shared<DpGroup>(equal_shares, ring.value_or(nullptr));
+  const auto make_group = [](bool equal_shares, OrNone<Ring> ring, bool across_nodes) {
+    return std::make_shared<DpGroup>(equal_shares, ring.value_or(nullptr), across_nodes);
   };
   Shared<DpGroup>(m, "DpGroup")
-      .def(py::init(make_group), "equal_shares"_a, "shared_staging"_a)
+      .def(py::init(make_group), "equal_shares"_a, "shared_staging"_a, "across_nodes"_a)
       .def("drop_shared_staging", &DpGroup::drop_shared_staging)
       .def("reclaim", &DpGroup::reclaim);
 

@@ -18,6 +18,7 @@ class Backlog {
 
   const Plan& plan() const { return plan_; }
   uint64_t waiting_bytes() const { return ready_bytes_ - chosen_bytes_; }
+  bool all_ready() const { return ready_bytes_ == plan_.bytes(); }
   bool all_chosen() const { return chosen_bytes_ == plan_.bytes(); }
 
   // Both return how many more bytes are waiting. Tokens [0, tokens) of the layer are final.

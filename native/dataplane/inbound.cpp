@@ -245,9 +245,10 @@ bool Inbound::admit(InboundPart& part, std::span<Piece>& pieces, uint64_t& skipp
 
 bool Inbound::admit(Delivery& delivery, const Capacity& capacity, Selection& kv, Wakeups& wakeups) {
   uint64_t skipped = 0;
-  if (!admit(part_of(delivery.transfer), delivery.pieces, skipped, capacity, kv, wakeups))
-    return false;
+  InboundPart& part = part_of(delivery.transfer);
+  if (!admit(part, delivery.pieces, skipped, capacity, kv, wakeups)) return false;
   delivery.source.skip(skipped);
+  delivery.awake_until_ns = part.last_layer.awake_until(kv.bytes, now_ns());
   return delivery.brought_news = true;
 }
 

@@ -58,6 +58,7 @@ struct Delivery {
   Source source;
   const ControlEntry* sender_control_entry;  // if the source is the sender's own cache
   bool brought_news = false;                 // and not only bytes that had come
+  int64_t awake_until_ns = 0;                // see LastLayer
 };
 
 // A part of a receive, in the attempt that it has heard of.

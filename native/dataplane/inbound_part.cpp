@@ -9,6 +9,7 @@ InboundPart::InboundPart(const KvCache& cache, const BlockTables& tables, Plan g
 
 void InboundPart::begin_attempt(uint64_t number) {
   attempt = number;
+  last_layer = {plan.bytes(), plan.bytes(plan.first_layer() + plan.layers() - 1), now_ns()};
   admitted_.assign(plan.layers() * cache_.segments_max(), {});
   written_bytes.assign(plan.layers(), 0);
 }

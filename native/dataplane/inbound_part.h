@@ -6,6 +6,7 @@
 
 #include "dataplane/common/plan.h"
 #include "dataplane/coverage.h"
+#include "dataplane/last_layer.h"
 
 namespace kvxferd {
 
@@ -37,6 +38,7 @@ class InboundPart {
   uint32_t staged = 0;                  // slots that the device copier has yet to copy
   uint32_t described = 0;               // frames on the direct path that have not ended
   uint64_t dropped_attempt = 0;         // the latest with frames to ask for again, if any
+  LastLayer last_layer;
 
  private:
   bool fits(const Piece& piece) const;

@@ -112,6 +112,7 @@ class Outbound final : public GatedStream,
     return data_plane_->short_first ? backlog_->plan().bytes() : 0;
   }
   uint64_t backlog_bytes() const { return backlog_->waiting_bytes() + staging_bytes_; }
+  bool has_its_last_bytes() const { return backlog_ && backlog_->all_ready(); }
 
  private:
   struct Layer {

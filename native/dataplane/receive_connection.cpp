@@ -50,7 +50,7 @@ DataConnection::Next ReceiveConnection::turn() {
   if (got < 0) {
     if (errno != EAGAIN) throw_errno("receiving a frame");
     lend_buffer();
-    return Next::kSleep;
+    return now_ns() < awake_until_ns_ ? Next::kStayAwake : Next::kSleep;
   }
   filled_ += got;
   return filled_ < needed_ ? Next::kAgain : take_frames();
@@ -97,6 +97,7 @@ bool ReceiveConnection::check(const FrameHeader& header) {
 bool ReceiveConnection::deliver() {
   if (stream_ && !stream_->deliver(delivery_, scratch_, shared_from_this())) return false;
   if (stream_ && delivery_.brought_news) link_->moved_ns.store(now_ns(), std::memory_order_relaxed);
+  awake_until_ns_ = stream_ ? delivery_.awake_until_ns : 0;
   stream_.reset();
   if (decoded_) worker_->give_back(std::move(decoded_));
   let_go();

@@ -53,6 +53,8 @@ class ReceiveConnection : public DataConnection {
   size_t taken_ = 0;                     // not 0 only while a frame waits for the ring
   size_t needed_ = sizeof(FrameHeader);  // for the frame that starts there
 
+  int64_t awake_until_ns_ = 0;
+
   // The frame being delivered.
   std::shared_ptr<Inbound> stream_;
   Delivery delivery_{};

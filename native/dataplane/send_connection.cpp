@@ -15,6 +15,9 @@ namespace {
 
 // Below this, splitting a backlog among data connections costs more than it gains.
 constexpr uint64_t kSplitBytesMin = 128 << 10;
+// So little is sent by the thread that finds it ready. It splits a stream's last bytes too, so that
+// the receiver works on one frame while it builds the next.
+constexpr uint64_t kLittleBytes = 512 << 10;
 // Each plane has exponents of its own. But a chunk of the code that is shorter costs too much.
 constexpr uint32_t kOwnChunkBytesMin = 2048;
 
@@ -69,6 +72,10 @@ DataConnection::Next SendConnection::turn() {
   return Next::kAgain;
 }
 
+bool SendConnection::has_little_to_send() const {
+  return link_->next_backlog_bytes() <= kLittleBytes;
+}
+
 void SendConnection::account_for_work(int64_t began_ns) {
   const int64_t now = now_ns();
   policy_.worked(now - began_ns);
@@ -101,9 +108,10 @@ std::shared_ptr<Outbound> SendConnection::claim() {
       link_->enqueue(stream, wakeups);
       break;
     }
-    const uint64_t fair_share = stream->backlog_bytes() / connections & ~uint64_t{4095};
+    uint64_t wanted = stream->backlog_bytes() / connections & ~uint64_t{4095};
+    if (InlineTurns::active()) wanted = stream->has_its_last_bytes() ? 0 : kLittleBytes;
     const uint64_t bytes =
-        data_plane.send_rate.frame_bytes(std::clamp(fair_share, kSplitBytesMin, kv_bytes_max_));
+        data_plane.send_rate.frame_bytes(std::clamp(wanted, kSplitBytesMin, kv_bytes_max_));
     if (!stream->claim(draft_, bytes, now, wakeups)) continue;
     if (busy_since_ns_ == 0) busy_since_ns_ = now;
     if (draft_.kv.bytes > reserved) {

@@ -38,6 +38,9 @@ class SendConnection : public DataConnection {
     link_->report(*this, EventKind::kLinkClosed, problem);
   }
 
+  bool sends() const override { return true; }
+  bool has_little_to_send() const override;
+
   void reserve();
   std::shared_ptr<Outbound> claim();
   void build(Outbound& stream, std::byte* room);

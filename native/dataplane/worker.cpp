@@ -1,5 +1,6 @@
 #include "dataplane/worker.h"
 
+#include <sched.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
@@ -13,9 +14,30 @@ namespace {
 constexpr size_t kSpareBuffersKept = 4;
 constexpr int64_t kSpareNs = 500'000'000;
 constexpr int kEventsPerWait = 64;
+constexpr int kInlineTurnsMax = 16;
+
+thread_local InlineTurns* inline_turns = nullptr;
 }  // namespace
 
-void DataConnection::wake() { worker_->wake(shared_from_this()); }
+InlineTurns::InlineTurns() { inline_turns = this; }
+
+InlineTurns::~InlineTurns() {
+  const bool little = woken_.size() == 1 && woken_.front()->has_little_to_send();
+  for (int left = little ? kInlineTurnsMax : 0; left > 0 && !woken_.empty(); woken_.pop_front()) {
+    const auto connection = woken_.front();
+    if (!connection->worker_->give_turns_here(connection, left))
+      connection->worker_->wake(connection);
+  }
+  inline_turns = nullptr;
+  for (const auto& connection : woken_) connection->wake();
+}
+
+bool InlineTurns::active() { return inline_turns != nullptr; }
+
+void DataConnection::wake() {
+  if (inline_turns && sends()) return inline_turns->woken_.push_back(shared_from_this());
+  worker_->wake(shared_from_this());
+}
 
 void DataConnection::close() {
   closing_ = true;
@@ -48,6 +70,7 @@ void Worker::stop() {
   }
   bell_.notify();
   thread_.join();
+  std::lock_guard turns(turns_mutex_);
   woken_.clear();
   runnable_.clear();
   connections_.clear();
@@ -61,6 +84,21 @@ void Worker::wake(std::shared_ptr<DataConnection> connection) {
     if (!std::exchange(asleep_, false)) return;
   }
   bell_.notify();
+}
+
+bool Worker::give_turns_here(const std::shared_ptr<DataConnection>& connection, int& turns_left) {
+  std::unique_lock turns(turns_mutex_, std::try_to_lock);
+  if (!turns || !runnable_.empty()) return false;
+  if (std::lock_guard lock(mutex_); stopping_) return false;
+  const size_t timers = timers_.size();
+  do {
+    runnable_.clear();
+    give_turn(connection);
+  } while (--turns_left > 0 && !runnable_.empty());
+  const bool more = !runnable_.empty() || timers_.size() > timers;
+  turns.unlock();
+  if (more) bell_.notify();
+  return true;
 }
 
 uint64_t Worker::poke() {
@@ -90,12 +128,16 @@ int64_t Worker::shed_buffers() {
 
 void Worker::run() {
   std::vector<std::shared_ptr<DataConnection>> round;
+  std::unique_lock turns(turns_mutex_);
   while (collect_woken()) {
     rounds_.fetch_add(1, std::memory_order_relaxed);
     round.swap(runnable_);
-    for (const auto& connection : round) give_turn(connection);
+    size_t waiting = 0;
+    for (const auto& connection : round)
+      waiting += give_turn(connection) == DataConnection::Next::kStayAwake;
+    if (waiting > 0 && waiting == round.size()) sched_yield();
     round.clear();
-    wait_for_sockets();
+    wait_for_sockets(turns);
   }
 }
 
@@ -108,8 +150,9 @@ bool Worker::collect_woken() {
   return !stopping_;
 }
 
-// It sleeps when idle. Busy-polling takes a core from the other threads that a layer has to wake.
-void Worker::wait_for_sockets() {
+// It sleeps when idle. Polling all the time takes a core from the other threads that a layer has to
+// wake.
+void Worker::wait_for_sockets(std::unique_lock<std::mutex>& turns) {
   int timeout_ms = 0;
   if (runnable_.empty()) {
     std::lock_guard lock(mutex_);
@@ -120,7 +163,9 @@ void Worker::wait_for_sockets() {
       std::min(shed_buffers(), timers_.empty() ? INT64_MAX : timers_.begin()->first);
   if (timeout_ms != 0 && due != INT64_MAX) alarm_.set(due);
   epoll_event events[kEventsPerWait];
+  if (timeout_ms != 0) turns.unlock();
   const int count = epoll_wait(epoll_.get(), events, kEventsPerWait, timeout_ms);
+  if (timeout_ms != 0) turns.lock();
   for (int i = 0; i < count; ++i) {
     const auto found = connections_.find(static_cast<DataConnection*>(events[i].data.ptr));
     if (found == connections_.end()) continue;
@@ -137,7 +182,7 @@ void Worker::make_runnable(const std::shared_ptr<DataConnection>& connection) {
   if (!std::exchange(connection->runnable_, true)) runnable_.push_back(connection);
 }
 
-void Worker::give_turn(const std::shared_ptr<DataConnection>& connection) {
+DataConnection::Next Worker::give_turn(const std::shared_ptr<DataConnection>& connection) {
   connection->runnable_ = false;
   DataConnection::Next next = DataConnection::Next::kClose;
   try {
@@ -155,6 +200,7 @@ void Worker::give_turn(const std::shared_ptr<DataConnection>& connection) {
     connection->fail(error.what());
   }
   switch (next) {
+    case DataConnection::Next::kStayAwake:
     case DataConnection::Next::kAgain:
       make_runnable(connection);
       break;
@@ -170,6 +216,7 @@ void Worker::give_turn(const std::shared_ptr<DataConnection>& connection) {
       connections_.erase(connection.get());
       break;
   }
+  return next;
 }
 
 Workers::Workers(uint32_t count) {

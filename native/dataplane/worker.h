@@ -36,7 +36,8 @@ class DataConnection : public Sleeper, public std::enable_shared_from_this<DataC
   void encrypt_with(std::shared_ptr<TlsSession> tls) { tls_ = std::move(tls); }
 
  protected:
-  enum class Next { kAgain, kSleep, kSleepUntilDue, kClose };
+  // kStayAwake is kAgain with nothing to do yet, so other threads may go first.
+  enum class Next { kAgain, kStayAwake, kSleep, kSleepUntilDue, kClose };
 
   DataConnection(std::shared_ptr<Worker> worker, Fd socket, uint32_t epoll_events)
       : worker_(std::move(worker)), socket_(std::move(socket)), epoll_events_(epoll_events) {}
@@ -44,6 +45,9 @@ class DataConnection : public Sleeper, public std::enable_shared_from_this<DataC
   // Does at most one frame's work, so that the data connections of a worker take turns.
   virtual Next turn() = 0;
   virtual void fail(const std::string& problem) = 0;
+  // Whether it sends, and whether that would take less time now than waking a thread a few times.
+  virtual bool sends() const { return false; }
+  virtual bool has_little_to_send() const { return false; }
 
   // As send(2) and recv(2) without blocking, through TLS if the data connection has it.
   ssize_t send_some(std::span<const std::byte> bytes);
@@ -55,12 +59,31 @@ class DataConnection : public Sleeper, public std::enable_shared_from_this<DataC
   bool reset_ = false;  // its socket has an error
 
  private:
+  friend class InlineTurns;
   friend class Worker;
 
   const uint32_t epoll_events_;
   std::shared_ptr<TlsSession> tls_;
   std::atomic<bool> closing_ = false;
   bool runnable_ = false;
+};
+
+// While one exists, the sending data connections that its thread wakes are only noted. If that is a
+// single one with little to send, this thread gives it its turns in the end, and so saves a
+// wake-up. No turn blocks. Declare it before any lock.
+class InlineTurns {
+ public:
+  InlineTurns();
+  InlineTurns(const InlineTurns&) = delete;
+  ~InlineTurns();
+
+  // Whether this thread has one.
+  static bool active();
+
+ private:
+  friend class DataConnection;
+
+  std::deque<std::shared_ptr<DataConnection>> woken_;
 };
 
 class Worker {
@@ -70,6 +93,8 @@ class Worker {
 
   void stop();
   void wake(std::shared_ptr<DataConnection> connection);
+  // On the caller's thread, if the worker's own is asleep. Returns whether it was.
+  bool give_turns_here(const std::shared_ptr<DataConnection>& connection, int& turns_left);
   // Returns how often it has gone round its loop, and makes it do so once more unless it is stuck.
   uint64_t poke();
 
@@ -81,10 +106,10 @@ class Worker {
  private:
   void run();
   bool collect_woken();
-  void wait_for_sockets();
+  void wait_for_sockets(std::unique_lock<std::mutex>& turns);
   int64_t shed_buffers();
   void make_runnable(const std::shared_ptr<DataConnection>& connection);
-  void give_turn(const std::shared_ptr<DataConnection>& connection);
+  DataConnection::Next give_turn(const std::shared_ptr<DataConnection>& connection);
 
   Fd epoll_;
   TimerFd alarm_;  // epoll's own timeout counts in milliseconds, which is longer than a frame
@@ -96,7 +121,8 @@ class Worker {
   bool asleep_ = false;
   bool stopping_ = false;
 
-  // The worker's own thread only.
+  // For the rest. The worker's own thread lets go of it only to sleep.
+  std::mutex turns_mutex_;
   std::unordered_map<DataConnection*, std::shared_ptr<DataConnection>> connections_;
   std::vector<std::shared_ptr<DataConnection>> runnable_;
   std::multimap<int64_t, std::weak_ptr<DataConnection>> timers_;

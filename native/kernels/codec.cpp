@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
 
 #include "kernels/crc32c.h"
@@ -93,11 +92,10 @@ bool decode_chunk(const ChunkHeader& header, const std::byte* body, std::byte* t
                   const ExponentKernel& kernel) {
   if (!header.coded) return std::memcpy(to, body, header.bytes);
   const std::span groups(reinterpret_cast<const SplitGroup*>(body), header.bytes / kValueBytes);
-  size_t escapes = 0;
-  for (const SplitGroup& group : groups) escapes += std::popcount(group.escapes());
   Escapes exponents;
   const auto* const packed = reinterpret_cast<const uint8_t*>(body + groups.size_bytes());
-  if (escapes != header.escapes || !restore_escapes(header, packed, exponents)) return false;
+  if (kernel.count_escapes(groups) != header.escapes || !restore_escapes(header, packed, exponents))
+    return false;
   kernel.join(groups, header.base, exponents.data(), to);
   const size_t rest = header.bytes % kValueBytes;
   std::memcpy(to + header.bytes - rest, body + body_bytes(header) - rest, rest);

@@ -13,7 +13,7 @@
 namespace kvxferd {
 
 struct ChunkHeader {
-  static constexpr size_t kBytesMax = 16 << 10;
+  static constexpr size_t kBytesMax = SplitGroup::kCountMax * SplitGroup::kValueBytes;
 
   uint16_t bytes;     // when decoded
   uint16_t escapes;   // exponents that the three bits do not reach. Each has four more

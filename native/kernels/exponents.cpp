@@ -1,6 +1,7 @@
 #include "kernels/exponents.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 #include <vector>
@@ -17,62 +18,81 @@ namespace {
 constexpr size_t kValues = SplitGroup::kValues, kValueBytes = SplitGroup::kValueBytes;
 constexpr uint8_t kEscape = SplitGroup::kEscape;
 
-inline void put_value(std::byte* at, uint8_t exponent, uint8_t sign_and_mantissa) {
-  const uint16_t value =
-      (sign_and_mantissa & 0x80) << 8 | exponent << 7 | (sign_and_mantissa & 0x7F);
-  std::memcpy(at, &value, sizeof value);
-}
+// An exponent for each value, and room for one more.
+using Exponents = std::array<uint8_t, SplitGroup::kCountMax * kValues + 1>;
 
-// The escapes' part of a split and of a join, for kernels with no instruction that does it.
-[[gnu::always_inline]] inline uint8_t* list_escapes(const SplitGroup& group,
-                                                    const std::byte* values, uint8_t* escaped) {
-  for (uint64_t left = group.escapes(); left != 0; left &= left - 1)
-    *escaped++ = exponent_of(values + 2 * std::countr_zero(left));
-  return escaped;
-}
-
-[[gnu::always_inline]] inline const uint8_t* put_escapes(const SplitGroup& group,
-                                                         const uint8_t* escaped,
-                                                         std::byte* values) {
-  for (uint64_t left = group.escapes(); left != 0; left &= left - 1) {
-    const int i = std::countr_zero(left);
-    put_value(values + 2 * i, *escaped++, group.sign_and_mantissa[i]);
+// For kernels with no instruction that packs or spreads bytes by a mask. `move` gets the place of
+// each escape among all exponents, and in the list. To save a branch that no processor could
+// predict, it also gets a few places just after the group's.
+[[gnu::always_inline]] inline size_t each_escape(std::span<const SplitGroup> groups, auto move) {
+  constexpr size_t kAtOnce = 6;
+  size_t listed = 0, first = 0;
+  for (const SplitGroup& group : groups) {
+    uint64_t left = group.escapes();
+    const size_t end = listed + std::popcount(left);
+    do {
+#pragma GCC unroll 6
+      for (size_t i = 0; i < kAtOnce; ++i, left &= left - 1)
+        move(first + std::countr_zero(left), listed++);
+    } while (left != 0);
+    listed = end;
+    first += kValues;
   }
-  return escaped;
+  return listed;
+}
+
+[[gnu::always_inline]] inline size_t list_escapes(std::span<const SplitGroup> groups,
+                                                  const Exponents& all, uint8_t* escaped) {
+  return each_escape(groups, [&](size_t at, size_t listed) { escaped[listed] = all[at]; });
+}
+
+// Leaves the other exponents undefined.
+[[gnu::always_inline]] inline void spread_escapes(std::span<const SplitGroup> groups,
+                                                  const uint8_t* escaped, Exponents& all) {
+  each_escape(groups, [&](size_t at, size_t listed) { all[at] = escaped[listed]; });
+}
+
+[[gnu::always_inline]] inline size_t count_portable(std::span<const SplitGroup> groups) {
+  size_t count = 0;
+  for (const SplitGroup& group : groups) count += std::popcount(group.escapes());
+  return count;
 }
 
 size_t split_portable(const std::byte* values, uint8_t base, std::span<SplitGroup> groups,
                       uint8_t* escaped) {
-  uint8_t* end = escaped;
+  size_t listed = 0;
   for (SplitGroup& group : groups) {
     group = {};
-    for (size_t i = 0; i < kValues; ++i) {
-      const std::byte* const value = values + 2 * i;
-      const uint64_t code = std::min<uint8_t>(exponent_of(value) - base, kEscape);
+    for (size_t i = 0; i < kValues; ++i, values += 2) {
+      const uint64_t code = std::min<uint8_t>(exponent_of(values) - base, kEscape);
       for (int bit = 0; bit < 3; ++bit) group.code_bits[bit] |= (code >> bit & 1) << i;
+      if (code == kEscape) escaped[listed++] = exponent_of(values);
       group.sign_and_mantissa[i] =
-          std::to_integer<uint8_t>((value[1] & std::byte{0x80}) | (value[0] & std::byte{0x7F}));
+          std::to_integer<uint8_t>((values[1] & std::byte{0x80}) | (values[0] & std::byte{0x7F}));
     }
-    end = list_escapes(group, values, end);
-    values += kValueBytes;
   }
-  return end - escaped;
+  return listed;
 }
 
 void join_portable(std::span<const SplitGroup> groups, uint8_t base, const uint8_t* escaped,
                    std::byte* values) {
   for (const SplitGroup& group : groups) {
-    for (size_t i = 0; i < kValues; ++i) {
-      uint8_t exponent = base;
-      for (int bit = 0; bit < 3; ++bit) exponent += (group.code_bits[bit] >> i & 1) << bit;
-      put_value(values + 2 * i, exponent, group.sign_and_mantissa[i]);
+    for (size_t i = 0; i < kValues; ++i, values += 2) {
+      uint8_t code = 0;
+      for (int bit = 0; bit < 3; ++bit) code |= (group.code_bits[bit] >> i & 1) << bit;
+      const uint8_t exponent = code == kEscape ? *escaped++ : base + code;
+      const uint8_t rest = group.sign_and_mantissa[i];
+      const uint16_t value = (rest & 0x80) << 8 | exponent << 7 | (rest & 0x7F);
+      std::memcpy(values, &value, sizeof value);
     }
-    escaped = put_escapes(group, escaped, values);
-    values += kValueBytes;
   }
 }
 
 #if defined(__x86_64__)
+
+[[gnu::target("popcnt")]] size_t count_popcnt(std::span<const SplitGroup> groups) {
+  return count_portable(groups);
+}
 
 #define KVXFERD_AVX2 gnu::target("avx2,bmi,popcnt")
 
@@ -80,7 +100,8 @@ void join_portable(std::span<const SplitGroup> groups, uint8_t base, const uint8
                                    std::span<SplitGroup> groups, uint8_t* escaped) {
   const __m256i low_byte = _mm256_set1_epi16(0xFF), sign = _mm256_set1_epi8(-0x80);
   const __m256i bases = _mm256_set1_epi8(base), escape = _mm256_set1_epi8(kEscape);
-  uint8_t* end = escaped;
+  Exponents all;
+  uint8_t* exponent = all.data();
   for (SplitGroup& group : groups) {
     uint64_t bits[3] = {};
 #pragma GCC unroll 2
@@ -92,6 +113,8 @@ void join_portable(std::span<const SplitGroup> groups, uint8_t base, const uint8
       const __m256i high = _mm256_packus_epi16(_mm256_srli_epi16(a, 8), _mm256_srli_epi16(b, 8));
       const __m256i exponents = _mm256_sub_epi8(_mm256_add_epi8(high, high),
                                                 _mm256_cmpgt_epi8(_mm256_setzero_si256(), low));
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(exponent), exponents);
+      exponent += 32;
       const __m256i codes = _mm256_min_epu8(_mm256_sub_epi8(exponents, bases), escape);
 #pragma GCC unroll 3
       for (int bit = 0; bit < 3; ++bit) {
@@ -102,10 +125,10 @@ void join_portable(std::span<const SplitGroup> groups, uint8_t base, const uint8
                           (high & sign) | (low & ~sign));
     }
     for (int bit = 0; bit < 3; ++bit) group.code_bits[bit] = bits[bit];
-    end = list_escapes(group, values, end);
     values += kValueBytes;
   }
-  return end - escaped;
+  *exponent = 0;
+  return list_escapes(groups, all, escaped);
 }
 
 [[KVXFERD_AVX2]] void join_avx2(std::span<const SplitGroup> groups, uint8_t base,
@@ -114,6 +137,9 @@ void join_portable(std::span<const SplitGroup> groups, uint8_t base, const uint8
   const __m256i byte_of_bit = _mm256_set_epi64x(3 * kEach, 2 * kEach, kEach, 0);
   const __m256i bit_in_byte = _mm256_set1_epi64x(0x8040201008040201);
   const __m256i sign = _mm256_set1_epi8(-0x80), bases = _mm256_set1_epi8(base);
+  Exponents all;
+  spread_escapes(groups, escaped, all);
+  const uint8_t* spread = all.data();
   for (const SplitGroup& group : groups) {
 #pragma GCC unroll 2
     for (int half = 0; half < 2; ++half) {
@@ -125,7 +151,11 @@ void join_portable(std::span<const SplitGroup> groups, uint8_t base, const uint8
             _mm256_cmpeq_epi8(_mm256_shuffle_epi8(word, byte_of_bit) & bit_in_byte, bit_in_byte);
         negated = _mm256_add_epi8(_mm256_add_epi8(negated, negated), set);
       }
-      const __m256i exponents = _mm256_sub_epi8(bases, negated);
+      const __m256i exponents =
+          _mm256_blendv_epi8(_mm256_sub_epi8(bases, negated),
+                             _mm256_loadu_si256(reinterpret_cast<const __m256i*>(spread)),
+                             _mm256_cmpeq_epi8(negated, _mm256_set1_epi8(-kEscape)));
+      spread += 32;
       const __m256i rest =
           _mm256_loadu_si256(reinterpret_cast<const __m256i*>(group.sign_and_mantissa + 32 * half));
       const __m256i high = (rest & sign) | (_mm256_srli_epi16(exponents, 1) & ~sign);
@@ -134,7 +164,6 @@ void join_portable(std::span<const SplitGroup> groups, uint8_t base, const uint8
       _mm256_storeu2_m128i(to + 2, to, _mm256_unpacklo_epi8(low, high));
       _mm256_storeu2_m128i(to + 3, to + 1, _mm256_unpackhi_epi8(low, high));
     }
-    escaped = put_escapes(group, escaped, values);
     values += kValueBytes;
   }
 }
@@ -205,14 +234,18 @@ uint8x16_t bit_in_byte() { return vreinterpretq_u8_u64(vdupq_n_u64(0x80402010080
 size_t split_neon(const std::byte* values, uint8_t base, std::span<SplitGroup> groups,
                   uint8_t* escaped) {
   const uint8x16_t sign = vdupq_n_u8(0x80), bases = vdupq_n_u8(base), escape = vdupq_n_u8(kEscape);
-  uint8_t* end = escaped;
+  Exponents all;
+  uint8_t* exponent = all.data();
   for (SplitGroup& group : groups) {
     uint8x16_t codes[4];
 #pragma GCC unroll 4
     for (int part = 0; part < 4; ++part) {
       const uint8x16x2_t bytes = vld2q_u8(reinterpret_cast<const uint8_t*>(values) + 32 * part);
       const uint8x16_t low = bytes.val[0], high = bytes.val[1];
-      codes[part] = vminq_u8(vsubq_u8(vsliq_n_u8(vshrq_n_u8(low, 7), high, 1), bases), escape);
+      const uint8x16_t exponents = vsliq_n_u8(vshrq_n_u8(low, 7), high, 1);
+      vst1q_u8(exponent, exponents);
+      exponent += 16;
+      codes[part] = vminq_u8(vsubq_u8(exponents, bases), escape);
       vst1q_u8(group.sign_and_mantissa + 16 * part, vbslq_u8(sign, high, low));
     }
 #pragma GCC unroll 3
@@ -223,15 +256,18 @@ size_t split_neon(const std::byte* values, uint8_t base, std::span<SplitGroup> g
       const uint8x16_t fours = vpaddq_u8(vpaddq_u8(bits(0), bits(1)), vpaddq_u8(bits(2), bits(3)));
       group.code_bits[bit] = vgetq_lane_u64(vreinterpretq_u64_u8(vpaddq_u8(fours, fours)), 0);
     }
-    end = list_escapes(group, values, end);
     values += kValueBytes;
   }
-  return end - escaped;
+  *exponent = 0;
+  return list_escapes(groups, all, escaped);
 }
 
 void join_neon(std::span<const SplitGroup> groups, uint8_t base, const uint8_t* escaped,
                std::byte* values) {
   const uint8x16_t sign = vdupq_n_u8(0x80), bases = vdupq_n_u8(base);
+  Exponents all;
+  spread_escapes(groups, escaped, all);
+  const uint8_t* spread = all.data();
   for (const SplitGroup& group : groups) {
 #pragma GCC unroll 4
     for (int part = 0; part < 4; ++part) {
@@ -243,13 +279,14 @@ void join_neon(std::span<const SplitGroup> groups, uint8_t base, const uint8_t* 
         const uint8x16_t set = vtstq_u8(vqtbl1q_u8(word, byte_of_bit), bit_in_byte());
         negated = vaddq_u8(vaddq_u8(negated, negated), set);
       }
-      const uint8x16_t exponents = vsubq_u8(bases, negated);
+      const uint8x16_t exponents = vbslq_u8(vceqq_u8(negated, vdupq_n_u8(256 - kEscape)),
+                                            vld1q_u8(spread), vsubq_u8(bases, negated));
+      spread += 16;
       const uint8x16_t rest = vld1q_u8(group.sign_and_mantissa + 16 * part);
       const uint8x16x2_t bytes{
           {vsliq_n_u8(rest, exponents, 7), vbslq_u8(sign, rest, vshrq_n_u8(exponents, 1))}};
       vst2q_u8(reinterpret_cast<uint8_t*>(values) + 32 * part, bytes);
     }
-    escaped = put_escapes(group, escaped, values);
     values += kValueBytes;
   }
 }
@@ -261,14 +298,14 @@ std::vector<ExponentKernel> supported_kernels() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") &&
       __builtin_cpu_supports("avx512vbmi2")) {
-    kernels.push_back({"avx512", split_avx512, join_avx512});
+    kernels.push_back({"avx512", split_avx512, join_avx512, count_popcnt});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi"))
-    kernels.push_back({"avx2", split_avx2, join_avx2});
+    kernels.push_back({"avx2", split_avx2, join_avx2, count_popcnt});
 #elif defined(__aarch64__)
-  kernels.push_back({"neon", split_neon, join_neon});
+  kernels.push_back({"neon", split_neon, join_neon, count_portable});
 #endif
-  kernels.push_back({"portable", split_portable, join_portable});
+  kernels.push_back({"portable", split_portable, join_portable, count_portable});
   return kernels;
 }
 

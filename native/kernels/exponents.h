@@ -13,6 +13,7 @@ namespace kvxferd {
 // It may lie at any address.
 struct [[gnu::packed]] SplitGroup {
   static constexpr size_t kValues = 64, kValueBytes = 2 * kValues;
+  static constexpr size_t kCountMax = 128;  // in one call of a kernel
   static constexpr uint8_t kEscape = 7;
 
   uint64_t escapes() const { return code_bits[0] & code_bits[1] & code_bits[2]; }
@@ -29,6 +30,7 @@ struct ExponentKernel {
                   uint8_t* escaped);
   void (*join)(std::span<const SplitGroup> groups, uint8_t base, const uint8_t* escaped,
                std::byte* values);
+  size_t (*count_escapes)(std::span<const SplitGroup> groups);
 };
 
 // The kernels that this processor supports, fastest first.

@@ -75,9 +75,10 @@ void DpGroup::leave(AttachedRank& member) {
 Allowance DpGroup::window(const AttachedRank& member) {
   std::lock_guard lock(*mutex_);
   const Gate& gate = member.gate.state();
-  const uint64_t each = gate.rules().window_bytes, total = each * members_.size();
+  const uint64_t each = gate.rules().window_bytes;
   if (equal_shares_ || each == 0) return {each, each};
   const StepCounts& counts = counts_for(member);
+  const uint64_t total = pooled_window(member, counts);
   std::vector<uint64_t> others;
   uint64_t left = total;
   for (const AttachedRank* other : members_) {
@@ -88,7 +89,7 @@ Allowance DpGroup::window(const AttachedRank& member) {
   return {window_need(member, gate, counts), std::min(left, fair_share(total, std::move(others)))};
 }
 
-bool DpGroup::window_may_grow(const AttachedRank& member) const {
+bool DpGroup::window_may_grow(const AttachedRank& member) {
   std::lock_guard lock(*mutex_);
   const Gate& gate = member.gate.state();
   if (equal_shares_ || !gate.in_attention()) return false;
@@ -96,7 +97,25 @@ bool DpGroup::window_may_grow(const AttachedRank& member) const {
   for (const AttachedRank* one : members_) {
     if (in_the_same_layer(one->gate.state(), gate)) spent += one->gate.state().spent();
   }
-  return spent < gate.rules().window_bytes * members_.size();
+  return spent < pooled_window(member, counts_for(member));
+}
+
+// This node's part of all ranks' windows. Every node divides those alike, from the same counts, so
+// the parts add up with no message between daemons.
+uint64_t DpGroup::pooled_window(const AttachedRank& member, const StepCounts& counts) {
+  const uint64_t each = member.gate.state().rules().window_bytes;
+  const size_t ranks = counts.dp_tokens.size();
+  if (!across_nodes_ || ranks == 0) return each * members_.size();
+  if (division_.at_ns != counts.at_ns || division_.each != each) {
+    std::vector<uint64_t> needs;
+    for (uint32_t dp = 0; dp < ranks; ++dp)
+      needs.push_back(counts.prefill_tokens(dp) * member.token_bytes);
+    division_ = {counts.at_ns, each, divide_fairly(each * ranks, needs)};
+  }
+  uint64_t total = 0;
+  for (const AttachedRank* one : members_)
+    total += one->dp < division_.shares.size() ? division_.shares[one->dp] : each;
+  return total;
 }
 
 Allowance DpGroup::staging(const AttachedRank& member) {

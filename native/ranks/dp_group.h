@@ -19,9 +19,11 @@ struct Allowance {
 
 class DpGroup : public std::enable_shared_from_this<DpGroup> {
  public:
-  // With `equal_shares`, needs play no part. `ring` is the shared staging's memory, or null.
-  DpGroup(bool equal_shares, const std::shared_ptr<Ring>& ring)
+  // With `equal_shares`, needs play no part. `ring` is the shared staging's memory, or null. With
+  // `across_nodes`, the engine's other nodes pool their windows with this one.
+  DpGroup(bool equal_shares, const std::shared_ptr<Ring>& ring, bool across_nodes = false)
       : equal_shares_(equal_shares),
+        across_nodes_(across_nodes),
         shared_staging_(ring ? std::make_shared<SharedStaging>(ring) : nullptr) {}
 
   // Takes back the slots of ranks that have left, once their devices are done with them.
@@ -38,18 +40,25 @@ class DpGroup : public std::enable_shared_from_this<DpGroup> {
   // The gated bytes of the member's present window, those that it has spent included.
   Allowance window(const AttachedRank& member);
   // Whether that can still rise in this window, if another member turns out to need less.
-  bool window_may_grow(const AttachedRank& member) const;
+  bool window_may_grow(const AttachedRank& member);
   // The bytes of the shared staging that it may hold.
   Allowance staging(const AttachedRank& member);
 
  private:
   const StepCounts& counts_for(const AttachedRank& member);
+  uint64_t pooled_window(const AttachedRank& member, const StepCounts& counts);
 
   const bool equal_shares_;
+  const bool across_nodes_;
   // Also that of its members' gates.
   const std::shared_ptr<RankGate::Mutex> mutex_ = std::make_shared<RankGate::Mutex>();
   std::shared_ptr<SharedStaging> shared_staging_;
   std::vector<AttachedRank*> members_;
+  struct {
+    int64_t at_ns = -1;  // of the counts
+    uint64_t each = 0;
+    std::vector<uint64_t> shares = {};
+  } division_;
 };
 
 }  // namespace kvxferd

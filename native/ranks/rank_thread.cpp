@@ -2,6 +2,8 @@
 
 #include <sys/prctl.h>
 
+#include "dataplane/worker.h"
+
 namespace kvxferd {
 
 constexpr int64_t kSleepNsMax = 60'000'000'000;
@@ -137,6 +139,7 @@ int64_t RankThread::review() {
   AttachedRank& rank = *rank_;
   DataPlane& data_plane = *rank.data_plane;
   const auto gated = [&] { return rank.gate.has_parked() || copier_->has_loads(); };
+  const InlineTurns turns;
   Wakeups wakeups;
   std::lock_guard lock(rank.lock->mutex);
   // The engine wakes us for a phase only while that matters. Say so before reading the phases.

@@ -64,7 +64,9 @@ class DeviceProgress final : public Sleeper {
     entry.word.store(phase.step << 12 | phase.layer << 2 | static_cast<uint8_t>(phase.activity));
     entry.at_ns.store(phase.at_ns);
     memory().phase_count.store(count + 1);
-    nudge();
+    // Nothing has to be done when a window closes. And a thread that has just had a busy core
+    // would have to wait for its next turn there when the next window opens.
+    if (phase.activity != Activity::kBusy) nudge();
   }
   // Wakes the daemon's thread if something waits at the gate.
   void nudge() {

@@ -10,6 +10,8 @@
 #include <csignal>
 #include <cstring>
 
+#include "dataplane/worker.h"
+
 namespace kvxferd {
 
 using namespace std::chrono_literals;
@@ -57,21 +59,29 @@ void QueueReader::close() {
 }
 
 void QueueReader::run() {
+  while (!stopping_ && error_ == 0) {
+    const InlineTurns turns;
+    // Signals that come together share their frames.
+    for (uint32_t count = 0; count < kLayersMax && take_next(count > 0 ? IPC_NOWAIT : 0);) ++count;
+  }
+}
+
+// Returns whether there was a message.
+bool QueueReader::take_next(int flags) {
   // The spare bytes show that a message was too long; MSG_NOERROR takes it off the queue anyway.
   struct {
     LayerMessage message;
     char spare[8];
   } buffer;
-  while (!stopping_) {
-    const ssize_t bytes = msgrcv(queue_, &buffer, sizeof buffer - sizeof(long), 0, MSG_NOERROR);
-    if (bytes < 0) {
-      if (errno == EINTR) continue;
-      error_ = errno;
-      return;
-    }
-    control_table_->messages_read().fetch_add(1, std::memory_order_relaxed);
-    take(buffer.message, bytes);
+  const ssize_t bytes =
+      msgrcv(queue_, &buffer, sizeof buffer - sizeof(long), 0, MSG_NOERROR | flags);
+  if (bytes < 0) {
+    if (errno != EINTR && errno != ENOMSG) error_ = errno;
+    return false;
   }
+  control_table_->messages_read().fetch_add(1, std::memory_order_relaxed);
+  take(buffer.message, bytes);
+  return true;
 }
 
 void QueueReader::take(const LayerMessage& message, size_t bytes) {

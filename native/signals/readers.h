@@ -29,6 +29,7 @@ class QueueReader {
 
  private:
   void run();
+  bool take_next(int flags);
   void take(const LayerMessage& message, size_t bytes);
 
   const std::shared_ptr<Steps> steps_;

@@ -21,7 +21,8 @@ bool eventually(Condition condition) {
 
 // Staged ranks of one engine on one node, each with a receiver of its own.
 struct Node {
-  explicit Node(uint32_t size, GateRules rules = {}) {
+  explicit Node(uint32_t size, GateRules rules = {}, bool across_nodes = false) {
+    dp_group = std::make_shared<DpGroup>(false, ring, across_nodes);
     for (uint32_t dp = 0; dp < size; ++dp) {
       Side& side = ranks.emplace_back(Setup{Way::kTcp, true, false}, rules, data_plane).near;
       side.rank_thread->join(dp_group, dp, 2 * kBlockBytes / 16);
@@ -45,7 +46,7 @@ struct Node {
   std::shared_ptr<Ring> ring = std::make_shared<Ring>(
       sealed(Ring::file_bytes(kSharedStagingBytes, Ring::Use::kSharedStaging)).get(),
       kSharedStagingBytes, Ring::Use::kSharedStaging);
-  std::shared_ptr<DpGroup> dp_group = std::make_shared<DpGroup>(false, ring);
+  std::shared_ptr<DpGroup> dp_group;
   std::deque<Pair> ranks;
 };
 
@@ -98,6 +99,22 @@ TEST_CASE("what one rank does not need the others share") {
   REQUIRE(fair_share(100, {10, 0, 10}) == 80);
   REQUIRE(fair_share(100, {500, 10, 0}) == 45);
   REQUIRE(fair_share(100, {kUnlimited, kUnlimited, kUnlimited}) == 25);
+}
+
+TEST_CASE("nodes that divide all ranks' windows alike hand out exactly the total") {
+  using Shares = std::vector<uint64_t>;
+  REQUIRE(divide_fairly(100, {0}) == Shares{100});
+  REQUIRE(divide_fairly(100, {500, 10, 0, 0}) == Shares{90, 10, 0, 0});
+  REQUIRE(divide_fairly(100, {500, 10, 60, 0}) == Shares{45, 10, 45, 0});
+  REQUIRE(divide_fairly(100, {50, 10, 0, 0}) == Shares{60, 20, 10, 10});
+  std::mt19937 random(4);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const uint64_t total = random() % 1000;
+    Shares needs(1 + random() % 8);
+    for (uint64_t& need : needs) need = random() % 3 ? random() % 400 : 0;
+    const Shares shares = divide_fairly(total, needs);
+    REQUIRE(total - std::reduce(shares.begin(), shares.end()) < needs.size());
+  }
 }
 
 TEST_CASE("fair shares add up to the total or to the needs") {
@@ -200,4 +217,18 @@ TEST_CASE("open windows of different layers share one total and a hung one count
   REQUIRE(node.settles(1, 0));
   node.enter(1, 1, Activity::kAttention);
   REQUIRE(node.settles(1, kWindowBytes));
+}
+
+TEST_CASE("a rank takes the windows that the counts say other nodes will leave unused") {
+  for (const auto& [across_nodes, tokens, windows] :
+       {std::tuple{true, std::vector{4096, 0, 0, 0}, 4},
+        {true, {4096, 0, 4096, 0}, 2},
+        {true, {}, 1},
+        {false, {4096, 0, 0, 0}, 1}}) {
+    Node node(1, kGatedSends, across_nodes);
+    const WrittenRequest request(node, 0);
+    node.ranks[0].near.progress->dp_metadata().write({4096, tokens, {}, now_ns()});
+    node.enter(0, 0, Activity::kAttention);
+    REQUIRE(node.settles(0, windows * kWindowBytes));
+  }
 }

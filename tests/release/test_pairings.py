@@ -8,9 +8,9 @@ import secrets
 import pytest
 from support.cluster import new_cluster
 from support.credentials import Volume, new_files
-from support.kv import SOURCE
+from support.kv import SOURCE, TARGET, TOKENS
 from support.private_network import network_for
-from support.waiting import WAIT_SECONDS
+from support.waiting import WAIT_SECONDS, succeed
 
 from release.versions import PYTHONS, RankProcess, daemon_of, run, with_mooncake
 
@@ -70,6 +70,17 @@ def test_kv_moves_between_any_versions(daemons, rank, sender, receiver):
         decode.check("r", False)
         prefill.close()
         decode.close()
+
+
+@pytest.mark.parametrize("old", ["prefill", "decode"])
+def test_a_released_daemon_gets_and_gives_plain_frames(cluster, old):
+    ours = cluster.daemon(transport="tcp", compression="always")
+    theirs = daemon_of("released", cluster, transport="tcp")
+    daemons = (theirs, ours) if old == "prefill" else (ours, theirs)
+    prefill, decode = (cluster.worker(daemon, compressible=True) for daemon in daemons)
+    succeed(prefill.offer("r"), decode.fetch("r", prefill))
+    decode.assert_holds(("r", TARGET, 0, TOKENS))
+    assert ours.metric("wire_bytes_total") > ours.metric("bytes_total") > 0
 
 
 def test_a_released_daemons_pool_gives_no_hit_on_other_weights(cluster, rank):

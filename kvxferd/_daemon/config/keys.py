@@ -293,6 +293,12 @@ class DpConfig:
         "`auto` divides windows, shared staging and links [by need](dp.md). `equal` gives fixed "
         "shares, and transfers take turns",
     )
+    across_nodes: bool = _key(
+        "false",
+        BOOLEAN,
+        "Whether an engine's nodes share a link, and so [pool their windows](dp.md#across-nodes). "
+        "Set it alike on all of them",
+    )
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,8 @@ class DpGroups:
                 fd, ring = _new_shared_staging(size)
             except (MemoryError, OSError, RuntimeError) as error:
                 _warn(error)
-        return _Group(_native.DpGroup(self._config.dp.sizing == "equal", ring), fd)
+        dp = self._config.dp
+        return _Group(_native.DpGroup(dp.sizing == "equal", ring, dp.across_nodes), fd)
 
 
 def _warn(error: Exception) -> None:

@@ -32,4 +32,14 @@ inline uint64_t fair_share(uint64_t total, std::vector<uint64_t> others) {
   return total / sharing;
 }
 
+// Everyone's share, if these are all the needs. What nobody needs is divided equally.
+inline std::vector<uint64_t> divide_fairly(uint64_t total, std::vector<uint64_t> needs) {
+  std::vector<uint64_t> others = needs;
+  others.erase(std::ranges::max_element(others));
+  const uint64_t most = fair_share(total, std::move(others));
+  for (uint64_t& need : needs) total -= need = std::min(need, most);
+  for (uint64_t& need : needs) need += total / needs.size();
+  return needs;
+}
+
 }  // namespace kvxferd
