@@ -9,7 +9,7 @@ from chaos.network import BRIDGE
 from kvxferd._core.address import Address
 
 _TLS_RECORD = b"\x17\x03\x03"
-_FRAMES = b"KVX1", b"KVM1"  # a frame, or the descriptor of one
+_FRAMES = b"KVX1", b"KVZ1", b"KVM1"  # a frame, or the descriptor of one
 _HANDSHAKE_READS = 4  # in each direction
 _CONTROL_BYTES_MAX = 4096  # a longer read from a source is KV, also when it is encrypted
 

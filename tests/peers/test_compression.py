@@ -7,7 +7,7 @@ import pytest
 from support.credentials import guarded, new_files
 from support.devices import Cpu
 from support.kv import BLOCKS, SOURCE, TARGET, TOKENS
-from support.private_network import network_for, private_network, second_host
+from support.private_network import network_for, private_network
 from support.reloading import reloader
 from support.waiting import await_heard, succeed
 
@@ -139,10 +139,7 @@ def private():
 
 
 def test_auto_compresses_on_a_slow_link(private, cluster):
-    far = cluster.daemon()
-    with second_host() as ip:
-        run("tc qdisc replace dev eth0 root tbf rate 100mbit burst 64kb latency 50ms")
-        near = cluster.daemon(listen=f"{ip}:0", allow_unauthenticated_peers=True)
-    nodes = near, far, *(cluster.worker(node, **BF16, **LARGE) for node in (near, far))
+    run("tc qdisc add dev lo root tbf rate 100mbit burst 256kb latency 50ms")
+    nodes = cluster.pair(BF16 | LARGE, transport="tcp")
     gain(*nodes, (ALL, ALL), ALL_TOKENS)
     assert gain(*nodes, (ALL, ALL), ALL_TOKENS) > 1.3
