@@ -61,8 +61,8 @@ def across_nodes(way: str) -> dict[str, float]:
     with inside(None):
         run("ip link set lo up")
         run(f"tc qdisc add dev lo root tbf rate {_RATE}bps burst 256kb latency 50ms")
-        sides = Side(dp_size=4, nodes=2), Side(dp_size=4)
-        with deployment(_SHAPE, max(_SKEWED), *sides, **settings) as ours:
+        prefill, decode = Side(dp_size=4, nodes=2), Side(dp_size=4)
+        with deployment(_SHAPE, max(_SKEWED), prefill, decode, **settings) as ours:
             ours.run(_CHANGING[-1], Pace())
             late = [max(ours.run(tokens, pace)) for tokens in _CHANGING]
     return {"exposed_ms": statistics.mean(late) * 1e3}
