@@ -51,8 +51,6 @@ _CASES = {
     "layer": Case("Last layer to `result()`", ("tcp", 32 * _KIB, 8 * _MIB), "last_layer", (50,)),
     "tcp_small": _throughput("TCP, 500 small requests", "tcp", 4 * _KIB, 125 * _MIB, 500),
     "shm_small": _throughput("Same host, 500 small requests", "shm", 4 * _KIB, 125 * _MIB, 500),
-    # Those have 256 KiB each, so copying is half of their cost. These have 16 KiB.
-    "tcp_tiny": _throughput("TCP, 500 tiny requests", "tcp", 256, 8000 * _KIB, 500),
 }
 _CASES |= {f"staged_{name}": _staged(_CASES[name]) for name in ("tcp_32k", "layer", "tcp_small")}
 

@@ -1,5 +1,6 @@
 """What a request costs beside many others, and with many ranks."""
 
+import contextlib
 import itertools
 import statistics
 import time
@@ -17,21 +18,26 @@ _ROUNDS, _REPEATS, _BLOCKS = 5, 50, 8
 _LAYOUT = kvxferd.Layout.attention(layers=1, kv_heads=64, head_dim=1, block_size=1)
 
 
-def load_seconds(socket: str, open_sends: int) -> float:
-    """The calling thread's CPU time in one `load`."""
-    with kvxferd.connect(socket, model="bench") as engine:
-        cache = engine.allocate(_LAYOUT, (1 + open_sends) * _BLOCKS)
-        own, *tables = (list(range(at, at + _BLOCKS)) for at in range(0, cache.blocks, _BLOCKS))
-        keys, samples = [bytes([number]) for number in own], []
-        engine.save(keys, blocks=own).result()
-        for number, table in enumerate(tables):
-            engine.send(f"{open_sends}-{number}", blocks=table, tokens=_BLOCKS)
+def load_seconds(socket: str, open_sends: tuple[int, ...]) -> list[float]:
+    """The calling thread's CPU time in one `load`, for an engine with each number, in turn."""
+    own = list(range(_BLOCKS))
+    keys = [bytes([number]) for number in own]
+    samples: dict[kvxferd.Engine, list[float]] = {}
+    with contextlib.ExitStack() as stack:
+        for count in open_sends:
+            engine = stack.enter_context(kvxferd.connect(socket, model=f"bench-{count}"))
+            blocks = engine.allocate(_LAYOUT, (1 + count) * _BLOCKS).blocks
+            engine.save(keys, blocks=own).result()
+            for at in range(_BLOCKS, blocks, _BLOCKS):
+                engine.send(f"{count}-{at}", blocks=range(at, at + _BLOCKS), tokens=_BLOCKS)
+            samples[engine] = []
         for _ in range(_REPEATS):
-            began = time.thread_time()
-            load = engine.load(keys, blocks=own)
-            samples.append(time.thread_time() - began)
-            load.result()
-    return statistics.median(samples)
+            for engine, found in samples.items():
+                began = time.thread_time()
+                load = engine.load(keys, blocks=own)
+                found.append(time.thread_time() - began)
+                load.result()
+    return [statistics.median(found) for found in samples.values()]
 
 
 class _Effects:
@@ -78,10 +84,14 @@ def main() -> None:
     rounds = []
     for _ in range(_ROUNDS):
         with private_daemon(pool={"host_bytes": "16MiB"}) as daemon:
-            loads = load_seconds(daemon.socket, 50), load_seconds(daemon.socket, 5000)
+            loads = load_seconds(daemon.socket, (50, 5000))
         rounds.append((*loads, table_seconds(8), table_seconds(64)))
     few, many, narrow, wide = zip(*rounds, strict=True)
-    print(row("A `load` beside 5,000 open sends", series("", many), series("50", few), high=1.5))
+    print(
+        row(
+            "A `load` beside 5,000 open sends", series("", many), series("beside 50", few), high=1.5
+        )
+    )
     print(row("Pairing a request at TP 64", series("", wide), series("TP 8", narrow), high=9))
 
 
