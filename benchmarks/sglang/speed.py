@@ -17,7 +17,7 @@ from benchmarks.sglang import pairs
 from kvxferd._cli.bench.rig import WrongBytesError
 
 _HERE = Path(__file__).parent
-_REQUESTS, _AT_ONCE, _TOKENS, _NEW_TOKENS = 12, 4, 128, 16
+_REQUESTS, _AT_ONCE, _TOKENS, _NEW_TOKENS = 20, 4, 128, 16
 _LONG_REQUESTS, _LONG_TOKENS = 3, 512
 _HOOKED_REQUESTS, _HOOKED_TOKENS = 40, 64
 
@@ -35,8 +35,10 @@ def compare(folder: Path, rounds: int) -> Results:
             numbers = random.Random(seed)
             with pairs.launched(folder, backend, **stamped) as pair:
                 pairs.ask(pair.router, pairs.new_prompt(numbers, 16), 2)  # connects
-                prefill, _, first = _hand_off(pair.router, log, numbers)
-                rate = rate or int(_LONG_TOKENS * pairs.KV_BITS / (prefill / 2))
+                _, _, first = _hand_off(pair.router, log, numbers)  # a first long pass is slower
+                if not rate:
+                    prefill, _, _ = _hand_off(pair.router, log, random.Random(rounds))
+                    rate = int(_LONG_TOKENS * pairs.KV_BITS / (prefill / 2))
                 figures, tokens = _load(pair.router, numbers)
                 with _capped_loopback(rate):
                     slow = [_hand_off(pair.router, log, numbers) for _ in range(_LONG_REQUESTS)]
