@@ -92,6 +92,8 @@ class KvxferdLinker(UnifiedCacheLinker):
     def wait_until(self, layer: int) -> None:
         """SGLang calls it before it reads a layer, and takes the earlier ones to have come too.
         A draft model's layers have no such call."""
+        if not self._loads:
+            return
         end = bisect.bisect(self._layer_ids, layer)
         for load in self._loads:
             if layer >= self._whole_from:

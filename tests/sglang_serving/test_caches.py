@@ -8,6 +8,7 @@ from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from sglang.srt.disaggregation.base.conn import KVArgs, StateType
 from sglang.srt.disaggregation.utils import MetadataBuffers
 from sglang.srt.mem_cache import memory_pool
+from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.runtime_context import publish
 from sglang.srt.server_args import ServerArgs
 from support.waiting import fail, succeed
@@ -15,6 +16,8 @@ from support.waiting import fail, succeed
 import kvxferd
 from kvxferd.engines._sglang import caches
 from kvxferd.engines._sglang.rows import Rows
+from kvxferd.engines._sglang.worker import Worker
+from kvxferd.engines.sglang import KvxferdLinker
 
 CONFIG = SimpleNamespace(get_num_kv_heads=lambda tp_size: 2)
 COMMON = {"device": "cpu", "enable_memory_saver": False}
@@ -171,3 +174,29 @@ def test_metadata_on_a_device_is_refused_by_name():
     buffers = SimpleNamespace(output_ids=torch.zeros(4, 16, device="meta"))
     with pytest.raises(ValueError, match="unset SGLANG_MOONCAKE_CUSTOM_MEM_POOL"):
         Rows(buffers, KVArgs())
+
+
+@pytest.mark.parametrize(
+    ("group", "component", "problem"),
+    [
+        ("window", ComponentType.SWA, "sliding windows on decode"),
+        ("state", ComponentType.MAMBA, "--enable-int8-mamba-checkpoint"),
+        ("window", ComponentType.MAMBA, "a radix cache that keeps other windows or state"),
+    ],
+)
+def test_what_the_linker_cannot_serve_is_refused_by_name(monkeypatch, group, component, problem):
+    worker = SimpleNamespace(
+        args=SimpleNamespace(disaggregation_mode="decode", enable_int8_mamba_checkpoint=True),
+        engine=SimpleNamespace(has_prefix_pool=True),
+        layout=SimpleNamespace(groups=("full", group)),
+        window=None,
+        when_attached=lambda action: action(),
+    )
+    monkeypatch.setattr(Worker, "_current", worker)
+    params = SimpleNamespace(
+        token_to_kv_pool_allocator=SimpleNamespace(get_kvcache=lambda: hybrid(1, None)),
+        attn_tp_cache_group=None,
+        sliding_window_size=None,
+    )
+    with pytest.raises(ValueError, match=f"cannot serve {problem}.*: start without --enable-uni"):
+        KvxferdLinker(None, params, components={ComponentType.FULL, component}, extra_config={})
