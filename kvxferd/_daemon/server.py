@@ -62,7 +62,6 @@ def serve(source: ConfigSource) -> None:
         daemon = Daemon(config, sockets.bound_address(listeners.peers), own_queues)
         stack.callback(daemon.workers.stop)
         gc.freeze()  # the collector need not walk the imports again
-        gc.set_threshold(10_000)  # nor each short request, which leaves no cycle
         asyncio.run(_run(daemon, listeners, source, supervisor))
 
 
