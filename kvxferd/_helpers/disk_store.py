@@ -9,17 +9,20 @@ import errno
 import fcntl
 import functools
 import os
+import queue
 import stat
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import ParamSpec
 
+from kvxferd import _native
 from kvxferd._core.prefix.disk_plan import ANY_NAME, BLOCKS_SUFFIX, FORMAT, KEYS_SUFFIX, STEM
 from kvxferd._helpers.process import Staging, VendorError
 
 _LOCK_SECONDS = 1.0  # for the helper of a daemon that was killed just now
 _LISTED_MAX = 512
+_READS = 2  # calls at the disk. More wait here, so that the next starts as soon as one ends
 
 P = ParamSpec("P")
 
@@ -38,8 +41,15 @@ def _error_number(method: Callable[P, None]) -> Callable[P, int]:
 
 class DiskStore:
     def __init__(self, memory_fd: int, path: str) -> None:
-        self.threads = {"read": 4}
-        self._memory = Staging(memory_fd).view
+        self.threads = {"read": _READS}
+        self._staging = Staging(memory_fd)
+        self._readers: queue.SimpleQueue[_native.DiskReader] = queue.SimpleQueue()
+        try:
+            for _ in range(_READS):
+                self._readers.put(_native.DiskReader())
+        except OSError as error:
+            fix = "allow io_setup, or raise the sysctl fs.aio-max-nr"
+            raise VendorError(f"{error.strerror}; {fix}") from None
         self._path = path
         self._listing: list[tuple[str, int, int]] = []
         self._unsynced: set[str] = set()
@@ -93,19 +103,21 @@ class DiskStore:
         """Each is a stem, an offset, a size and a place. Returns the first that failed, and why."""
         with contextlib.ExitStack() as stack:
             fds: dict[str, int] = {}
-            for index, (stem, offset, size, at) in enumerate(ranges):
+            for index, (stem, *_) in enumerate(ranges):
                 try:
                     if stem not in fds:
                         fds[stem] = stack.enter_context(self._opened(stem + BLOCKS_SUFFIX))
-                    self._fill(fds[stem], offset, size, at)
                 except OSError as error:
                     return index, error.errno or errno.EIO
-        return None
+            stack.callback(self._readers.put, reader := self._readers.get())
+            opened = [(fds[stem], offset, size, at) for stem, offset, size, at in ranges]
+            return reader.read(opened, self._staging.mapping)
 
     @_error_number
     def read_keys(self, stem: str, offset: int, size: int, at: int) -> None:
         with self._opened(stem + KEYS_SUFFIX) as fd:
-            self._fill(fd, offset, size, at)
+            if os.preadv(fd, [self._staging.view[at : at + size]], offset) < size:
+                raise OSError(errno.ENODATA, "the file is cut short")
 
     @_error_number
     def write(
@@ -114,7 +126,7 @@ class DiskStore:
         """Appends blocks, and then their keys. If that fails, both files are as they were."""
         flags = os.O_WRONLY | (0 if offset else os.O_CREAT | os.O_EXCL)
         parts = [
-            (stem + BLOCKS_SUFFIX, offset, self._memory[at : at + size]),
+            (stem + BLOCKS_SUFFIX, offset, self._staging.view[at : at + size]),
             (stem + KEYS_SUFFIX, keys_offset, memoryview(bytes.fromhex(rows))),
         ]
         with contextlib.ExitStack() as fds, contextlib.ExitStack() as undo:
@@ -201,10 +213,6 @@ class DiskStore:
             yield fd
         finally:
             os.close(fd)
-
-    def _fill(self, fd: int, offset: int, size: int, at: int) -> None:
-        if os.preadv(fd, [self._memory[at : at + size]], offset) < size:
-            raise OSError(errno.ENODATA, "the file is cut short")
 
 
 def _is_own(status: os.stat_result) -> bool:

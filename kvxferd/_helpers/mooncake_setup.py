@@ -18,7 +18,11 @@ def load(
     module: str, protocol: str, devices: list[str], seconds: float, install: str = _INSTALL
 ) -> Any:
     """Mooncake takes its settings from the environment, where the operator's own come first."""
-    store = {"MC_RPC_TIMEOUT_MS": math.ceil(seconds * 1000), "MC_STORE_CLIENT_SETUP_RETRIES": 3}
+    store = {
+        "MC_RPC_TIMEOUT_MS": math.ceil(seconds * 1000),
+        "MC_STORE_CLIENT_SETUP_RETRIES": 3,
+        "MC_TCP_SLICE_SIZE": 2 << 20,  # so that the range of an object that is read is one request
+    }
     for name, value in {
         "MC_LOG_LEVEL": "ERROR",
         "MC_TCP_ENABLE_CONNECTION_POOL": 1,

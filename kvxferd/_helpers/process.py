@@ -30,11 +30,11 @@ class Staging:
     """The memory that the daemon shares with this process."""
 
     def __init__(self, fd: int) -> None:
-        self._mapping = _native.Mapping(fd)
-        self.view = view = memoryview(self._mapping)
+        self.mapping = _native.Mapping(fd)
+        self.view = view = memoryview(self.mapping)
         self.size = len(view)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(view))
-        self._mapping.populate(0, self.size)
+        self.mapping.populate(0, self.size)
 
 
 def main(target: str, settings: str) -> None:

@@ -1,6 +1,7 @@
 // The prefix pool's indexes and entries, and the same entries as objects of a tier.
 #include "bindings/common.h"
 #include "prefix/disk_index.h"
+#include "prefix/disk_reader.h"
 #include "prefix/host_index.h"
 #include "prefix/store_objects.h"
 
@@ -11,6 +12,7 @@ KVXFERD_AS_TUPLE(EntryPlan::Layer, offsets, kind)
 KVXFERD_AS_TUPLE(EntryPlan::Segment, group, extents)
 KVXFERD_AS_TUPLE(Stretch, first_entry, end_entry, first_record, end_record, at)
 KVXFERD_AS_TUPLE(BatchRun, file, first_page, first_row, batch_blocks, position, blocks)
+KVXFERD_AS_TUPLE(DiskReader::Range, fd, offset, bytes, at)
 
 namespace {
 
@@ -144,12 +146,23 @@ void bind_disk_index(py::module_& m) {
       .def_property_readonly("blocks", &DiskIndex::blocks);
 }
 
+void bind_disk_reader(py::module_& m) {
+  const auto read = [](DiskReader& self, const std::vector<DiskReader::Range>& ranges,
+                       const Mapping& memory) {
+    return self.read(ranges, {memory.data(), memory.size()});
+  };
+  py::class_<DiskReader>(m, "DiskReader")
+      .def(py::init())
+      .def("read", read, "ranges"_a, "memory"_a, WithoutGil());
+}
+
 }  // namespace
 
 void bind_prefix(py::module_& m) {
   bind_entries(m);
   bind_host_index(m);
   bind_disk_index(m);
+  bind_disk_reader(m);
 }
 
 }  // namespace kvxferd

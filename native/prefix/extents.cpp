@@ -5,11 +5,13 @@
 namespace kvxferd {
 
 void Places::add(std::span<const Extent> entry) {
+  if (count_++ % kChunkEntries == 0) chunks_.emplace_back();
+  auto& [extents, starts] = chunks_.back();
   for (const Extent& extent : entry) {
-    extents_.push_back(extent);
+    extents.push_back(extent);
     reach_ = std::max(reach_, extent.offset + extent.bytes);
   }
-  starts_.push_back(extents_.size());
+  starts.push_back(extents.size());
 }
 
 FreeExtents::FreeExtents(uint64_t size) {

@@ -15,7 +15,8 @@ struct Extent {
 };
 using Extents = std::vector<Extent>;
 
-// Where some entries of one size lie, in order.
+// Where some entries of one size lie, in order. They are kept in chunks, since a vector that
+// doubles touches all its new memory at once.
 class Places {
  public:
   explicit Places(uint64_t entry_bytes) : entry_bytes_(entry_bytes) {}
@@ -24,17 +25,25 @@ class Places {
   void add(std::span<const Extent> entry);
 
   uint64_t entry_bytes() const { return entry_bytes_; }
-  size_t count() const { return starts_.size() - 1; }
+  size_t count() const { return count_; }
   // The end of the last byte that any of them has.
   uint64_t reach() const { return reach_; }
   std::span<const Extent> operator[](size_t entry) const {
-    return {extents_.data() + starts_[entry], starts_[entry + 1] - starts_[entry]};
+    const auto& [extents, starts] = chunks_[entry / kChunkEntries];
+    const size_t at = entry % kChunkEntries;
+    return {extents.data() + starts[at], starts[at + 1] - starts[at]};
   }
 
  private:
+  static constexpr size_t kChunkEntries = 2048;
+  struct Chunk {
+    Extents extents;
+    std::vector<size_t> starts = {0};
+  };
+
   const uint64_t entry_bytes_;
-  Extents extents_;
-  std::vector<size_t> starts_ = {0};
+  std::vector<Chunk> chunks_;
+  size_t count_ = 0;
   uint64_t reach_ = 0;
 };
 

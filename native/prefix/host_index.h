@@ -9,6 +9,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <memory>
 #include <optional>
 
@@ -56,7 +57,7 @@ class Reservation {
   const std::shared_ptr<Scope> scope_;
   const Heads heads_;
   const uint32_t first_depth_, fetch_;
-  std::vector<Held> held_;
+  std::deque<Held> held_;
   size_t committed_ = 0;
 };
 

@@ -90,7 +90,7 @@ class KeyMap {
   }
 
  private:
-  static constexpr size_t kShards = 2048;
+  static constexpr size_t kShards = 8192;
 
   struct Slot {
     Key key;

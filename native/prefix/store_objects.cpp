@@ -1,5 +1,6 @@
 #include "prefix/store_objects.h"
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
@@ -9,6 +10,26 @@ namespace kvxferd {
 namespace {
 
 uint32_t crc_of(const RecordHeader& header) { return crc32c(&header, offsetof(RecordHeader, crc)); }
+
+// Fills the runs, and continues `crc` over their bytes. The checksum follows the copy by a page,
+// and so reads from the cache. It has several stripes under way, which is slow from memory.
+uint32_t scatter_crc32c(std::byte* to, std::span<const Run> runs, const std::byte* from,
+                        uint32_t crc) {
+  constexpr uint32_t kPage = 4096;
+  const std::byte* unchecked = from;
+  for (const Run& run : runs) {
+    for (uint32_t done = 0; done < run.bytes;) {
+      const uint32_t bytes = std::min(run.bytes - done, kPage);
+      store(to + run.offset + done, from, bytes);
+      done += bytes;
+      from += bytes;
+      if (from - unchecked < kPage) continue;
+      crc = crc32c(unchecked, kPage, crc);
+      unchecked += kPage;
+    }
+  }
+  return crc32c(unchecked, from - unchecked, crc);
+}
 
 }  // namespace
 
@@ -68,15 +89,12 @@ void StoreObjects::pack(const std::vector<Stretch>& stretches) const {
 
 std::optional<size_t> StoreObjects::unpack(const std::vector<Stretch>& stretches) const {
   const auto take = [&](RecordHeader header, const std::byte* record, std::span<Run> runs) {
-    header.crc = crc32c(record + sizeof header, header.bytes, crc_of(header));
-    if (std::memcmp(record, &header, sizeof header) != 0) return false;
-    if (runs.empty()) return true;
-    const Run payload{sizeof header, static_cast<uint32_t>(header.bytes)};
-    Source source(record, {&payload, 1});
-    scatter(entries_.data(), runs, source);
-    return true;
+    header.crc = scatter_crc32c(entries_.data(), runs, record + sizeof header, crc_of(header));
+    return std::memcmp(record, &header, sizeof header) == 0;
   };
-  return for_each_record(stretches, take);
+  const std::optional<size_t> wrong = for_each_record(stretches, take);
+  finish_stores();
+  return wrong;
 }
 
 }  // namespace kvxferd

@@ -45,7 +45,8 @@ class StoreObjects {
                std::shared_ptr<Mapping> staging);
 
   void pack(const std::vector<Stretch>& stretches) const;
-  // Returns the first entry with a wrong record, of which no byte has reached the pool.
+  // Checks each record as it copies it, and returns the first entry with a wrong one. Its bytes are
+  // then in the pool, so nothing may read these layers of the entries until this has succeeded.
   std::optional<size_t> unpack(const std::vector<Stretch>& stretches) const;
 
  private:

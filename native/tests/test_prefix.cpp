@@ -69,7 +69,7 @@ TEST_CASE("what one rank saves another loads") {
   }
 }
 
-TEST_CASE("a load follows the layers that are unpacked and no damaged record is") {
+TEST_CASE("a load follows the layers that are unpacked, and each damaged record is found") {
   constexpr uint64_t kRecordBytes = sizeof(RecordHeader) + kLayerBytes;
   PooledPair pair({Way::kTcp, false, false});
   pair.near.fill(1);
@@ -89,9 +89,12 @@ TEST_CASE("a load follows the layers that are unpacked and no damaged record is"
     REQUIRE(!load->complete());
     for (size_t i = 0; i < kBlocks; ++i) {
       const uint64_t at = (layer * kBlocks + i) * kRecordBytes;
+      for (const uint64_t wrong : {i * 5, kRecordBytes / 2, kRecordBytes - 1}) {
+        staging->data()[at + wrong] ^= std::byte{1};
+        REQUIRE(store_objects.unpack({{i, i + 1, layer, layer + 1, at}}) == i);
+        staging->data()[at + wrong] ^= std::byte{1};
+      }
       REQUIRE(!store_objects.unpack({{i, i + 1, layer, layer + 1, at}}));
-      staging->data()[at + i * 5] ^= std::byte{1};  // in the header, or after it
-      REQUIRE(store_objects.unpack({{i, i + 1, layer, layer + 1, at}}) == i);
     }
     pair.far.rank_thread->pool_copier().supply(*load, layer + 1);
   }

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from support.cluster import refused_start
 from support.freezing import frozen
-from support.kv import TARGET
+from support.kv import TARGET, keys
 from support.pooled import await_written, restart, with_disk
 from support.waiting import awaits, eventually, fail, succeed
 
@@ -72,7 +72,7 @@ def test_damaged_blocks_are_misses_until_they_are_saved_again(cluster, folder, d
     daemon, worker = stored(cluster, folder)
     DAMAGE[damage](first_file(folder, ".blocks"))
     fail("evicted", worker.recall("r"))
-    assert worker.hits("r") == 0
+    assert worker.locate(keys("r")) == (0, 0)
     assert_told(daemon, "missing" if damage == "removed" else "damaged")
     assert_recalls(worker, "other")
     keep(daemon, worker, "r")
@@ -145,6 +145,29 @@ def test_a_read_only_disk_serves_what_it_has_and_a_failed_flush_still_hides_it(s
     subprocess.run(["mount", "-o", "remount,rw", small_disk], check=True)
     daemon.flush("test/model")
     assert not list(small_disk.iterdir())
+
+
+def test_a_full_tier_on_a_read_only_disk_loses_nothing(small_disk, cluster):
+    daemon, _ = stored(cluster, small_disk, disk_blocks=18)
+    cluster.close_workers()
+    daemon.kill()
+    eventually(lambda: subprocess.run(["mount", "-o", "remount,ro", small_disk]).returncode == 0)
+    restart(daemon)
+    keep(daemon, worker := cluster.worker(daemon), "a")
+    assert daemon.metric("disk_blocks_total", outcome="evicted") == 0
+    for request in "r", "other":
+        assert_recalls(worker, request)
+    assert_told(daemon, "read_only")
+
+
+def test_a_file_that_cannot_be_removed_does_not_stop_evictions(small_disk, cluster):
+    daemon, worker = stored(cluster, small_disk, disk_blocks=18)
+    busy = first_file(small_disk, ".keys")
+    subprocess.run(["mount", "--bind", busy, busy], check=True)
+    keep(daemon, worker, "a")
+    assert daemon.metric("disk_blocks_total", outcome="evicted") > 0
+    assert busy.exists()
+    assert_told(daemon, "other")
 
 
 def test_a_folder_that_vanishes_is_made_again(cluster, folder):

@@ -119,8 +119,11 @@ def test_a_layer_never_comes_from_two_ways_of_splitting_it():
     ),
     st.sampled_from([1, 7, 40]),
     st.sampled_from([20 << 10, 64 << 10, 1 << 20]),
+    st.sampled_from([0, 1 << 20]),
 )
-def test_the_reads_from_a_disk_bring_each_record_once_in_whole_pages(batches, head_dim, bytes_max):
+def test_the_reads_from_a_disk_bring_each_record_once_in_whole_pages(
+    batches, head_dim, bytes_max, last_bytes
+):
     layout = Layout.attention(layers=5, kv_heads=2, head_dim=head_dim)
     fmt = object_format("", "m", layout, 0, whole_part(layout))
     size, runs, where, page = fmt.offsets[1], [], [], 0
@@ -130,7 +133,7 @@ def test_the_reads_from_a_disk_bring_each_record_once_in_whole_pages(batches, he
         where += [[page * PAGE_BYTES + (r * count + n) * size for r in range(5)] for n in wanted]
         page += whole_pages(count * fmt.object_bytes) // PAGE_BYTES
     brought = []
-    for stage in fmt.stages(range(5), bytes_max):
+    for stage in fmt.stages(range(5), bytes_max, last_bytes):
         for read in plan_reads(fmt, stage, runs, bytes_max):
             assert not any(number % PAGE_BYTES for _, *rest in read.ranges for number in rest)
             area = np.concatenate([np.arange(at, at + length) for _, at, length, _ in read.ranges])
@@ -143,3 +146,16 @@ def test_the_reads_from_a_disk_bring_each_record_once_in_whole_pages(batches, he
                     assert area[at + n * size] == start == area[at + (n + 1) * size - 1] - size + 1
                     brought.append((entry, record))
     assert sorted(brought) == list(itertools.product(range(len(where)), range(5)))
+
+
+def test_stages_grow_up_to_a_size_and_halve_to_the_last():
+    layout = Layout.attention(layers=32, kv_heads=1, head_dim=8)
+    fmt = object_format("", "m", layout, 0, whole_part(layout))
+
+    def lengths(*records):
+        return [len(s) for s in fmt.stages(range(32), *(n * fmt.offsets[1] for n in records))]
+
+    assert lengths(32) == lengths(32, 32) == [1, 3, 12, 16]
+    assert lengths(10) == [1, 3, 10, 10, 8]
+    assert lengths(32, 2) == [1, 3, 12, 8, 4, 2, 2]
+    assert lengths(0, 0) == [1] * 32

@@ -38,6 +38,20 @@ def from_pool(engine):
     return cached
 
 
+def answer_blocks_saved(engine, daemon, update_after_steps=None):
+    """Of a request whose prompt comes from the pool, so that vLLM admits it twice."""
+    from_pool(engine)
+    engine.forget_prefixes()
+    before = daemon.metric("pool_blocks")
+    engine.add(id := f"n{next(_ids)}", PROMPT, 2 * BLOCK)
+    if update_after_steps is not None:
+        engine.step(update_after_steps)
+        engine.call_engine("set_weight_version", id)
+    assert engine.finish(id)[1] == POOLED
+    engine.drain()
+    return daemon.metric("pool_blocks") - before
+
+
 def add(engine, id, prompt, params, lora=None, **media):
     sampling = SamplingParams(
         temperature=0, max_tokens=1, extra_args={"kv_transfer_params": params}
@@ -84,6 +98,9 @@ def test_weights_are_known_by_their_contents_at_start_and_after_updates(cluster,
     prefill.close()
     restarted = started(Stepped(folder, connector("kv_both", near)))
     assert from_pool(restarted) == 0
+
+    # An update while its KV is loaded, one while it answers, and none.
+    assert [answer_blocks_saved(restarted, near, steps) for steps in (1, BLOCK, None)] == [0, 0, 2]
 
 
 def test_a_refusal_names_the_settings_that_differ(cluster, daemons, started):

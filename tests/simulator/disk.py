@@ -26,6 +26,16 @@ _staging_memory = functools.cache(
 )
 
 
+class _Reader:
+    """In place of the kernel's asynchronous I/O."""
+
+    def read(self, ranges, memory):
+        for index, (fd, offset, size, at) in enumerate(ranges):
+            if os.preadv(fd, [memoryview(memory)[at : at + size]], offset) < size:
+                return index, errno.ENODATA
+        return None
+
+
 class Disks:
     """A folder for each host, which outlasts its daemons."""
 
@@ -39,7 +49,8 @@ class Disks:
         replace(staging, new_shared=lambda *_: (memory := _staging_memory(next(numbers)), memory))
         replace(staging.Staging, in_thread=self._in_thread)
         replace(base, Helper=functools.partial(_Helper, self), REST_SECONDS=REST_SECONDS)
-        replace(disk_store, Staging=lambda memory: SimpleNamespace(view=memoryview(memory)))
+        replace(disk_store, Staging=lambda m: SimpleNamespace(mapping=m, view=memoryview(m)))
+        replace(disk_store, _native=SimpleNamespace(DiskReader=_Reader))
         replace(disk_store, os=Module(os, fsync=Nothing(), fdatasync=Nothing()))
 
     def config(self, pool, host):

@@ -6,6 +6,7 @@ docs/cluster-pool.md has the format, and native/prefix/store_objects.h writes it
 import functools
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -52,12 +53,16 @@ class ObjectFormat:
         numbers = [number for number, layer in enumerate(self.layers) if layer in layers]
         return range(numbers[0], numbers[-1] + 1)
 
-    def stages(self, records: range, bytes_max: int) -> Iterator[range]:
+    def stages(
+        self, records: range, bytes_max: int, last_bytes: float = math.inf
+    ) -> Iterator[range]:
         """Records that are read together. Each read has a fixed cost. So the first comes alone, and
-        then each stage has three times as many as have come before it, up to a size."""
+        then each stage has three times as many as have come before it, up to `bytes_max`. The last
+        stage goes to the engine after all reads, so the stages halve again to `last_bytes`."""
         first = records.start
-        while first < records.stop:
-            ends = range(first + 1, min(first + 3 * (first - records.start), records.stop) + 1)
+        while rest := range(first, records.stop):
+            most = len(rest) if self.bytes_of(rest) <= last_bytes else len(rest) // 2
+            ends = range(first + 1, first + min(3 * (first - records.start), most) + 1)
             fitting = (end for end in ends if self.bytes_of(range(first, end)) <= bytes_max)
             yield (stage := range(first, max(fitting, default=first + 1)))
             first = stage.stop

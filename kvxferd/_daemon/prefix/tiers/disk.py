@@ -43,7 +43,9 @@ _CAUSE_OF = {
     errno.ENOENT: "missing",
     errno.ENODATA: "damaged",
 }
-_READ_BYTES, _WRITE_BYTES = 8 << 20, 16 << 20  # in one call
+_CALL_BYTES = 16 << 20
+_READ_AREAS = 8  # so that the disk has reads waiting while others are checked
+_LAST_STAGE_BYTES = 20 << 20  # of all of a fetch's blocks
 _CALL_SECONDS = 30.0  # after which the disk counts as down. A load gives up much sooner
 _OPEN_SECONDS, _SCAN_SECONDS = 3.0, 0.25  # that the daemon's start waits for each
 _SYNC_SECONDS = 1.0
@@ -56,7 +58,9 @@ class DiskTier(Tier):
 
     def __init__(self, config: PoolConfig, host: HostPool) -> None:
         """Raises StartError."""
-        staging = Staging("pool.disk_staging_bytes", config.disk_staging_bytes, PAGE_BYTES)
+        staging = Staging(
+            "pool.disk_staging_bytes", config.disk_staging_bytes, PAGE_BYTES, _READ_AREAS
+        )
         rate = config.disk_min_read_bytes_per_second, "pool.disk_min_read_bytes_per_second"
         speed = Limits(config.disk_timeout_seconds, *rate)
         super().__init__(host, staging, "kvxferd._helpers.disk_store:DiskStore", "", speed)
@@ -145,16 +149,17 @@ class DiskTier(Tier):
         while len(files.by_age) < count:
             for stem, *sizes in await self._call("listed", len(files.by_age)):
                 files.add(stem, *sizes)
+        newest_first = list(reversed(files.by_age.values()))
         await self._make_room(0)
-        for file in list(reversed(files.by_age.values())):
-            if not file.stem.startswith(tuple(self._unflushed)):
+        for file in newest_first:
+            if not file.is_going and not file.stem.startswith(tuple(self._unflushed)):
                 await self._scan_file(file)
         seconds = round(time.monotonic() - began, 3)
         logs.info("read the disk tier's keys", blocks=files.index.blocks, seconds=seconds)
 
     async def _scan_file(self, file: DiskFile) -> None:
         area, step, damaged = self.staging.write_area, limits.KEYS_PER_TURN * ROW_BYTES, 0
-        most = min(self.staging.write_bytes, _READ_BYTES)
+        most = min(self.staging.write_bytes, _CALL_BYTES)
         for offset in range(0, file.keys_bytes, most):
             size = min(most, file.keys_bytes - offset)
             if number := await self._call("read_keys", file.stem, offset, size, area):
@@ -182,12 +187,16 @@ class DiskTier(Tier):
         return await self.host.turns.finish(work())
 
     async def _delete(self, file: DiskFile) -> bool:
-        """One that stays on the disk still counts towards the tier's size."""
-        self.counts["evicted"] += await self.host.turns.finish(self.files.forget_blocks(file))
+        """One that stays on the disk keeps its blocks and its room, and the next goes before it."""
+        if file.number not in self.files.by_age:
+            return True
+        file.is_going = True
         if number := await self._call("remove", file.stem):
             self._report_error(f"removing {file.stem}", number)
+            file.is_going = False
+            self.files.use([file.number])
         else:
-            self.files.remove(file)
+            self.counts["evicted"] += await self._forget([file])
         return not number
 
     async def _make_room(self, size: int) -> bool:
@@ -246,8 +255,9 @@ class DiskTier(Tier):
         self._report("slow", detail)
 
     def reads(self, objects: Objects) -> Iterator[Read]:
-        fmt, most = objects.fmt, min(_READ_BYTES, self.staging.area_bytes)
-        for stage in fmt.stages(objects.records, most):
+        fmt, most = objects.fmt, min(_CALL_BYTES, self.staging.area_bytes)
+        last = _LAST_STAGE_BYTES / len(positions(objects.keys))
+        for stage in fmt.stages(objects.records, most, last):
             layer, lacking = fmt.layers[stage.start], list[range]()
             for read in plan_reads(fmt, stage, self._runs(objects, lacking), most):
                 yield Read(layer, partial(self._read, objects, None if lacking else read))
@@ -271,7 +281,9 @@ class DiskTier(Tier):
         if failed := await self._call("read", ranges):
             file, number = files[failed[0]], failed[1]
             self.counts["missing"] += 1
-            if await self.host.turns.finish(self.files.forget_blocks(file)):  # or it was evicted
+            turns = self.host.turns
+            lost = 0 if file.is_going else await turns.finish(self.files.forget_blocks(file))
+            if lost:
                 self._report_error(f"reading {file.stem}", number)
                 self.tasks.start(self._delete_later(file))
             raise MissingError(f"the disk tier cannot read a block: {os.strerror(number)}")
@@ -303,7 +315,7 @@ class DiskTier(Tier):
         return self._find(fmt, keys)
 
     def write_bytes_max(self, fmt: ObjectFormat) -> int:
-        return min(_WRITE_BYTES, self.staging.write_bytes, self.files.file_bytes)
+        return min(_CALL_BYTES, self.staging.write_bytes, self.files.file_bytes)
 
     def arrange(self, fmt: ObjectFormat, batches: list[int]) -> list[Stretch]:
         stretches, entry, at = [], 0, self.staging.write_area

@@ -28,6 +28,7 @@ class DiskFile:
     digest: bytes  # of its objects' format
     blocks_bytes: int
     keys_bytes: int
+    is_going: bool = False  # it is being deleted, or has been
 
     @property
     def size(self) -> int:

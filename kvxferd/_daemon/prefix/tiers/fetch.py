@@ -13,7 +13,6 @@ from kvxferd._core.prefix.store_plan import ObjectFormat, Stretch
 from kvxferd._daemon.prefix.host import Scope
 from kvxferd._daemon.prefix.placements import LocalGroup
 from kvxferd._daemon.prefix.tiers.base import MissingError, Objects, Tier
-from kvxferd._daemon.prefix.tiers.staging import READ_AREAS
 from kvxferd._daemon.prefix.turns import key_at
 from kvxferd._daemon.runtime.deadline import Deadline
 from kvxferd._daemon.runtime.helper import HelperError
@@ -68,7 +67,7 @@ class Fetch:
     async def _run(self, seconds: float) -> None:
         timer = Deadline(seconds + _GRACE_SECONDS, self._give_up)
         try:
-            await asyncio.gather(*(self._work() for _ in range(READ_AREAS)))
+            await asyncio.gather(*(self._work() for _ in range(self.tier.staging.reads)))
         finally:
             timer.cancel()
 

@@ -10,27 +10,23 @@ from kvxferd._core.prefix.store_plan import ObjectFormat
 from kvxferd._daemon.runtime.errors import memory_for
 from kvxferd._memory import new_shared
 
-# It is so many areas of one size. Some of those for reads are checked while the others are filled.
-# Those for writes are used as one.
-READ_AREAS, _WRITE_AREAS = 4, 2
-_AREAS = READ_AREAS + _WRITE_AREAS
-
 T = TypeVar("T")
 
 
 class Staging:
-    def __init__(self, key: str, size: int, alignment: int) -> None:
+    """Areas of one size. Some of those for reads are checked while the others are filled. Half as
+    many are for writes, and are used as one."""
+
+    def __init__(self, key: str, size: int, alignment: int, reads: int) -> None:
         """`key` is the config's for `size`. Raises StartError."""
-        self.key = key
+        self.key, self.reads, self._writes = key, reads, reads // 2
         with memory_for(key):
             self.fd, self.memory = new_shared("tier staging", size)
-        self.area_bytes = size // _AREAS // alignment * alignment
-        self.write_area, self.write_bytes = (
-            n * self.area_bytes for n in (READ_AREAS, _WRITE_AREAS)
-        )
+        self.area_bytes = size // (reads + self._writes) // alignment * alignment
+        self.write_area, self.write_bytes = (n * self.area_bytes for n in (reads, self._writes))
         self.writing = asyncio.Lock()  # for that area
         self.read_areas = asyncio.Queue[int]()
-        for index in range(READ_AREAS):
+        for index in range(reads):
             self.read_areas.put_nowait(index * self.area_bytes)
         self._alignment = alignment
         # The other cores are left to the reads.
@@ -39,8 +35,9 @@ class Staging:
     def size_for(self, fmt: ObjectFormat) -> int | None:
         """The size that it would need for such objects, if it is too small."""
         slack = 0 if self._alignment <= 64 else 2 * self._alignment  # a record starts anywhere
-        needed = max(-(-fmt.object_bytes // _WRITE_AREAS), fmt.record_bytes_max + slack)
-        return _AREAS * (needed + self._alignment) if needed > self.area_bytes else None
+        needed = max(-(-fmt.object_bytes // self._writes), fmt.record_bytes_max + slack)
+        size = (self.reads + self._writes) * (needed + self._alignment)
+        return size if needed > self.area_bytes else None
 
     def clear(self, at: int, size: int) -> None:
         memoryview(self.memory)[at : at + size] = bytes(size)

@@ -25,13 +25,15 @@ from kvxferd._daemon.prefix.tiers.base import (
     Tier,
 )
 from kvxferd._daemon.prefix.tiers.markers import MARKER_BYTES, Markers
-from kvxferd._daemon.prefix.tiers.staging import READ_AREAS, Staging
+from kvxferd._daemon.prefix.tiers.staging import Staging
 from kvxferd._daemon.prefix.turns import KEY_BYTES, Work, key_at, positions
 from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.errors import StartError
 from kvxferd._daemon.runtime.helper import Helper, HelperError
 
-_CALL_BYTES, _CALL_OBJECTS = 16 << 20, 256  # it moves no more, unless one object has more
+# A call moves no more, unless one object has more.
+_READ_BYTES, _WRITE_BYTES, _CALL_OBJECTS = 32 << 20, 16 << 20, 256
+_READS = 2  # under way, while as many are checked
 _STAGE_BYTES = 2 << 20  # of one object, unless a layer has more
 _PROBE_SECONDS = 1.0
 # A master is back before the clients that lend it memory, and refuses everything until they are.
@@ -46,13 +48,17 @@ class StoreTier(Tier):
         """Raises StartError."""
         self._config = store = config.store
         self._target, self._settings = _back_end(config)
-        staging = Staging("store.staging_bytes", store.staging_bytes, 64)
+        staging = Staging("store.staging_bytes", store.staging_bytes, 64, 2 * _READS)
         rate = store.min_read_bytes_per_second, "store.min_read_bytes_per_second"
         speed = Limits(store.timeout_seconds, *rate)
         super().__init__(host, staging, self._target, store.namespace, speed)
         self._placements = placements
         self._markers = Markers(store.namespace, self._exists, self._write_markers)
-        self._reading = asyncio.Semaphore(READ_AREAS // 2)
+        self._reading = asyncio.Semaphore(_READS)
+        # At the slowest rate that the config allows, the reads take a quarter of their time limit.
+        self._read_bytes = min(
+            _READ_BYTES, int(speed.bytes_per_second * speed.seconds / 4 / _READS)
+        )
         self._lookups: dict[object, float] = {}  # unanswered ones, with their deadlines
 
     async def start(self) -> None:
@@ -148,10 +154,15 @@ class StoreTier(Tier):
         fmt, area = objects.fmt, self.staging.area_bytes
         whole: dict[int, int] = {}  # by object: from which record on a whole read has brought it
         for stage in fmt.stages(objects.records, min(_STAGE_BYTES, area)):
-            for batch in _batches(positions(objects.keys), fmt.bytes_of(stage), area):
+            for batch in self._batches(positions(objects.keys), fmt.bytes_of(stage), area):
                 yield Read(
                     fmt.layers[stage.start], partial(self._read, objects, stage, batch, whole)
                 )
+
+    def _batches(self, objects: Sequence[int], size: int, room: int) -> Iterator[Sequence[int]]:
+        """Divides ranges of that size among calls."""
+        step = max(min(min(self._read_bytes, room) // size, _CALL_OBJECTS), 1)
+        return (objects[at : at + step] for at in range(0, len(objects), step))
 
     async def _read(
         self, objects: Objects, stage: range, batch: Sequence[int], whole: dict[int, int], area: int
@@ -173,7 +184,7 @@ class StoreTier(Tier):
             records = stage.start, stage.stop
             await objects.unpack([(at, at + 1, *records, area + n * size) for n, at in brought])
         offloaded = [wanted[n] for n in answer]
-        for some in _batches(offloaded, fmt.object_bytes, self.staging.write_bytes):
+        for some in self._batches(offloaded, fmt.object_bytes, self.staging.write_bytes):
             async with self.staging.writing:  # only that area is sure to hold a whole object
                 await self._read_whole(objects, stage.start, some, whole)
 
@@ -227,7 +238,7 @@ class StoreTier(Tier):
             await self._call("write", prefix, keys, staging.write_area, MARKER_BYTES)
 
     def write_bytes_max(self, fmt: ObjectFormat) -> int:
-        return min(_CALL_BYTES, self.staging.area_bytes, _CALL_OBJECTS * fmt.object_bytes)
+        return min(_WRITE_BYTES, self.staging.area_bytes, _CALL_OBJECTS * fmt.object_bytes)
 
     def arrange(self, fmt: ObjectFormat, batches: list[int]) -> list[Stretch]:
         area, records = self.staging.write_area, len(fmt.layers)
@@ -264,12 +275,6 @@ class StoreTier(Tier):
         finally:
             await helper.close()
         return 0, None
-
-
-def _batches(objects: Sequence[int], size: int, room: int) -> Iterator[Sequence[int]]:
-    """Divides ranges of that size among calls."""
-    step = max(min(min(_CALL_BYTES, room) // size, _CALL_OBJECTS), 1)
-    return (objects[at : at + step] for at in range(0, len(objects), step))
 
 
 def _back_end(config: Config) -> tuple[str, dict[str, Any]]:
