@@ -37,18 +37,19 @@ class CompressionPolicy {
   // Call just after a send.
   void review(int64_t now, const SocketTimes& socket) {
     reviewed_ns_ = now;
+    // A socket is also busy while it only waits for a delayed acknowledgement.
+    queued_ |= socket.unsent_bytes > 0;
     const int64_t busy = socket.busy_ns - seen_.busy_ns;
     if (std::max({busy, capped_ns_, work_ns_}) < kEvidenceNs) return;
     // A window is full if the receiver is slow, but also if all of it waits in a switch.
     const bool slow_receiver = socket.in_flight_bytes < kOpenWindowBytes &&
                                4 * (socket.window_limited_ns - seen_.window_limited_ns) > busy;
-    // A socket is also busy while it only waits for a delayed acknowledgement.
-    const bool queued = link_is_slower_ || socket.unsent_bytes > 0;
-    const int64_t link_ns = std::max(capped_ns_, queued && !slow_receiver ? busy : 0);
+    const int64_t link_ns = std::max(capped_ns_, queued_ && !slow_receiver ? busy : 0);
     // Compressing adds work and shortens the link's time, so it has to start with some to spare.
     link_is_slower_ = link_is_slower_ ? 4 * link_ns > 5 * work_ns_ : 2 * link_ns > 5 * work_ns_;
     seen_ = socket;
     work_ns_ = capped_ns_ = 0;
+    queued_ = false;
   }
 
  private:
@@ -62,7 +63,8 @@ class CompressionPolicy {
   uint32_t skips_ = 0;
   uint32_t skips_left_ = 0;
   int64_t reviewed_ns_ = 0;
-  int64_t work_ns_ = 0;  // these two since `seen_`
+  bool queued_ = false;  // these three since `seen_`
+  int64_t work_ns_ = 0;
   int64_t capped_ns_ = 0;
   SocketTimes seen_;
 };

@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kSpareBuffersKept = 4;
 constexpr int64_t kSpareNs = 500'000'000;
 constexpr int kEventsPerWait = 64;
-constexpr int kInlineTurnsMax = 16;
+constexpr int64_t kInlineNsMax = 500'000;
 
 thread_local InlineTurns* inline_turns = nullptr;
 }  // namespace
@@ -22,10 +22,11 @@ thread_local InlineTurns* inline_turns = nullptr;
 InlineTurns::InlineTurns() { inline_turns = this; }
 
 InlineTurns::~InlineTurns() {
-  const bool little = woken_.size() == 1 && woken_.front()->has_little_to_send();
-  for (int left = little ? kInlineTurnsMax : 0; left > 0 && !woken_.empty(); woken_.pop_front()) {
+  const int64_t until_ns = woken_.size() == 1 ? now_ns() + kInlineNsMax : 0;
+  for (; !woken_.empty() && now_ns() < until_ns; woken_.pop_front()) {
     const auto connection = woken_.front();
-    if (!connection->worker_->give_turns_here(connection, left))
+    if (!connection->has_little_to_send()) break;
+    if (!connection->worker_->give_turns_here(connection, until_ns))
       connection->worker_->wake(connection);
   }
   inline_turns = nullptr;
@@ -86,7 +87,7 @@ void Worker::wake(std::shared_ptr<DataConnection> connection) {
   bell_.notify();
 }
 
-bool Worker::give_turns_here(const std::shared_ptr<DataConnection>& connection, int& turns_left) {
+bool Worker::give_turns_here(const std::shared_ptr<DataConnection>& connection, int64_t until_ns) {
   std::unique_lock turns(turns_mutex_, std::try_to_lock);
   if (!turns || !runnable_.empty()) return false;
   if (std::lock_guard lock(mutex_); stopping_) return false;
@@ -94,7 +95,7 @@ bool Worker::give_turns_here(const std::shared_ptr<DataConnection>& connection, 
   do {
     runnable_.clear();
     give_turn(connection);
-  } while (--turns_left > 0 && !runnable_.empty());
+  } while (!runnable_.empty() && now_ns() < until_ns && connection->has_little_to_send());
   const bool more = !runnable_.empty() || timers_.size() > timers;
   turns.unlock();
   if (more) bell_.notify();

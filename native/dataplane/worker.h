@@ -94,7 +94,7 @@ class Worker {
   void stop();
   void wake(std::shared_ptr<DataConnection> connection);
   // On the caller's thread, if the worker's own is asleep. Returns whether it was.
-  bool give_turns_here(const std::shared_ptr<DataConnection>& connection, int& turns_left);
+  bool give_turns_here(const std::shared_ptr<DataConnection>& connection, int64_t until_ns);
   // Returns how often it has gone round its loop, and makes it do so once more unless it is stuck.
   uint64_t poke();
 

@@ -108,8 +108,8 @@ uint64_t DpGroup::pooled_window(const AttachedRank& member, const StepCounts& co
   if (!across_nodes_ || ranks == 0) return each * members_.size();
   if (division_.at_ns != counts.at_ns || division_.each != each) {
     std::vector<uint64_t> needs;
-    for (uint32_t dp = 0; dp < ranks; ++dp)
-      needs.push_back(counts.prefill_tokens(dp) * member.token_bytes);
+    for (uint32_t dp = 0; dp < ranks; ++dp)  // the counts say nothing of loads or earlier sends
+      needs.push_back(std::max(counts.prefill_tokens(dp) * member.token_bytes, each / 4));
     division_ = {counts.at_ns, each, divide_fairly(each * ranks, needs)};
   }
   uint64_t total = 0;

@@ -129,11 +129,13 @@ TEST_CASE("auto compresses only while the link holds frames up") {
   REQUIRE_FALSE(connection.after(2, 20, 18));        // the receiver's
   REQUIRE_FALSE(connection.after(2, 20, 0, 0));      // a delayed acknowledgement
   REQUIRE(connection.after(2, 20));                  // the link
-  REQUIRE(connection.after(12, 20, 0, 0));           // still, with the work of compressing
+  REQUIRE(connection.after(12, 20));                 // still, with the work of compressing
   REQUIRE(connection.after(1, 1));                   // too little to tell
   REQUIRE_FALSE(connection.after(18, 20));           // this processor again
   REQUIRE(connection.after(2, 20, 18, 1, 4 << 20));  // a switch with deep queues
   REQUIRE_FALSE(connection.after(2, 20, 18));
+  REQUIRE(connection.after(2, 20));
+  REQUIRE_FALSE(connection.after(2, 20, 0, 0));  // the link is free again
   connection.policy.capped(20 * kMs);
   REQUIRE(connection.after(2, 0));
 }

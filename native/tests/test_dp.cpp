@@ -220,15 +220,16 @@ TEST_CASE("open windows of different layers share one total and a hung one count
 }
 
 TEST_CASE("a rank takes the windows that the counts say other nodes will leave unused") {
-  for (const auto& [across_nodes, tokens, windows] :
-       {std::tuple{true, std::vector{4096, 0, 0, 0}, 4},
-        {true, {4096, 0, 4096, 0}, 2},
-        {true, {}, 1},
-        {false, {4096, 0, 0, 0}, 1}}) {
+  for (const auto& [across_nodes, tokens, quarters] :
+       {std::tuple{true, std::vector{4096, 0, 0, 0}, 13},
+        {true, {4096, 0, 4096, 0}, 7},
+        {true, {0, 4096, 0, 0}, 1},
+        {true, {}, 4},
+        {false, {4096, 0, 0, 0}, 4}}) {
     Node node(1, kGatedSends, across_nodes);
     const WrittenRequest request(node, 0);
     node.ranks[0].near.progress->dp_metadata().write({4096, tokens, {}, now_ns()});
     node.enter(0, 0, Activity::kAttention);
-    REQUIRE(node.settles(0, windows * kWindowBytes));
+    REQUIRE(node.settles(0, quarters * kWindowBytes / 4));
   }
 }

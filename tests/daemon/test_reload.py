@@ -100,10 +100,11 @@ def test_only_the_threads_that_move_kv_are_pinned(cluster):
         pytest.skip("hardware: this machine has one CPU")
     daemon = cluster.daemon(data_threads=2, affinity={"cpus": [f"{last}-{last}"]})
     succeed(cluster.worker(daemon).offer("r"), cluster.worker(daemon, name="b").fetch("r", daemon))
-    for name, count in (("kvxferd-queue", 1), ("kvxferd-data", 2), ("kvxferd-rank", 2)):
+    for name, count in (("kvxferd-queue", 2), ("kvxferd-data", 2), ("kvxferd-rank", 2)):
         daemon.threads(name, count)
     found = cpus_by_thread(daemon)
-    assert found.pop("kvxferd-data") == found.pop("kvxferd-rank") == {frozenset([last])}
+    for name in ("kvxferd-data", "kvxferd-rank", "kvxferd-queue"):
+        assert found.pop(name) == {frozenset([last])}
     assert set.union(*found.values()) == {allowed}
 
 

@@ -112,10 +112,12 @@ def test_the_cap_counts_what_crosses_and_auto_is_off_under_tls(cluster):
     for far, compresses in (
         (cluster.daemon(transport="tcp"), True),
         (guarded(cluster, files, transport="tcp"), False),
-        (guarded(cluster, files, transport="tcp", compression="always"), True),
+        (guarded(cluster, files, transport="tcp", compression="always"), False),
     ):
-        found = gain(near, far, prefill, cluster.worker(far, **BF16))
+        found = gain(near, far, prefill, decode := cluster.worker(far, **BF16))
         assert found > 1.1 if compresses else found < 1
+    reloader(near)(compression="always")
+    assert gain(near, far, prefill, decode) > 1.1
 
 
 def test_shared_memory_is_never_compressed(cluster):

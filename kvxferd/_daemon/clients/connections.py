@@ -173,10 +173,10 @@ class ClientConnection:
 
     def _listen(self, hello: client.Attach, rank: Rank, attachment: int) -> SignalSource:
         source: SignalSource
-        steps = _native.Steps(self._port.data_plane)
+        steps, cpus = _native.Steps(self._port.data_plane), self._port.ranks.cpus
         if hello.signals == "client":
             uid = sockets.peer_uid(self._channel.wire.socket)
-            source = OwnQueue(steps, self._control_table, uid, self._port.own_queues)
+            source = OwnQueue(steps, self._control_table, uid, self._port.own_queues, cpus)
         elif hello.signals == "external":
             key = queue_key(self._port.config().queue, rank, hello.queue_key)
             self._claim(
@@ -184,7 +184,7 @@ class ClientConnection:
                 f"queue key {shown(key)} collides with that of {{holder}}; "
                 f"give one of them another with queue_key or queue.keys",
             )
-            source = KeyedQueue(steps, self._control_table, key, attachment)
+            source = KeyedQueue(steps, self._control_table, key, attachment, cpus)
         else:
             step_fd, layer_fd = self._take_fd(self._held), self._take_fd(self._held)
             status = os.fstat(step_fd)

@@ -99,7 +99,7 @@ class SendingLink(PeerLink):
             {self._context.config().compression, self._receivers_mode},
             _native.Compression,
         )
-        if "never" in modes or (self._encrypted and "always" not in modes):
+        if "never" in modes or (self._encrypted and modes != {"always"}):
             self.native.compress(when.NEVER)
         else:
             self.native.compress(when.ALWAYS if "always" in modes else when.AUTO)

@@ -31,7 +31,7 @@ class RankTable:
         # By DP rank, what ranks that have left had moved, so that the metrics never fall.
         self.moved_before: dict[int, list[int]] = {}
         self.on_added: Callable[[AttachedRank], None] | None = None
-        self._data_plane, self._cpus, self._ids = data_plane, cpus, ids
+        self._data_plane, self.cpus, self._ids = data_plane, cpus, ids
         self.set_gate(config.gate)
 
     def __iter__(self) -> Iterator[AttachedRank]:
@@ -53,7 +53,7 @@ class RankTable:
         self, desc: RankDescriptor, uid: int, memory: RankMemory, tell: Callable[[Message], None]
     ) -> AttachedRank:
         """Starts a rank's thread. The rank is not in the table until it is added."""
-        with threads_on(self._cpus):
+        with threads_on(self.cpus):
             id = next(self._ids)
             return AttachedRank(self._data_plane, self._gate_rules, id, desc, uid, memory, tell)
 

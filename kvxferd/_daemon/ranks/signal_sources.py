@@ -13,6 +13,7 @@ from kvxferd._core.protocol.client import StepBegin
 from kvxferd._daemon.ranks.own_queues import OwnQueues
 from kvxferd._daemon.ranks.queue_keys import shown
 from kvxferd._daemon.runtime import logs
+from kvxferd._daemon.runtime.affinity import threads_on
 
 _REMOVED = (
     "it was removed, by `ipcrm` or by logind when its user logged out; "
@@ -60,8 +61,10 @@ class _Queue(SignalSource):
         control_table: _native.ControlTable,
         attachment: int,
         queue: sysv_ipc.MessageQueue,
+        cpus: set[int],
     ) -> None:
         super().__init__(steps)
+        self._cpus = cpus
         self.key, self._control_table, self._attachment = queue.key, control_table, attachment
         self._lost = False
         self._read(queue)
@@ -94,9 +97,10 @@ class _Queue(SignalSource):
             allowed = int(Path("/proc/sys/kernel/msgmnb").read_text())
             if queue.max_size < allowed:
                 queue.max_size = allowed
-        self._reader = _native.QueueReader(
-            self._steps, self._control_table, queue.id, self._attachment
-        )
+        with threads_on(self._cpus):  # it sends small layers itself
+            self._reader = _native.QueueReader(
+                self._steps, self._control_table, queue.id, self._attachment
+            )
 
     def depth(self) -> int:
         try:
@@ -117,11 +121,12 @@ class OwnQueue(_Queue):
         control_table: _native.ControlTable,
         client_uid: int,
         queues: OwnQueues,
+        cpus: set[int],
     ) -> None:
         self._queues, self._client_uid = queues, client_uid
         queue = queues.create()
         try:
-            super().__init__(steps, control_table, 0, self._hand_over(queue))
+            super().__init__(steps, control_table, 0, self._hand_over(queue), cpus)
         except BaseException:
             queues.remove(queue)
             raise
@@ -149,10 +154,15 @@ class KeyedQueue(_Queue):
     """The queue of an engine's own sender. It is never removed: that sender would not reopen it."""
 
     def __init__(
-        self, steps: _native.Steps, control_table: _native.ControlTable, key: int, attachment: int
+        self,
+        steps: _native.Steps,
+        control_table: _native.ControlTable,
+        key: int,
+        attachment: int,
+        cpus: set[int],
     ) -> None:
         self.key = key
-        super().__init__(steps, control_table, attachment, self._open_again())
+        super().__init__(steps, control_table, attachment, self._open_again(), cpus)
 
     def in_doubt(self) -> bool:
         return self._steps.in_doubt()
