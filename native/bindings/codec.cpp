@@ -16,19 +16,20 @@ const ExponentKernel& exponent_kernel(const std::string& name) {
   return *found;
 }
 
+// Buffers come as objects, since the type stub would need a further package to name them.
 // Returns the size, or 0 if the room is too small.
-size_t encode_kv(const py::buffer& kv, const py::buffer& room, const std::string& kernel) {
-  const py::buffer_info from = kv.request(), to = room.request(true);
+size_t encode_kv(const py::object& kv, const py::object& room, const std::string& kernel) {
+  const py::buffer_info from = py::buffer(kv).request(), to = py::buffer(room).request(true);
   const Run whole{0, static_cast<uint32_t>(bytes_in(from).size())};
   Source source(bytes_in(from).data(), {&whole, 1});
   Encoder encoder(bytes_in(to), 0, exponent_kernel(kernel));
   return encoder.add(source, whole.bytes) ? encoder.size() : 0;
 }
 
-bool decode_kv(const py::buffer& encoded, const py::buffer& kv, const std::string& kernel) {
+bool decode_kv(const py::object& encoded, const py::object& kv, const std::string& kernel) {
   std::optional<uint32_t> crc = 0;
-  return decode(bytes_in(encoded.request()), bytes_in(kv.request(true)), crc,
-                exponent_kernel(kernel));
+  return decode(bytes_in(py::buffer(encoded).request()), bytes_in(py::buffer(kv).request(true)),
+                crc, exponent_kernel(kernel));
 }
 
 }  // namespace
