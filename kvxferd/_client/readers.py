@@ -26,6 +26,8 @@ class ReadersByBlock(Generic[_Reader]):
                 others[block].pop(reader, None)
                 if not others[block]:
                     del others[block]
+        if not first:
+            first.clear()  # or it would keep the room that it once needed
 
     def of(self, blocks: set[int]) -> set[_Reader]:
         found = {self._first[block] for block in blocks if block in self._first}

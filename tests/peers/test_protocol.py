@@ -36,6 +36,7 @@ def test_a_receiver_gets_these_bytes(cluster, dial):
         "local_socket": None,
         "check": zlib.crc32(f'[3,"{token}",true,true]'.encode()),
         "takes_presence": True,
+        "takes_compress": True,
     }
     say(data_connection, type="join", token=token)
     say(

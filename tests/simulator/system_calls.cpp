@@ -45,11 +45,12 @@ bool data_turn(Workers& workers, int epoll,
   Worker& worker = **std::ranges::find(workers.workers_, epoll,
                                        [](const auto& each) { return each->epoll_.get(); });
   for (const auto& [data, events] : ready) ready_events.push_back({events, {.u64 = data}});
-  worker.wait_for_sockets();
+  std::unique_lock turns(worker.turns_mutex_);
+  worker.wait_for_sockets(turns);
   worker.collect_woken();
   for (const auto& data_connection : std::exchange(worker.runnable_, {}))
     worker.give_turn(data_connection);
-  worker.wait_for_sockets();
+  worker.wait_for_sockets(turns);
   return !worker.runnable_.empty() || !worker.woken_.empty();
 }
 
@@ -72,6 +73,7 @@ void read_signal(std::shared_ptr<Steps> steps, uint64_t attachment, std::string_
   reader.stopping_ = true;
   LayerMessage message;
   std::memcpy(&message, sent.data(), sent.size());
+  const InlineTurns turns;
   reader.take(message, sent.size() - sizeof(long));
 }
 
