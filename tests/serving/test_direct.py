@@ -8,7 +8,7 @@ from support.private_network import DIRECT_IN_LONG_SUITES, network_for
 from serving.processes import Router, Server, connector
 from serving.stepped import NEW, Stepped, prompt_of, save_model
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(params=DIRECT_IN_LONG_SUITES)

@@ -19,7 +19,7 @@ COUNT = int(os.environ.get("KVXFERD_MIXED_REQUESTS", "30"))
 CLIENTS = 8
 LENGTH = 128
 
-pytestmark = pytest.mark.timeout(600 + 2 * COUNT)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(600 + 2 * COUNT)]
 
 # Prefill gets other limits on the answer's length, and never streams. So it takes the first three.
 _REJECTED = [

@@ -9,7 +9,7 @@ from serving.pair import Pair
 from serving.processes import BLOCK, multi
 from serving.stepped import prompt_of
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
 
 _IN_ONE_STEP = {"max_num_batched_tokens": 512}  # the cache stores only a prompt's first chunk
 

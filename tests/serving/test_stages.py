@@ -8,7 +8,7 @@ from serving.pair import Pair
 from serving.processes import BLOCK, connector
 from serving.stepped import Stepped, prompt_of, save_model
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
 
 
 def stages(*layers):

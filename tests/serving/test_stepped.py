@@ -246,7 +246,12 @@ def test_a_prefix_that_is_evicted_after_its_lookup_is_computed_even_under_fail(c
 
 
 @pytest.mark.parametrize(
-    ("kind", "prefill", "decode"), [("plain", 2, 1), ("one head", 1, 2), ("state", 2, 1)]
+    ("kind", "prefill", "decode"),
+    [
+        ("plain", 2, 1),
+        pytest.param("one head", 1, 2, marks=pytest.mark.long),
+        pytest.param("state", 2, 1, marks=pytest.mark.long),
+    ],
 )
 def test_tensor_parallel_ranks(cluster, started, kind, prefill, decode):
     def resharding(transfer):
@@ -269,6 +274,7 @@ def test_tensor_parallel_ranks(cluster, started, kind, prefill, decode):
         ({"sources": ["0.0.0.0:1"]}, "cannot be dialled"),
     ],
 )
+@pytest.mark.long
 def test_what_cannot_work_is_refused_at_start(pair, started, options, advice):
     with pytest.raises(RuntimeError, match=advice):
         started(Stepped(pair.model, connector("kv_both", pair.near, **options))).ready()

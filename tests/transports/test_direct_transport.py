@@ -15,7 +15,7 @@ from support.cluster import MAPPED, refused_start
 from support.credentials import logged
 from support.freezing import frozen
 from support.kv import SOURCE, TARGET, TOKENS
-from support.private_network import DIRECT, network_for
+from support.private_network import DIRECT, DIRECT_IN_LONG_SUITES, network_for
 from support.waiting import LIMIT, WAIT_SECONDS, awaits, eventually, fail, succeed
 
 from kvxferd import Rank
@@ -33,7 +33,7 @@ PATIENT = {"heartbeat_timeout_seconds": 2 * WAIT_SECONDS, "stall_timeout_seconds
 only_nixl = pytest.mark.parametrize("transport", ["direct-nixl"], indirect=True)
 
 
-@pytest.fixture(scope="module", params=list(DIRECT))
+@pytest.fixture(scope="module", params=DIRECT_IN_LONG_SUITES)
 def transport(request):
     with network_for(request.param):
         yield request.param
