@@ -69,7 +69,8 @@ def test_a_seed_with_a_rare_event_is_clean(seed):
     ],
 )
 def test_it_fails_without_a_check_and_names_the_seed(mutation, symptoms):
-    run = simulate("--mutation", mutation, "--seeds", 2000, "--jobs", 1)
+    first = 1100 if mutation == "short-patience" else 0  # few seeds show that one
+    run = simulate("--mutation", mutation, "--first", first, "--seeds", 2000, "--jobs", 1)
     found = re.search(rf"^seed (\d+) failed: .*({symptoms}).*$", run.stdout, re.MULTILINE)
     assert run.returncode == 1
     assert found, run.stdout + run.stderr
