@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from serving.processes import free_port
 from support.waiting import awaits, eventually
 
@@ -65,9 +66,19 @@ def test_sliding_windows(site):
         initializer_range=0.1,
         **layers,
     )
-    decode = "--page-size 8 --disaggregation-decode-enable-radix-cache"
-    pair = site.pair(model, f"{CHUNKS} {LINKER}", decode, settings=POOL, launcher=PATCHED)
+    sharing = site.server(
+        model,
+        "decode",
+        "--page-size 8 --disaggregation-decode-enable-radix-cache",
+        launcher=PATCHED,
+    )
+    with pytest.raises(RuntimeError, match="did not start"):
+        sharing.ready()
+    assert "radix-cache for a model with sliding windows: start decode without" in sharing.log()
+    pair = site.pair(model, f"{CHUNKS} {LINKER}", "--page-size 8", settings=POOL, launcher=PATCHED)
     pair.check_lengths()
+    for length in (69, 64):  # the second window begins before the first, in the same page
+        pair.check(prompt(length, 50))
     pair.assert_idle()
     moved = pair.decode.daemon.growth("bytes_total", direction="receive")
     pair.check(prompt(200, 51))

@@ -51,3 +51,14 @@ def refuse_unsupported(args: Any) -> None:
     flags = [f"--{f.replace('_', '-')}" for f, only in _ONLY.items() if getattr(args, f) != only]
     if flags:
         raise ValueError(f"kvxferd cannot serve {' or '.join(flags)}: start without it")
+
+
+def refuse_shared_windows(args: Any) -> None:
+    """For a model with sliding windows. Only a window's own tokens come, so its first page is not
+    whole. Decode's radix cache would give that page to a shorter prompt, which reads further
+    back."""
+    if args.disaggregation_mode == "decode" and args.disaggregation_decode_enable_radix_cache:
+        raise ValueError(
+            "kvxferd cannot serve --disaggregation-decode-enable-radix-cache for a model with "
+            "sliding windows: start decode without it"
+        )
