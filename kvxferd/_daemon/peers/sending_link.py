@@ -95,14 +95,13 @@ class SendingLink(PeerLink):
 
     def reconfigure(self) -> None:
         """Under TLS, the sizes of frames would tell a listener something of their contents."""
-        modes, when = (
-            {self._context.config().compression, self._receivers_mode},
-            _native.Compression,
-        )
+        modes = {self._context.config().compression, self._receivers_mode}
         if "never" in modes or (self._encrypted and modes != {"always"}):
-            self.native.compress(when.NEVER)
+            self.native.compress(_native.Compression.NEVER)
+        elif "always" in modes:
+            self.native.compress(_native.Compression.ALWAYS)
         else:
-            self.native.compress(when.ALWAYS if "always" in modes else when.AUTO)
+            self.native.compress(_native.Compression.AUTO)
 
     def add_presence(self, channel: Channel) -> None:
         """We send nothing on it. So a killed receiver closes it, where it may reset the others."""

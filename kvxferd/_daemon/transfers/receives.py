@@ -95,10 +95,8 @@ class Receives:
         for source in sources:  # linked ones too, since a reload may have changed the rules
             if not is_allowed(source, self.allowed_sources):
                 return Failure(Reason.UNREACHABLE, f"allowed_sources does not list {source}")
-        if (
-            len(self.links) + len([s for s in sources if s not in self._by_source])
-            > limits.PEERS_MAX
-        ):
+        unlinked = [source for source in sources if source not in self._by_source]
+        if len(self.links) + len(unlinked) > limits.PEERS_MAX:
             return Failure(Reason.OVERLOADED, f"a daemon may fetch from {limits.PEERS_MAX} sources")
         return None
 
