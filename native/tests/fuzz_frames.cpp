@@ -266,12 +266,7 @@ TEST_CASE("gaps cost only a repeat", "[fuzz]") {
         usleep(dice.below(300));
         rewind_at_random(*out, pair.generation, dice);
       }
-      pair.await_complete();
-      REQUIRE(into->close());
-      REQUIRE(pair.equal());
-      out->close();
-      pair.near.await_device_copier();
-      pair.far.await_device_copier();
+      pair.finish_exactly(*into, *out);
       REQUIRE(pair.near.rank_thread->statistics().waiting_bytes == 0);
     });
   }

@@ -171,6 +171,15 @@ struct Pair {
     return stream;
   }
   void await_complete() const { far.await_complete(); }
+  // Afterwards nothing touches either cache.
+  void finish_exactly(Inbound& into, Outbound& out) const {
+    await_complete();
+    REQUIRE(into.close());
+    REQUIRE(equal());
+    out.close();
+    near.await_device_copier();
+    far.await_device_copier();
+  }
   bool equal() const {
     for (uint32_t plane = 0; plane < 2 * kLayers; ++plane) {
       for (uint32_t i = 0; i < kBlocks; ++i) {

@@ -88,12 +88,7 @@ TEST_CASE("layers that their signalling thread sends and compresses arrive exact
           out->layer_written(layer, tokens, now_ns(), wakeups);
         }
       }
-      pair.await_complete();
-      REQUIRE(into->close());
-      REQUIRE(pair.equal());
-      out->close();
-      pair.near.await_device_copier();
-      pair.far.await_device_copier();
+      pair.finish_exactly(*into, *out);
     }
     const bool shrank = pair.near.link->sent_wire_bytes < pair.near.link->sent_bytes;
     REQUIRE((shrank || setup.way == Way::kShm));
