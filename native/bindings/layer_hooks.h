@@ -17,6 +17,8 @@ enum class Hook { kLayerWritten, kAttentionStart, kAttentionEnd };
 struct OpenStep {
   py::object owner;  // of the timeline
   Timeline& timeline;
+  bool synchronous;  // these two are the timeline's, and spare each call its cache misses
+  const std::atomic<Interest>& interest;
   std::shared_ptr<Signaller> signaller;  // null if this step sends no signals
   uint64_t number;
   long first_layer, layers;
@@ -34,9 +36,10 @@ inline Object& object(PyObject* self) { return *reinterpret_cast<Object*>(self);
 inline void run(const OpenStep& step, Hook hook, uint32_t layer, bool written) {
   Timeline& timeline = step.timeline;
   written = step.signaller && (written || hook == Hook::kLayerWritten);
+  if (step.interest.load() == Interest::kSteps) hook = Hook::kLayerWritten;
   if (!written && hook == Hook::kLayerWritten) return;
   const bool starts = hook == Hook::kAttentionStart;
-  if (timeline.synchronous()) {
+  if (step.synchronous) {
     if (written) step.signaller->signal(layer);
     if (hook != Hook::kLayerWritten) timeline.attention(0, step.number, layer, starts);
     return;
@@ -51,8 +54,9 @@ inline void run(const OpenStep& step, Hook hook, uint32_t layer, bool written) {
 // Whether the arguments are one int, and perhaps `written` as a bool.
 inline bool are_plain(PyObject* const* arguments, Py_ssize_t count, PyObject* names) {
   if (count != 1 || !PyLong_CheckExact(arguments[0])) return false;
+  static PyObject* const written = PyUnicode_InternFromString("written");
   return !names || (PyTuple_GET_SIZE(names) == 1 && PyBool_Check(arguments[1]) &&
-                    PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(names, 0), "written") == 0);
+                    PyTuple_GET_ITEM(names, 0) == written);
 }
 
 // Any unusual call goes through `Step._checked`, which has the error messages.
@@ -135,9 +139,10 @@ inline void bind(py::module_& m) {
   const auto open = [of](py::handle hooks, py::typing::Union<Timeline> timeline,
                          OrNone<Signaller> signaller, uint64_t number, long first_layer,
                          long layers, py::typing::Callable<Stream()> current_stream) {
-    of(hooks).step = std::make_shared<OpenStep>(
-        OpenStep{timeline, timeline.cast<Timeline&>(), signaller.value_or(nullptr), number,
-                 first_layer, layers, std::move(current_stream)});
+    auto& native = timeline.cast<Timeline&>();
+    of(hooks).step = std::make_shared<OpenStep>(OpenStep{
+        timeline, native, native.synchronous(), native.interest(), signaller.value_or(nullptr),
+        number, first_layer, layers, std::move(current_stream)});
   };
   m.def("open_hooks", open, "hooks"_a, "timeline"_a, "signaller"_a, "step"_a, "first_layer"_a,
         "layers"_a, "current_stream"_a);

@@ -51,6 +51,8 @@ void bind_ranks(py::module_& m) {
       .def("close", &RankThread::close)
       .def("poke", &RankThread::poke)
       .def("set_rules", &RankThread::set_rules, "rules"_a)
+      .def("do_without_attention", &RankThread::do_without_attention)
+      .def("follow_trace", &RankThread::follow_trace)
       .def("stagger", &RankThread::stagger, "index"_a, "count"_a)
       .def("join", &RankThread::join, "dp_group"_a, "dp"_a, "token_bytes"_a)
       .def("use_shared_staging", &RankThread::use_shared_staging, "id"_a)

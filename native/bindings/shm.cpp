@@ -22,6 +22,7 @@ bool has_layer(ControlTable& table, uint32_t index, uint32_t layer) {
 }
 
 uint32_t count_changes(ControlTable& table, uint32_t index, bool per_layer) {
+  if (per_layer) table.entry(index).watch_layers();
   return table.entry(index).changes(per_layer).load();
 }
 
@@ -70,7 +71,6 @@ void bind_shm(py::module_& m) {
   m.attr("DEVICE_PROGRESS_BYTES") = DeviceProgress::kBytes;
   Shared<DeviceProgress>(m, "DeviceProgress")
       .def(py::init<int>(), "fd"_a)
-      .def("wake", &DeviceProgress::wake)
       .def("nudge", &DeviceProgress::nudge)
       .def("has_passed", &has_passed, "sequence"_a);
 

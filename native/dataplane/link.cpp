@@ -98,7 +98,7 @@ void Link::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
 uint64_t Link::next_backlog_bytes() const {
   std::unique_lock lock(mutex_);
   if (queue_.empty()) return 0;
-  const std::shared_ptr<Outbound> stream = queue_.shortest();
+  const std::shared_ptr<Outbound> stream = queue_.next();
   lock.unlock();
   std::lock_guard ranks(stream->mutex());
   return stream->backlog_bytes();
@@ -109,12 +109,13 @@ size_t Link::count_with(const DataConnection& connection) const {
   return has(connection) ? connections_.size() : 0;
 }
 
-std::shared_ptr<Outbound> Link::dequeue(const std::shared_ptr<DataConnection>& connection) {
+std::shared_ptr<Outbound> Link::dequeue(const std::shared_ptr<DataConnection>& connection,
+                                        bool is_idle) {
   std::lock_guard lock(mutex_);
   std::erase(idle_connections_, connection);
   if (!has(*connection)) return nullptr;
   if (queue_.empty()) {
-    idle_connections_.push_back(connection);
+    if (is_idle) idle_connections_.push_back(connection);
     return nullptr;
   }
   return queue_.pop();

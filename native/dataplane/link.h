@@ -46,9 +46,10 @@ class Link final : public Outlet, public Inlet, public std::enable_shared_from_t
   uint64_t frame_bytes_max() const override {
     return data_plane_->send_rate.frame_bytes(kPayloadBytesMax);
   }
-  // The next stream with bytes to give. Returns null if there is none, and then wakes `connection`
-  // when there is.
-  std::shared_ptr<Outbound> dequeue(const std::shared_ptr<DataConnection>& connection);
+  // The next stream with bytes to give. Returns null if there is none, and then wakes an idle
+  // `connection` when there is.
+  std::shared_ptr<Outbound> dequeue(const std::shared_ptr<DataConnection>& connection,
+                                    bool is_idle);
   // What the stream that is likely to go next has ready, or 0. It takes that rank's lock.
   uint64_t next_backlog_bytes() const;
   // How many data connections it has, or 0 if it has dropped this one.

@@ -18,6 +18,10 @@ constexpr uint64_t kSplitBytesMin = 128 << 10;
 // So little is sent by the thread that finds it ready. It splits a stream's last bytes too, so that
 // the receiver works on one frame while it builds the next.
 constexpr uint64_t kLittleBytes = 512 << 10;
+// Frames below kSplitBytesMin go together, until they are so many or so large.
+constexpr uint32_t kCoalescedFramesMax = 64;
+constexpr uint64_t kCoalescedBytes = 256 << 10;
+static_assert(kCoalescedBytes + kSplitBytesMin < kPayloadBytesMax);
 // Each plane has exponents of its own. But a chunk of the code that is shorter costs too much.
 constexpr uint32_t kOwnChunkBytesMin = 2048;
 
@@ -44,11 +48,13 @@ DataConnection::Next SendConnection::turn() {
     std::byte* const room = take_room();
     if (!room) return Next::kSleep;
     const auto stream = claim();
-    if (stream) build(*stream, room);
-    if (unsent_.empty()) {
+    const auto frame = stream ? build(*stream, room, true) : std::span<std::byte>();
+    if (frame.empty()) {
       give_back_room(false);
       return stream ? Next::kAgain : Next::kSleep;
     }
+    unsent_ = on_the_wire(frame);
+    if (coalesces()) add_small_frames(frame.data() + frame.size());
   }
   const int64_t now = now_ns();
   if (now < due_ns_) {
@@ -100,11 +106,11 @@ std::shared_ptr<Outbound> SendConnection::claim() {
   const int64_t now = now_ns();
   Wakeups wakeups;
   const uint64_t reserved = std::exchange(reserved_bytes_, 0);
-  while (auto stream = link_->dequeue(shared_from_this())) {
+  while (auto stream = link_->dequeue(shared_from_this(), !sending())) {
     std::lock_guard lock(stream->mutex());
     // Under this lock, a claim comes before the rewind that follows a drop, or not at all.
     const size_t connections = link_->count_with(*this);
-    if (connections == 0) {
+    if (connections == 0 || (sending() && stream->backlog_bytes() >= kSplitBytesMin)) {
       link_->enqueue(stream, wakeups);
       break;
     }
@@ -127,16 +133,33 @@ std::shared_ptr<Outbound> SendConnection::claim() {
   return nullptr;
 }
 
-// Leaves unsent_ empty if the engine has taken the blocks back.
-void SendConnection::build(Outbound& stream, std::byte* room) {
+// A step of many short prompts has a few kilobytes of each in every layer. A rate limit and a trace
+// both time each frame by itself.
+void SendConnection::add_small_frames(std::byte* end) {
+  DataPlane& data_plane = link_->data_plane();
+  uint64_t kv_bytes = draft_.kv.bytes;
+  if (kv_bytes >= kSplitBytesMin || data_plane.send_rate.limited() || data_plane.trace.on()) return;
+  for (uint32_t frames = 1; frames < kCoalescedFramesMax; ++frames) {
+    if (std::max<uint64_t>(kv_bytes, unsent_.size()) >= kCoalescedBytes) return;
+    const uint64_t next = link_->next_backlog_bytes();
+    const auto stream = next > 0 && next < kSplitBytesMin ? claim() : nullptr;
+    if (!stream) return;
+    kv_bytes += draft_.kv.bytes;
+    end += build(*stream, end, false).size();
+    unsent_ = {unsent_.data(), end};
+  }
+}
+
+// Returns the frame, which is empty if the engine has taken the blocks back.
+std::span<std::byte> SendConnection::build(Outbound& stream, std::byte* room, bool aligned) {
   FrameHeader& header = draft_.header;
   header.magic = kFrameMagic;
   const Selection& kv = draft_.kv;
   header.pieces = kv.pieces.size();
 
-  // The frame starts where its payload will lie on a cache line.
+  // An aligned frame starts where its payload will lie on a cache line.
   const size_t prefix = sizeof header + header.pieces_bytes();
-  std::byte* const frame = room + -prefix % 64;
+  std::byte* const frame = aligned ? room + -prefix % 64 : room;
   std::byte* const body = frame + sizeof header;
   for (size_t i = 0; i < kv.pieces.size(); ++i) {
     Piece piece = kv.pieces[i];
@@ -153,13 +176,13 @@ void SendConnection::build(Outbound& stream, std::byte* room) {
     Wakeups wakeups;
     std::lock_guard lock(stream.mutex());
     stream.finish_read(draft_, now, wakeups);
-    if (!owned) return;
+    if (!owned) return {};
     counter_for(draft_) += kv.bytes;
   }
   link_->sent_wire_bytes += header.frame_bytes();
   header.header_crc = header.expected_header_crc();
   std::memcpy(frame, &header, sizeof header);
-  unsent_ = on_the_wire({frame, header.frame_bytes()});
+  return {frame, header.frame_bytes()};
 }
 
 void SendConnection::write_payload(Draft& draft, std::byte* payload) {

@@ -32,6 +32,8 @@ class SendConnection : public DataConnection {
   // What to send for this frame.
   virtual std::span<const std::byte> on_the_wire(std::span<const std::byte> frame) { return frame; }
   virtual void give_back_room(bool sent);
+  // Whether small frames may share a room and a system call. Not if on_the_wire() is replaced.
+  virtual bool coalesces() const { return false; }
 
  private:
   void fail(const std::string& problem) override {
@@ -43,7 +45,8 @@ class SendConnection : public DataConnection {
 
   void reserve();
   std::shared_ptr<Outbound> claim();
-  void build(Outbound& stream, std::byte* room);
+  std::span<std::byte> build(Outbound& stream, std::byte* room, bool aligned);
+  void add_small_frames(std::byte* end);
   bool write_compressed(Draft& draft, std::byte* payload);
   void write_plain(Draft& draft, std::byte* payload);
   void account_for_work(int64_t began_ns);

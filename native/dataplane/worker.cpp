@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <optional>
 #include <stdexcept>
 
 namespace kvxferd {
@@ -17,7 +18,18 @@ constexpr int kEventsPerWait = 64;
 constexpr int64_t kInlineNsMax = 500'000;
 
 thread_local InlineTurns* inline_turns = nullptr;
+thread_local std::optional<Wakeups> held_wakeups;
+thread_local bool holds_wakeups = false;
 }  // namespace
+
+void hold_wakeups() {
+  if (!std::exchange(holds_wakeups, true)) held_wakeups.emplace();
+}
+
+void release_wakeups() {
+  holds_wakeups = false;
+  held_wakeups.reset();
+}
 
 InlineTurns::InlineTurns() { inline_turns = this; }
 
@@ -37,6 +49,7 @@ bool InlineTurns::active() { return inline_turns != nullptr; }
 
 void DataConnection::wake() {
   if (inline_turns && sends()) return inline_turns->woken_.push_back(shared_from_this());
+  if (holds_wakeups && sends()) return held_wakeups->add(shared_from_this());
   worker_->wake(shared_from_this());
 }
 

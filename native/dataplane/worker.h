@@ -86,6 +86,11 @@ class InlineTurns {
   std::deque<std::shared_ptr<DataConnection>> woken_;
 };
 
+// From the first call to the second, the sending data connections that this thread wakes are only
+// noted. So one wake-up serves all the streams that a burst of messages starts.
+void hold_wakeups();
+void release_wakeups();
+
 class Worker {
  public:
   Worker();

@@ -53,6 +53,8 @@ class Timeline::Shared {
     progress_->publish(*phase);
   }
 
+  const std::atomic<Interest>& interest() const { return progress_->interest(); }
+
   void announce(StepCounts& counts) {
     counts.at_ns = now_ns();
     progress_->dp_metadata().write(counts);
@@ -136,6 +138,8 @@ Timeline::Timeline(std::shared_ptr<Device> device, std::shared_ptr<DeviceProgres
 }
 
 bool Timeline::synchronous() const { return shared_->synchronous; }
+
+const std::atomic<Interest>& Timeline::interest() const { return shared_->interest(); }
 
 std::optional<uint64_t> Timeline::record(Stream stream) {
   return thread_.inherited() ? 0 : shared_->record(stream);

@@ -22,6 +22,7 @@ class Timeline {
   ~Timeline() { close(0); }
 
   bool synchronous() const;
+  const std::atomic<Interest>& interest() const;
 
   // A sequence number that the device progress passes when all that is queued on the stream now is
   // done: 0 if that is so already, and none if the stream is being captured.

@@ -42,7 +42,32 @@ void RankThread::set_rules(const GateRules& rules) {
   std::lock_guard lock(rank_->lock->mutex);
   rank_->gate.set_rules(rules);
   rank_->gate.resume_all(now_ns(), wakeups);
+  show_interest();
   wakeups.add(rank_->progress);
+}
+
+void RankThread::do_without_attention() {
+  std::lock_guard lock(rank_->lock->mutex);
+  always_needs_attention_ = false;
+  show_interest();
+}
+
+void RankThread::follow_trace() {
+  Wakeups wakeups;
+  std::lock_guard lock(rank_->lock->mutex);
+  show_interest();
+  wakeups.add(rank_->progress);
+}
+
+bool RankThread::has_gated_copies() const {
+  return rank_->gate.has_parked() || copier_->has_loads();
+}
+
+void RankThread::show_interest() {
+  Interest interest = Interest::kSteps;
+  if (always_needs_attention_ || rank_->gate.gates(Traffic::kSend)) interest = Interest::kPhases;
+  if (has_gated_copies() || rank_->data_plane->trace.on()) interest = Interest::kWakeups;
+  rank_->progress->interest().store(interest);
 }
 
 void RankThread::stagger(uint32_t index, uint32_t count) {
@@ -138,16 +163,15 @@ void RankThread::run() {
 int64_t RankThread::review() {
   AttachedRank& rank = *rank_;
   DataPlane& data_plane = *rank.data_plane;
-  const auto gated = [&] { return rank.gate.has_parked() || copier_->has_loads(); };
   const InlineTurns turns;
   Wakeups wakeups;
   std::lock_guard lock(rank.lock->mutex);
   // The engine wakes us for a phase only while that matters. Say so before reading the phases.
-  rank.progress->listen(gated() || data_plane.trace.on());
+  show_interest();
   rank.gate.refresh();
   const int64_t now = now_ns();
   int64_t due = rank.gate.review(now, wakeups);
-  if (gated() && dp_group_ && dp_group_->window_may_grow(rank)) {
+  if (has_gated_copies() && dp_group_ && dp_group_->window_may_grow(rank)) {
     due = std::min(due, now + kBudgetPollNs);
   }
   if (rank.to_host) due = std::min(due, rank.to_host->collect(now, wakeups));

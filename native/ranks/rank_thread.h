@@ -44,6 +44,10 @@ class RankThread {
 
   PoolCopier& pool_copier() { return *copier_; }
   void set_rules(const GateRules& rules);
+  // For a rank that will never load or save, and whose client knows Interest::kSteps.
+  void do_without_attention();
+  // A trace has begun. On return the engine reports every window.
+  void follow_trace();
   void stagger(uint32_t index, uint32_t count);
   void join(std::shared_ptr<DpGroup> dp_group, uint32_t dp, uint64_t token_bytes);
   // The rank's device copier has pinned its DP group's shared staging.
@@ -63,10 +67,14 @@ class RankThread {
  private:
   void run();
   int64_t review();
+  // These two need the rank's lock.
+  bool has_gated_copies() const;
+  void show_interest();
 
   const std::shared_ptr<AttachedRank> rank_;
   const std::shared_ptr<PoolCopier> copier_;
   std::shared_ptr<DpGroup> dp_group_;
+  bool always_needs_attention_ = true;
   std::atomic<uint64_t> watched_sequence_ = 0;
   std::atomic<uint64_t> rounds_ = 0;
   std::atomic<bool> stopping_ = false;

@@ -35,6 +35,7 @@ class alignas(128) ControlEntry {
     complete_.store(0);
     awaited_layers_.store(0);
     unheard_loads_.store(0);
+    ignores_layers_.store(1);
     for (auto& word : layers_) word.store(0);
     lease_.store(generation << kPinBits);
   }
@@ -50,6 +51,8 @@ class alignas(128) ControlEntry {
   bool has_layer(uint32_t layer) const { return layers_[layer / 64].load() >> (layer % 64) & 1; }
   // The engine is blocked until this many leading layers are there, so no gate may hold them.
   void await_layers(uint32_t layers) { awaited_layers_.store(layers); }
+  // Call it before the first wait for a layer. Until then a layer costs the daemon no system call.
+  void watch_layers() { ignores_layers_.store(0); }
   // A load will fill blocks that this transfer reads. Nothing more is read until the daemon has
   // heard of it. See kvxferd/_daemon/clients/pending_loads.py.
   void expect_load() { unheard_loads_.fetch_add(1); }
@@ -90,7 +93,10 @@ class alignas(128) ControlEntry {
   const std::atomic<uint32_t>& changes(bool per_layer) const {
     return per_layer ? layer_changes_ : end_changes_;
   }
-  void announce_layer() { announce(layer_changes_); }
+  void announce_layer() {
+    layer_changes_.fetch_add(1);
+    if (!ignores_layers_.load()) futex_wake(layer_changes_);
+  }
   void announce_end() {
     announce(end_changes_);
     announce(layer_changes_);
@@ -111,6 +117,7 @@ class alignas(128) ControlEntry {
   std::atomic<uint32_t> awaited_layers_;
   std::atomic<uint64_t> layers_[kLayersMax / 64];
   std::atomic<int32_t> unheard_loads_;
+  std::atomic<uint32_t> ignores_layers_;  // an older client never sets it
 };
 
 class ControlTable {

@@ -21,6 +21,13 @@ enum class Activity : uint8_t {
   kAttention,  // in a layer's attention
 };
 
+// What the daemon wants to hear of a rank's phases.
+enum class Interest : uint32_t {
+  kPhases,   // it reads them when it has to
+  kWakeups,  // something waits for the next one
+  kSteps,  // nothing is gated or traced, so attention may go unreported; from client protocol 5 on
+};
+
 struct Phase {
   uint64_t step;
   uint32_t layer;
@@ -34,7 +41,7 @@ class DeviceProgress final : public Sleeper {
 
   struct Memory {
     Doorbell doorbell;
-    std::atomic<uint32_t> listening;
+    std::atomic<Interest> interest;
     std::atomic<uint32_t> faulty;  // 1: the text is being written; 2: it is there
     std::atomic<uint64_t> passed_sequence;
     std::atomic<uint64_t> phase_count;
@@ -55,6 +62,7 @@ class DeviceProgress final : public Sleeper {
 
   Doorbell& doorbell() const { return memory().doorbell; }
   DpMetadata& dp_metadata() const { return memory().dp_metadata; }
+  std::atomic<Interest>& interest() const { return memory().interest; }
   void wake() override { doorbell().ring(); }
 
   // Client side. One thread at a time publishes.
@@ -70,7 +78,7 @@ class DeviceProgress final : public Sleeper {
   }
   // Wakes the daemon's thread if something waits at the gate.
   void nudge() {
-    if (memory().listening.load()) wake();
+    if (interest().load() == Interest::kWakeups) wake();
   }
   // The device has done all that the engine had queued when it took this sequence number.
   void pass(uint64_t sequence) {
@@ -85,7 +93,6 @@ class DeviceProgress final : public Sleeper {
   }
 
   // Daemon side.
-  void listen(bool for_phases) { memory().listening.store(for_phases); }
   uint64_t passed_sequence() const { return memory().passed_sequence.load(); }
   // Calls `take` for each phase from number `next` on, or for the latest ones if there are many.
   // Returns the number to go on from.

@@ -84,7 +84,8 @@ TEST_CASE("every stream gets turns however many are shorter") {
   for (uint32_t stream = 0; stream < kStreams; ++stream) queue.push(stream, stream);
   std::array<uint32_t, kStreams> last{}, count{};
   for (uint32_t turn = 1; turn <= kRounds * kPeriod; ++turn) {
-    const uint32_t stream = queue.pop();
+    const uint32_t stream = queue.next();
+    REQUIRE(queue.pop() == stream);
     queue.push(stream, stream);
     last[stream] = turn;
     ++count[stream];

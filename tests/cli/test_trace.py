@@ -31,6 +31,20 @@ def refused(*arguments, cwd):
     return said
 
 
+def test_a_trace_shows_the_windows_of_a_rank_that_has_nothing_gated(cluster, tmp_path):
+    prefill = cluster.worker(daemon := cluster.daemon())
+    with prefill.step([(0, 0, TOKENS)]) as step:
+        tracing = kvxferd("trace", "--socket", daemon.socket, "--seconds", "60", cwd=tmp_path)
+        assert "Recording" in tracing.stderr.readline()
+        step.attention_start(1)
+        step.attention_end(1)
+    awaits(daemon)
+    tracing.send_signal(signal.SIGINT)
+    tracing.communicate(timeout=WAIT_SECONDS)
+    events = json.loads((tmp_path / "kvxferd-trace.json").read_text())["traceEvents"]
+    assert 1 in [event["args"].get("layer") for event in events if event["ph"] == "X"]
+
+
 def test_a_trace_shows_windows_and_copies_by_rank_and_layer(cluster, tmp_path):
     # With one thread, a frame's send is noted before the frame is received.
     daemon = cluster.daemon(transport="tcp", data_threads=1, pool={"host_bytes": "1MiB"})

@@ -11,6 +11,7 @@ from support.devices import late_accelerator
 from support.kv import SOURCE, TARGET, TOKENS
 from support.late_device.rig import PIECES, features_lacking, frame_of, noise, open_rig
 from support.late_device.vendor import NEWEST
+from support.reloading import reloader
 from support.staged import Placement
 from support.waiting import eventually, fail, settles, succeed
 
@@ -195,6 +196,25 @@ def test_a_hook_records_one_event_and_waits_for_no_task_queue(unshared_device, c
     device.synchronize()
     assert getattr(device.framework, "drains", 0) == drains
     assert events() == len(prefill.layers) + 1
+
+
+@on_a_gpu
+def test_attention_costs_events_only_while_something_may_be_gated(unshared_device, cluster):
+    def events_of_a_step(worker):
+        with worker.step([(0, 0, TOKENS)]) as step:
+            events = unshared_device.growth("engine_record")
+            step.attention_start(0)
+            step.attention_end(0)
+            return events()
+
+    daemon, with_a_pool = cluster.daemon(), cluster.daemon(pool={"host_bytes": "1MiB"})
+    worker, reload = cluster.worker(daemon, unshared_device), reloader(daemon)
+    assert events_of_a_step(worker) == 0
+    reload(gate={"sends": True})
+    assert events_of_a_step(worker) == 2
+    reload()
+    assert events_of_a_step(worker) == 0
+    assert events_of_a_step(cluster.worker(with_a_pool, unshared_device)) == 2
 
 
 @on_an_npu

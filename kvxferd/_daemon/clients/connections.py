@@ -132,7 +132,7 @@ class ClientConnection:
         port, config, rank = self._port, self._port.config(), hello.rank
         if len(port.attached) >= limits.ENGINE_CONNECTIONS_MAX:
             raise ProtocolError(f"a daemon serves {limits.ENGINE_CONNECTIONS_MAX} ranks")
-        version = framing.agree(client.CLIENT_VERSIONS, hello.versions)
+        self._version = version = framing.agree(client.CLIENT_VERSIONS, hello.versions)
         who = "the scheduler" if rank is None else f"rank tp={rank.tp} pp={rank.pp} dp={rank.dp}"
         self.title = f"{who} of {hello.model!r} ({hello.name!r})"
         # Random, so that a barrier left in a keyed queue never passes for a later attachment's.
@@ -240,6 +240,8 @@ class ClientConnection:
         assert self.signals is not None
         self.calls = Calls(attached, self.signals, port.sends, port.receives, port.pool)
         self._channel.on_message = self._serve_with_cache if attached.staged else self.calls.serve
+        if self._version >= 5 and not port.pool.host.index.size:
+            attached.thread.do_without_attention()
         port.ranks.add(attached)
         port.ranks.dp_groups.share_staging(attached, self._confirm_map)
 

@@ -82,7 +82,7 @@ class Commands:
             ranks.on_added = introduce
             for attached in ranks:
                 introduce(attached)
-                attached.device_progress.wake()  # from now on its thread follows every window
+                attached.thread.follow_trace()
             while not channel.closed and (left := began + seconds - loop.time()) > 0:
                 await asyncio.sleep(min(left, _TAKE_SECONDS))
                 elapsed = loop.time() - began

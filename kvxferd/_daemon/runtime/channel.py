@@ -5,10 +5,13 @@ import contextlib
 import socket
 from collections.abc import Callable, Sequence
 
+from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol.framing import DamagedError, Grammar, Message, ProtocolError
 from kvxferd._wire import Wire, explain
+
+_MESSAGES_PER_WAKEUP = 32  # about a millisecond's work, for which a data thread may lie idle
 
 
 class Channel:
@@ -87,10 +90,7 @@ class Channel:
         try:
             if not self.wire.read():
                 return False
-            for message in self.wire.messages():
-                self.on_message(message)
-                if self.closed:
-                    return False
+            self._handle_messages()
         except EOFError as error:
             self.hung_up = True
             self._break(Failure(Reason.PEER_LOST, str(error)))
@@ -101,6 +101,19 @@ class Channel:
         except (ProtocolError, ValueError) as error:
             self._break(Failure(Reason.PROTOCOL, str(error)))
         return not self.closed
+
+    def _handle_messages(self) -> None:
+        _native.hold_wakeups()
+        try:
+            for count, message in enumerate(self.wire.messages(), 1):
+                self.on_message(message)
+                if self.closed:
+                    return
+                if count % _MESSAGES_PER_WAKEUP == 0:
+                    _native.release_wakeups()
+                    _native.hold_wakeups()
+        finally:
+            _native.release_wakeups()
 
     def _break(self, failure: Failure) -> None:
         self.broken = True

@@ -18,7 +18,11 @@ class ShortestFirst {
 
   bool empty() const { return by_arrival_.empty(); }
 
-  const Stream& shortest() const { return by_arrival_.at(by_length_.begin()->second).stream; }
+  // What pop() would give.
+  const Stream& next() const {
+    if (overtakes_ == kOvertakesMax) return by_arrival_.begin()->second.stream;
+    return by_arrival_.at(by_length_.begin()->second).stream;
+  }
 
   void push(Stream stream, uint64_t length) {
     by_arrival_.emplace_hint(by_arrival_.end(), ++arrivals_, Waiting{std::move(stream), length});

@@ -12,6 +12,7 @@ class ShmTransport::Sender final : public SendConnection {
   explicit Sender(Joined joined) : SendConnection(std::move(joined), kReferencedBytesMax) {}
 
  private:
+  bool coalesces() const override { return true; }
   void write_payload(Draft& draft, std::byte* payload) override {
     FrameHeader& header = draft.header;
     if (header.share == 0) return SendConnection::write_payload(draft, payload);
