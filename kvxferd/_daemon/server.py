@@ -30,6 +30,8 @@ from kvxferd._daemon.runtime.tasks import watched
 from kvxferd._memory import available_bytes, check_room, host_available_bytes
 
 _CREDENTIALS_SECONDS = 0.25
+# A request has some 40 objects, and none in a cycle. So a burst of 500 may come and go uncollected.
+_YOUNG_OBJECTS_MAX = 20_000
 
 
 class _Listeners(NamedTuple):
@@ -62,6 +64,7 @@ def serve(source: ConfigSource) -> None:
         daemon = Daemon(config, sockets.bound_address(listeners.peers), own_queues)
         stack.callback(daemon.workers.stop)
         gc.freeze()  # the collector need not walk the imports again
+        gc.set_threshold(_YOUNG_OBJECTS_MAX)
         asyncio.run(_run(daemon, listeners, source, supervisor))
 
 

@@ -52,7 +52,7 @@ class Progress(NamedTuple):
     drained: bool = False  # every byte is on its way
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class TransferRecord:
     id: int
     rank_desc: RankDescriptor

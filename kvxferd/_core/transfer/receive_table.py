@@ -18,7 +18,7 @@ from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_des
 from kvxferd._core.transfer.lifecycle import Event, Progress, Timeouts, TransferRecord, in_turns
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Receive(TransferRecord):
     have: int
     links: list[int]

@@ -17,7 +17,7 @@ from kvxferd._core.transfer.lifecycle import TransferRecord
 from kvxferd._core.transfer.sides import Side
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class SendRecord(TransferRecord):
     rendezvous: "Rendezvous" = field(init=False)
     served: list["PullRecord"] = field(default_factory=list, init=False)
@@ -27,7 +27,7 @@ class SendRecord(TransferRecord):
         return self.tokens, self.tag, self.inputs
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class PullRecord:
     """A receiving rank's request, known to its daemon as `transfer`."""
 
@@ -56,7 +56,7 @@ class PullRecord:
         return serves(sender, self.rank_desc, self.have, self.tokens)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Rendezvous:
     request: str
     senders: Side[SendRecord] = field(default_factory=Side)

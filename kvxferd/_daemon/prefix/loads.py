@@ -20,7 +20,7 @@ from kvxferd._daemon.ranks.attached_rank import Transfer
 _NO_ROOM = "the pool is saving some of them, or has no room to bring them from {}"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Load(Transfer):
     direction = "load"
 
@@ -42,7 +42,7 @@ class Load(Transfer):
         return min(self.fetches, key=lambda fetch: fetch.layers).tier.name
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class LoadedGroup(Blocks):
     scope: Scope
     first: int  # its first block's number in the request

@@ -21,7 +21,7 @@ from kvxferd._daemon.prefix.turns import KEY_BYTES, Work, key_at, keys_in
 from kvxferd._daemon.ranks.attached_rank import Transfer
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class SavedGroup:
     local: LocalGroup
     scope: Scope
@@ -36,7 +36,7 @@ class SavedGroup:
         return sum(len(range(span.start, min(span.stop, position))) for span in self.spans)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Save(Transfer):
     direction = "save"
 

@@ -27,7 +27,7 @@ class RankMemory(NamedTuple):
     read_only_fds: list[int]  # of a mapped cache and the control table, for daemons on this host
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Transfer:
     """An open send, receive, save or load: its state, and what it holds of its rank."""
 

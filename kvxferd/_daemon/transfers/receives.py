@@ -27,7 +27,7 @@ from kvxferd._daemon.transfers.plans import part_plan, whole_plan
 Dial = Callable[[ReceiveTable, Address, Callable[[ReceivingLink], None]], ReceivingLink]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Incoming(Transfer):
     direction = "receive"
 

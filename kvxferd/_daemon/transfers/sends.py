@@ -29,7 +29,7 @@ _SEND = _native.Traffic.SEND
 _EXPOSED_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Branch:
     """What a send moves to one receiving rank."""
 
@@ -39,7 +39,7 @@ class _Branch:
     stream: _native.Outbound | None = None  # of the current attempt, once that has started
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Outgoing(Transfer):
     direction = "send"
 
