@@ -8,14 +8,21 @@ from support.waiting import awaits
 from sglang_serving.models import prompt
 from sglang_serving.pair import Call
 from sglang_serving.processes import LINKER
+from sglang_serving.stops import Stop
 
 DIFFERS = "version of the weights differs"
 VERSIONS = map(str, itertools.count())
 
 
 @pytest.fixture(scope="module")
-def servers(shared_site, llama):
-    return shared_site.pair(llama, LINKER, settings={"pool": {"host_bytes": "16MiB"}})
+def stop(shared_site):
+    return Stop(shared_site.folder)
+
+
+@pytest.fixture(scope="module")
+def servers(shared_site, llama, stop):
+    prefill = f"{LINKER} --chunked-prefill-size 64 {stop.flags}"
+    return shared_site.pair(llama, prefill, settings={"pool": {"host_bytes": "16MiB"}})
 
 
 @pytest.fixture
@@ -83,6 +90,17 @@ def test_a_request_that_waits_on_prefill_has_the_version_that_computes_it(pair):
     update_while_requests_wait(pair.prefill, pair.model)
     assert DIFFERS in Call(pair.decode, body).problem()
     sent.result()
+
+
+def test_a_prompt_that_two_versions_have_computed_fails(pair, stop):
+    with stop.armed() as reached:
+        sent, received = pair.start(prompt(200, 5))
+        reached()
+        post(pair.prefill, "/pause_generation", mode="in_place")  # heard after the first chunk
+    for server in pair.decode, pair.prefill:
+        update_while_requests_wait(server, pair.model)
+    assert "has changed during this prefill" in sent.problem()
+    assert received.problem()
 
 
 def test_a_request_that_waits_on_decode_needs_the_new_version(pair):

@@ -112,7 +112,8 @@ class PrefillManager(_Manager):
         senders = [_sender_of(req) for req in batch.reqs]
         if any(senders):
             try:
-                return self._enter_with(senders, batch, metadata)
+                with self.worker.engine.batch():
+                    return self._enter_with(senders, batch, metadata)
             except ValueError as error:
                 log.error("A step's sends are cancelled: %s", error)
                 for sender in filter(None, senders):

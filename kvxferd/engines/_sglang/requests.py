@@ -91,10 +91,11 @@ class Sender(_Side, BaseKVSender):
         self._row, self._handed_over = -1, 0
         try:
             call = {"blocks": self._no_blocks, "tokens": self.tokens, **self._names}
-            self._send = self._engine.send(self._id, slot=self.slot, **call)
-            self._transfers.append(self._send)
-            self._ready = self._engine.send(self._ready_id, blocks=self._no_blocks, tokens=0)
-            self._transfers.append(self._ready)
+            with self._engine.batch():
+                self._send = self._engine.send(self._id, slot=self.slot, **call)
+                self._transfers.append(self._send)
+                self._ready = self._engine.send(self._ready_id, blocks=self._no_blocks, tokens=0)
+                self._transfers.append(self._ready)
         except ValueError as error:  # such as a room that another open request has
             self.fail(f"kvxferd: {error}")
 
@@ -181,10 +182,11 @@ class Receiver(_Side, BaseKVReceiver):
             return
         self._row, tokens = aux_index, self._request.tokens
         blocks = self.kv_mgr.tables(kv_indices, state_indices, tokens)
+        nothing: dict[str, Any] = {"blocks": self._no_blocks, "tokens": 0}
         try:
-            self._receive(blocks, tokens, decode_prefix_len)
-            nothing: dict[str, Any] = {"blocks": self._no_blocks, "tokens": 0}
-            self._engine.receive(self._ready_id, source=self._request.sources, **nothing)
+            with self._engine.batch():
+                self._receive(blocks, tokens, decode_prefix_len)
+                self._engine.receive(self._ready_id, source=self._request.sources, **nothing)
         except ValueError as error:  # such as a room that another open request has
             self.fail(f"kvxferd: {error}")
 
