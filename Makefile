@@ -31,7 +31,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 .PHONY: setup demo test test-vllm test-vllm-short test-sanitizers test-arm test-image test-install \
   test-mixed test-fleet test-release simulate fuzz chaos soak lint format bench bench-vllm bench-release \
   test-sglang test-sglang-short bench-sglang kernel device-wheels device-check clean \
-  test-pool bench-pool test-direct
+  test-pool bench-pool test-direct test-simulator
 
 setup: .venv/kvxferd
 
@@ -41,7 +41,7 @@ demo: .venv/kvxferd
 test: .venv/kvxferd build/vendor/fetched $(CATCH2)
 	cmake --build build/wheel --target native_tests -- --quiet
 	build/wheel/native/tests/native_tests
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not long' $(ARGS)
 
 test-vllm: $(VLLM_ENV)/kvxferd
 	$(VLLM_BIN)/pytest --confcutdir tests/serving -o testpaths=tests/serving --tb=short $(ARGS)
@@ -111,6 +111,10 @@ test-install:
 	env/bin/pip install --quiet kvxferd-*.whl; \
 	env/bin/kvxferd bench --mib 8 --repeats 1; \
 	cd "$(CURDIR)"; "$$folder/env/bin/kvxferd" bench --mib 8 --repeats 1
+
+# Each check that is taken out of the product must make the simulator fail.
+test-simulator: .venv/kvxferd
+	$(BIN)/pytest tests/simulator $(ARGS)
 
 simulate: .venv/kvxferd
 	PYTHONPATH=tests $(BIN)/python -m simulator --first $(FIRST) --seeds $(SEEDS) $(ARGS)

@@ -7,7 +7,7 @@ import pytest
 from serving.processes import Server, connector, free_port
 from serving.stepped import NEW, Stepped, prompt_of, save_model
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
 
 
 def test_each_rank_sends_while_the_other_makes_dummy_runs(cluster, started):

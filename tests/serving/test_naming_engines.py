@@ -16,7 +16,7 @@ from vllm.lora.request import LoRARequest
 from serving.processes import BLOCK, Server, connector
 from serving.stepped import Stepped, fine_tune, prompt_of, save_adapter, save_model
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
 
 _ids = itertools.count()
 PROMPT = prompt_of(3 * BLOCK + 1)

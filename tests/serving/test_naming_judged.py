@@ -397,6 +397,7 @@ def test_naming_begins_once_for_each_engine(folder, tmp_path):
     assert naming.Naming.of(other, None) is not begun
 
 
+@pytest.mark.long
 def test_a_process_that_is_given_the_config_finds_its_worker(plain):
     script = (
         "import pickle, sys; config = pickle.load(sys.stdin.buffer);"

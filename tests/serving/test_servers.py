@@ -318,7 +318,7 @@ def test_decode_is_preempted(stack):
     eventually(lambda: stack.decode.metric("vllm:num_preemptions_total") > before)
 
 
-@pytest.mark.parametrize("side", ["near", "far"])
+@pytest.mark.parametrize("side", ["near", pytest.param("far", marks=pytest.mark.long)])
 def test_a_killed_daemon_loses_no_request_and_serves_again(stack, side):
     """Under the policy `fail`, so it is the router that saves them."""
     daemon, prompt = getattr(stack, side), prompt_of(4 * CHUNK)

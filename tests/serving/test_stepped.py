@@ -34,7 +34,8 @@ def pair(pairs, request):
     pair.drained()
 
 
-each_cache = pytest.mark.parametrize("pair", ["plain", "windows", "state", "buffer"], indirect=True)
+KINDS = "plain", "windows", "state", pytest.param("buffer", marks=pytest.mark.long)
+each_cache = pytest.mark.parametrize("pair", KINDS, indirect=True)
 
 
 @each_cache
@@ -131,6 +132,7 @@ def test_another_prompts_kv_is_not_taken(pair):
     assert pair.decode.finish(id)[0] == pair.expected(other)
 
 
+@pytest.mark.long
 def test_kv_under_another_rope_is_not_taken(pair, started):
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
     decode = started(Stepped(pair.model, connector("kv_both", pair.far), hf_overrides=rope))
@@ -221,6 +223,7 @@ def test_no_prefix_outlives_a_weight_update(pair):
     assert pair.prefill.finish(id)[1] == 0
 
 
+@pytest.mark.long
 def test_a_prefix_that_is_evicted_after_its_lookup_is_computed_even_under_fail(cluster, started):
     pair = Pair(cluster, started, "plain", "fail", prefill={"num_gpu_blocks_override": 18})
     prompt = pooled(pair, prompt_of(8 * BLOCK))

@@ -68,6 +68,7 @@ def test_a_seed_with_a_rare_event_is_clean(seed):
         ("short-patience", "failed without a cause: stalled"),
     ],
 )
+@pytest.mark.long
 def test_it_fails_without_a_check_and_names_the_seed(mutation, symptoms):
     first = 1100 if mutation == "short-patience" else 0  # few seeds show that one
     run = simulate("--mutation", mutation, "--first", first, "--seeds", 2000, "--jobs", 1)
