@@ -17,7 +17,7 @@ _ALONE = {
     "stretch": (
         report.stretch_table,
         "tcp_32k/kvxferd,tcp_32k/NIXL,tcp_4k/kvxferd,tcp_4k/NIXL,shm_32k/kvxferd,shm_32k/C,"
-        "layer/scraped,layer/NIXL",
+        "reno,layer/scraped,layer/NIXL",
     ),
 }
 

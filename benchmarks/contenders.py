@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import compression, direct, dp_sizing, peers, planning, scraped, wire
+from benchmarks import compression, direct, dp_sizing, namespaces, peers, planning, scraped, wire
 from benchmarks.peers import Setting
 from kvxferd._cli.bench.rig import rig
 from kvxferd._cli.child import Child
@@ -46,6 +46,7 @@ _MOONCAKE = Setting(
 def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
     """Named "case/contender/setting", and ordered so that what is compared runs close together."""
     found: dict[str, Callable[[], Figures]] = {}
+    launch: Callable[[], Figures]
     for case, block in (("tcp_32k", 32 * KIB), ("tcp_4k", 4 * KIB)):
         if case == "tcp_32k":
             found["tcp_32k/staged/"] = _staged
@@ -59,6 +60,9 @@ def launches(limits: Path) -> dict[str, Callable[[], Figures]]:
         found[f"{case}/Mooncake/16 lanes"] = partial(
             peers.measure, _MOONCAKE, block, TOTAL, TOTAL, 1
         )
+    for name, launch in list(found.items()):
+        if name.split("/")[1] in ("kvxferd", "NIXL"):
+            found[name.replace("tcp", "reno")] = partial(_without_pacing, launch)
     for name, function in (("kvxferd", "tls:ours"), ("ssl", "tls:pythons")):
         found[f"tls_32k/{name}/"] = partial(_apart, function, 32 * KIB, TOTAL, _REPEATS)
     found["shm_32k/kvxferd/"] = partial(_throughput, "shm", 32 * KIB)
@@ -149,6 +153,14 @@ def _apart(function: str, *arguments: object) -> Figures:
 
 def _c(program: Path, *arguments: object) -> Figures:
     return dict(json.loads(subprocess.check_output([str(program), *map(str, arguments)])))
+
+
+def _without_pacing(launch: Callable[[], Figures]) -> Figures:
+    """Reno, unlike CUBIC, may be chosen in any namespace. On loopback neither limits a sender."""
+    with namespaces.inside(None):
+        namespaces.run("ip link set lo up")
+        Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
+        return launch()
 
 
 def _throughput(transport: str, block_bytes: int) -> Figures:

@@ -31,7 +31,7 @@ class Case(NamedTuple):
     title: str
     setup: tuple[str | int, ...]  # transport, the bytes of a block and of a pool, perhaps the ranks
     method: str
-    arguments: tuple[int, ...]
+    arguments: tuple[float, ...]
 
 
 def _throughput(title: str, transport: str, block: int, total: int, requests: int = 1) -> Case:
@@ -51,6 +51,12 @@ _CASES = {
     "layer": Case("Last layer to `result()`", ("tcp", 32 * _KIB, 8 * _MIB), "last_layer", (50,)),
     "tcp_small": _throughput("TCP, 500 small requests", "tcp", 4 * _KIB, 125 * _MIB, 500),
     "shm_small": _throughput("Same host, 500 small requests", "shm", 4 * _KIB, 125 * _MIB, 500),
+    "tcp_layers": Case(
+        "CPU time for 100 small requests, layer by layer",
+        ("tcp", 4 * _KIB, 25 * _MIB),
+        "_repeat",
+        (7, 100, 1, 0.003),
+    ),
 }
 _CASES |= {f"staged_{name}": _staged(_CASES[name]) for name in ("tcp_32k", "layer", "tcp_small")}
 
@@ -77,13 +83,15 @@ def main() -> None:
 
 
 def _unit(case: Case) -> str:
-    return "GB/s" if case.method == "throughput" else "µs"
+    return {"throughput": "GB/s", "last_layer": "µs", "_repeat": "ms"}[case.method]
 
 
 def _measure(python: str, case: Case) -> float:
     """With -I, neither interpreter takes the package from this checkout before its own."""
     command = [python, "-I", "-c", _LAUNCH, json.dumps(case[1:]), str(Path(__file__).parents[1])]
     figures = json.loads(subprocess.check_output(command))
+    if case.method == "_repeat":
+        return float(statistics.median(cpu_seconds for *_, cpu_seconds in figures)) * 1e3
     return float(figures["gb_per_second" if case.method == "throughput" else "median_us"])
 
 

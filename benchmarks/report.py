@@ -100,8 +100,13 @@ def stretch_table(results: Results) -> str:
     rows.append(
         row("The same, 99th percentile", p99, replace(median, label="its median"), high=2.5)
     )
-    times = series("tcp_32k/kvxferd/", _CPU, "s/GB"), _best(results, "tcp_32k", "NIXL", _CPU)
-    rows.append(row("CPU time, TCP, 32 KiB blocks", *times, high=0.5))
+    for case, low in (("32k", 2), ("4k", 8)):
+        rate = series(f"reno_{case}/kvxferd/", _RATE, "GB/s")
+        nixl = _best(results, f"reno_{case}", "NIXL", _RATE)
+        rows.append(row(f"{_CASES[f'tcp_{case}']}, both with Reno", rate, nixl, low=low))
+    for case, how in (("tcp_32k", ""), ("reno_32k", ", both with Reno")):
+        times = series(f"{case}/kvxferd/", _CPU, "s/GB"), _best(results, case, "NIXL", _CPU)
+        rows.append(row(f"CPU time, TCP, 32 KiB blocks{how}", *times, high=0.5))
     return "\n".join(rows)
 
 
