@@ -103,6 +103,11 @@ class PlanTemplate:
         self.is_small = all(moved.among.ranks == 1 for kind in kinds for moved in kind)
 
     def plan(self, have: int, tokens: int, computed: int = 0) -> Plan:
+        """Covers tokens [have, tokens), in the order in which they travel.
+
+        It is compact: a partial block gives only its valid tokens. The exceptions are segments that
+        cannot be cut. The engine may be about to compute more than `tokens`, up to `computed`.
+        """
         plans = [[_segment_plan(m, have, tokens, computed) for m in kind] for kind in self._kinds]
         return Plan(self._first_layer, self._layer_kinds, plans)
 
@@ -195,11 +200,6 @@ def _common(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
-def plan(desc: RankDescriptor, have: int, tokens: int) -> Plan:
-    """Covers the rank's tokens [have, tokens), in memory order."""
-    return plan_part(desc, desc, held_by(desc), have, tokens)
-
-
 def plan_blocks(
     desc: RankDescriptor,
     entries: Sequence[range],
@@ -226,22 +226,6 @@ def plan_blocks(
 
     layer_kinds, kinds = _slices(desc, desc, held_by(desc))
     return Plan(0, layer_kinds, [list(map(whole, kind)) for kind in kinds])
-
-
-def plan_part(
-    desc: RankDescriptor,
-    other: RankDescriptor,
-    part: Part,
-    have: int,
-    tokens: int,
-    computed: int = 0,
-) -> Plan:
-    """The same for a part of them, in the order in which it travels to or from `other`.
-
-    It is compact: a partial block gives only its valid tokens. The exceptions are segments that
-    cannot be cut. The engine may be about to compute more than `tokens`, up to `computed`.
-    """
-    return template_between(desc, other, part).plan(have, tokens, computed)
 
 
 @functools.lru_cache(maxsize=limits.PAIRS_KEPT)

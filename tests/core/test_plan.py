@@ -9,7 +9,15 @@ from support.shapes import Shape, kv, random_dcp_pair, random_pair, recurrent, s
 
 from kvxferd import _native
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
-from kvxferd._core.planner import held_by, is_plain, part_between, plan, plan_part, serves
+from kvxferd._core.planner import held_by, is_plain, part_between, serves, template_between
+
+
+def plan_part(desc, other, part, *tokens):
+    return template_between(desc, other, part).plan(*tokens)
+
+
+def plan(desc, have, tokens):
+    return plan_part(desc, desc, held_by(desc), have, tokens)
 
 
 def rank_descs(shape):

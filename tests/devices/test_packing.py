@@ -12,7 +12,7 @@ from support.shapes import random_dcp_pair, random_pair
 from support.waiting import settles
 
 from kvxferd import _native
-from kvxferd._core.planner import part_between, plan_part
+from kvxferd._core.planner import part_between, template_between
 from kvxferd._devices import CPU, describe
 
 
@@ -155,7 +155,7 @@ def test_the_planners_spans_move_as_its_own_test_has_them(frames, scale):
 
 def place(rng, shape, own, other, part, tokens, scale, *computed):
     """Lays the rank's blocks out in any order. Returns its plan as pieces, and as elements."""
-    its_plan = plan_part(own, other, part, 0, tokens, *computed)
+    its_plan = template_between(own, other, part).plan(0, tokens, *computed)
     starts, end = {}, 0 if computed else SIZE // scale // 2
     for key, blocks in pool(shape, own, 0, tokens).items():
         count, size = blocks.shape
