@@ -30,7 +30,7 @@ from kvxferd._daemon.runtime.tasks import watched
 from kvxferd._memory import available_bytes, check_room, host_available_bytes
 
 _CREDENTIALS_SECONDS = 0.25
-# A request has some 40 objects, and none in a cycle. So a burst of 500 may come and go uncollected.
+# A request has some 40 objects, which its end frees. So a burst of 500 needs no collection.
 _YOUNG_OBJECTS_MAX = 20_000
 
 

@@ -91,8 +91,12 @@ void Link::enqueue(std::shared_ptr<Outbound> stream, Wakeups& wakeups) {
   const uint64_t length = stream->queue_length();
   queue_.push(std::move(stream), length);
   if (idle_connections_.empty()) return;
-  wakeups.add(std::move(idle_connections_.back()));
-  idle_connections_.pop_back();
+  wakeups.add(idle_connections_.back());
+  if (holds_wakeups()) {  // so another thread must still find it, and may wake it sooner
+    std::ranges::rotate(idle_connections_, idle_connections_.end() - 1);
+  } else {
+    idle_connections_.pop_back();
+  }
 }
 
 uint64_t Link::next_backlog_bytes() const {

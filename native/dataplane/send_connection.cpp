@@ -118,7 +118,10 @@ std::shared_ptr<Outbound> SendConnection::claim() {
     if (InlineTurns::active()) wanted = stream->has_its_last_bytes() ? 0 : kLittleBytes;
     const uint64_t bytes =
         data_plane.send_rate.frame_bytes(std::clamp(wanted, kSplitBytesMin, kv_bytes_max_));
-    if (!stream->claim(draft_, bytes, now, wakeups)) continue;
+    if (!stream->claim(draft_, bytes, now, wakeups)) {
+      if (sending()) break;  // the next may be a large one, which would lose its turn
+      continue;
+    }
     if (busy_since_ns_ == 0) busy_since_ns_ = now;
     if (draft_.kv.bytes > reserved) {
       due_ns_ = data_plane.send_rate.reserve(draft_.kv.bytes - reserved, now, busy_since_ns_);

@@ -19,17 +19,19 @@ constexpr int64_t kInlineNsMax = 500'000;
 
 thread_local InlineTurns* inline_turns = nullptr;
 thread_local std::optional<Wakeups> held_wakeups;
-thread_local bool holds_wakeups = false;
+thread_local bool holding = false;
 }  // namespace
 
 void hold_wakeups() {
-  if (!std::exchange(holds_wakeups, true)) held_wakeups.emplace();
+  if (!std::exchange(holding, true)) held_wakeups.emplace();
 }
 
 void release_wakeups() {
-  holds_wakeups = false;
+  holding = false;
   held_wakeups.reset();
 }
+
+bool holds_wakeups() { return holding; }
 
 InlineTurns::InlineTurns() { inline_turns = this; }
 
@@ -49,7 +51,7 @@ bool InlineTurns::active() { return inline_turns != nullptr; }
 
 void DataConnection::wake() {
   if (inline_turns && sends()) return inline_turns->woken_.push_back(shared_from_this());
-  if (holds_wakeups && sends()) return held_wakeups->add(shared_from_this());
+  if (holding && sends()) return held_wakeups->add(shared_from_this());
   worker_->wake(shared_from_this());
 }
 

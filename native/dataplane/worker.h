@@ -90,6 +90,7 @@ class InlineTurns {
 // noted. So one wake-up serves all the streams that a burst of messages starts.
 void hold_wakeups();
 void release_wakeups();
+bool holds_wakeups();
 
 class Worker {
  public:

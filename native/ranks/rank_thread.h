@@ -46,7 +46,7 @@ class RankThread {
   void set_rules(const GateRules& rules);
   // For a rank that will never load or save, and whose client knows Interest::kSteps.
   void do_without_attention();
-  // A trace has begun. On return the engine reports every window.
+  // A trace has begun. The engine's later calls report every window.
   void follow_trace();
   void stagger(uint32_t index, uint32_t count);
   void join(std::shared_ptr<DpGroup> dp_group, uint32_t dp, uint64_t token_bytes);

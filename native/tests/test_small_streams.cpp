@@ -92,6 +92,24 @@ TEST_CASE("small frames leave together, once the wake-ups are released") {
   streams.close();
 }
 
+TEST_CASE("a thread that holds its wake-ups keeps no other thread's layer waiting") {
+  Pair pair({Way::kTcp, false, false});
+  Streams streams(pair);
+  usleep(20'000);  // until the data connections are idle
+  hold_wakeups();
+  {
+    Wakeups wakeups;
+    for (uint32_t i = 1; i < kStreams; ++i) streams.out[i]->layer_written(0, 16, now_ns(), wakeups);
+  }
+  std::thread([&] { streams.write(0); }).join();
+  const ControlEntry& entry = pair.far.control_table->entry(0);
+  for (int i = 0; i < 30'000 && !entry.has_layer(0); ++i) usleep(1000);
+  const bool arrived = entry.has_layer(0);
+  release_wakeups();
+  streams.close();
+  REQUIRE(arrived);
+}
+
 TEST_CASE("a layer wakes a thread that has said that it waits for layers") {
   const Side side(1);
   ControlEntry& entry = side.control_table->entry(0);

@@ -2,13 +2,15 @@
 
 import math
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from support.fixtures import fixed
 from support.kv import SHAPE, SOURCE, TARGET, TOKENS
-from support.waiting import WAIT_SECONDS, fail, succeed
+from support.waiting import SETTLE, WAIT_SECONDS, fail, succeed
 
 import kvxferd
 from kvxferd import Layout, Rank
@@ -261,6 +263,17 @@ def test_an_attention_call_can_say_that_its_layer_is_written(prefill, decode, ca
         for wrong in (lambda: attention(0, True), lambda: step.layer_written(0, written=True)):
             with pytest.raises(TypeError):
                 wrong()
+    succeed(out, into)
+
+
+def test_a_layers_arrival_wakes_the_thread_that_waits_for_it(prefill, decode, monkeypatch):
+    monkeypatch.setattr("kvxferd._client.transfer._WAIT_SLICE_SECONDS", 10 * WAIT_SECONDS)
+    out, into = prefill.send("r", blocks=SOURCE, tokens=TOKENS, slot=0), decode.fetch("r", prefill)
+    with ThreadPoolExecutor() as pool, prefill.step([(0, 0, TOKENS)]) as step:
+        waiting = pool.submit(into.wait_layer, 0)
+        time.sleep(SETTLE)
+        step.layer_written(0)
+        assert waiting.result(WAIT_SECONDS)
     succeed(out, into)
 
 
