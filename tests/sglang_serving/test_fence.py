@@ -68,6 +68,22 @@ def test_pages_that_the_radix_cache_frees_as_duplicates_after_a_chunk(pair, leng
     sent.reply()
 
 
+@pytest.mark.parametrize("refusal_first", [True, False])
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+@pytest.mark.timeout(200)  # less than the daemons wait for a call
+def test_a_request_that_one_scheduler_turns_away_ends_on_the_other(pair, side, refusal_first):
+    refusing, other = (pair.prefill, pair.decode)[:: 1 if side == "prefill" else -1]
+    body = pair.body(prompt(20, 23))
+    if not refusal_first:
+        call = Call(other, body)
+        eventually(lambda: other.daemon.metric("open_transfers") > 0)
+    grammar = {"sampling_params": {"regex": "a"}}  # which only the scheduler knows that it lacks
+    assert "Grammar" in Call(refusing, body | grammar).problem()
+    if refusal_first:
+        call = Call(other, body)
+    assert "timeout" not in call.problem()
+
+
 def test_a_request_that_prefill_retracts_for_another_is_sent_anew(pair):
     body = pair.body(ids := prompt(400, 21))
     sent = Call(pair.prefill, body)

@@ -104,12 +104,16 @@ def test_recurrent_state(site):
     pair = site.pair(
         model,
         f"{CHUNKS} {LINKER}",
+        "--disaggregation-decode-enable-radix-cache",
         both="--page-size 1 --disable-overlap-schedule --max-mamba-cache-size 32",
         settings=POOL,
-        environment=INTERPRETED | {"SGLANG_MAMBA_CONV_DTYPE": "float32"},
+        environment=INTERPRETED
+        | {"SGLANG_MAMBA_CONV_DTYPE": "float32", "SGLANG_DECODE_STATE_FREE_RADIX": "1"},
     )
     pair.check_lengths(FEW, 3)
     assert cached_after_a_flush(pair, prompt(71), 3) == 70
+    for seed in (60, 61, 60):  # decode has all of the last one's pages, and still needs its state
+        pair.check(prompt(9, seed), 3)
     pair.assert_idle()
 
 

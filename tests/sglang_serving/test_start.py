@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.server_args import ServerArgs
 
@@ -85,6 +86,13 @@ def test_unified_memory_is_refused_and_with_it_fused_drafts(llama):
     args = ServerArgs(model_path=str(llama), device="cpu", enable_unified_memory=True)
     with pytest.raises(ValueError, match="cannot serve --enable-unified-memory: start without it"):
         options.refuse_unsupported(args)
+
+
+def test_an_encoder_decoder_model_is_refused(llama):
+    options.refuse_encoder_decoder(ModelConfig(str(llama)))
+    whisper = json.dumps({"architectures": ["WhisperForConditionalGeneration"]})
+    with pytest.raises(ValueError, match="cannot serve an encoder-decoder model"):
+        options.refuse_encoder_decoder(ModelConfig(str(llama), model_override_args=whisper))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from kvxferd.engines._sglang.requests import Arrival, Receiver, Sender
 from kvxferd.engines._sglang.rows import Rows
 from kvxferd.engines._sglang.worker import Worker, hook
 
+_Tables = dict[str, list[int | None]]
+
 _ROOM_MAX = (1 << 63) - 1  # and SGLang takes a row whose room is 0 for one that has not come
 _PADDING_PAGE = 0  # which SGLang gives to no request
 _NO_RECOMPUTE = "prefill cannot be asked to compute a request again after a pause: send it anew"
@@ -31,7 +33,7 @@ class _Manager(BaseKVManager):
     def __init__(self, args: Any, *_: object) -> None:
         self.kv_args, self.worker = args, Worker.current()
         self._scheduler = self.worker.scheduler
-        self.arriving: Arrival | None = None  # while SGLang makes its sender or receiver
+        self.arriving: Arrival | None = None  # until SGLang has made its sender or receiver
         self.worker.when_attached(self._attach)
 
     def register_to_bootstrap(self) -> None:
@@ -50,6 +52,12 @@ class _Manager(BaseKVManager):
         inputs["version of the weights"] = self.worker.updates.digest
         inputs["number of prefill daemons in sources"] = b"%d" % daemons
         return Arrival(len(req.origin_input_ids), tag, inputs, sources)
+
+    def _release_unless_admitted(self, side: type[Sender | Receiver], req: Any) -> None:
+        """If SGLang has turned the request away, the other server need not wait for it."""
+        if self.arriving is not None:
+            self.arriving = self.arriving._replace(tag=None, inputs={})  # of a stub, perhaps
+            side(self, "", req.bootstrap_room).clear()
 
     def _refuse(self, req: Any, error: object, status: HTTPStatus) -> None:
         prepare_abort(req, f"kvxferd: {error}", status_code=status)
@@ -101,12 +109,14 @@ class PrefillManager(_Manager):
 
     def _add(self, original: Callable[..., None], req: Any, *args: Any) -> None:
         # Without a host, prefill answers by itself.
-        if req.bootstrap_host not in (None, FAKE_BOOTSTRAP_HOST) and not is_aborted(req):
+        if req.bootstrap_host not in (None, FAKE_BOOTSTRAP_HOST):
             try:
                 self.arriving = self._arrival(req, [], len(self.worker.daemons))
             except ValueError as error:
-                return self._refuse(req, error, HTTPStatus.BAD_REQUEST)
-        return original(req, *args)
+                if not is_aborted(req):
+                    return self._refuse(req, error, HTTPStatus.BAD_REQUEST)
+        original(req, *args)
+        return self._release_unless_admitted(Sender, req)
 
     def _enter(self, batch: Any, metadata: SimpleNamespace) -> kvxferd.Step:
         senders = [_sender_of(req) for req in batch.reqs]
@@ -183,17 +193,21 @@ class _OneRank:
 class DecodeManager(_Manager):
     prefill_info_table = _OneRank()
 
-    def tables(self, pages: Any, states: list[Any], tokens: int) -> dict[str, list[int | None]]:
-        """SGLang gives only the last pages of each table: those that are to be written."""
+    def tables(self, pages: Any, states: list[Any], tokens: int, have: int) -> tuple[_Tables, int]:
+        """A receive's `blocks` and `have`. SGLang gives only the pages that are to be written."""
         count = -(-tokens // self.worker.page_size)
-        tables: dict[str, list[int | None]] = {}
-        tables["full"] = [_PADDING_PAGE] * (count - len(pages)) + pages.tolist()
+        tables: _Tables = {"full": [_PADDING_PAGE] * (count - len(pages)) + pages.tolist()}
+        if have == tokens and "state" in self.worker.layout.groups:
+            # The radix cache has every page, but the state must come, and does so only with
+            # tokens. So the last page's go to the padding page, which no other entry may name.
+            have = (count - 1) * self.worker.page_size
+            tables["full"] = [*[_PADDING_PAGE + 1] * (count - 1), _PADDING_PAGE]
         for kind, given in zip(self.kv_args.state_types, states, strict=True):
             if kind == StateType.SWA:
                 tables["window"] = [None] * (count - len(given)) + given.tolist()
             elif kind == StateType.MAMBA:
                 tables["state"] = [int(given[0])]
-        return {group: tables[group] for group in self.worker.layout.groups}
+        return {group: tables[group] for group in self.worker.layout.groups}, have
 
     def _attach(self) -> None:
         super()._attach()
@@ -209,7 +223,8 @@ class DecodeManager(_Manager):
                 self.arriving = self._arrival(req, sources, len(sources))
             except ValueError as error:
                 return self._refuse(req, error, HTTPStatus.BAD_REQUEST)
-        return original(req, **kinds)
+        original(req, **kinds)
+        return self._release_unless_admitted(Receiver, req)
 
     def _sources(self, host: object, port: object) -> list[str]:
         try:

@@ -24,7 +24,7 @@ class Arrival(NamedTuple):
     """What SGLang does not tell a sender or a receiver of its request."""
 
     tokens: int
-    tag: bytes
+    tag: bytes | None
     inputs: dict[str, bytes]
     sources: list[str]  # on decode
 
@@ -34,6 +34,7 @@ class _Side:
         self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
         self._engine: kvxferd.Engine = mgr.worker.engine
         self._request: Arrival = mgr.arriving
+        mgr.arriving = None
         self._id, self._ready_id = f"room {bootstrap_room}", f"room {bootstrap_room} is ready"
         self._names: dict[str, Any] = {"tag": self._request.tag, "inputs": self._request.inputs}
         self._no_blocks: dict[str, list[int]] = {group: [] for group in mgr.worker.layout.groups}
@@ -181,11 +182,11 @@ class Receiver(_Side, BaseKVReceiver):
         if self._problem is not None:
             return
         self._row, tokens = aux_index, self._request.tokens
-        blocks = self.kv_mgr.tables(kv_indices, state_indices, tokens)
+        blocks, have = self.kv_mgr.tables(kv_indices, state_indices, tokens, decode_prefix_len)
         nothing: dict[str, Any] = {"blocks": self._no_blocks, "tokens": 0}
         try:
             with self._engine.batch():
-                self._receive(blocks, tokens, decode_prefix_len)
+                self._receive(blocks, tokens, have)
                 self._engine.receive(self._ready_id, source=self._request.sources, **nothing)
         except ValueError as error:  # such as a room that another open request has
             self.fail(f"kvxferd: {error}")

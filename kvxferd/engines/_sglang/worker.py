@@ -20,7 +20,12 @@ import kvxferd
 from kvxferd.engines._naming.names import as_settings, fingerprint
 from kvxferd.engines._sglang import caches
 from kvxferd.engines._sglang.naming import Naming
-from kvxferd.engines._sglang.options import read_options, refuse_shared_windows, refuse_unsupported
+from kvxferd.engines._sglang.options import (
+    read_options,
+    refuse_encoder_decoder,
+    refuse_shared_windows,
+    refuse_unsupported,
+)
 from kvxferd.engines._sglang.releases import log, moved
 from kvxferd.engines._sglang.steps import Steps
 from kvxferd.engines._sglang.updates import WeightUpdates
@@ -76,6 +81,7 @@ class Worker:
         self.args = args = resolved_view(server_args)
         refuse_unsupported(args)
         self._config, self._draft = ModelConfig.from_server_args(server_args), None
+        refuse_encoder_decoder(self._config)
         if args.speculative_algorithm and args.speculative_draft_model_path:
             self._draft = ModelConfig.from_server_args(
                 server_args,
