@@ -73,7 +73,7 @@ def _link(gbits: int) -> Iterator[None]:
 
 def _both_modes(gbits: int, content: str) -> Figures:
     """Two pairs of daemons take turns. A free link's rate varies more, and so gets more turns."""
-    total, (turns, repeats) = _SHAPED.get(gbits, _FREE_BYTES), (1, 3) if gbits else (4, 7)
+    total, (turns, repeats) = _SHAPED.get(gbits, _FREE_BYTES), (1, 3) if gbits else (12, 2)
     with _link(gbits), contextlib.ExitStack() as stack:
         rigs = {
             mode: stack.enter_context(rig("tcp", _BLOCK, total, _RANKS[content], compression=mode))

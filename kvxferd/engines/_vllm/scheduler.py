@@ -34,7 +34,8 @@ _CANNOT_PREFILL = (
 
 class ConnectorScheduler:
     def __init__(self, settings: Settings, cache_manager: Any) -> None:
-        self._settings = settings
+        self._settings, roles = settings, settings.config.kv_transfer_config
+        self._roles = roles.is_kv_producer, roles.is_kv_consumer  # vLLM works them out each time
         self._transfers = OpenTransfers(
             cache_manager.block_pool, settings.config.parallel_config.world_size
         )
@@ -73,13 +74,13 @@ class ConnectorScheduler:
             self._bootstrap = Bootstrap(options.bootstrap, ranks, engine_id)
 
     def on_new_request(self, request: Request) -> None:
-        id, roles = request.request_id, self._settings.config.kv_transfer_config
+        id = request.request_id
         if (given := request.kv_transfer_params) is None:
             return
         try:
             if calls_back := metaservers.is_asked_for(given):
                 given = self._metaservers.completed(given, id)
-            parsed = params.parse(given, id, roles.is_kv_producer, roles.is_kv_consumer)
+            parsed = params.parse(given, id, *self._roles)
         except ValueError as error:
             self._refuse(request, f"kv_transfer_params: {error}")
             return
