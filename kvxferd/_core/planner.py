@@ -41,11 +41,24 @@ class Part(NamedTuple):
     heads: tuple[tuple[_Split, range], ...]
     whole: bool  # it is all that the receiver holds
 
-    def overlaps(self, other: "Part") -> bool:
-        """For two senders whose engines shard their tokens alike."""
-        theirs = dict(other.heads)
-        heads = (_common(mine, theirs.get(split, range(0))) for split, mine in self.heads)
-        return bool(_common(self.layers, other.layers)) and any(heads)
+
+class PartSet:
+    """Parts of one receiver, from senders whose engines shard their tokens alike."""
+
+    def __init__(self) -> None:
+        self._heads: dict[_Split, dict[range, int]] = {}  # by layers, with a bit for each head
+
+    def add(self, part: Part) -> None:
+        for split, heads in part.heads:
+            stages = self._heads.setdefault(split, {})
+            stages[part.layers] = stages.get(part.layers, 0) | _bits(heads)
+
+    def overlaps(self, part: Part) -> bool:
+        return any(
+            taken & _bits(heads) and _common(layers, part.layers)
+            for split, heads in part.heads
+            for layers, taken in self._heads.get(split, {}).items()
+        )
 
 
 class Span(NamedTuple):
@@ -198,6 +211,10 @@ def _split(sent: Segment, wanted: Segment) -> _Split:
 
 def _common(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def _bits(heads: range) -> int:
+    return ((1 << len(heads)) - 1) << heads.start
 
 
 def plan_blocks(

@@ -12,7 +12,7 @@ from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.layout import LAYOUT_VERSION, is_sharded_by_token
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, difference
-from kvxferd._core.planner import Part, part_between
+from kvxferd._core.planner import Part, PartSet, part_between
 from kvxferd._core.protocol import peer
 from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_desc
 from kvxferd._core.transfer.lifecycle import Event, Progress, Timeouts, TransferRecord, in_turns
@@ -25,7 +25,8 @@ class Receive(TransferRecord):
     sender_timeout: float | None = None
     unsent_at: frozenset[int] = frozenset()  # the links whose source has seen no send in that time
     asked: bool = False  # whether its sources have heard of it
-    parts: list[tuple[RankDescriptor, Part]] = field(default_factory=list)  # accepted, by sender
+    parts: PartSet = field(default_factory=PartSet)  # that it has accepted
+    arrangement: object = None  # of the engine that sends those
     wants_payload: bool = False
     payload: bytes | None = None  # the first that has come whole
     payload_starts: dict[int, bytes] = field(default_factory=dict)  # by link
@@ -99,11 +100,12 @@ class ReceiveTable:
         part = None if difference(sender, own) else part_between(sender, own)
         if part is None or not receive.asked:
             raise ProtocolError("a rank was offered what it had not asked for")
-        for other, taken in receive.parts:
-            if part.overlaps(taken) or _arrangement(other) != _arrangement(sender):
-                return
+        arrangement = _arrangement(sender)
+        if receive.arrangement not in (None, arrangement) or receive.parts.overlaps(part):
+            return
         if stream := self._effects.expect(receive, link, sender, part):
-            receive.parts.append((sender, part))
+            receive.parts.add(part)
+            receive.arrangement = arrangement
             self._effects.tell(link, peer.Accept(id, offer, stream))
 
     def complete(self, id: int) -> None:
