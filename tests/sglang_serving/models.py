@@ -26,6 +26,13 @@ _TINY = {
 }
 
 
+WINDOWS = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 24,
+    "head_dim": 16,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.1,
+}
 MLA = {
     "num_key_value_heads": 4,
     "kv_lora_rank": 32,

@@ -14,6 +14,7 @@ from serving.processes import Process, free_port
 from support.private_network import is_private
 
 _HERE = Path(__file__).parent
+PATCHED = _HERE / "serve_patched.py"
 SHIMS = _HERE / "shims"
 _SGLANG = Path(importlib.util.find_spec("sglang").origin).parent
 _MODELS = {"deepseek_v2", "gemma3_causal", "lfm2", "llama", "qwen2"}

@@ -5,14 +5,16 @@ wants. The pools are small, so that a few requests write every free page.
 """
 
 import contextlib
+import random
 import time
 
 import pytest
 from support.proxy import Proxy
 from support.waiting import awaits, eventually
 
-from sglang_serving.models import prompt
+from sglang_serving.models import WINDOWS, Model, prompt
 from sglang_serving.pair import Call
+from sglang_serving.processes import PATCHED
 from sglang_serving.stops import Stop
 
 PREFILL = "--chunked-prefill-size 64 --optimistic-prefill-attempts 1 --max-total-tokens 768"
@@ -35,6 +37,12 @@ def pair(servers):
     yield servers
     servers.check_together([prompt(n, seed=n) for n in (5, 70, 150)])
     servers.assert_idle()
+
+
+@pytest.fixture(scope="module")
+def windows(shared_site):
+    model = Model(shared_site.folder, "gemma3_text", **WINDOWS)
+    return shared_site.pair(model, PREFILL, DECODE, launcher=PATCHED)
 
 
 def overwrite_free_pages(server):
@@ -66,6 +74,39 @@ def test_pages_that_the_radix_cache_frees_as_duplicates_after_a_chunk(pair, leng
         pair.model.check(ids, reply)
         assert reply["meta_info"]["cached_tokens"] == 0
     sent.reply()
+
+
+@pytest.mark.parametrize("more", [0, 80], ids=["last", "earlier"])
+def test_pages_that_the_radix_cache_frees_when_it_takes_only_their_windows(windows, more):
+    """The first prompt's send keeps its pages in the cache, but tokens 64 to 79 lose their window.
+    So the second computes that page again."""
+    calls = []
+    for ids in prompt(200, more), prompt(90, more) + prompt(more, 1):
+        body = windows.body(ids)
+        calls.append((ids, body, Call(windows.prefill, body)))
+        await_computed(windows, sum(2 * -(-len(ids) // 16) for ids, _, _ in calls))
+    overwrite_free_pages(windows.prefill)
+    for ids, body, sent in calls:
+        windows.model.check(ids, Call(windows.decode, body).reply())
+        sent.reply()
+    windows.assert_idle()
+
+
+@pytest.mark.parametrize("kind", ["servers", "windows"])
+def test_random_prompts_that_share_prefixes_while_their_sends_are_unread(request, kind):
+    pair = request.getfixturevalue(kind)
+    for seed in range(20):
+        draw, calls = random.Random(seed), []
+        for _ in range(3):
+            ids = prompt(draw.randrange(1, 160), seed // 2) + prompt(draw.choice([0, 10, 40]), 50)
+            body = pair.body(ids, 3)
+            calls.append((ids, body, Call(pair.prefill, body)))
+        overwrite_free_pages(pair.prefill)
+        received = [Call(pair.decode, body) for _, body, _ in calls]
+        for (ids, _, sent), call in zip(calls, received, strict=True):
+            pair.model.check(ids, call.reply())
+            sent.reply()
+    pair.assert_idle()
 
 
 @pytest.mark.parametrize("refusal_first", [True, False])

@@ -1,19 +1,18 @@
 """Each kind of cache and of parallelism that runs on a CPU, with servers of its own."""
 
 import json
-from pathlib import Path
 
 import pytest
 from serving.processes import free_port
 from support.waiting import awaits, eventually
 
-from sglang_serving.models import MLA, Model, prompt
+from sglang_serving.models import MLA, WINDOWS, Model, prompt
 from sglang_serving.pair import Call, Pair
-from sglang_serving.processes import INTERPRETED, LINKER
+from sglang_serving.processes import INTERPRETED, LINKER, PATCHED
 
 CHUNKS = "--chunked-prefill-size 64"
+DECODE_RADIX = "--disaggregation-decode-enable-radix-cache"
 POOL = {"pool": {"host_bytes": "16MiB"}}
-PATCHED = Path(__file__).with_name("serve_patched.py")
 FEW = 1, 17, 70  # lengths, for Triton's interpreter
 
 
@@ -57,28 +56,9 @@ def test_dp_attention_tells_the_daemon_every_ranks_tokens(site):
 
 
 def test_sliding_windows(site):
-    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 24}
-    model = Model(
-        site.folder,
-        "gemma3_text",
-        head_dim=16,
-        tie_word_embeddings=True,
-        initializer_range=0.1,
-        **layers,
-    )
-    sharing = site.server(
-        model,
-        "decode",
-        "--page-size 8 --disaggregation-decode-enable-radix-cache",
-        launcher=PATCHED,
-    )
-    with pytest.raises(RuntimeError, match="did not start"):
-        sharing.ready()
-    assert "radix-cache for a model with sliding windows: start decode without" in sharing.log()
+    model = Model(site.folder, "gemma3_text", **WINDOWS)
     pair = site.pair(model, f"{CHUNKS} {LINKER}", "--page-size 8", settings=POOL, launcher=PATCHED)
     pair.check_lengths()
-    for length in (69, 64):  # the second window begins before the first, in the same page
-        pair.check(prompt(length, 50))
     pair.assert_idle()
     moved = pair.decode.daemon.growth("bytes_total", direction="receive")
     pair.check(prompt(200, 51))
@@ -89,6 +69,25 @@ def test_sliding_windows(site):
     # The radix cache has the first part of this hit's window, and the pool the rest.
     assert cached_after_a_flush(pair, prompt(177, 51)) == 176
     assert pair.check(prompt(195, 51))["meta_info"]["cached_tokens"] == 192
+
+
+def test_sliding_windows_with_a_radix_cache_on_decode(site):
+    model = Model(site.folder, "gemma3_text", **WINDOWS)
+    refused = site.server(model, "decode", f"--page-size 1 {DECODE_RADIX}", launcher=PATCHED)
+    with pytest.raises(RuntimeError, match="did not start"):
+        refused.ready()
+    assert "sliding windows only for a --page-size above 1" in refused.log()
+    room = "--max-total-tokens 512 --num-reserved-decode-tokens 1"
+    pair = site.pair(model, CHUNKS, f"--page-size 8 {DECODE_RADIX} {room}", launcher=PATCHED)
+    for length in range(72, 55, -1):  # each window begins before the last one, often in its page
+        pair.check(prompt(length, 50))
+    moved = pair.decode.daemon.growth("bytes_total", direction="receive")
+    pair.check(prompt(100, 50))
+    assert moved() == 2 * (100 - 72 + 23) * 256
+    pair.check_lengths()
+    replies = pair.check_together([prompt(60 - n, n % 2) for n in range(8)], 90)
+    assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0
+    pair.assert_idle()
 
 
 def test_mla(site):
@@ -104,7 +103,7 @@ def test_recurrent_state(site):
     pair = site.pair(
         model,
         f"{CHUNKS} {LINKER}",
-        "--disaggregation-decode-enable-radix-cache",
+        DECODE_RADIX,
         both="--page-size 1 --disable-overlap-schedule --max-mamba-cache-size 32",
         settings=POOL,
         environment=INTERPRETED

@@ -11,9 +11,9 @@ from sglang.srt.disaggregation.mode import FAKE_BOOTSTRAP_HOST
 from sglang.srt.disaggregation.utils import is_aborted, prepare_abort
 
 import kvxferd
-from kvxferd.engines._sglang import caches
+from kvxferd.engines._sglang import caches, radix
 from kvxferd.engines._sglang.releases import log
-from kvxferd.engines._sglang.requests import Arrival, Receiver, Sender
+from kvxferd.engines._sglang.requests import Arrival, Receiver, Sender, sender_of
 from kvxferd.engines._sglang.rows import Rows
 from kvxferd.engines._sglang.worker import Worker, hook
 
@@ -96,16 +96,11 @@ class PrefillManager(_Manager):
         scheduler, rank = self._scheduler, self.worker.rank
         self.sends_rows = (rank.tp, rank.pp) == (0, rank.pp_size - 1)
         self._slots = itertools.count()
-        self._frees: list[Any] | None = None  # during a sender's checkpoint
         self.worker.steps.enter = self._enter
         hook(scheduler.disagg_prefill_bootstrap_queue, "add", self._add)
         hook(scheduler, "optimistic_release_and_requeue", self._requeue)
         if not scheduler.tree_cache.disable:
-            if not hasattr(scheduler.tree_cache, "defer_device_frees"):
-                kind = type(scheduler.tree_cache).__name__
-                raise ValueError(f"kvxferd cannot send from a {kind}: add --disable-radix-cache")
-            hook(scheduler, "checkpoint_disagg_prefill", self._checkpoint)
-            hook(scheduler.tree_cache, "insert", self._insert)
+            radix.DeferredFrees(scheduler)
 
     def _add(self, original: Callable[..., None], req: Any, *args: Any) -> None:
         # Without a host, prefill answers by itself.
@@ -119,7 +114,7 @@ class PrefillManager(_Manager):
         return self._release_unless_admitted(Sender, req)
 
     def _enter(self, batch: Any, metadata: SimpleNamespace) -> kvxferd.Step:
-        senders = [_sender_of(req) for req in batch.reqs]
+        senders = [sender_of(req) for req in batch.reqs]
         if any(senders):
             try:
                 with self.worker.engine.batch():
@@ -153,30 +148,8 @@ class PrefillManager(_Manager):
         slots = [sender.slot if sender else None for sender in senders]
         return self.worker.engine.step(metadata=metadata, slots=slots).__enter__()
 
-    # After each chunk, the radix cache frees the request's pages whose tokens it has already. A
-    # send may not have read them yet. After the last chunk they stay until it ends. Before, the
-    # request could need that room to finish, so its send starts over.
-
-    def _checkpoint(self, original: Callable[..., None], req: Any) -> None:
-        if (sender := _sender_of(req)) is None:
-            original(req)
-            return
-        self._frees = sender.held_frees
-        try:
-            original(req)
-        finally:
-            self._frees = None
-        if sender.held_frees and sender.reached < sender.tokens:
-            sender.restart()
-
-    def _insert(self, original: Callable[..., Any], *args: Any) -> Any:
-        if self._frees is None:
-            return original(*args)
-        with self._scheduler.tree_cache.defer_device_frees(self._frees):
-            return original(*args)
-
     def _requeue(self, original: Callable[..., None], req: Any) -> None:
-        if sender := _sender_of(req):
+        if sender := sender_of(req):
             sender.restart()
         original(req)
 
@@ -212,6 +185,8 @@ class DecodeManager(_Manager):
     def _attach(self) -> None:
         super()._attach()
         hook(self._scheduler.disagg_decode_prealloc_queue, "add", self._add)
+        if self.worker.window and self.worker.args.disaggregation_decode_enable_radix_cache:
+            radix.keep_own_windows(self.worker)
 
     def _add(self, original: Callable[..., None], req: Any, **kinds: bool) -> None:
         # A request that was retracted for lack of room comes back from SGLang's own copy.
@@ -235,12 +210,6 @@ class DecodeManager(_Manager):
         except ValueError as error:
             raise ValueError(f"bootstrap_host and bootstrap_port: {error}") from None
         return self.worker.options.sources.get(sources[0], sources)
-
-
-def _sender_of(req: Any) -> Sender | None:
-    """A health check has SGLang's fake one."""
-    sender = req.disagg_kv_sender
-    return sender if isinstance(sender, Sender) else None
 
 
 def _manager(args: Any, mode: Any, *_: object) -> _Manager:

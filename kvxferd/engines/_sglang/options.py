@@ -56,14 +56,3 @@ def refuse_unsupported(args: Any) -> None:
 def refuse_encoder_decoder(config: Any) -> None:
     if config.is_encoder_decoder:
         raise ValueError("kvxferd cannot serve an encoder-decoder model: choose another back end")
-
-
-def refuse_shared_windows(args: Any) -> None:
-    """For a model with sliding windows. Only a window's own tokens come, so its first page is not
-    whole. Decode's radix cache would give that page to a shorter prompt, which reads further
-    back."""
-    if args.disaggregation_mode == "decode" and args.disaggregation_decode_enable_radix_cache:
-        raise ValueError(
-            "kvxferd cannot serve --disaggregation-decode-enable-radix-cache for a model with "
-            "sliding windows: start decode without it"
-        )

@@ -21,7 +21,7 @@ INTERNALS = {
         "_observe_weight_load begin_weight_update"
     ),
     "sglang.srt.managers.req:Req": (
-        "bidir_prefix_len bootstrap_host bootstrap_port bootstrap_room disagg_kv_sender "
+        "bidir_prefix_len bootstrap_host bootstrap_port bootstrap_room disagg_kv_sender finished "
         "input_embeds lora_id multimodal_inputs origin_input_ids positional_embed_overrides"
     ),
     "sglang.srt.managers.schedule_batch:ScheduleBatch": (
@@ -30,13 +30,18 @@ INTERNALS = {
     "sglang.srt.managers.tp_worker:TpModelWorker": "forward_batch_generation",
     "sglang.srt.layers.attention.base_attn_backend:AttentionBackend": "forward",
     "sglang.srt.disaggregation.prefill:PrefillBootstrapQueue": "add kv_manager",
-    "sglang.srt.disaggregation.decode:DecodePreallocQueue": "add kv_manager",
+    "sglang.srt.disaggregation.decode:DecodePreallocQueue": (
+        "_uses_swa_tail_prealloc add kv_manager"
+    ),
     "sglang.srt.disaggregation.common.conn": "KVTransferError",
     "sglang.srt.disaggregation.utils": "ABORT_REASON_DECODE ABORT_REASON_REQUEST prepare_abort",
     "sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache": (
-        "apply_deferred_frees defer_device_frees insert"
+        "apply_deferred_frees checkpoint defer_device_frees insert kv_storage"
     ),
-    "sglang.srt.mem_cache.static_kv_storage:StaticKVStorage": "retained_window_lengths",
+    "sglang.srt.mem_cache.static_kv_storage:StaticKVStorage": (
+        "release_rehomed_owner_rows retained_window_lengths"
+    ),
+    "sglang.srt.mem_cache.unified_cache.cache_action": "FreeDeviceKVFullOnly",
     "sglang.srt.mem_cache.memory_pool:MambaPool": "_iter_transfer_state_entries",
     "sglang.srt.mem_cache.memory_pool:HybridLinearKVPool": "full_attention_layer_id_mapping",
     "sglang.srt.mem_cache.swa_memory_pool:SWAKVPool": "layers_mapping",

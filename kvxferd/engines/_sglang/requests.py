@@ -164,6 +164,12 @@ class Sender(_Side, BaseKVSender):
         return ABORT_REASON_DECODE if by_decode else super()._described(error)
 
 
+def sender_of(req: Any) -> Sender | None:
+    """A health check has SGLang's fake one."""
+    sender = req.disagg_kv_sender
+    return sender if isinstance(sender, Sender) else None
+
+
 class Receiver(_Side, BaseKVReceiver):
     require_staging = abort_notified = False
     conclude_state = None

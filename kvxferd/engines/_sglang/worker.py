@@ -20,12 +20,7 @@ import kvxferd
 from kvxferd.engines._naming.names import as_settings, fingerprint
 from kvxferd.engines._sglang import caches
 from kvxferd.engines._sglang.naming import Naming
-from kvxferd.engines._sglang.options import (
-    read_options,
-    refuse_encoder_decoder,
-    refuse_shared_windows,
-    refuse_unsupported,
-)
+from kvxferd.engines._sglang.options import read_options, refuse_encoder_decoder, refuse_unsupported
 from kvxferd.engines._sglang.releases import log, moved
 from kvxferd.engines._sglang.steps import Steps
 from kvxferd.engines._sglang.updates import WeightUpdates
@@ -169,8 +164,6 @@ class Worker:
         allocator = scheduler.token_to_kv_pool_allocator
         windows = kv_storage_of(scheduler.req_to_token_pool, allocator).retained_window_lengths()
         self.window: int | None = max(windows.values(), default=None)
-        if self.window is not None:
-            refuse_shared_windows(self.args)
         layers = caches.describe(allocator.get_kvcache(), self._config, tp_size, self.window)
         draft = scheduler.draft_worker and scheduler.draft_worker.primary_draft_kv_pool
         if draft is not None:
