@@ -109,18 +109,25 @@ def test_random_prompts_that_share_prefixes_while_their_sends_are_unread(request
     pair.assert_idle()
 
 
-@pytest.mark.parametrize("refusal_first", [True, False])
+# By a word of the error. Only the scheduler knows that it cannot serve these.
+REFUSED = {
+    "Grammar": {"sampling_params": {"regex": "a"}},  # at its queue
+    "top_logprobs_num": {"top_logprobs_num": 200},  # before it
+}
+
+
+@pytest.mark.parametrize("word", REFUSED)
+@pytest.mark.parametrize("first", [True, False])
 @pytest.mark.parametrize("side", ["prefill", "decode"])
 @pytest.mark.timeout(200)  # less than the daemons wait for a call
-def test_a_request_that_one_scheduler_turns_away_ends_on_the_other(pair, side, refusal_first):
+def test_a_request_that_one_scheduler_turns_away_ends_on_the_other(pair, side, first, word):
     refusing, other = (pair.prefill, pair.decode)[:: 1 if side == "prefill" else -1]
     body = pair.body(prompt(20, 23))
-    if not refusal_first:
+    if not first:
         call = Call(other, body)
         eventually(lambda: other.daemon.metric("open_transfers") > 0)
-    grammar = {"sampling_params": {"regex": "a"}}  # which only the scheduler knows that it lacks
-    assert "Grammar" in Call(refusing, body | grammar).problem()
-    if refusal_first:
+    assert word in Call(refusing, body | REFUSED[word]).problem()
+    if first:
         call = Call(other, body)
     assert "timeout" not in call.problem()
 

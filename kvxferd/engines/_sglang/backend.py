@@ -1,6 +1,8 @@
 """SGLang's transfer manager: what the requests of one rank share, and the hooks that they need."""
 
+import contextlib
 import itertools
+import weakref
 from collections.abc import Callable
 from http import HTTPStatus
 from types import SimpleNamespace
@@ -30,10 +32,13 @@ class BootstrapServer(BaseKVBootstrapServer):
 
 
 class _Manager(BaseKVManager):
+    _SIDE: type[Sender | Receiver]
+
     def __init__(self, args: Any, *_: object) -> None:
         self.kv_args, self.worker = args, Worker.current()
         self._scheduler = self.worker.scheduler
         self.arriving: Arrival | None = None  # until SGLang has made its sender or receiver
+        self._admitted: weakref.WeakSet[Any] = weakref.WeakSet()
         self.worker.when_attached(self._attach)
 
     def register_to_bootstrap(self) -> None:
@@ -42,29 +47,43 @@ class _Manager(BaseKVManager):
     def _attach(self) -> None:
         caches.check_whole(self.worker.layers, self.kv_args)
         self.rows = Rows(self._scheduler.disagg_metadata_buffers, self.kv_args)
+        hook(self._scheduler.request_retirer, "release", self._release)
 
-    def _arrival(self, req: Any, sources: list[str], daemons: int) -> Arrival:
+    def _sources(self, req: Any) -> list[str] | None:
+        """None if the request has no other side. Raises ValueError if its address is malformed."""
+        raise NotImplementedError
+
+    def _arrival(self, req: Any, sources: list[str]) -> Arrival:
         """Raises ValueError if the request's room is malformed."""
-        room = req.bootstrap_room
-        if type(room) is not int or not 1 <= room <= _ROOM_MAX:
-            raise ValueError(f"bootstrap_room must be an integer from 1 to {_ROOM_MAX}")
+        _check_room(req)
         tag, inputs = self.worker.naming.prompt(req)
         inputs["version of the weights"] = self.worker.updates.digest
-        inputs["number of prefill daemons in sources"] = b"%d" % daemons
+        inputs["number of prefill daemons in sources"] = b"%d" % len(sources or self.worker.daemons)
         return Arrival(len(req.origin_input_ids), tag, inputs, sources)
 
-    def _release_unless_admitted(self, side: type[Sender | Receiver], req: Any) -> None:
-        """If SGLang has turned the request away, the other server need not wait for it."""
-        if self.arriving is not None:
-            self.arriving = self.arriving._replace(tag=None, inputs={})  # of a stub, perhaps
-            side(self, "", req.bootstrap_room).clear()
+    def _release(self, original: Callable[..., None], req: Any, **kwargs: Any) -> None:
+        """If SGLang turns a request away, the other server need not wait for it."""
+        if req not in self._admitted:
+            with contextlib.suppress(ValueError):
+                _check_room(req)
+                if (sources := self._sources(req)) is not None:
+                    # With no tag, since the prompt may be a stub by now.
+                    self.arriving = Arrival(len(req.origin_input_ids), None, {}, sources)
+                    self._SIDE(self, "", req.bootstrap_room).clear()
+        original(req, **kwargs)
 
     def _refuse(self, req: Any, error: object, status: HTTPStatus) -> None:
         prepare_abort(req, f"kvxferd: {error}", status_code=status)
         self._scheduler.request_retirer.retire_unadmitted(req)
 
 
+def _check_room(req: Any) -> None:
+    if type(req.bootstrap_room) is not int or not 1 <= req.bootstrap_room <= _ROOM_MAX:
+        raise ValueError(f"bootstrap_room must be an integer from 1 to {_ROOM_MAX}")
+
+
 class PrefillManager(_Manager):
+    _SIDE = Sender
     deferred_bootstrap = None
     kv_shard_size, enable_all_cp_ranks_for_transfer = 1, False
     is_hybrid_mla_backend = False
@@ -102,16 +121,19 @@ class PrefillManager(_Manager):
         if not scheduler.tree_cache.disable:
             radix.DeferredFrees(scheduler)
 
-    def _add(self, original: Callable[..., None], req: Any, *args: Any) -> None:
+    def _sources(self, req: Any) -> list[str] | None:
         # Without a host, prefill answers by itself.
-        if req.bootstrap_host not in (None, FAKE_BOOTSTRAP_HOST):
+        return None if req.bootstrap_host in (None, FAKE_BOOTSTRAP_HOST) else []
+
+    def _add(self, original: Callable[..., None], req: Any, *args: Any) -> None:
+        if (sources := self._sources(req)) is not None:
             try:
-                self.arriving = self._arrival(req, [], len(self.worker.daemons))
+                self.arriving = self._arrival(req, sources)
             except ValueError as error:
                 if not is_aborted(req):
                     return self._refuse(req, error, HTTPStatus.BAD_REQUEST)
         original(req, *args)
-        return self._release_unless_admitted(Sender, req)
+        return self._admitted.add(req)
 
     def _enter(self, batch: Any, metadata: SimpleNamespace) -> kvxferd.Step:
         senders = [sender_of(req) for req in batch.reqs]
@@ -164,6 +186,7 @@ class _OneRank:
 
 
 class DecodeManager(_Manager):
+    _SIDE = Receiver
     prefill_info_table = _OneRank()
 
     def tables(self, pages: Any, states: list[Any], tokens: int, have: int) -> tuple[_Tables, int]:
@@ -194,14 +217,16 @@ class DecodeManager(_Manager):
             if kinds.get("is_rebootstrap"):
                 return self._refuse(req, _NO_RECOMPUTE, HTTPStatus.SERVICE_UNAVAILABLE)
             try:
-                sources = self._sources(req.bootstrap_host, req.bootstrap_port)
-                self.arriving = self._arrival(req, sources, len(sources))
+                self.arriving = self._arrival(req, self._sources(req) or [])
             except ValueError as error:
                 return self._refuse(req, error, HTTPStatus.BAD_REQUEST)
         original(req, **kinds)
-        return self._release_unless_admitted(Receiver, req)
+        return self._admitted.add(req)
 
-    def _sources(self, host: object, port: object) -> list[str]:
+    def _sources(self, req: Any) -> list[str] | None:
+        host, port = req.bootstrap_host, req.bootstrap_port
+        if host == FAKE_BOOTSTRAP_HOST:
+            return None
         try:
             if not isinstance(host, str) or type(port) is not int:
                 raise ValueError("they must be a string and an integer")

@@ -17,6 +17,9 @@ INTERNALS = {
         "record_weight_version_change req_to_token_pool request_retirer "
         "token_to_kv_pool_allocator tp_worker tree_cache"
     ),
+    "sglang.srt.managers.scheduler_components.request_retirer:RequestRetirer": (
+        "release retire_unadmitted"
+    ),
     "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager": (
         "_observe_weight_load begin_weight_update"
     ),
