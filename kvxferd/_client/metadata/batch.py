@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kvxferd._client.metadata.fields import field_of
+from kvxferd._client.metadata.fields import field_of, flag_of
 from kvxferd._client.metadata.lengths import Row, check_idle, rows_of
 from kvxferd._client.metadata.tables import Tables
 from kvxferd._core import checks, limits
@@ -75,7 +75,7 @@ def _check_kv_is_in_the_table(metadata: object) -> None:
             "pass chunks instead of slots, and give each send its own tables"
         )
     for flag in ("is_dummy", "prefill_without_cache"):
-        if getattr(metadata, flag, False):
+        if flag_of(metadata, flag):
             raise ValueError(f"{flag} says that the step writes no KV, so each slot must be None")
 
 

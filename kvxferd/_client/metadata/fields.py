@@ -74,6 +74,14 @@ def field_of(metadata: object, name: str, axes: int = 1, prefix: str = "") -> Fi
     return None if 0 in field.shape else field
 
 
+def flag_of(metadata: object, name: str, prefix: str = "") -> bool:
+    value = getattr(metadata, name, False)
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError):  # from numpy and torch
+        raise ValueError(f"{prefix}{name} must be a bool, not {checks.brief(value)}") from None
+
+
 def _packed(value: Sequence[Any], axes: int) -> Array:
     rows = [value] if axes == 1 else value
     packed = array.array("q")

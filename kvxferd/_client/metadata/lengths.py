@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvxferd._client.metadata.fields import Field, field_of
+from kvxferd._client.metadata.fields import Field, field_of, flag_of
 from kvxferd._core import limits
 
 _KV = ("kv_seq_lens_host_values", "kv_seq_lens_host", "kv_seq_lens", "kv_cu_seq_lens")
@@ -34,8 +34,7 @@ def rows_of(metadata: object, slots: Sequence[int | None]) -> tuple[list[Row], l
     kv, new = _lengths(metadata, _KV, slots), _lengths(metadata, _NEW, slots)
     if all(slot is None for slot in slots):
         return [], new.values if new else []
-    plain = getattr(metadata, "is_prefill", False)
-    plain = plain and not getattr(metadata, "is_chunked_prefill", False)
+    plain = flag_of(metadata, "is_prefill") and not flag_of(metadata, "is_chunked_prefill")
     if plain:
         kv, new = kv or new, new or kv
     if kv is None or new is None:

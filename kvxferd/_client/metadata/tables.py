@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kvxferd._client.metadata.fields import Excerpt, Field, field_of
+from kvxferd._client.metadata.fields import Excerpt, Field, field_of, flag_of
 from kvxferd._client.metadata.lengths import EXPANDED, Row, check_expanded, check_offsets
 from kvxferd._core import checks, limits
 
@@ -136,7 +136,7 @@ class Tables:
         for form in self._forms:
             form.check(rows, count, "one for each of slots")
         expanded = getattr(metadata, "expanded_decode_metadata", None)
-        if rows and getattr(expanded, "enabled", False):
+        if rows and flag_of(expanded, "enabled", EXPANDED):
             self._add_expanded(expanded, rows, list(itertools.accumulate(new)))
         written = field_of(metadata, "linear_state_write_indices")
         self._states = written or field_of(metadata, "linear_state_indices")
