@@ -14,6 +14,7 @@ struct SocketTimes {
   int64_t window_limited_ns = 0;  // the part of that in which the receiver's window was full
   uint64_t unsent_bytes = 0;
   uint64_t in_flight_bytes = 0;
+  int64_t queueing_ns = 0;  // not a sum: how much longer than at best a round trip now takes
 };
 
 // For `auto`. It compares the time that frames have spent on the link with the time that this
@@ -44,7 +45,12 @@ class CompressionPolicy {
     // A window is full if the receiver is slow, but also if all of it waits in a switch.
     const bool slow_receiver = socket.in_flight_bytes < kOpenWindowBytes &&
                                4 * (socket.window_limited_ns - seen_.window_limited_ns) > busy;
-    const int64_t link_ns = std::max(capped_ns_, queued_ && !slow_receiver ? busy : 0);
+    // On a very slow link, whole frames wait there and none in the kernel. Delayed
+    // acknowledgements lengthen a round trip too, but leave little in flight.
+    const bool in_switch = socket.queueing_ns >= kLongQueueNs &&
+                           (link_is_slower_ || socket.in_flight_bytes > kUnacknowledgedBytes);
+    const bool held_up = in_switch || (queued_ && !slow_receiver);
+    const int64_t link_ns = std::max(capped_ns_, held_up ? busy : 0);
     // Compressing adds work and shortens the link's time, so it has to start with some to spare.
     link_is_slower_ = link_is_slower_ ? 4 * link_ns > 5 * work_ns_ : 2 * link_ns > 5 * work_ns_;
     seen_ = socket;
@@ -56,6 +62,8 @@ class CompressionPolicy {
   static constexpr int64_t kReviewNs = 2'000'000;
   static constexpr int64_t kEvidenceNs = 12'000'000;  // the kernel counts in ticks of up to 4 ms
   static constexpr uint64_t kOpenWindowBytes = 1 << 20;
+  static constexpr int64_t kLongQueueNs = 5'000'000;
+  static constexpr uint64_t kUnacknowledgedBytes = 128 << 10;  // two of the largest segments
   static constexpr uint64_t kTellingBytes = 4096;
   static constexpr uint32_t kSkipsMax = 63;
 

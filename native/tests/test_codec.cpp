@@ -56,10 +56,10 @@ constexpr int64_t kMs = 1'000'000;
 struct Connection {
   // Returns whether it compresses after 20 ms like these.
   bool after(int64_t work_ms, int64_t busy_ms, int64_t window_ms = 0, uint64_t unsent = 1,
-             uint64_t in_flight = 0) {
+             uint64_t in_flight = 0, int64_t queueing_ms = 0) {
     policy.worked(work_ms * kMs);
     socket = {socket.busy_ns + busy_ms * kMs, socket.window_limited_ns + window_ms * kMs, unsent,
-              in_flight};
+              in_flight, queueing_ms * kMs};
     policy.review(now += 20 * kMs, socket);
     return policy.take_turn();
   }
@@ -138,6 +138,16 @@ TEST_CASE("auto compresses only while the link holds frames up") {
   REQUIRE_FALSE(connection.after(2, 20, 0, 0));  // the link is free again
   connection.policy.capped(20 * kMs);
   REQUIRE(connection.after(2, 0));
+}
+
+TEST_CASE("auto compresses while frames wait in a switch, whatever the kernel holds") {
+  Connection connection;
+  REQUIRE_FALSE(connection.after(1, 40, 0, 0, 64 << 10, 40));    // a delayed acknowledgement
+  REQUIRE_FALSE(connection.after(1, 40, 40, 1, 300 << 10));      // the receiver
+  REQUIRE(connection.after(1, 40, 40, 1, 300 << 10, 30));        // a new connection's small window
+  REQUIRE(connection.after(1, 40, 0, 0, 700 << 10, 30));         // the kernel has passed all on
+  REQUIRE(connection.after(1, 40, 0, 0, 64 << 10, 30));          // the next request's first frame
+  REQUIRE_FALSE(connection.after(36, 40, 0, 1, 700 << 10, 30));  // this processor
 }
 
 TEST_CASE("auto seldom tries data that does not shrink, and notices when it does again") {
