@@ -38,7 +38,6 @@ class Call(http.server.BaseHTTPRequestHandler):
     do_OPTIONS = do_POST
 
     def answer(self, status, body):
-        """In one write, since a caller may hang up as soon as it has the status."""
         data = json.dumps(body)
         self.begin(status, "application/json", "Content-Length", len(data), body=data)
 
@@ -51,10 +50,10 @@ class Call(http.server.BaseHTTPRequestHandler):
 
     def begin(self, status, kind, *framing, body=""):
         head = "HTTP/1.1 {} -\r\nConnection: close\r\nContent-Type: {}\r\n{}: {}\r\n\r\n"
-        self.wfile.write((head.format(status, kind, *framing) + body).encode())
+        self._write((head.format(status, kind, *framing) + body).encode())
 
     def event(self, data):
-        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
+        self._write(b"%x\r\n%s\r\n" % (len(data), data))
 
     def stream(self, *events, end=True):
         self.begin(200, "text/event-stream", "Transfer-Encoding", "chunked")
@@ -64,7 +63,13 @@ class Call(http.server.BaseHTTPRequestHandler):
             self.event(b"")
 
     def break_off(self):
-        self.connection.shutdown(2)
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(2)
+
+    def _write(self, data):
+        """The caller may hang up at any byte, such as the status or an error event."""
+        with contextlib.suppress(OSError):
+            self.wfile.write(data)
 
 
 class Upstream(http.server.ThreadingHTTPServer):
