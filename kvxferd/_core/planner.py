@@ -19,6 +19,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct, field
+
 from kvxferd._core import limits
 from kvxferd._core.layout.layout import Group, group_of, version_of
 from kvxferd._core.layout.rank import Rank, heads_of
@@ -42,11 +44,11 @@ class Part(NamedTuple):
     whole: bool  # it is all that the receiver holds
 
 
-class PartSet:
+class PartSet(Struct, eq=False):
     """Parts of one receiver, from senders whose engines shard their tokens alike."""
 
-    def __init__(self) -> None:
-        self._heads: dict[_Split, dict[range, int]] = {}  # by layers, with a bit for each head
+    # By layers, with a bit for each head.
+    _heads: dict[_Split, dict[range, int]] = field(default_factory=dict)
 
     def add(self, part: Part) -> None:
         for split, heads in part.heads:
@@ -257,6 +259,18 @@ def template_between(desc: RankDescriptor, other: RankDescriptor, part: Part) ->
 
 
 @functools.lru_cache(maxsize=limits.PAIRS_KEPT)
+def whole_template(desc: RankDescriptor) -> PlanTemplate:
+    return template_between(desc, desc, held_by(desc))
+
+
+@functools.lru_cache(maxsize=limits.PAIRS_KEPT)
+def sender_template(sender: RankDescriptor, receiver: RankDescriptor) -> tuple[PlanTemplate, bool]:
+    """For two ranks that have a part, and whether that `is_plain`."""
+    part = part_between(sender, receiver)
+    assert part is not None
+    return template_between(sender, receiver, part), is_plain(sender, receiver, part)
+
+
 def is_plain(sender: RankDescriptor, receiver: RankDescriptor, part: Part) -> bool:
     """Whether the part comes as `plan` has it, so that the receiver need not be told about it."""
     whole = held_by(receiver)

@@ -15,7 +15,8 @@ _CACHES = (
     planner.held_by,
     planner.part_between,
     rank_desc.difference,
-    planner.is_plain,
+    planner.sender_template,
+    planner.whole_template,
     planner._slices,  # noqa: SLF001
     planner.template_between,
     planner.known_partners,

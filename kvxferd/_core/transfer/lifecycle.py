@@ -1,9 +1,10 @@
 """A transfer's states and deadlines, the same for a send, a receive, a save and a load."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import NamedTuple, TypeVar
+
+from msgspec import Struct
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
@@ -52,8 +53,11 @@ class Progress(NamedTuple):
     drained: bool = False  # every byte is on its way
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class TransferRecord:
+class Record(Struct, eq=False):
+    """Each request makes a dozen of these. A Struct is made in C, and a dataclass in Python."""
+
+
+class TransferRecord(Record, kw_only=True):
     id: int
     rank_desc: RankDescriptor
     request: str = ""  # a save or a load has none
@@ -62,8 +66,8 @@ class TransferRecord:
     opened_at: float
     timeout: float | None
     inputs: dict[str, bytes] | None = None
-    state: State = field(default=State.ALONE, init=False)
-    check_at: float = field(default=0.0, init=False)  # no deadline can pass before this
+    state: State = State.ALONE
+    check_at: float = 0.0  # no deadline can pass before this
 
     @property
     def open(self) -> bool:

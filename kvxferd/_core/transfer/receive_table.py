@@ -5,8 +5,9 @@ the sources, which know which ranks belong together even when an id is being reu
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Protocol
+
+from msgspec import field
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
@@ -18,8 +19,7 @@ from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_des
 from kvxferd._core.transfer.lifecycle import Event, Progress, Timeouts, TransferRecord, in_turns
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class Receive(TransferRecord):
+class Receive(TransferRecord, kw_only=True):
     have: int
     links: list[int]
     sender_timeout: float | None = None

@@ -7,28 +7,30 @@ has ended is kept, with its outcome, for the ranks that have not called yet.
 
 import itertools
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from typing import cast
+
+from msgspec import field
 
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
 from kvxferd._core.layout.rank_descriptor import EngineKey, RankDescriptor, difference
 from kvxferd._core.planner import serves
-from kvxferd._core.transfer.lifecycle import TransferRecord
+from kvxferd._core.transfer.lifecycle import Record, TransferRecord
 from kvxferd._core.transfer.sides import Side
 
+_NOT_JOINED = cast("Rendezvous", None)  # until the table takes the record
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class SendRecord(TransferRecord):
-    rendezvous: "Rendezvous" = field(init=False)
-    served: list["PullRecord"] = field(default_factory=list, init=False)
+
+class SendRecord(TransferRecord, kw_only=True):
+    rendezvous: "Rendezvous" = _NOT_JOINED
+    served: list["PullRecord"] = field(default_factory=list)
 
     @property
     def terms(self) -> object:
         return self.tokens, self.tag, self.inputs
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class PullRecord:
+class PullRecord(Record, kw_only=True):
     """A receiving rank's request, known to its daemon as `transfer`."""
 
     link: int
@@ -42,10 +44,10 @@ class PullRecord:
     sender_timeout: float | None = None
     layout_version: int = 1
     wants_payload: bool = False
-    payload_sent_at: float | None = field(default=None, init=False)
-    acknowledged: bool = field(default=False, init=False)
-    rendezvous: "Rendezvous" = field(init=False)
-    serving: list[SendRecord] = field(default_factory=list, init=False)
+    payload_sent_at: float | None = None
+    acknowledged: bool = False
+    rendezvous: "Rendezvous" = _NOT_JOINED
+    serving: list[SendRecord] = field(default_factory=list)
 
     @property
     def terms(self) -> object:
@@ -56,8 +58,7 @@ class PullRecord:
         return serves(sender, self.rank_desc, self.have, self.tokens)
 
 
-@dataclass(eq=False, slots=True)
-class Rendezvous:
+class Rendezvous(Record):
     request: str
     senders: Side[SendRecord] = field(default_factory=Side)
     receivers: Side[PullRecord] = field(default_factory=Side)

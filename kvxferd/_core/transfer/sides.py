@@ -4,11 +4,13 @@ A rank that joins is compared with one rank of each kind on the other side, and 
 those with which it has a part. So a request costs in proportion to its ranks, not to their pairs.
 """
 
-from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
+
+from msgspec import field
 
 from kvxferd._core.layout.rank_descriptor import EngineKey, RankDescriptor, Shard
 from kvxferd._core.planner import known_partners, part_between
+from kvxferd._core.transfer.lifecycle import Record
 
 
 class _Call(Protocol):
@@ -23,8 +25,7 @@ class _Call(Protocol):
 Member = TypeVar("Member", bound=_Call)
 
 
-@dataclass(slots=True)
-class _Kind(Generic[Member]):
+class _Kind(Record, Generic[Member]):
     """Members that differ only in `tp`. If one of them fits a rank of the other side, all do."""
 
     first: Member
@@ -32,15 +33,12 @@ class _Kind(Generic[Member]):
     present: int  # a bit for each `tp`
 
 
-class Side(Generic[Member]):
-    __slots__ = "_kinds", "closed", "engine", "members", "rank_desc"
-
-    def __init__(self) -> None:
-        self.engine: EngineKey | None = None
-        self.rank_desc: RankDescriptor | None = None  # that of its first member
-        self.members: dict[Shard, Member] = {}
-        self.closed = False  # no further rank may join
-        self._kinds: list[_Kind[Member]] = []
+class Side(Record, Generic[Member]):
+    engine: EngineKey | None = None
+    rank_desc: RankDescriptor | None = None  # that of its first member
+    members: dict[Shard, Member] = field(default_factory=dict)
+    closed: bool = False  # no further rank may join
+    _kinds: list[_Kind[Member]] = field(default_factory=list)
 
     def shares_ids_with(self, rank_desc: RankDescriptor) -> bool:
         return self.rank_desc is not None and self.rank_desc.shares_ids_with(rank_desc)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+import msgspec
+
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
@@ -20,16 +22,15 @@ from kvxferd._daemon.ranks.attached_rank import Transfer
 _NO_ROOM = "the pool is saving some of them, or has no room to bring them from {}"
 
 
-@dataclass(eq=False, slots=True)
 class Load(Transfer):
     direction = "load"
 
     stream: _native.Inbound | None = None
-    reservations: list[_native.Reservation] = field(default_factory=list)
+    reservations: list[_native.Reservation] = msgspec.field(default_factory=list)
     entries: _native.PoolEntries | None = None  # from when they are reserved until it starts
     may_start: bool = False  # the device has finished its earlier work
-    fetches: set[Fetch] = field(default_factory=set)  # that are filling its entries
-    on_end: Callable[[Failure | None], None] = field(init=False)
+    fetches: set[Fetch] = msgspec.field(default_factory=set)  # that are filling its entries
+    on_end: Callable[[Failure | None], None] = lambda _: None
 
     @property
     def layers_present(self) -> int:

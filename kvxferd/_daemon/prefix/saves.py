@@ -3,7 +3,8 @@
 import bisect
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import field
 
 from kvxferd import _native
 from kvxferd._core import limits
@@ -15,14 +16,14 @@ from kvxferd._core.prefix.entry_plan import entry_bytes, rank_bits, rank_plan
 from kvxferd._core.prefix.hits import key_tokens, pool_groups
 from kvxferd._core.protocol import client
 from kvxferd._core.protocol.framing import ProtocolError
+from kvxferd._core.transfer.lifecycle import Record
 from kvxferd._daemon.prefix.host import HostPool, Scope
 from kvxferd._daemon.prefix.placements import LocalGroup
 from kvxferd._daemon.prefix.turns import KEY_BYTES, Work, key_at, keys_in
 from kvxferd._daemon.ranks.attached_rank import Transfer
 
 
-@dataclass(eq=False, slots=True)
-class SavedGroup:
+class SavedGroup(Record):
     local: LocalGroup
     scope: Scope
     reservation: _native.Reservation
@@ -36,7 +37,6 @@ class SavedGroup:
         return sum(len(range(span.start, min(span.stop, position))) for span in self.spans)
 
 
-@dataclass(eq=False, slots=True)
 class Save(Transfer):
     direction = "save"
 

@@ -4,7 +4,6 @@ import asyncio
 import heapq
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from kvxferd import _native
@@ -13,7 +12,7 @@ from kvxferd._core.errors import Failure
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, title_of
 from kvxferd._core.protocol.client import Ended, Fallback
 from kvxferd._core.protocol.framing import Message
-from kvxferd._core.transfer.lifecycle import TransferRecord, in_turns
+from kvxferd._core.transfer.lifecycle import Record, TransferRecord, in_turns
 from kvxferd._daemon.ranks.direct import DirectEnd
 from kvxferd._daemon.runtime import logs
 
@@ -27,8 +26,7 @@ class RankMemory(NamedTuple):
     read_only_fds: list[int]  # of a mapped cache and the control table, for daemons on this host
 
 
-@dataclass(eq=False, slots=True)
-class Transfer:
+class Transfer(Record):
     """An open send, receive, save or load: its state, and what it holds of its rank."""
 
     direction: ClassVar[str]

@@ -4,7 +4,6 @@ It keeps one link to each source."""
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence, Set
-from dataclasses import dataclass
 from functools import partial
 
 from kvxferd import _native
@@ -12,7 +11,7 @@ from kvxferd._core import limits
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
-from kvxferd._core.planner import Part, held_by, template_between
+from kvxferd._core.planner import Part, template_between, whole_template
 from kvxferd._core.protocol import client, peer
 from kvxferd._core.protocol.framing import Message, ProtocolError, pack_rank_desc
 from kvxferd._core.sources import SourceRule, is_allowed
@@ -27,7 +26,6 @@ from kvxferd._daemon.transfers.plans import part_plan, whole_plan
 Dial = Callable[[ReceiveTable, Address, Callable[[ReceivingLink], None]], ReceivingLink]
 
 
-@dataclass(eq=False, slots=True)
 class Incoming(Transfer):
     direction = "receive"
 
@@ -51,7 +49,7 @@ class Receives:
             raise ProtocolError("a receive has more tokens than it asks for")
         id, stream, tables = next(self._ids), None, [call.blocks, *call.more_blocks]
         desc, entry = attached.rank_desc, call.control_entry
-        whole = whole_plan(template_between(desc, desc, held_by(desc)), call.have, call.tokens)
+        whole = whole_plan(whole_template(desc), call.have, call.tokens)
         if whole is not None:
             stream = _native.Inbound(attached.native, id, entry, call.handle, tables, whole)
         sources = dict.fromkeys(call.sources).keys()

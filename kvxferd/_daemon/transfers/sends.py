@@ -4,18 +4,18 @@ and starts a native stream for it on the receiver's link."""
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec import field
 from prometheus_client import Histogram
 
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure
-from kvxferd._core.planner import Part, is_plain, part_between, template_between
+from kvxferd._core.planner import PlanTemplate, sender_template
 from kvxferd._core.protocol import client, pattern, peer
 from kvxferd._core.protocol.framing import ProtocolError, pack_rank_desc
-from kvxferd._core.transfer.lifecycle import Progress, Timeouts
+from kvxferd._core.transfer.lifecycle import Progress, Record, Timeouts
 from kvxferd._core.transfer.rendezvous import PullRecord, SendRecord
 from kvxferd._core.transfer.send_table import SendTable
 from kvxferd._daemon.peers.sending_link import SendingLink
@@ -29,17 +29,15 @@ _SEND = _native.Traffic.SEND
 _EXPOSED_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
-@dataclass(eq=False, slots=True)
-class _Branch:
+class _Branch(Record):
     """What a send moves to one receiving rank."""
 
     pull: PullRecord
-    part: Part
+    template: PlanTemplate
     number: int | None  # what its frames name as their transfer; None while it is only offered
     stream: _native.Outbound | None = None  # of the current attempt, once that has started
 
 
-@dataclass(eq=False, slots=True)
 class Outgoing(Transfer):
     direction = "send"
 
@@ -146,10 +144,8 @@ class Sends:
     def stream(self, send: SendRecord, pull: PullRecord) -> None:
         out, link, key = self.transfers[send.id], self.links[pull.link], (pull.link, pull.transfer)
         if key not in out.branches:
-            part = part_between(send.rank_desc, pull.rank_desc)
-            assert part is not None
-            plain = is_plain(send.rank_desc, pull.rank_desc, part)
-            out.branches[key] = _Branch(pull, part, pull.transfer if plain else None)
+            template, plain = sender_template(send.rank_desc, pull.rank_desc)
+            out.branches[key] = _Branch(pull, template, pull.transfer if plain else None)
             if not plain:
                 link.tell(peer.Offer(pull.transfer, send.id, pack_rank_desc(send.rank_desc)))
         self._start(out, out.branches[key])
@@ -157,11 +153,9 @@ class Sends:
     def _start(self, out: Outgoing, branch: _Branch) -> None:
         if branch.number is None:
             return
-        send, pull, part = out.record, branch.pull, branch.part
-        first = branch is next(iter(out.branches.values()))
+        pull, first = branch.pull, branch is next(iter(out.branches.values()))
         branch.stream = stream = out.stream if first else out.stream.branch()
-        template = template_between(send.rank_desc, pull.rank_desc, part)
-        plan = part_plan(template, pull.have, pull.tokens, send.tokens)
+        plan = part_plan(branch.template, pull.have, pull.tokens, out.record.tokens)
         link = self.links[pull.link]
         link.endpoint.start(link.native, out.attached, pull.rank_desc, stream, branch.number, plan)
 
