@@ -8,13 +8,24 @@ import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from kvxferd._core.protocol.framing import Grammar, Message, Parser, ProtocolError, encode
+import msgspec
+
+from kvxferd import _native
+from kvxferd._core.protocol.framing import (
+    DECODE_ERRORS,
+    DamagedError,
+    Grammar,
+    Message,
+    ProtocolError,
+    malformed,
+)
 
 _READ_BYTES = 64 << 10
 _FDS_MAX = 256  # received and not yet claimed by a message
 _FDS_PER_MESSAGE_MAX = 4
 _FDS_SPACE = socket.CMSG_SPACE(4 * _FDS_PER_MESSAGE_MAX)
 _NO_SIGNAL, _CUT_SHORT = int(socket.MSG_NOSIGNAL), int(socket.MSG_CTRUNC)  # an enum's `&` is slow
+_to_json = msgspec.json.Encoder().encode
 
 
 def explain(error: OSError) -> str:
@@ -30,27 +41,45 @@ def explain(error: OSError) -> str:
     return str(error)
 
 
+def encode(message: Message) -> bytearray:
+    """Without checksums."""
+    _native.append_message(data := bytearray(), _to_json(message), False)
+    return data
+
+
+def decode_all(splitter: _native.MessageSplitter, grammar: Grammar) -> Iterator[Message]:
+    """Takes out each whole message that has been fed."""
+    try:
+        yield from map(grammar.decoder.decode, iter(splitter.take, None))
+    except DECODE_ERRORS as error:
+        raise malformed(error) from None
+    except _native.DamagedMessageError as error:
+        raise DamagedError(str(error)) from None
+    except _native.OversizedMessageError as error:
+        raise ProtocolError(str(error)) from None
+
+
 class Wire:
     def __init__(self, sock: socket.socket, grammar: Grammar) -> None:
         sock.setblocking(False)
         self.socket = sock
         self.unsent_bytes = 0
-        self._parser = Parser(grammar)
+        self._grammar = grammar
+        self._splitter = _native.MessageSplitter(grammar.bytes_max)
+        self._checked = False
         self._outbox: deque[tuple[bytearray, list[int]]] = deque()
         self._fds: deque[int] = deque()
 
     def add_checksums(self) -> None:
         """To every further message, in both directions."""
-        self._parser.checked = True
+        self._checked = self._splitter.checked = True
 
     def queue(self, message: Message, fds: Sequence[int] = ()) -> None:
         """Takes copies of `fds`. If it raises, nothing is queued."""
-        data = encode(message, self._parser.checked)
+        body = _to_json(message)
         if fds or not self._outbox:
-            self._outbox.append((bytearray(data), _copies_of(fds) if fds else []))
-        else:
-            self._outbox[-1][0].extend(data)
-        self.unsent_bytes += len(data)
+            self._outbox.append((bytearray(), _copies_of(fds) if fds else []))
+        self.unsent_bytes += _native.append_message(self._outbox[-1][0], body, self._checked)
 
     def flush(self) -> bool:
         """Sends what the socket takes now, and returns whether that was everything."""
@@ -87,11 +116,11 @@ class Wire:
             raise ProtocolError("descriptors came that no message asked for")
         if not data:
             raise EOFError("the connection was closed")
-        self._parser.feed(data)
+        self._splitter.feed(data)
         return True
 
     def messages(self) -> Iterator[Message]:
-        return iter(self._parser)
+        return decode_all(self._splitter, self._grammar)
 
     def take_fd(self) -> int:
         """The next descriptor that came with a message. The caller closes it."""

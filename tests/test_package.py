@@ -19,7 +19,7 @@ PACKAGE = ROOT / "kvxferd"
 ROOMS = {
     "__init__": "_client _core _native gate",
     "__main__": "_cli",
-    "_cli": "kvxferd _client _core _daemon _devices _memory _native _router"
+    "_cli": "kvxferd _client _core _daemon _devices _memory _native _router _wire"
     " engines/transformers msgspec yaml torch transformers",
     "_client": "_core _devices _helpers _memory _native _wire sysv_ipc torch?",
     "_core": "msgspec",
@@ -28,7 +28,7 @@ ROOMS = {
     "_helpers": "_core _native",
     "_memory": "_native",
     "_router": "_core aiohttp msgspec prometheus_client yarl",
-    "_wire": "_core",
+    "_wire": "_core _native msgspec",
     "engines/internals": "",
     "engines/naming": "huggingface_hub torch",
     "engines/sglang": "kvxferd engines/internals engines/naming msgspec sglang torch",

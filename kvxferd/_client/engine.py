@@ -432,6 +432,8 @@ def parse_sources(source: str | Sequence[str]) -> list[str]:
     if not 1 <= len(texts) <= limits.SOURCES_MAX:
         raise ValueError(f"source must list 1 to {limits.SOURCES_MAX} addresses, not {len(texts)}")
     try:
+        if isinstance(source, str):
+            return [_address(source)]
         found = [_address(t) if isinstance(t, str) else str(Address.parse(t)) for t in texts]
         return list(dict.fromkeys(found))
     except ValueError as error:

@@ -113,11 +113,14 @@ class Daemon:
 
     def take_events(self) -> None:
         """Call it when a descriptor of the data plane is readable."""
-        for kind, id, detail in self.data_plane.take_events():
-            if kind == _Event.COMPLETE:  # of a receive or a load
+        completed, others = self.data_plane.take_events()
+        for id in completed:
+            if id in self.receives.transfers:
                 self.receives.table.complete(id)
+            else:
                 self.pool.end(id, None)
-            elif kind == _Event.SAVED:
+        for kind, id, detail in others:
+            if kind == _Event.SAVED:
                 self.pool.saved(id)
             elif kind == _Event.PASSED:
                 if attached := self.ranks.by_id.get(id):

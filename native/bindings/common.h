@@ -38,6 +38,7 @@ void bind_dataplane(py::module_& m);
 void bind_devices(py::module_& m);
 void bind_direct(py::module_& m);
 void bind_engine(py::module_& m);
+void bind_framing(py::module_& m);
 void bind_gather(py::module_& m);
 void bind_metadata(py::module_& m);
 void bind_prefix(py::module_& m);

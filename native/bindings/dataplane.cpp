@@ -13,14 +13,30 @@ namespace kvxferd {
 
 KVXFERD_AS_TUPLE(Event, kind, subject, detail)
 
+// Nearly all events are completions, which Python gets first, as a list of ids.
+inline auto take_events(DataPlane& data_plane) {
+  std::pair<std::vector<uint64_t>, std::vector<Event>> taken;
+  for (Event& event : data_plane.events.take()) {
+    if (event.kind == EventKind::kComplete) {
+      taken.first.push_back(event.subject);
+    } else {
+      taken.second.push_back(std::move(event));
+    }
+  }
+  return taken;
+}
+
 inline auto as_tuple(const TraceSpan& span) {
   const auto& [kind, rank, layer, bytes, began_ns, ended_ns] = span;
   return std::tuple(static_cast<int>(kind), rank, layer, bytes, began_ns, ended_ns);
 }
 
 void bind_dataplane(py::module_& m) {
-  m.attr("DELAY_BOUNDS_US") = Histogram::kBoundsUs;
+  const auto bounds_us = [](const Histogram& h) {
+    return std::vector(h.bounds_us.begin(), h.bounds_us.end());
+  };
   py::class_<Histogram>(m, "Histogram")
+      .def_property_readonly("bounds_us", bounds_us)
       .def_readonly("counts", &Histogram::counts)
       .def_property_readonly("seconds", [](const Histogram& h) { return h.sum_ns * 1e-9; });
   py::class_<Stats>(m, "Stats")
@@ -35,11 +51,11 @@ void bind_dataplane(py::module_& m) {
       .def_readonly("signals_ignored", &Stats::signals_ignored)
       .def_readonly("signals_malformed", &Stats::signals_malformed)
       .def_readonly("signal_to_send", &Stats::signal_to_send)
+      .def_readonly("exposed", &Stats::exposed)
       .def_readonly("gate_waits", &Stats::gate_waits)
       .def_readonly("gate_deadlines", &Stats::gate_deadlines)
       .def_readonly("ring_waits", &Stats::ring_waits);
   py::enum_<EventKind>(m, "EventKind")
-      .value("COMPLETE", EventKind::kComplete)
       .value("DAMAGED", EventKind::kDamaged)
       .value("INVALID", EventKind::kInvalid)
       .value("LINK_CLOSED", EventKind::kLinkClosed)
@@ -56,7 +72,7 @@ void bind_dataplane(py::module_& m) {
       .def(py::init<uint64_t, uint64_t, bool>(), send_rate, load_rate, "short_first"_a)
       .def("set_rates", set_rates, send_rate, load_rate)
       .def("descriptors", [](DataPlane& self) { return self.events.descriptors(); })
-      .def("take_events", [](DataPlane& self) { return self.events.take(); })
+      .def("take_events", &take_events)
       .def("stats", [](DataPlane& self) { return self.stats; })
       .def(
           "trace", [](DataPlane& self, bool on) { self.trace.turn(on); }, "on"_a)

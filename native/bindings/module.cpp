@@ -18,6 +18,7 @@ PYBIND11_MODULE(_native, m) {
         [] { return std::pair(crc_kernels().front().name, store_kernels().front().name); });
   // A class is bound before any signature that names it.
   bind_codec(m);
+  bind_framing(m);
   bind_shm(m);
   bind_devices(m);
   bind_tls(m);

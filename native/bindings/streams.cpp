@@ -84,6 +84,7 @@ void bind_streams(py::module_& m) {
       .def("start", &start_on, "link"_a, "transfer"_a, "share"_a, "plan"_a)
       .def("start_direct", &start_direct, "link"_a, "transfer"_a, "plan"_a, "route"_a)
       .def("close", &Outbound::close)
+      .def("close_delivered", &Outbound::close_delivered)
       .def("progress", &Outbound::progress)
       .def("written_at", [](const Outbound& self) { return self.written_ns() * 1e-9; });
   Shared<Inbound>(m, "Inbound")

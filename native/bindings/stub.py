@@ -12,7 +12,6 @@ import pybind11_stubgen
 CORRECTIONS = {
     r"typing\.SupportsInt( \| typing\.SupportsIndex)?": "int",
     r"typing\.SupportsFloat( \| typing\.SupportsIndex)?": "float",
-    r"DELAY_BOUNDS_US: .*": "DELAY_BOUNDS_US: list[int]",
     r"class \w+MetadataView": r"@typing.final\n\g<0>",
     r"class Mapping:\n(?!    def __buffer__)": (
         r"\g<0>    def __buffer__(self, flags: int, /) -> memoryview: ...\n"

@@ -108,6 +108,12 @@ uint64_t Link::next_backlog_bytes() const {
   return stream->backlog_bytes();
 }
 
+bool Link::has_others_waiting(uint64_t length_max) const {
+  std::lock_guard lock(mutex_);
+  return !queue_.empty() && queue_.size() + 1 >= connections_.size() &&
+         queue_.shortest() <= length_max;
+}
+
 size_t Link::count_with(const DataConnection& connection) const {
   std::lock_guard lock(mutex_);
   return has(connection) ? connections_.size() : 0;

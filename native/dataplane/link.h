@@ -52,6 +52,8 @@ class Link final : public Outlet, public Inlet, public std::enable_shared_from_t
                                     bool is_idle);
   // What the stream that is likely to go next has ready, or 0. It takes that rank's lock.
   uint64_t next_backlog_bytes() const;
+  // Whether each further data connection has a stream to take, and the next is at most so long.
+  bool has_others_waiting(uint64_t length_max) const;
   // How many data connections it has, or 0 if it has dropped this one.
   size_t count_with(const DataConnection& connection) const;
 

@@ -130,6 +130,11 @@ void Outbound::close() {
   lock_->copy_finished.wait(lock, [&] { return readers_ == 0; });
 }
 
+void Outbound::close_delivered() {
+  close();
+  data_plane_->stats.exposed.observe(now_ns() - written_ns());
+}
+
 Progress Outbound::progress() const {
   std::lock_guard lock(lock_->mutex);
   if (!outlet_) return {false, written_ns_};
@@ -167,21 +172,27 @@ int64_t Outbound::written_ns() const {
   return written_ns_;
 }
 
-void Outbound::layer_written(uint32_t index, uint32_t tokens, int64_t now, Wakeups& wakeups) {
+void Outbound::layers_written(std::span<const uint32_t> layers, uint32_t tokens, int64_t now,
+                              Wakeups& wakeups) {
   std::lock_guard lock(lock_->mutex);
-  mark_written(index, tokens, now, wakeups);
+  mark_written(layers, tokens, now, wakeups);
 }
 
-void Outbound::mark_written(uint32_t index, uint32_t tokens, int64_t now, Wakeups& wakeups) {
-  if (!rank_ || index >= layers_.size() || tokens <= layers_[index].written_tokens) return;
-  for (const auto& other : branches_) other->mark_written(index, tokens, now, wakeups);
-  Layer& layer = layers_[index];
-  layer.written_tokens = tokens;
-  written_ns_ = now;
-  if (!outlet_) return;
-  offer(index, now);
-  if (layer.due && layer.signalled_ns == 0 && traffic_ == Traffic::kSend) layer.signalled_ns = now;
-  proceed(now, wakeups);
+void Outbound::mark_written(std::span<const uint32_t> layers, uint32_t tokens, int64_t now,
+                            Wakeups& wakeups) {
+  if (!rank_) return;
+  for (const auto& other : branches_) other->mark_written(layers, tokens, now, wakeups);
+  for (const uint32_t index : layers) {
+    if (index >= layers_.size() || tokens <= layers_[index].written_tokens) continue;
+    Layer& layer = layers_[index];
+    layer.written_tokens = tokens;
+    written_ns_ = now;
+    if (!outlet_) continue;
+    offer(index, now);
+    if (layer.due && layer.signalled_ns == 0 && traffic_ == Traffic::kSend)
+      layer.signalled_ns = now;
+  }
+  if (outlet_) proceed(now, wakeups);
 }
 
 void Outbound::offer(uint32_t layer, int64_t now) {

@@ -6,6 +6,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "dataplane/attached_rank.h"
@@ -85,6 +86,8 @@ class Outbound final : public GatedStream,
   // The fence: on return no thread of this daemon reads the blocks, and whatever the device copier
   // or a daemon on the same host reads is discarded. It waits for one copy at most, and no I/O.
   void close();
+  // The same, for a send that has succeeded. It counts the time since its last layer.
+  void close_delivered();
 
   Progress progress() const;
   // What it waits for, in the words of `kvxferd status`, and the layer where that is the engine.
@@ -93,8 +96,9 @@ class Outbound final : public GatedStream,
   bool drained() const;
   // When a layer was last written, or when the attempt began.
   int64_t written_ns() const;
-  // Tokens [0, tokens) of this layer are final.
-  void layer_written(uint32_t layer, uint32_t tokens, int64_t now, Wakeups& wakeups);
+  // Tokens [0, tokens) of these layers are final.
+  void layers_written(std::span<const uint32_t> layers, uint32_t tokens, int64_t now,
+                      Wakeups& wakeups);
 
   // The rest needs the rank's lock, which is this.
   std::mutex& mutex() const { return lock_->mutex; }
@@ -134,7 +138,8 @@ class Outbound final : public GatedStream,
   bool all_claimed() const { return backlog_->all_chosen() && staging_bytes_ == 0; }
   bool has_work() const { return !evicted_.empty() || (!due_layers_.empty() && !parked_); }
 
-  void mark_written(uint32_t layer, uint32_t tokens, int64_t now, Wakeups& wakeups);
+  void mark_written(std::span<const uint32_t> layers, uint32_t tokens, int64_t now,
+                    Wakeups& wakeups);
   void offer(uint32_t layer, int64_t now);
   void offer_all(int64_t now, Wakeups& wakeups);
   void make_due(uint32_t layer, int64_t now);

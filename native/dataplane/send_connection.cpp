@@ -115,6 +115,9 @@ std::shared_ptr<Outbound> SendConnection::claim() {
       break;
     }
     uint64_t wanted = stream->backlog_bytes() / connections & ~uint64_t{4095};
+    // Among streams of about its length, a split costs system calls and gains next to nothing.
+    if (link_->has_others_waiting(2 * stream->queue_length()))
+      wanted = std::max(wanted, kLittleBytes);
     if (InlineTurns::active()) wanted = stream->has_its_last_bytes() ? 0 : kLittleBytes;
     const uint64_t bytes =
         data_plane.send_rate.frame_bytes(std::clamp(wanted, kSplitBytesMin, kv_bytes_max_));

@@ -1,6 +1,7 @@
 #include "signals/steps.h"
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 
 namespace kvxferd {
@@ -85,13 +86,17 @@ void Steps::write(uint64_t number, Layers layers, Wakeups& wakeups) {
   const auto found = open_.find(number);
   if (found == open_.end()) return;
   Step& step = found->second;
-  const int64_t now = now_ns();
+  std::array<uint32_t, kLayersMax> news;
+  size_t count = 0;
   for (uint32_t layer = 0; layer < step.layers; ++layer) {
     if (!layers[layer] || step.written[layer]) continue;
     step.written.set(layer);
-    for (const Binding& binding : step.bindings) {
-      binding.stream->layer_written(layer, binding.tokens, now, wakeups);
-    }
+    news[count++] = layer;
+  }
+  // A stream gets all its layers at once, or a data thread would make a frame of each.
+  const int64_t now = now_ns();
+  for (const Binding& binding : step.bindings) {
+    binding.stream->layers_written({news.data(), count}, binding.tokens, now, wakeups);
   }
   if (step.written.count() == step.layers) open_.erase(found);
 }

@@ -85,7 +85,7 @@ TEST_CASE("layers that their signalling thread sends and compresses arrive exact
         for (uint32_t layer = 0; layer < kLayers; ++layer, usleep(300)) {
           const InlineTurns turns;
           Wakeups wakeups;
-          out->layer_written(layer, tokens, now_ns(), wakeups);
+          out->layers_written({{layer}}, tokens, now_ns(), wakeups);
         }
       }
       pair.finish_exactly(*into, *out);

@@ -27,7 +27,7 @@ struct Streams {
 
   void write(uint32_t layer) {
     Wakeups wakeups;
-    for (const auto& stream : out) stream->layer_written(layer, 16, now_ns(), wakeups);
+    for (const auto& stream : out) stream->layers_written({{layer}}, 16, now_ns(), wakeups);
   }
   void close() {
     for (const auto& stream : into) stream->close();
@@ -92,6 +92,40 @@ TEST_CASE("small frames leave together, once the wake-ups are released") {
   streams.close();
 }
 
+TEST_CASE("a stream is split among the data connections unless a like one is waiting") {
+  // The KV in the first frame of a stream of 256 KiB, beside one of so many blocks.
+  const auto first_frame_bytes = [](uint32_t other_blocks) {
+    Pair pair({Way::kTcp, false, false}, {}, std::make_shared<DataPlane>(0, 0, true));
+    pair.relink(std::make_shared<TcpTransport>(), 0);
+    Workers one(1);  // so the first data connection has the first turn
+    hold_wakeups();
+    std::vector<std::shared_ptr<Outbound>> streams;
+    for (const uint32_t blocks : {4u, other_blocks}) {
+      const uint64_t id = streams.size() + 1;
+      if (blocks == 0) break;
+      pair.near.control_table->entry(id).open(id);
+      streams.push_back(std::make_shared<Outbound>(pair.near.rank, Traffic::kSend, id, id,
+                                                   pair.near.tables(), kTokens));
+      streams.back()->start(pair.near.link, id, 0, plan_of({0, blocks, 0, kBlockBytes, 1, 0}));
+    }
+    std::vector<Fd> far;
+    for (int i = 0; i < 2; ++i) {
+      int ends[2];
+      REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+      pair.near.link->add_send_connection(one, Fd(ends[0], "socketpair").get());
+      far.emplace_back(ends[1], "socketpair");
+    }
+    release_wakeups();
+    FrameHeader header{};
+    recv(far[0].get(), &header, sizeof header, MSG_WAITALL);
+    for (const auto& stream : streams) stream->close();
+    return header.transfer == 1 ? header.payload_bytes : 0;
+  };
+  REQUIRE(first_frame_bytes(0) == 128 << 10);
+  REQUIRE(first_frame_bytes(8) == 256 << 10);
+  REQUIRE(first_frame_bytes(9) == 128 << 10);
+}
+
 TEST_CASE("a thread that holds its wake-ups keeps no other thread's layer waiting") {
   Pair pair({Way::kTcp, false, false});
   Streams streams(pair);
@@ -99,7 +133,8 @@ TEST_CASE("a thread that holds its wake-ups keeps no other thread's layer waitin
   hold_wakeups();
   {
     Wakeups wakeups;
-    for (uint32_t i = 1; i < kStreams; ++i) streams.out[i]->layer_written(0, 16, now_ns(), wakeups);
+    for (uint32_t i = 1; i < kStreams; ++i)
+      streams.out[i]->layers_written({{0}}, 16, now_ns(), wakeups);
   }
   std::thread([&] { streams.write(0); }).join();
   const ControlEntry& entry = pair.far.control_table->entry(0);

@@ -6,7 +6,8 @@ from kvxferd import Layout, Plane, Rank
 from kvxferd._core import limits
 from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol import peer as messages
-from kvxferd._core.protocol.framing import encode, pack_rank_desc, unpack_rank_desc
+from kvxferd._core.protocol.framing import pack_rank_desc, unpack_rank_desc
+from kvxferd._wire import encode
 
 
 def plane(name="k", **changes):

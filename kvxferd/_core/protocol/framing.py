@@ -1,16 +1,14 @@
 """What the client, operator and peer protocols share. docs/protocol.md is the reference for all.
 
 A message is a little-endian uint32 length and that much JSON. Between daemons, two checksums
-follow the length once they have greeted each other.
+follow the length once they have greeted each other. _wire.py writes and reads them.
 
 Readers ignore fields that they do not know, so a version may gain optional fields; anything else
 takes a new version.
 """
 
 import functools
-import struct
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -33,9 +31,7 @@ Inputs = Annotated[
 Seconds = Annotated[float, Meta(ge=0, le=limits.TIMEOUT_SECONDS_MAX)]
 Versions = Annotated[tuple[Int32, ...], Meta(max_length=64)]
 
-_LENGTH = struct.Struct("<I")
-_CHECKS = struct.Struct("<II")  # of the length, and of the body
-_LENGTH_BYTES, _CHECKED_BYTES = _LENGTH.size, _LENGTH.size + _CHECKS.size
+DECODE_ERRORS = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 _ENCODER = msgspec.json.Encoder()
 _RANK_DESC_DECODER = msgspec.json.Decoder(RankDescriptor)
 _RANK_DESCS = DescriptorCache()
@@ -66,14 +62,6 @@ class Refused(Message):
     wrong_argument: bool = False
 
 
-def encode(message: Message, checked: bool = False) -> bytes:
-    body = _ENCODER.encode(message)
-    length = _LENGTH.pack(len(body))
-    if not checked:
-        return length + body
-    return length + _CHECKS.pack(zlib.crc32(length), zlib.crc32(body)) + body
-
-
 @functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
 def pack_rank_desc(rank_desc: RankDescriptor) -> msgspec.Raw:
     """Every pull repeats its descriptor. Kept as bytes, it is decoded and checked only once."""
@@ -93,19 +81,17 @@ def unpack_rank_desc(packed: bytes) -> RankDescriptor:
             f"a rank descriptor is over the limit of {limits.RANK_DESC_BYTES_MAX} bytes"
         )
     try:
-        rank_desc: RankDescriptor = _decode(_RANK_DESC_DECODER, packed)
-    except ProtocolError:
+        rank_desc = _RANK_DESC_DECODER.decode(packed)
+    except DECODE_ERRORS as error:
         _RANK_DESCS.clear()  # checking its layout has left entries that nobody has weighed
-        raise
+        raise malformed(error) from None
     _RANK_DESCS.add(packed, rank_desc)
     return rank_desc
 
 
-def _decode(decoder: msgspec.json.Decoder[Any], body: bytes | bytearray) -> Any:
-    try:
-        return decoder.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ProtocolError(f"a message is malformed: {str(error)[:200]!r}") from None
+def malformed(error: Exception) -> ProtocolError:
+    """For one of DECODE_ERRORS."""
+    return ProtocolError(f"a message is malformed: {str(error)[:200]!r}")
 
 
 class Grammar:
@@ -114,34 +100,6 @@ class Grammar:
     def __init__(self, messages: Any, bytes_max: int) -> None:
         self.decoder = msgspec.json.Decoder(messages)
         self.bytes_max = bytes_max
-
-
-class Parser:
-    def __init__(self, grammar: Grammar) -> None:
-        self.checked = False
-        self._grammar = grammar
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> None:
-        self._buffer += data
-
-    def __iter__(self) -> Iterator[Message]:
-        """Takes out each whole message that has been fed."""
-        buffer, limit = self._buffer, self._grammar.bytes_max
-        while len(buffer) >= (start := _CHECKED_BYTES if self.checked else _LENGTH_BYTES):
-            (size,) = _LENGTH.unpack_from(buffer)
-            checks = _CHECKS.unpack_from(buffer, _LENGTH_BYTES) if self.checked else None
-            if checks and checks[0] != zlib.crc32(buffer[:_LENGTH_BYTES]):
-                raise DamagedError("a message was damaged on its way")
-            if size > limit:
-                raise ProtocolError(f"a message of {size} bytes is over the limit of {limit}")
-            if len(buffer) < start + size:
-                return
-            body = buffer[start : start + size]
-            if checks and checks[1] != zlib.crc32(body):
-                raise DamagedError("a message was damaged on its way")
-            del buffer[: start + size]
-            yield _decode(self._grammar.decoder, body)
 
 
 def agree(ours: Sequence[int], theirs: Sequence[int]) -> int:

@@ -44,7 +44,7 @@ class Calls:
             raise ProtocolError(f"a rank may have {_native.CONTROL_ENTRY_COUNT} transfers open")
         match message:
             case client.Send() if message.handle not in transfers:
-                held = bool(message.loads) or not attached.device_progress.has_passed(message.after)
+                held = bool(message.loads) or not attached.has_passed(message.after)
                 self._sends.open(attached, message, held)
                 if held:
                     self._release_when_ready(message)

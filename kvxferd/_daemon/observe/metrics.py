@@ -101,7 +101,9 @@ def _totals(daemon: Daemon, stats: _native.Stats) -> Iterator[Metric]:
         ends[(direction, *outcome)] = daemon.outcomes.totals[direction, reason]
     text = "Transfers that have ended, one per rank."
     yield _counter("transfers", text, ends, "direction", "outcome", "reason")
-    yield from daemon.sends.exposed.collect()
+    text = "From a send's last written layer to its receiver's acknowledgement."
+    exposed = stats.exposed
+    yield HistogramMetricFamily("kvxferd_exposed_seconds", text, _buckets(exposed), exposed.seconds)
     text = "Links to a source that were resumed after a broken connection or damaged bytes."
     yield _counter("link_resumptions", text, daemon.link_context.resumptions)
     text = "Keys that lookups asked for."
@@ -263,5 +265,5 @@ def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: _Values) ->
 
 
 def _buckets(histogram: _native.Histogram) -> list[tuple[str, float]]:
-    bounds = [floatToGoString(us / 1e6) for us in _native.DELAY_BOUNDS_US]  # type: ignore[no-untyped-call]
+    bounds = [floatToGoString(us / 1e6) for us in histogram.bounds_us]  # type: ignore[no-untyped-call]
     return list(zip([*bounds, "+Inf"], itertools.accumulate(histogram.counts), strict=True))

@@ -23,6 +23,8 @@ from kvxferd._daemon.runtime.deadline import Deadline
 from kvxferd._daemon.transports.base import Endpoint, LocalRank, Transport
 from kvxferd._daemon.transports.selection import Transports
 
+_NOT_REPLAYED = frozenset((Ping, Pong, messages.Goodbye, messages.Heard))
+
 
 @dataclass
 class LinkContext:
@@ -55,6 +57,7 @@ class PeerLink:
         self._replay_log: ReplayLog | None = None  # if it can be resumed
         self._giving_up: Deadline | None = None  # while a broken connection is not back
         self._giving_up_as: Failure | None = None
+        self._in_use = False  # or else the other end has only greeted us
         self._closed = False
         self._liveness = Liveness(context.heartbeat_seconds)
         self._told_of_silence = False
@@ -228,19 +231,18 @@ class PeerLink:
     def _hear(self, message: Message) -> None:
         assert self._channel is not None
         self._liveness.heard()
-        replay_log = self._replay_log
-        if isinstance(message, Ping):
+        self._in_use, replay_log = True, self._replay_log
+        if type(message) not in _NOT_REPLAYED:
+            if replay_log is not None:
+                replay_log.hear()
+            self._on_message(message)
+        elif isinstance(message, Ping):
             self._channel.send(Pong())
         elif isinstance(message, messages.Goodbye):
             self._channel.close()
             self.break_off(message.failure)
-        elif isinstance(message, messages.Heard):
-            if replay_log is not None:
-                self._on_heard(replay_log, message)
-        elif not isinstance(message, Pong):
-            if replay_log is not None:
-                replay_log.hear()
-            self._on_message(message)
+        elif isinstance(message, messages.Heard) and replay_log is not None:
+            self._on_heard(replay_log, message)
 
     def _on_heard(self, replay_log: ReplayLog, heard: messages.Heard) -> None:
         assert self._channel is not None

@@ -12,7 +12,7 @@ from kvxferd._core import limits
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import peer as messages
-from kvxferd._core.protocol.framing import Message, Pong, encode, unpack_rank_desc
+from kvxferd._core.protocol.framing import Message, Pong, unpack_rank_desc
 from kvxferd._core.protocol.replay_log import ReplayLog
 from kvxferd._core.transfer.receive_table import ReceiveTable
 from kvxferd._daemon.peers.auth.peer_socket import tls_of
@@ -20,7 +20,7 @@ from kvxferd._daemon.peers.dial import Connections, DialError, SourceDial
 from kvxferd._daemon.peers.link import LinkContext, PeerLink, no_answer
 from kvxferd._daemon.runtime import logs
 from kvxferd._daemon.runtime.tasks import watched
-from kvxferd._wire import explain
+from kvxferd._wire import encode, explain
 
 # A link ends when so many connections in a row have broken early, and brought no new KV.
 _FRUITLESS_MAX, _EARLY_HEARTBEATS = 8, 3

@@ -66,7 +66,6 @@ class SendingLink(PeerLink):
         self._unjoined_ticks = 0  # not by the clock, which goes on while this daemon is stopped
         self._presence: Channel | None = None
         self._presence_closed_at = -math.inf
-        self._in_use = False  # or else it has only greeted us
         self._control = channel
         self._owed_payloads: deque[PullRecord] = deque()
         self._encrypted = tls_of(sock) is not None
@@ -170,13 +169,11 @@ class SendingLink(PeerLink):
         self._control.send(messages.sealed(self._welcome, offers))
         self._control.wire.add_checksums()
 
-    def _hear(self, message: Message) -> None:
-        self._in_use = True
-        super()._hear(message)
-
     def _on_message(self, message: Message) -> None:
         now = time.monotonic()
         match message:
+            case messages.Ack():
+                self._table.acknowledge(self.id, message.transfer, now)
             case messages.Pull() if message.have <= message.tokens:
                 pull = PullRecord(
                     link=self.id,
@@ -194,8 +191,6 @@ class SendingLink(PeerLink):
                 self._sends.pulled(pull)
             case messages.Accept(transfer, offer, number):
                 self._sends.accepted(offer, self.id, transfer, number)
-            case messages.Ack(transfer):
-                self._table.acknowledge(self.id, transfer, now)
             case messages.Fail(transfer, failure):
                 self._table.give_up(self.id, transfer, failure, now)
             case messages.Missing():

@@ -92,9 +92,13 @@ class AttachedRank:
         stream = transfer.stream if (transfer := self.transfers.get(handle)) else None
         return stream if isinstance(stream, _native.Outbound) else None
 
+    def has_passed(self, sequence: int) -> bool:
+        """Whether the device progress has. Calls on a mapped cache all name 0."""
+        return not sequence or self.device_progress.has_passed(sequence)
+
     def after(self, sequence: int, action: Callable[[], None]) -> None:
         """Acts once the device progress has passed that sequence number, which may be now."""
-        if self.device_progress.has_passed(sequence):
+        if self.has_passed(sequence):
             action()
         else:
             heapq.heappush(self.deferred, (sequence, next(self._arrivals), action))
@@ -103,7 +107,7 @@ class AttachedRank:
     def catch_up(self) -> None:
         """The device has got further. Does what waited for that."""
         for _ in range(limits.TRANSFERS_PER_TURN):
-            if not self.deferred or not self.device_progress.has_passed(self.deferred[0][0]):
+            if not self.deferred or not self.has_passed(self.deferred[0][0]):
                 break
             heapq.heappop(self.deferred)[2]()
         if self.deferred:

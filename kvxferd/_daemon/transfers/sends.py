@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from msgspec import field
-from prometheus_client import Histogram
 
 from kvxferd import _native
 from kvxferd._core import limits
@@ -26,7 +25,6 @@ from kvxferd._daemon.transfers.pattern_rank import PatternRank
 from kvxferd._daemon.transfers.plans import part_plan
 
 _SEND = _native.Traffic.SEND
-_EXPOSED_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
 class _Branch(Record):
@@ -54,12 +52,6 @@ class Sends:
         self.table = SendTable(self, timeouts)
         self.transfers: dict[int, Outgoing] = {}  # by id
         self.links: dict[int, SendingLink] = {}
-        self.exposed = Histogram(
-            "kvxferd_exposed_seconds",
-            "From a send's last written layer to its receiver's acknowledgement.",
-            buckets=_EXPOSED_BOUNDS,
-            registry=None,
-        )
         self._ids, self._outcomes = ids, outcomes
         self._pattern = PatternRank(ranks, self)
 
@@ -168,9 +160,10 @@ class Sends:
 
     def end(self, send: SendRecord, failure: Failure | None) -> None:
         out = self.transfers.pop(send.id)
-        out.stream.close()
         if failure is None:
-            self.exposed.observe(time.monotonic() - out.stream.written_at())
+            out.stream.close_delivered()
+        else:
+            out.stream.close()
         out.release(failure)
         self._outcomes.count(out, failure)
 

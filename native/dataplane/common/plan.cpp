@@ -116,9 +116,11 @@ uint64_t SegmentPlan::locate(const Site& site, const BlockTable& table, uint64_t
 
 Plan::Plan(uint32_t first_layer, std::vector<uint16_t> layer_kinds,
            std::vector<std::vector<SegmentPlan>> kinds)
-    : first_layer_(first_layer), layer_kinds_(std::move(layer_kinds)), kinds_(std::move(kinds)) {
+    : first_layer_(first_layer),
+      layers_(layer_kinds.size()),
+      shared_(std::make_shared<Shared>(Shared{std::move(layer_kinds), std::move(kinds)})) {
   for (uint32_t index = 0; index < layers(); ++index) {
-    require(layer_kinds_[index] < kinds_.size(), "a layer is of no kind");
+    require(shared_->layer_kinds[index] < shared_->kinds.size(), "a layer is of no kind");
     bytes_ += bytes(first_layer_ + index);
   }
 }

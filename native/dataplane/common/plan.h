@@ -131,9 +131,9 @@ class SegmentPlan {
   uint64_t bytes_ = 0;
 };
 
+// Copies share their spans, since many requests have the same plan.
 class Plan {
  public:
-  Plan() = default;
   // For the cache's layers from `first_layer` on. Each has the segment plans of one of the `kinds`.
   Plan(uint32_t first_layer, std::vector<uint16_t> layer_kinds,
        std::vector<std::vector<SegmentPlan>> kinds);
@@ -144,19 +144,24 @@ class Plan {
 
   // On the wire, layers count from this one.
   uint32_t first_layer() const { return first_layer_; }
-  uint32_t layers() const { return layer_kinds_.size(); }
+  uint32_t layers() const { return layers_; }
   // These three take the cache's number of a layer.
   bool covers(uint32_t layer) const { return layer - first_layer_ < layers(); }
   const std::vector<SegmentPlan>& segments(uint32_t layer) const {
-    return kinds_[layer_kinds_[layer - first_layer_]];
+    return shared_->kinds[shared_->layer_kinds[layer - first_layer_]];
   }
   uint64_t bytes(uint32_t layer) const;
   uint64_t bytes() const { return bytes_; }
 
  private:
-  uint32_t first_layer_ = 0;
-  std::vector<uint16_t> layer_kinds_;
-  std::vector<std::vector<SegmentPlan>> kinds_;
+  struct Shared {
+    std::vector<uint16_t> layer_kinds;
+    std::vector<std::vector<SegmentPlan>> kinds;
+  };
+
+  uint32_t first_layer_;
+  uint32_t layers_;
+  std::shared_ptr<const Shared> shared_;
   uint64_t bytes_ = 0;
 };
 

@@ -17,6 +17,8 @@ class ShortestFirst {
   static constexpr uint32_t kOvertakesMax = 15;
 
   bool empty() const { return by_arrival_.empty(); }
+  size_t size() const { return by_arrival_.size(); }
+  uint64_t shortest() const { return by_length_.begin()->first; }
 
   // What pop() would give.
   const Stream& next() const {

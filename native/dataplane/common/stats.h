@@ -6,7 +6,9 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
+#include <vector>
 
 namespace kvxferd {
 
@@ -27,16 +29,24 @@ struct Origin {
   Counter* received_bytes = nullptr;  // of a link's transport, or null for the prefix pool
 };
 
+inline constexpr int64_t kDelayBoundsUs[] = {25,    50,     100,    250,     500,       1'000,
+                                             2'500, 10'000, 50'000, 250'000, 1'000'000, 10'000'000};
+inline constexpr int64_t kExposedBoundsUs[] = {500,       1'000,     2'500,      5'000,     10'000,
+                                               25'000,    50'000,    100'000,    250'000,   500'000,
+                                               1'000'000, 2'500'000, 10'000'000, 60'000'000};
+
 struct Histogram {
-  static constexpr std::array<int64_t, 12> kBoundsUs = {
-      25, 50, 100, 250, 500, 1'000, 2'500, 10'000, 50'000, 250'000, 1'000'000, 10'000'000};
+  explicit Histogram(std::span<const int64_t> bounds_us)
+      : bounds_us(bounds_us), counts(bounds_us.size() + 1) {}
+  Histogram() : Histogram(kDelayBoundsUs) {}
 
   void observe(int64_t ns) {
     sum_ns += std::max<int64_t>(ns, 0);
-    ++counts[std::ranges::lower_bound(kBoundsUs, ns / 1000) - kBoundsUs.begin()];
+    ++counts[std::ranges::lower_bound(bounds_us, ns / 1000) - bounds_us.begin()];
   }
 
-  std::array<Counter, kBoundsUs.size() + 1> counts;  // the last is for the rest; not cumulative
+  std::span<const int64_t> bounds_us;
+  std::vector<Counter> counts;  // the last is for the rest; not cumulative
   Counter sum_ns;
 };
 
@@ -54,6 +64,7 @@ struct Stats {
   Counter signals_ignored;
   Counter signals_malformed;
   Histogram signal_to_send;
+  Histogram exposed{kExposedBoundsUs};
   std::array<Histogram, kTrafficKinds> gate_waits;
   std::array<Counter, kTrafficKinds> gate_deadlines;
   std::array<Counter, 2> ring_waits;  // towards the host, and towards the device

@@ -12,10 +12,10 @@ from typing import TypeVar
 from kvxferd import _native
 from kvxferd._core.protocol import authentication as auth
 from kvxferd._core.protocol import peer as messages
-from kvxferd._core.protocol.framing import Message, ProtocolError, Refused, encode, unexpected
+from kvxferd._core.protocol.framing import Message, ProtocolError, Refused, unexpected
 from kvxferd._daemon.peers.auth.credentials import Credentials
 from kvxferd._daemon.peers.auth.peer_socket import PeerSocket
-from kvxferd._wire import Wire
+from kvxferd._wire import Wire, encode
 
 M = TypeVar("M", bound=Message)
 
