@@ -49,12 +49,16 @@ class _Manager(BaseKVManager):
         self.rows = Rows(self._scheduler.disagg_metadata_buffers, self.kv_args)
         hook(self._scheduler.request_retirer, "release", self._release)
 
-    def _sources(self, req: Any) -> list[str] | None:
-        """None if the request has no other side. Raises ValueError if its address is malformed."""
-        raise NotImplementedError
+    def _has_other_side(self, req: Any) -> bool:
+        return bool(req.bootstrap_host != FAKE_BOOTSTRAP_HOST)
 
-    def _arrival(self, req: Any, sources: list[str]) -> Arrival:
-        """Raises ValueError if the request's room is malformed."""
+    def _sources(self, req: Any) -> list[str]:
+        """Prefill has none. Raises ValueError if the request's address is malformed."""
+        return []
+
+    def _arrival(self, req: Any) -> Arrival:
+        """Raises ValueError if the request's address or room is malformed."""
+        sources = self._sources(req)
         _check_room(req)
         tag, inputs = self.worker.naming.prompt(req)
         inputs["version of the weights"] = self.worker.updates.digest
@@ -63,13 +67,12 @@ class _Manager(BaseKVManager):
 
     def _release(self, original: Callable[..., None], req: Any, **kwargs: Any) -> None:
         """If SGLang turns a request away, the other server need not wait for it."""
-        if req not in self._admitted:
+        if req not in self._admitted and self._has_other_side(req):
             with contextlib.suppress(ValueError):
                 _check_room(req)
-                if (sources := self._sources(req)) is not None:
-                    # With no tag, since the prompt may be a stub by now.
-                    self.arriving = Arrival(len(req.origin_input_ids), None, {}, sources)
-                    self._SIDE(self, "", req.bootstrap_room).clear()
+                # With no tag, since the prompt may be a stub by now.
+                self.arriving = Arrival(len(req.origin_input_ids), None, {}, self._sources(req))
+                self._SIDE(self, "", req.bootstrap_room).clear()
         original(req, **kwargs)
 
     def _refuse(self, req: Any, error: object, status: HTTPStatus) -> None:
@@ -121,14 +124,14 @@ class PrefillManager(_Manager):
         if not scheduler.tree_cache.disable:
             radix.DeferredFrees(scheduler)
 
-    def _sources(self, req: Any) -> list[str] | None:
-        # Without a host, prefill answers by itself.
-        return None if req.bootstrap_host in (None, FAKE_BOOTSTRAP_HOST) else []
+    def _has_other_side(self, req: Any) -> bool:
+        """Without a host, prefill answers by itself."""
+        return req.bootstrap_host is not None and super()._has_other_side(req)
 
     def _add(self, original: Callable[..., None], req: Any, *args: Any) -> None:
-        if (sources := self._sources(req)) is not None:
+        if self._has_other_side(req):
             try:
-                self.arriving = self._arrival(req, sources)
+                self.arriving = self._arrival(req)
             except ValueError as error:
                 if not is_aborted(req):
                     return self._refuse(req, error, HTTPStatus.BAD_REQUEST)
@@ -213,20 +216,18 @@ class DecodeManager(_Manager):
 
     def _add(self, original: Callable[..., None], req: Any, **kinds: bool) -> None:
         # A request that was retracted for lack of room comes back from SGLang's own copy.
-        if req.bootstrap_host != FAKE_BOOTSTRAP_HOST and not kinds.get("is_retracted"):
+        if self._has_other_side(req) and not kinds.get("is_retracted"):
             if kinds.get("is_rebootstrap"):
                 return self._refuse(req, _NO_RECOMPUTE, HTTPStatus.SERVICE_UNAVAILABLE)
             try:
-                self.arriving = self._arrival(req, self._sources(req) or [])
+                self.arriving = self._arrival(req)
             except ValueError as error:
                 return self._refuse(req, error, HTTPStatus.BAD_REQUEST)
         original(req, **kinds)
         return self._admitted.add(req)
 
-    def _sources(self, req: Any) -> list[str] | None:
+    def _sources(self, req: Any) -> list[str]:
         host, port = req.bootstrap_host, req.bootstrap_port
-        if host == FAKE_BOOTSTRAP_HOST:
-            return None
         try:
             if not isinstance(host, str) or type(port) is not int:
                 raise ValueError("they must be a string and an integer")
