@@ -6,6 +6,7 @@ time out. Every transport passes the tests in tests/transports.
 
 import abc
 import socket
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -16,6 +17,9 @@ from kvxferd._core.protocol.framing import Message, unexpected
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.ranks.direct import DirectEnd
 from kvxferd._daemon.runtime.helper import Helper
+
+# Streams that an endpoint has yet to start, each with its link, transfer and plan.
+WaitingStreams = weakref.WeakKeyDictionary[_native.Outbound, tuple[_native.Link, int, _native.Plan]]
 
 
 class Abilities(NamedTuple):

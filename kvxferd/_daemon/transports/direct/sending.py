@@ -3,7 +3,6 @@ daemon turns that on and off."""
 
 import asyncio
 import itertools
-import weakref
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,10 +14,9 @@ from kvxferd._core.protocol import peer as messages
 from kvxferd._core.protocol.direct import RingOffer
 from kvxferd._core.protocol.framing import Message
 from kvxferd._daemon.runtime import logs
-from kvxferd._daemon.transports.base import Control, Endpoint, LocalRank
+from kvxferd._daemon.transports.base import Control, Endpoint, LocalRank, WaitingStreams
 
 _Ranks = tuple[int, str, str, Rank]  # the sending one's id; the receiving one's model, name, rank
-_Waiting = weakref.WeakKeyDictionary[_native.Outbound, tuple[_native.Link, int, _native.Plan]]
 
 
 @dataclass(eq=False)
@@ -28,7 +26,7 @@ class _Route:
     title: str  # of the sending rank
     offer: RingOffer | None
     native: _native.DirectRoute
-    waiting: _Waiting | None = field(default_factory=_Waiting)  # for the first answer
+    waiting: WaitingStreams | None = field(default_factory=WaitingStreams)  # for the first answer
     why_off: str | None = None
 
 

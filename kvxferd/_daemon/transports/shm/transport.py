@@ -5,7 +5,6 @@ import contextlib
 import os
 import secrets
 import socket
-import weakref
 
 from kvxferd import _native
 from kvxferd._core.errors import Failure, Reason
@@ -21,10 +20,9 @@ from kvxferd._daemon.transports.base import (
     LocalRank,
     Resources,
     Transport,
+    WaitingStreams,
 )
 from kvxferd._wire import explain
-
-_Waiting = weakref.WeakKeyDictionary[_native.Outbound, tuple[_native.Link, int, _native.Plan]]
 
 
 class ShmTransport(Transport):
@@ -63,7 +61,7 @@ class _Sending(Endpoint):
         super().__init__(native)
         self._control = control
         # By rank: None once the peer has mapped its cache, and until then the streams that wait.
-        self._shares: dict[int, _Waiting | None] = {}
+        self._shares: dict[int, WaitingStreams | None] = {}
 
     def start(
         self,
@@ -98,7 +96,7 @@ class _Sending(Endpoint):
                 stream.start(link, transfer, message.share, plan)
 
     def _share(self, rank: LocalRank) -> None:
-        self._shares[rank.id] = weakref.WeakKeyDictionary()
+        self._shares[rank.id] = WaitingStreams()
         try:
             self._control.tell(messages.Share(rank.id), rank.read_only_fds)
         except OSError as error:  # later, since the table that asked must not be called back
