@@ -115,7 +115,8 @@ std::shared_ptr<Outbound> SendConnection::claim() {
       break;
     }
     uint64_t wanted = stream->backlog_bytes() / connections & ~uint64_t{4095};
-    // Among streams of about its length, a split costs system calls and gains next to nothing.
+    // A split costs system calls. It pays only if a data connection would be idle, or would take a
+    // stream that this one should be well ahead of.
     if (link_->has_others_waiting(2 * stream->queue_length()))
       wanted = std::max(wanted, kLittleBytes);
     if (InlineTurns::active()) wanted = stream->has_its_last_bytes() ? 0 : kLittleBytes;

@@ -93,10 +93,16 @@ void Steps::write(uint64_t number, Layers layers, Wakeups& wakeups) {
     step.written.set(layer);
     news[count++] = layer;
   }
-  // A stream gets all its layers at once, or a data thread would make a frame of each.
+  // The first layer puts every stream in its queue, so that a long one cannot fill a ring ahead of
+  // a short one. It gets the others at once, or a data thread would make a frame of each.
   const int64_t now = now_ns();
-  for (const Binding& binding : step.bindings) {
-    binding.stream->layers_written({news.data(), count}, binding.tokens, now, wakeups);
+  const std::span<const uint32_t> all(news.data(), count);
+  const size_t first = std::min<size_t>(count, 1);
+  for (const auto some : {all.first(first), all.subspan(first)}) {
+    if (some.empty()) break;
+    for (const Binding& binding : step.bindings) {
+      binding.stream->layers_written(some, binding.tokens, now, wakeups);
+    }
   }
   if (step.written.count() == step.layers) open_.erase(found);
 }

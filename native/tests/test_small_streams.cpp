@@ -2,6 +2,7 @@
 #include <future>
 
 #include "rig.h"
+#include "signals/steps.h"
 
 using namespace kvxferd;
 
@@ -124,6 +125,36 @@ TEST_CASE("a stream is split among the data connections unless a like one is wai
   REQUIRE(first_frame_bytes(0) == 128 << 10);
   REQUIRE(first_frame_bytes(8) == 256 << 10);
   REQUIRE(first_frame_bytes(9) == 128 << 10);
+}
+
+TEST_CASE("at a step's end every stream queues before any has more than a layer ready") {
+  struct Recorder final : Outlet {
+    void enqueue(std::shared_ptr<Outbound> stream, Wakeups&) override {
+      queued.push_back(stream.get());
+      for (const Outbound* each : queued) most = std::max(most, each->backlog_bytes());
+    }
+    uint64_t frame_bytes_max() const override { return kPayloadBytesMax; }
+
+    std::vector<const Outbound*> queued;
+    uint64_t most = 0;
+  };
+  const Side side(1);
+  const auto outlet = std::make_shared<Recorder>();
+  std::vector<Binding> bindings;
+  for (uint32_t i = 0; i < 3; ++i) {
+    auto stream = std::make_shared<Outbound>(side.rank, Traffic::kSend, i, 1, side.tables(), 0);
+    stream->start(outlet, i + 1, 0, plan_of({0, kBlocks, 0, kBlockBytes, 1, 0}));
+    bindings.push_back({stream, kTokens});
+  }
+  Steps steps(side.data_plane);
+  steps.declare(1, kLayers, bindings, 0, {});
+  steps.end(1);
+  REQUIRE(outlet->queued.size() == 3);
+  REQUIRE(outlet->most == 2 * kPlaneBytes);
+  for (const Binding& binding : bindings) {
+    REQUIRE(binding.stream->has_its_last_bytes());
+    binding.stream->close();
+  }
 }
 
 TEST_CASE("a thread that holds its wake-ups keeps no other thread's layer waiting") {
