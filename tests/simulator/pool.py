@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from kvxferd._client.prefix import packed_keys
 from kvxferd._core.errors import Reason
+from kvxferd._core.prefix.entry_plan import rank_bits
 from kvxferd._daemon.runtime.tasks import watched
 from simulator.disk import REST_SECONDS
 from simulator.memory import PROMPTS, TOKENS_MAX
@@ -45,6 +46,14 @@ class Record:
         placement = daemon.pool.placements.named(desc.model, desc.name)
         return self._hits[desc.model, placement, placement and len(placement.ranks)]
 
+    def may_rewrite(self, desc, names):
+        """A save writes all its heads, so it takes back those that another engine has stored."""
+        own = rank_bits(desc, 0)
+        for (_, placement, _), hits in self._hits.items():
+            held = placement.groups[0].bits if hits and placement.layout == desc.layout else 0
+            if own & held and own & ~held:
+                hits.difference_update(names)
+
     def flush(self, model):
         """Returns what the disk may still hold, for the caller to clear."""
         self._hits = defaultdict(set, {k: v for k, v in self._hits.items() if k[0] != model})
@@ -65,6 +74,7 @@ class Save(Transfer):
     slot = names = prompts = None
 
     def witness(self, daemon):
+        daemon.record.may_rewrite(self.rank.memory.rank_desc, self.names)
         for name in self.names:
             daemon.record.prompts[name] |= self.prompts
 

@@ -43,6 +43,7 @@ def test_a_seed_replays_alike_whatever_ran_before_it(sample):
 
 _RARE = {
     "a send's stall timeout passes while its link is broken": 18171,
+    "a save of more layers rewrites a block between its lookup and its load": 22863,
     "a rank withdraws a send after the daemon has forgotten its receiver": 36894,
     "a sender's timeout passes while its engine is not attached": 63385,
     "a link is given up just as a connection is made": 69750,
