@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from serving.processes import ENVIRONMENT, MODEL, Router, VllmRouter, free_port
+from serving.ports import free_port
+from serving.processes import ENVIRONMENT, MODEL, Router, VllmRouter
 
 from benchmarks.namespaces import run
 from benchmarks.serving import calls, pairs

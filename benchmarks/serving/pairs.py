@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from serving.processes import Server, connector, free_port
+from serving.ports import free_port
+from serving.processes import Server, connector
 
 from kvxferd._cli.launch import LocalDaemon
 

@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from serving.processes import ExampleProxy, Router, Server, connector, free_port
+from serving.ports import free_port
+from serving.processes import ExampleProxy, Router, Server, connector
 
 from benchmarks.serving import calls
 from kvxferd._cli.bench.rig import WrongBytesError

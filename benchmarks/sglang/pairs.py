@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from serving.processes import MODEL, free_port
+from serving.ports import free_port
+from serving.processes import MODEL
 from sglang_serving.processes import Server, SglangRouter, body_of
 
 from kvxferd._cli.launch import LocalDaemon

@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 import pytest
-from serving.processes import free_port
+from serving.ports import free_port
 from support.router import PROMPT, Rig, error_of, reply, sse
 from support.waiting import LIMIT, SETTLE, WAIT_SECONDS, eventually, status_under_repeated_sigterm
 

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from serving.processes import Process, Router, Server, connector, free_port
+from serving.ports import free_port
+from serving.processes import Process, Router, Server, connector
 from serving.stepped import prompt_of, save_model
 
 pytestmark = pytest.mark.timeout(900)

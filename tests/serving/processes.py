@@ -4,7 +4,6 @@ import http.client
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvxferd._cli.launch import die_with_parent
 from serving import install
+from serving.ports import free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 32
@@ -34,11 +34,6 @@ ENVIRONMENT = {
 }
 _BIN = Path(sys.executable).parent
 _START_SECONDS = 400
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def connector(role, daemon, policy="fail", **options):

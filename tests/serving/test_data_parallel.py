@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from serving.processes import Server, connector, free_port
+from serving.ports import free_port
+from serving.processes import Server, connector
 from serving.stepped import NEW, Stepped, prompt_of, save_model
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]

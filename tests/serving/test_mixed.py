@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import pytest
 
-from serving.processes import Server, VllmRouter, connector, free_port
+from serving.ports import free_port
+from serving.processes import Server, VllmRouter, connector
 from serving.stepped import save_model
 
 COUNT = int(os.environ.get("KVXFERD_MIXED_REQUESTS", "30"))

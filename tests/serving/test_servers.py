@@ -12,6 +12,7 @@ import openai
 import pytest
 from support.waiting import eventually
 
+from serving.ports import free_port
 from serving.processes import (
     BLOCK,
     MODEL,
@@ -20,7 +21,6 @@ from serving.processes import (
     Router,
     Server,
     connector,
-    free_port,
 )
 
 pytestmark = pytest.mark.timeout(600)

@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 import psutil
-from serving.processes import Process, free_port
+from serving.ports import free_port
+from serving.processes import Process
 from support.private_network import is_private
 
 _HERE = Path(__file__).parent

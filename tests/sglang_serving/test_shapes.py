@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from serving.processes import free_port
+from serving.ports import free_port
 from support.waiting import awaits, eventually
 
 from sglang_serving.models import MLA, WINDOWS, Model, prompt
