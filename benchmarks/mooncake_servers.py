@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from benchmarks.ports import free_port
 from kvxferd._cli.launch import ChildError, die_with_parent
 
 _START_SECONDS = 60.0
@@ -18,7 +19,7 @@ class StoreServers:
     def __init__(self, folder: Path, size: int, env: Mapping[str, str] | None = None) -> None:
         self._folder, self._size = folder, size
         self._env = {**os.environ, "MC_FORCE_TCP": "1", **(env or {})}
-        self._master_port, self._metrics_port, self._lender_port = _free_ports(3)
+        self._master_port, self._metrics_port, self._lender_port = (free_port() for _ in range(3))
         self._running: list[subprocess.Popen[bytes]] = []
         self.address = f"127.0.0.1:{self._master_port}"
         self.start()
@@ -80,11 +81,3 @@ class StoreServers:
             time.sleep(0.02)
         self.stop()
         raise ChildError(f"{program} did not start: {log_path.read_text()[-2000:]}")
-
-
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]

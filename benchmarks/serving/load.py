@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from serving.ports import free_port
 from serving.processes import ENVIRONMENT, MODEL, Router, VllmRouter
 
 from benchmarks.namespaces import run
+from benchmarks.ports import free_port
 from benchmarks.serving import calls, pairs
 from kvxferd._cli.bench.rig import WrongBytesError
 

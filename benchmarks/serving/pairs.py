@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from serving.ports import free_port
 from serving.processes import Server, connector
 
+from benchmarks.ports import free_port
 from kvxferd._cli.launch import LocalDaemon
 
 ROLES = "kv_producer", "kv_consumer"

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from serving.ports import free_port
 from serving.processes import ExampleProxy, Router, Server, connector
 
+from benchmarks.ports import free_port
 from benchmarks.serving import calls
 from kvxferd._cli.bench.rig import WrongBytesError
 from kvxferd._cli.launch import LocalDaemon

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from serving.ports import free_port
 from serving.processes import MODEL
 from sglang_serving.processes import Server, SglangRouter, body_of
 
+from benchmarks.ports import free_port
 from kvxferd._cli.launch import LocalDaemon
 
 OURS, MOONCAKE = "kvxferd", "mooncake_tcp"

@@ -11,9 +11,10 @@ import subprocess
 import sys
 
 import pytest
-from serving.ports import free_port
 from support.router import PROMPT, Rig, error_of, reply, sse
 from support.waiting import LIMIT, SETTLE, WAIT_SECONDS, eventually, status_under_repeated_sigterm
+
+from benchmarks.ports import free_port
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from serving.ports import free_port
+from benchmarks.ports import free_port
 from serving.processes import Process, Router, Server, connector
 from serving.stepped import prompt_of, save_model
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.ports import free_port
 from kvxferd._cli.launch import die_with_parent
 from serving import install
-from serving.ports import free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 32

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from serving.ports import free_port
+from benchmarks.ports import free_port
 from serving.processes import Server, connector
 from serving.stepped import NEW, Stepped, prompt_of, save_model
 

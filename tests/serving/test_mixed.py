@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pytest
 
-from serving.ports import free_port
+from benchmarks.ports import free_port
 from serving.processes import Server, VllmRouter, connector
 from serving.stepped import save_model
 

@@ -12,7 +12,7 @@ import openai
 import pytest
 from support.waiting import eventually
 
-from serving.ports import free_port
+from benchmarks.ports import free_port
 from serving.processes import (
     BLOCK,
     MODEL,

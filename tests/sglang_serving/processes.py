@@ -10,9 +10,10 @@ import sys
 from pathlib import Path
 
 import psutil
-from serving.ports import free_port
 from serving.processes import Process
 from support.private_network import is_private
+
+from benchmarks.ports import free_port
 
 _HERE = Path(__file__).parent
 PATCHED = _HERE / "serve_patched.py"

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from serving.ports import free_port
 from support.waiting import awaits, eventually
 
+from benchmarks.ports import free_port
 from sglang_serving.models import MLA, WINDOWS, Model, prompt
 from sglang_serving.pair import Call, Pair
 from sglang_serving.processes import INTERPRETED, LINKER, PATCHED

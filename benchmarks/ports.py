@@ -5,13 +5,13 @@ import contextlib
 import secrets
 import socket
 
-# Below those that Linux gives out for port 0, or another test's server could get one meanwhile.
+# Below those that Linux gives out for port 0, or another server could get one meanwhile.
 _PORTS = range(20000, 32768)
-_claims = collections.deque()
+_claims = collections.deque[socket.socket]()
 _CLAIMS_KEPT = 64
 
 
-def free_port():
+def free_port() -> int:
     """An abstract socket's name keeps other processes that ask here from the same port."""
     for _ in range(1000):
         port, claim = secrets.choice(_PORTS), socket.socket(socket.AF_UNIX)
