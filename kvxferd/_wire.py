@@ -8,8 +8,6 @@ import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-import msgspec
-
 from kvxferd import _native
 from kvxferd._core.protocol.framing import (
     DECODE_ERRORS,
@@ -18,6 +16,7 @@ from kvxferd._core.protocol.framing import (
     Message,
     ProtocolError,
     malformed,
+    to_json,
 )
 
 _READ_BYTES = 64 << 10
@@ -25,7 +24,6 @@ _FDS_MAX = 256  # received and not yet claimed by a message
 _FDS_PER_MESSAGE_MAX = 4
 _FDS_SPACE = socket.CMSG_SPACE(4 * _FDS_PER_MESSAGE_MAX)
 _NO_SIGNAL, _CUT_SHORT = int(socket.MSG_NOSIGNAL), int(socket.MSG_CTRUNC)  # an enum's `&` is slow
-_to_json = msgspec.json.Encoder().encode
 
 
 def explain(error: OSError) -> str:
@@ -43,59 +41,82 @@ def explain(error: OSError) -> str:
 
 def encode(message: Message) -> bytearray:
     """Without checksums."""
-    _native.append_message(data := bytearray(), _to_json(message), False)
+    _native.MessageWriter(data := bytearray(), to_json).write(message)
     return data
 
 
-def decode_all(splitter: _native.MessageSplitter, grammar: Grammar) -> Iterator[Message]:
-    """Takes out each whole message that has been fed."""
-    try:
-        yield from map(grammar.decoder.decode, iter(splitter.take, None))
-    except DECODE_ERRORS as error:
-        raise malformed(error) from None
-    except _native.DamagedMessageError as error:
-        raise DamagedError(str(error)) from None
-    except _native.OversizedMessageError as error:
-        raise ProtocolError(str(error)) from None
+class Parser:
+    def __init__(self, grammar: Grammar) -> None:
+        self._decode = grammar.decoder.decode
+        self._splitter = _native.MessageSplitter(grammar.bytes_max)
+
+    def expect_checksums(self) -> None:
+        self._splitter.checked = True
+
+    def feed(self, data: bytes) -> None:
+        self._splitter.feed(data)
+
+    def messages(self) -> Iterator[Message]:
+        """Takes out each whole message that has been fed."""
+        try:
+            yield from map(self._decode, iter(self._splitter.take, None))
+        except DECODE_ERRORS as error:
+            raise malformed(error) from None
+        except _native.DamagedMessageError as error:
+            raise DamagedError(str(error)) from None
+        except _native.OversizedMessageError as error:
+            raise ProtocolError(str(error)) from None
 
 
 class Wire:
     def __init__(self, sock: socket.socket, grammar: Grammar) -> None:
         sock.setblocking(False)
         self.socket = sock
-        self.unsent_bytes = 0
-        self._grammar = grammar
-        self._splitter = _native.MessageSplitter(grammar.bytes_max)
-        self._checked = False
-        self._outbox: deque[tuple[bytearray, list[int]]] = deque()
+        self._parser = Parser(grammar)
+        self._unsent = bytearray()
+        self._sent_bytes = 0
+        self.writer = _native.MessageWriter(self._unsent, to_json)  # queues, without descriptors
+        # Each with where its message starts among all the bytes that were ever queued.
+        self._unsent_fds: deque[tuple[int, list[int]]] = deque()
         self._fds: deque[int] = deque()
+
+    @property
+    def unsent_bytes(self) -> int:
+        return len(self._unsent)
 
     def add_checksums(self) -> None:
         """To every further message, in both directions."""
-        self._checked = self._splitter.checked = True
+        self.writer.checked = True
+        self._parser.expect_checksums()
 
     def queue(self, message: Message, fds: Sequence[int] = ()) -> None:
-        """Takes copies of `fds`. If it raises, nothing is queued."""
-        body = _to_json(message)
-        if fds or not self._outbox:
-            self._outbox.append((bytearray(), _copies_of(fds) if fds else []))
-        self.unsent_bytes += _native.append_message(self._outbox[-1][0], body, self._checked)
+        """Takes copies of `fds`. If it cannot, nothing is queued."""
+        if fds:
+            self._unsent_fds.append((self._sent_bytes + len(self._unsent), _copies_of(fds)))
+        self.writer.write(message)
 
     def flush(self) -> bool:
         """Sends what the socket takes now, and returns whether that was everything."""
-        while self._outbox:
-            data, fds = self._outbox[0]
+        while self._unsent:
+            data, fds = self._next_write() if self._unsent_fds else (self._unsent, [])
             try:
                 sent = self.socket.sendmsg([data], _rights(fds) if fds else (), _NO_SIGNAL)
             except BlockingIOError:
                 return False
             if fds:
-                _close_all(fds)
-            del data[:sent]
-            self.unsent_bytes -= sent
-            if not data:
-                self._outbox.popleft()
+                _close_all(self._unsent_fds.popleft()[1])
+            del self._unsent[:sent]
+            self._sent_bytes += sent
         return True
+
+    def _next_write(self) -> tuple[bytearray, list[int]]:
+        """Descriptors go with their message's first byte, so a write ends before the next such."""
+        fds: list[int] = []
+        for at, waiting in self._unsent_fds:
+            if at > self._sent_bytes:
+                return self._unsent[: at - self._sent_bytes], fds
+            fds = waiting
+        return self._unsent, fds
 
     def read(self) -> bool:
         """Reads once, and returns whether anything came. Raises EOFError at the end."""
@@ -116,11 +137,11 @@ class Wire:
             raise ProtocolError("descriptors came that no message asked for")
         if not data:
             raise EOFError("the connection was closed")
-        self._splitter.feed(data)
+        self._parser.feed(data)
         return True
 
     def messages(self) -> Iterator[Message]:
-        return decode_all(self._splitter, self._grammar)
+        return self._parser.messages()
 
     def take_fd(self) -> int:
         """The next descriptor that came with a message. The caller closes it."""
@@ -134,8 +155,9 @@ class Wire:
 
     def close_fds(self) -> None:
         """Drops what is unsent or unclaimed, and leaves the socket open."""
-        while self._outbox:
-            _close_all(self._outbox.pop()[1])
+        self._unsent.clear()
+        while self._unsent_fds:
+            _close_all(self._unsent_fds.pop()[1])
         _close_all(self._fds)
 
 

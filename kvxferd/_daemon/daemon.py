@@ -86,7 +86,7 @@ class Daemon:
 
         self.sends = Sends(ids, timeouts, self.outcomes, self.ranks)
         self.receives = Receives(ids, timeouts, self.outcomes, partial(ReceivingLink, links))
-        self.receives.allowed_sources = config.allowed_sources
+        self.receives.allow(config.allowed_sources)
         self.peers = PeerPort(links, self.sends, self._describe)
         parts = self.ranks, self.sends, self.receives, self.pool
         self.clients = ClientPort(
@@ -138,6 +138,7 @@ class Daemon:
         """Checks every deadline, now and again after each `tick_seconds`."""
         asyncio.get_running_loop().call_later(self.tick_seconds, self.tick)
         now = time.monotonic()
+        self.outcomes.tick(now)
         self.ranks.dp_groups.tick()
         for source in self.clients.signal_sources():
             source.tick()
@@ -158,7 +159,7 @@ class Daemon:
         self.ranks.set_gate(config.gate)
         for link in self.links().values():
             link.reconfigure()
-        self.receives.allowed_sources = config.allowed_sources
+        self.receives.allow(config.allowed_sources)
 
     async def drain(self, cut_short: Callable[[], bool]) -> None:
         """Refuses new transfers and lets open ones finish, until the time is up."""

@@ -37,6 +37,7 @@ void def_mapping(Shared<T>& bound, MappingOf mapping_of) {
 void bind_dataplane(py::module_& m);
 void bind_devices(py::module_& m);
 void bind_direct(py::module_& m);
+void bind_dispatch(py::module_& m);
 void bind_engine(py::module_& m);
 void bind_framing(py::module_& m);
 void bind_gather(py::module_& m);

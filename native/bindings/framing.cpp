@@ -1,8 +1,7 @@
-// The lengths and checksums around control messages. docs/protocol.md is the reference.
+#include "bindings/framing.h"
+
 #include <cstring>
 #include <string>
-
-#include "bindings/common.h"
 
 namespace kvxferd {
 namespace framing {
@@ -24,28 +23,11 @@ struct Oversized : std::runtime_error {
 // zlib's, through Python, so that a build needs no further library.
 uint32_t crc32(const py::bytes& data) {
   static const py::handle function = py::getattr(py::module_::import("zlib"), "crc32").release();
-  const auto crc =
-      py::reinterpret_steal<py::object>(PyObject_CallOneArg(function.ptr(), data.ptr()));
-  if (!crc) throw py::error_already_set();
-  return PyLong_AsUnsignedLong(crc.ptr());
+  return PyLong_AsUnsignedLong(call_with(function, data).ptr());
 }
 
 uint32_t crc32(uint32_t length) {
   return crc32(py::bytes(reinterpret_cast<const char*>(&length), sizeof length));
-}
-
-// Returns by how much `out` has grown.
-size_t append(const py::bytearray& out, const py::bytes& body, bool checked) {
-  const std::string_view text = body;
-  if (text.size() > UINT32_MAX) throw std::length_error("a message is too long");
-  Prefix prefix{static_cast<uint32_t>(text.size()), 0, 0};
-  if (checked) prefix = {prefix.length, crc32(prefix.length), crc32(body)};
-  const size_t at = out.size(), start = prefix_bytes(checked);
-  if (PyByteArray_Resize(out.ptr(), at + start + text.size()) != 0) throw py::error_already_set();
-  char* const end = PyByteArray_AS_STRING(out.ptr()) + at;
-  std::memcpy(end, &prefix, start);
-  std::memcpy(end + start, text.data(), text.size());
-  return start + text.size();
 }
 
 class Splitter {
@@ -88,10 +70,30 @@ class Splitter {
 
 }  // namespace framing
 
+void MessageWriter::write(const py::object& message) {
+  if (stopped_) return;
+  const py::bytes body = call_with(encode_, message);
+  const std::string_view text = body;
+  if (text.size() > UINT32_MAX) throw std::length_error("a message is too long");
+  framing::Prefix prefix{static_cast<uint32_t>(text.size()), 0, 0};
+  if (checked) prefix = {prefix.length, framing::crc32(prefix.length), framing::crc32(body)};
+  const size_t at = out_.size(), start = framing::prefix_bytes(checked);
+  if (PyByteArray_Resize(out_.ptr(), at + start + text.size()) != 0) throw py::error_already_set();
+  char* const end = PyByteArray_AS_STRING(out_.ptr()) + at;
+  std::memcpy(end, &prefix, start);
+  std::memcpy(end + start, text.data(), text.size());
+  if (notify_) std::exchange(notify_, {})();
+}
+
 void bind_framing(py::module_& m) {
   py::register_local_exception<framing::Damaged>(m, "DamagedMessageError");
   py::register_local_exception<framing::Oversized>(m, "OversizedMessageError");
-  m.def("append_message", &framing::append, "out"_a, "body"_a, "checked"_a);
+  py::class_<MessageWriter>(m, "MessageWriter")
+      .def(py::init<py::bytearray, ToBytes>(), "out"_a, "encode"_a)
+      .def("write", &MessageWriter::write, "message"_a)
+      .def("on_next_write", &MessageWriter::on_next_write, "notify"_a)
+      .def("stop", &MessageWriter::stop)
+      .def_readwrite("checked", &MessageWriter::checked);
   py::class_<framing::Splitter>(m, "MessageSplitter")
       .def(py::init<size_t>(), "bytes_max"_a)
       .def("feed", &framing::Splitter::feed, "data"_a)

@@ -19,6 +19,7 @@ PYBIND11_MODULE(_native, m) {
   // A class is bound before any signature that names it.
   bind_codec(m);
   bind_framing(m);
+  bind_dispatch(m);
   bind_shm(m);
   bind_devices(m);
   bind_tls(m);

@@ -1,12 +1,13 @@
 // Both ends of the layer signals.
 #include "bindings/common.h"
+#include "signals/outbound_table.h"
 #include "signals/readers.h"
 #include "signals/signal_timer.h"
 
 namespace kvxferd {
 
-KVXFERD_AS_TUPLE(Binding, stream, tokens)
 KVXFERD_AS_TUPLE(Chunk, slot, cached, added)
+KVXFERD_AS_TUPLE(Reach, handle, tokens)
 
 void bind_signals(py::module_& m) {
   Shared<Signaller>(m, "Signaller")
@@ -20,9 +21,13 @@ void bind_signals(py::module_& m) {
       .def(py::init<std::shared_ptr<ControlTable>, int>(), "control_table"_a, "queue"_a)
       .def("close", &QueueGuard::close, WithoutGil());
 
+  const auto declare = [](Steps& self, uint64_t step, uint32_t layers, const OutboundTable& streams,
+                          const std::vector<Reach>& reaches, uint64_t run, Chunks chunks) {
+    self.declare(step, layers, streams.bind(reaches), run, std::move(chunks));
+  };
   Shared<Steps>(m, "Steps")
       .def(py::init<std::shared_ptr<DataPlane>>(), "data_plane"_a)
-      .def("declare", &Steps::declare, "step"_a, "layers"_a, "bindings"_a, "run"_a, "chunks"_a)
+      .def("declare", declare, "step"_a, "layers"_a, "streams"_a, "reaches"_a, "run"_a, "chunks"_a)
       .def("end", &Steps::end, "step"_a)
       .def("in_doubt", &Steps::in_doubt);
   py::class_<QueueReader>(m, "QueueReader")

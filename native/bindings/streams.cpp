@@ -1,7 +1,7 @@
 // A rank's KV cache, plans over it, and the streams that carry them out.
 #include "bindings/records.h"
 #include "dataplane/link.h"
-#include "dataplane/outbound.h"
+#include "signals/outbound_table.h"
 
 namespace kvxferd {
 
@@ -46,6 +46,11 @@ void start_direct(Outbound& self, std::shared_ptr<Link> link, uint64_t id, Plan 
   self.start(std::move(link), id, 0, std::move(plan), std::move(route));
 }
 
+OrNone<Outbound> find_outbound(const OutboundTable& table, uint64_t handle) {
+  if (auto stream = table.find(handle)) return stream;
+  return {};
+}
+
 void listen_to(Inbound& self, std::shared_ptr<Link> link) { self.listen(link); }
 
 bool add_part_on(Inbound& self, std::shared_ptr<Link> link, uint64_t id, Plan plan) {
@@ -70,23 +75,26 @@ void bind_streams(py::module_& m) {
 
   py::enum_<Traffic>(m, "Traffic").value("SAVE", Traffic::kSave).value("SEND", Traffic::kSend);
   Shared<Outbound>(m, "Outbound")
-      .def(py::init<std::shared_ptr<AttachedRank>, Traffic, uint32_t, uint64_t, BlockTables,
-                    uint32_t>(),
-           "rank"_a, "traffic"_a, "control_entry"_a, "generation"_a, "tables"_a, "written"_a)
       .def("extend", &Outbound::extend, "tables"_a)
       .def("branch", &Outbound::branch)
       .def("rewind", &Outbound::rewind, "attempt"_a, "gaps"_a)
       .def("obstacle", &Outbound::obstacle)
       .def("drained", &Outbound::drained)
-      .def("hold", &Outbound::hold)
       .def("release", &Outbound::release)
       .def("hear_of_load", &Outbound::hear_of_load)
       .def("start", &start_on, "link"_a, "transfer"_a, "share"_a, "plan"_a)
       .def("start_direct", &start_direct, "link"_a, "transfer"_a, "plan"_a, "route"_a)
       .def("close", &Outbound::close)
-      .def("close_delivered", &Outbound::close_delivered)
       .def("progress", &Outbound::progress)
       .def("written_at", [](const Outbound& self) { return self.written_ns() * 1e-9; });
+  py::class_<OutboundTable>(m, "OutboundTable")
+      .def(py::init<std::shared_ptr<AttachedRank>>(), "rank"_a)
+      .def("open", &OutboundTable::open, "traffic"_a, "handle"_a, "control_entry"_a, "tables"_a,
+           "written"_a, "held"_a)
+      .def("restart", &OutboundTable::restart, "handle"_a, "generation"_a)
+      .def("close", &OutboundTable::close, "handle"_a, "delivered"_a)
+      .def("find", &find_outbound, "handle"_a)
+      .def("__len__", &OutboundTable::size);
   Shared<Inbound>(m, "Inbound")
       .def(py::init<std::shared_ptr<AttachedRank>, uint64_t, uint32_t, uint64_t, BlockTables,
                     Plan>(),

@@ -26,8 +26,6 @@ void add_connection(Link& link, Workers& workers, int fd, OrNone<TlsSession> tls
 }  // namespace
 
 void bind_transports(py::module_& m) {
-  m.def("hold_wakeups", &hold_wakeups);
-  m.def("release_wakeups", &release_wakeups);
   py::class_<Workers>(m, "Workers")
       .def(py::init<uint32_t>(), "count"_a)
       .def("grow", &Workers::grow, "count"_a)

@@ -11,14 +11,14 @@ from support.commands import run
 from support.kv import SOURCE, TOKENS
 from support.waiting import await_heard, awaits, fail, succeed
 
-from kvxferd import Rank, _native
+from kvxferd import Rank
 from kvxferd._cli.errors import CommandError
 from kvxferd._cli.operator.cancel import run_cancel
 from kvxferd._cli.operator.status import fetch_overview
 from kvxferd._core import limits
 from kvxferd._core.protocol import client as messages
 from kvxferd._core.protocol.framing import ProtocolError, Refused, agree
-from kvxferd._wire import decode_all, encode
+from kvxferd._wire import Parser, encode
 
 BY_AN_OPERATOR = "an operator ran `kvxferd cancel` at "
 
@@ -124,9 +124,9 @@ def test_a_daemon_of_version_2_is_told_to_be_upgraded(cluster, cleanup):
 
     def answer():
         with listener.accept()[0] as sock:
-            (splitter := _native.MessageSplitter(4096)).feed(sock.recv(4096))
+            (parser := Parser(messages.FROM_CLIENT)).feed(sock.recv(4096))
             try:
-                agree((1, 2), next(decode_all(splitter, messages.FROM_CLIENT)).versions)
+                agree((1, 2), next(parser.messages()).versions)
             except ProtocolError as error:
                 sock.sendall(encode(Refused(str(error))))
 

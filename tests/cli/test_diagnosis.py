@@ -111,14 +111,17 @@ def test_a_source_counts_what_it_refused_without_a_send(cluster):
 
 
 def test_failures_weigh_less_once_transfers_succeed_and_are_forgotten_in_time(monkeypatch):
-    outcomes, now = Outcomes(), [1000.0]
+    now = [1000.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    outcomes = Outcomes()
 
     def verdicts_after(seconds, *reasons):
         for reason in reasons:
             now[0] += 0.001
-            outcomes.remember("send", "m", reason and Failure(reason, "why"))
-        now[0] += seconds
+            outcomes.add("send", "m", reason and Failure(reason, "why"))
+        for _ in range(seconds):
+            now[0] += 1
+            outcomes.tick(now[0])
         return [finding.verdict for finding in failures.examine(outcomes.failures())]
 
     assert verdicts_after(0, None, Reason.CANCELLED) == ["ok"]

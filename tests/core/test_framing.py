@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvxferd import _native
 from kvxferd._core.protocol.framing import DamagedError, Grammar, ProtocolError, Refused
-from kvxferd._wire import decode_all
+from kvxferd._wire import Parser
 
 GRAMMAR = Grammar(Refused, bytes_max=100)
 BODY = b'{"type":"refused","detail":"no"}'
@@ -21,18 +21,20 @@ def framed(body, checked):
 
 
 def messages_in(data, checked):
-    splitter = _native.MessageSplitter(GRAMMAR.bytes_max)
-    splitter.checked = checked
-    splitter.feed(bytes(data))
-    return list(decode_all(splitter, GRAMMAR))
+    parser = Parser(GRAMMAR)
+    if checked:
+        parser.expect_checksums()
+    parser.feed(bytes(data))
+    return list(parser.messages())
 
 
 @given(st.lists(st.binary(max_size=100)), st.booleans(), st.integers(1, 300))
 def test_bodies_come_back_however_the_bytes_are_cut(bodies, checked, step):
-    data = bytearray()
-    sizes = [_native.append_message(data, body, checked) for body in bodies]
+    writer = _native.MessageWriter(data := bytearray(), encode=bytes)
+    writer.checked = checked
+    for body in bodies:
+        writer.write(body)
     assert data == b"".join(framed(body, checked) for body in bodies)
-    assert sum(sizes) == len(data)
     splitter, found = _native.MessageSplitter(100), []
     splitter.checked = checked
     for at in range(0, len(data), step):
@@ -42,11 +44,11 @@ def test_bodies_come_back_however_the_bytes_are_cut(bodies, checked, step):
 
 
 def test_a_message_may_turn_checksums_on_for_those_that_came_with_it():
-    splitter = _native.MessageSplitter(100)
-    splitter.feed(framed(BODY, False) + framed(BODY, True))
-    messages = decode_all(splitter, GRAMMAR)
+    parser = Parser(GRAMMAR)
+    parser.feed(framed(BODY, False) + framed(BODY, True))
+    messages = parser.messages()
     assert next(messages) == Refused("no")
-    splitter.checked = True
+    parser.expect_checksums()
     assert list(messages) == [Refused("no")]
 
 

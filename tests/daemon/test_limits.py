@@ -104,8 +104,12 @@ def test_a_message_is_refused_by_its_length_alone(connect, local, limit):
             ],
             "65536 steps",
         ),
+        (
+            lambda: [{"type": "stepend", "step": 1, "after": 1}] * ((1 << 18) + 1),
+            "262144 calls may wait",
+        ),
     ],
-    ids=["id", "transfers", "table", "steps"],
+    ids=["id", "transfers", "table", "steps", "calls behind the device"],
 )
 def test_the_daemon_holds_a_client_to_its_limits(connect, calls, words):
     assert mapped(talk := connect()) == {"type": "mapped"}

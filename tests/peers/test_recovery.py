@@ -25,9 +25,6 @@ from support.waiting import (
 )
 
 from kvxferd import Rank
-from kvxferd._core.protocol import peer as messages
-from kvxferd._core.protocol.framing import ProtocolError
-from kvxferd._core.protocol.replay_log import ReplayLog
 
 WHOLE = ("r", TARGET, 0, TOKENS)
 LAYER_BYTES = TOKENS * 512
@@ -293,15 +290,3 @@ def test_killing_a_daemon_and_its_engine_together_leaks_no_queue(cluster, doomed
         daemon.start()
         with pytest.raises(sysv_ipc.ExistentialError):
             sysv_ipc.MessageQueue(key)
-
-
-def test_a_replay_log_repeats_exactly_what_was_not_heard():
-    replay_log, said = ReplayLog(), [messages.Ack(number) for number in range(1, 6)]
-    assert all(map(replay_log.say, said[:4]))
-    replay_log.confirm(messages.Heard(1))
-    replay_log.interrupt()
-    assert not replay_log.say(said[4])
-    for count in (0, 6):
-        with pytest.raises(ProtocolError):
-            replay_log.resume(messages.Heard(count))
-    assert replay_log.resume(messages.Heard(3)) == said[3:]

@@ -58,8 +58,8 @@ MUTATIONS = {
     "short-patience": Mutation("kvxferd/_core/protocol/liveness.py", "0.025, 0.94", "0.025, 0.75"),
     "endless-loop": Mutation(
         "kvxferd/_daemon/clients/calls.py",
-        "        match message:",
-        "        while True:\n            pass\n        match message:",
+        "        return {",
+        "        while True:\n            pass\n        return {",
     ),
 }
 

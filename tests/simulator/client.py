@@ -170,11 +170,12 @@ class Attachment:
             daemon.look_up(rank.memory.rank_desc, message, functools.partial(self._found, message))
         elif isinstance(message, messages.Map):
             self._calls, shared_staging = daemon.attach(rank.memory, self.steps, self._tell)
+            self._handlers = self._calls.handlers()
             if shared_staging is not None:
                 self._down.put(rank.process.run, self._borrow, shared_staging)
         else:
             rank.witness(daemon, message)
-            self._calls.serve(message)
+            self._handlers[type(message)](message)
 
     def _found(self, lookup, found):
         self.rank.witness_answer(self.daemon, lookup, found)

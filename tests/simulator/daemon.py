@@ -149,6 +149,7 @@ class Daemon:
             "rendezvous": len(sends.table.rendezvous),
             "pulls": sum(map(sends.table.depends_on, sends.links)),
             "handles": sum(len(attached.transfers) for attached in attached_ranks),
+            "outbound streams": sum(len(attached.outbound) for attached in attached_ranks),
             "waiting bytes": sum(r.thread.statistics().waiting_bytes for r in attached_ranks),
             "ring bytes": sum(sum(r.thread.ring_bytes()[:2]) for r in attached_ranks),
             "saves and loads": len(self._inner.pool.transfers),

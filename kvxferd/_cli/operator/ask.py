@@ -3,27 +3,26 @@
 import contextlib
 from collections.abc import Iterator
 
-from kvxferd import _native
 from kvxferd._cli.errors import CommandError
 from kvxferd._client.connection import dial, refusal
 from kvxferd._core import checks
 from kvxferd._core.protocol import operator as messages
 from kvxferd._core.protocol.framing import Grammar, Message, ProtocolError, Refused
-from kvxferd._wire import decode_all, encode
+from kvxferd._wire import Parser, encode
 
 _TIMEOUT_SECONDS = 30.0
 
 
 def ask(socket: str, call: Message, answers: Grammar = messages.TO_OPERATOR) -> Iterator[Message]:
     """The daemon's answers, for as long as the caller wants more."""
-    splitter = _native.MessageSplitter(answers.bytes_max)
+    parser = Parser(answers)
     try:
         with contextlib.closing(dial(socket)) as sock:
             sock.settimeout(_TIMEOUT_SECONDS)
             sock.sendall(encode(call))
             while data := sock.recv(1 << 20):
-                splitter.feed(data)
-                for answer in decode_all(splitter, answers):
+                parser.feed(data)
+                for answer in parser.messages():
                     if isinstance(answer, Refused):
                         raise CommandError(f"the daemon refused: {refusal(answer)}")
                     yield answer

@@ -8,8 +8,8 @@ takes a new version.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, NoReturn, get_args
 
 import msgspec
 from msgspec import Meta
@@ -32,7 +32,7 @@ Seconds = Annotated[float, Meta(ge=0, le=limits.TIMEOUT_SECONDS_MAX)]
 Versions = Annotated[tuple[Int32, ...], Meta(max_length=64)]
 
 DECODE_ERRORS = msgspec.DecodeError, UnicodeDecodeError, RecursionError
-_ENCODER = msgspec.json.Encoder()
+to_json = msgspec.json.Encoder().encode
 _RANK_DESC_DECODER = msgspec.json.Decoder(RankDescriptor)
 _RANK_DESCS = DescriptorCache()
 
@@ -47,6 +47,10 @@ class DamagedError(ProtocolError):
 
 class Message(msgspec.Struct, tag=str.lower, gc=False):
     pass
+
+
+Handler = Callable[[Any], None]
+Handlers = Mapping[type[Message], Handler]  # each takes messages of its type
 
 
 class Ping(Message):
@@ -65,12 +69,12 @@ class Refused(Message):
 @functools.lru_cache(maxsize=limits.ENGINE_CONNECTIONS_MAX)
 def pack_rank_desc(rank_desc: RankDescriptor) -> msgspec.Raw:
     """Every pull repeats its descriptor. Kept as bytes, it is decoded and checked only once."""
-    return msgspec.Raw(_ENCODER.encode(rank_desc))
+    return msgspec.Raw(to_json(rank_desc))
 
 
 def as_peers_read_it(rank_desc: RankDescriptor) -> RankDescriptor:
     """An engine that comes back gets the same object, which the caches find without comparing."""
-    return unpack_rank_desc(_ENCODER.encode(rank_desc))
+    return unpack_rank_desc(to_json(rank_desc))
 
 
 def unpack_rank_desc(packed: bytes) -> RankDescriptor:
@@ -98,6 +102,7 @@ class Grammar:
     """The messages that one end of a connection may send."""
 
     def __init__(self, messages: Any, bytes_max: int) -> None:
+        self.kinds: tuple[type[Message], ...] = get_args(messages) or (messages,)
         self.decoder = msgspec.json.Decoder(messages)
         self.bytes_max = bytes_max
 
@@ -114,3 +119,7 @@ def agree(ours: Sequence[int], theirs: Sequence[int]) -> int:
 
 def unexpected(message: Message) -> ProtocolError:
     return ProtocolError(f"a {message.__struct_config__.tag} message was not expected here")
+
+
+def reject(message: Message) -> NoReturn:
+    raise unexpected(message)

@@ -13,7 +13,7 @@ from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.layout.cache_map import arrange, segment_sites
 from kvxferd._core.layout.rank import Rank
 from kvxferd._core.protocol import client, framing
-from kvxferd._core.protocol.framing import Message, ProtocolError, Refused
+from kvxferd._core.protocol.framing import Handlers, Message, ProtocolError, Refused
 from kvxferd._core.protocol.operator import Command
 from kvxferd._daemon.clients.calls import Calls
 from kvxferd._daemon.config.keys import Config
@@ -154,7 +154,7 @@ class ClientConnection:
         del port.unattached[self]
         port.attached[self] = hello
         key = self.signals.key if self.signals else None
-        self._channel.on_message = self._serve_without_cache
+        self._channel.handle({}, self._serve_without_cache)
         self._channel.send(
             client.Attached(
                 version,
@@ -210,11 +210,8 @@ class ClientConnection:
         else:
             raise framing.unexpected(message)
 
-    def _serve_with_cache(self, message: Message) -> None:
+    def _use_direct_ring(self, message: client.DirectRing) -> None:
         assert self.calls is not None
-        if not isinstance(message, client.DirectRing):
-            self.calls.serve(message)
-            return
         attached = self.calls.attached
         with contextlib.ExitStack() as fds:
             attached.thread.use_direct_ring(
@@ -239,7 +236,8 @@ class ClientConnection:
                 return
         assert self.signals is not None
         self.calls = Calls(attached, self.signals, port.sends, port.receives, port.pool)
-        self._channel.on_message = self._serve_with_cache if attached.staged else self.calls.serve
+        direct: Handlers = {client.DirectRing: self._use_direct_ring} if attached.staged else {}
+        self._channel.handle({**self.calls.handlers(), **direct}, otherwise=framing.reject)
         if self._version >= 5 and not port.pool.host.index.size:
             attached.thread.do_without_attention()
         port.ranks.add(attached)
@@ -276,7 +274,7 @@ class ClientConnection:
         if staging_fd is not None:
             try:
                 size = self._port.config().staging.shared_bytes
-                self._channel.send(client.Mapped(size), [staging_fd])
+                self._channel.send_with(client.Mapped(size), [staging_fd])
                 return
             except OSError as error:
                 logs.warning("a rank goes without staging.shared_bytes", detail=explain(error))

@@ -34,14 +34,14 @@ class PendingLoads:
             self._open[call.handle] = stream, []
         for reader in call.readers:
             self.hold_back(reader, [call.handle])
-            if attempt := self._attached.reader(reader):
+            if attempt := self._attached.outbound.find(reader):
                 attempt.hear_of_load()
 
     def hold_back(self, reader: int, loads: list[int]) -> None:
-        for load in loads if self._attached.reader(reader) else ():
+        for load in loads if self._attached.outbound.find(reader) else ():
             if load in self._failed:
                 self._attached.cancel(reader, self._failed[load])
-            elif load in self._open and (attempt := self._attached.reader(reader)):
+            elif load in self._open and (attempt := self._attached.outbound.find(reader)):
                 stream, readers = self._open[load]
                 stream.precede(attempt)
                 readers.append((reader, attempt))
@@ -54,5 +54,5 @@ class PendingLoads:
         if len(self._failed) > _native.CONTROL_ENTRY_COUNT:
             self._failed.popitem(last=False)
         for reader, attempt in readers:
-            if self._attached.reader(reader) is attempt:  # and not one that has restarted
+            if self._attached.outbound.find(reader) is attempt:  # and not one that has restarted
                 self._attached.cancel(reader, failure)

@@ -98,7 +98,7 @@ def _totals(daemon: Daemon, stats: _native.Stats) -> Iterator[Metric]:
     ends = {}
     for direction, reason in itertools.product(_DIRECTIONS, (None, *Reason)):
         outcome = ("failure", reason.value) if reason else ("success", "none")
-        ends[(direction, *outcome)] = daemon.outcomes.totals[direction, reason]
+        ends[(direction, *outcome)] = daemon.outcomes.total(direction, reason)
     text = "Transfers that have ended, one per rank."
     yield _counter("transfers", text, ends, "direction", "outcome", "reason")
     text = "From a send's last written layer to its receiver's acknowledgement."

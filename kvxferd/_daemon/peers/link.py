@@ -12,9 +12,8 @@ from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import peer as messages
-from kvxferd._core.protocol.framing import Message, Ping, Pong
+from kvxferd._core.protocol.framing import Handlers, Message, Ping, Pong
 from kvxferd._core.protocol.liveness import SILENT_SHARE, Liveness, Verdict
-from kvxferd._core.protocol.replay_log import ReplayLog
 from kvxferd._daemon.config.keys import Config
 from kvxferd._daemon.peers.auth.credentials import Credentials
 from kvxferd._daemon.runtime import logs
@@ -23,7 +22,7 @@ from kvxferd._daemon.runtime.deadline import Deadline
 from kvxferd._daemon.transports.base import Endpoint, LocalRank, Transport
 from kvxferd._daemon.transports.selection import Transports
 
-_NOT_REPLAYED = frozenset((Ping, Pong, messages.Goodbye, messages.Heard))
+_NOT_REPLAYED = Ping, Pong, messages.Goodbye, messages.Heard
 
 
 @dataclass
@@ -54,20 +53,25 @@ class PeerLink:
         self._channel: Channel | None = None
         self._native: _native.Link | None = None
         self._endpoint: Endpoint | None = None
-        self._replay_log: ReplayLog | None = None  # if it can be resumed
+        self._replay_log: _native.ReplayLog | None = None  # if it can be resumed
         self._giving_up: Deadline | None = None  # while a broken connection is not back
         self._giving_up_as: Failure | None = None
-        self._in_use = False  # or else the other end has only greeted us
         self._closed = False
         self._liveness = Liveness(context.heartbeat_seconds)
         self._told_of_silence = False
         self._to_fail: deque[tuple[int, Failure]] = deque()
 
-    def tell(self, message: Message, fds: Sequence[int] = ()) -> None:
+    def tell(self, message: Message) -> None:
+        assert self._channel is not None
+        if self._replay_log is None:
+            self._channel.send(message)
+        else:
+            self._replay_log.say(message, self._channel.wire.writer)
+
+    def tell_with(self, message: Message, fds: Sequence[int]) -> None:
         """Descriptors cross only a link on one host, which has no replay log."""
         assert self._channel is not None
-        if self._replay_log is None or self._replay_log.say(message):
-            self._channel.send(message, fds)
+        self._channel.send_with(message, fds)
 
     def release(self, rank: LocalRank) -> None:
         """The rank has detached, and its streams are closed."""
@@ -87,7 +91,7 @@ class PeerLink:
         if self._channel is None or self._closed or self._giving_up is not None:
             return
         verdict = self._liveness.check(now, self._interrupted or self._is_needed())
-        if replay_log is not None and replay_log.overflowing:
+        if replay_log is not None and replay_log.unconfirmed > limits.UNCONFIRMED_MESSAGES_MAX:
             detail = f"it has left {limits.UNCONFIRMED_MESSAGES_MAX} messages unconfirmed"
             self.break_off(Failure(Reason.STALLED, detail))
         elif self._is_silent:
@@ -97,7 +101,7 @@ class PeerLink:
             if verdict is Verdict.ASK:
                 self._channel.send(Ping())
             if replay_log is not None and replay_log.has_news:
-                self._channel.send(replay_log.report())
+                self._channel.send(messages.Heard(replay_log.report()))
 
     def data_connection_failed(self, failure: Failure) -> None:
         if self._channel is not None:
@@ -194,13 +198,16 @@ class PeerLink:
             checksums=checksums and remote,
             resumable=remote,
         )
-        self._replay_log = ReplayLog() if remote else None
+        self._replay_log = _native.ReplayLog(_NOT_REPLAYED) if remote else None
         self._use(channel)
         return self._native
 
     def _use(self, channel: Channel) -> None:
+        assert self._endpoint is not None
         self._channel = channel
-        channel.on_message, channel.on_broken = self._hear, self._broken
+        channel.handle(self._handlers(), otherwise=self._endpoint.hear)
+        channel.replay_log = self._replay_log
+        channel.on_heard, channel.on_broken = self._hear_something, self._broken
 
     def _broken(self, failure: Failure) -> None:
         if self._closed:
@@ -228,32 +235,36 @@ class PeerLink:
             self._giving_up.cancel()
             self._giving_up = self._giving_up_as = None
 
-    def _hear(self, message: Message) -> None:
-        assert self._channel is not None
-        self._liveness.heard()
-        self._in_use, replay_log = True, self._replay_log
-        if type(message) not in _NOT_REPLAYED:
-            if replay_log is not None:
-                replay_log.hear()
-            self._on_message(message)
-        elif isinstance(message, Ping):
-            self._channel.send(Pong())
-        elif isinstance(message, messages.Goodbye):
-            self._channel.close()
-            self.break_off(message.failure)
-        elif isinstance(message, messages.Heard) and replay_log is not None:
-            self._on_heard(replay_log, message)
+    def _handlers(self) -> Handlers:
+        """A subclass adds its own. Other messages go to the endpoint."""
+        return {
+            Ping: self._on_ping,
+            Pong: lambda _: None,
+            messages.Goodbye: self._on_goodbye,
+            messages.Heard: self._on_heard,
+        }
 
-    def _on_heard(self, replay_log: ReplayLog, heard: messages.Heard) -> None:
+    def _hear_something(self) -> None:
+        self._liveness.heard()
+
+    def _on_ping(self, _: Ping) -> None:
         assert self._channel is not None
+        self._channel.send(Pong())
+
+    def _on_goodbye(self, goodbye: messages.Goodbye) -> None:
+        assert self._channel is not None
+        self._channel.close()
+        self.break_off(goodbye.failure)
+
+    def _on_heard(self, heard: messages.Heard) -> None:
+        assert self._channel is not None
+        if (replay_log := self._replay_log) is None:
+            return
         if replay_log.live or self._channel.finished:
-            replay_log.confirm(heard)
+            replay_log.confirm(heard.count)
             return
         self._stop_giving_up()
-        self._resume(replay_log, replay_log.resume(heard))
-
-    def _on_message(self, message: Message) -> None:
-        raise NotImplementedError
+        self._resume(replay_log, replay_log.resume(heard.count))
 
     def _on_broken(self, failure: Failure) -> None:
         """For a link that can be resumed. Calls `_interrupt` or `break_off`."""
@@ -269,7 +280,7 @@ class PeerLink:
     def _fail(self, transfer: int, failure: Failure) -> None:
         raise NotImplementedError
 
-    def _resume(self, replay_log: ReplayLog, unheard: list[Message]) -> None:
+    def _resume(self, replay_log: _native.ReplayLog, unheard: list[Message]) -> None:
         """Sends these again, in their place among whatever else it has to say."""
         raise NotImplementedError
 

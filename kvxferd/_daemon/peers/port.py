@@ -77,7 +77,7 @@ class PeerPort:
                     pass
                 case messages.Hello(describe=True):
                     channel.send(self._describe(method_of(sock)))
-                    channel.on_message = lambda _: self._drop(channel)  # or the caller closes it
+                    channel.handle({}, lambda _: self._drop(channel))  # or the caller closes it
                     return
                 case messages.Hello(resume=str(token)) if token in self._stalls:
                     channel.send(messages.Goodbye(self._stalls[token]))

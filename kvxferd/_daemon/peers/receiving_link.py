@@ -5,15 +5,15 @@ import contextlib
 import socket
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.address import Address
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import peer as messages
-from kvxferd._core.protocol.framing import Message, Pong, unpack_rank_desc
-from kvxferd._core.protocol.replay_log import ReplayLog
+from kvxferd._core.protocol.framing import Handlers, Message, Pong, unpack_rank_desc
 from kvxferd._core.transfer.receive_table import ReceiveTable
 from kvxferd._daemon.peers.auth.peer_socket import tls_of
 from kvxferd._daemon.peers.dial import Connections, DialError, SourceDial
@@ -65,11 +65,11 @@ class ReceivingLink(PeerLink):
         assert self._native is not None
         return stream.add_part(self._native, id, plan)
 
-    def tell(self, message: Message, fds: Sequence[int] = ()) -> None:
+    def tell(self, message: Message) -> None:
         if self._channel is None:
             self._early_messages.append(message)
         else:
-            super().tell(message, fds)
+            super().tell(message)
 
     def reconfigure(self) -> None:
         mode = self._context.config().compression
@@ -122,7 +122,7 @@ class ReceivingLink(PeerLink):
             return
         self._liveness.heard()
         self._use(connections.channel)
-        connections.channel.send(self._replay_log.report())
+        connections.channel.send(messages.Heard(self._replay_log.report()))
         self._join(connections)
 
     def _join(self, connections: Connections) -> None:
@@ -148,9 +148,22 @@ class ReceivingLink(PeerLink):
         if connections.channel.closed:  # between the dial's end and now
             self._broken(Failure(Reason.PEER_LOST, "the connection was closed"))
 
-    def _hear(self, message: Message) -> None:
-        self._answered = self._answered or isinstance(message, Pong)
-        super()._hear(message)
+    def _handlers(self) -> Handlers:
+        return {
+            **super()._handlers(),
+            Pong: self._on_pong,
+            messages.Offer: self._on_offer,
+            messages.Payload: partial(self._table.add_payload, self.id),
+            messages.Unsent: lambda unsent: self._table.unsent(self.id, unsent.transfer),
+            messages.Fail: lambda fail: self._table.refused(self.id, fail.transfer, fail.failure),
+        }
+
+    def _on_pong(self, _: Pong) -> None:
+        self._answered = True
+
+    def _on_offer(self, offer: messages.Offer) -> None:
+        sender = unpack_rank_desc(bytes(offer.rank_desc))
+        self._table.offered(self.id, offer.transfer, offer.offer, sender)
 
     def _on_broken(self, failure: Failure) -> None:
         self._give_up_in(self._context.heartbeat_seconds, failure)
@@ -203,7 +216,7 @@ class ReceivingLink(PeerLink):
         self._interrupt()
         self._dialling = watched(self._reconnect())
 
-    def _resume(self, replay_log: ReplayLog, unheard: list[Message]) -> None:
+    def _resume(self, replay_log: _native.ReplayLog, unheard: list[Message]) -> None:
         assert self._native is not None
         assert self._channel is not None
         for message in unheard:
@@ -221,20 +234,6 @@ class ReceivingLink(PeerLink):
         if self._old_presence is not None:
             self._old_presence.close()
         self._old_control = self._old_presence = None
-
-    def _on_message(self, message: Message) -> None:
-        assert self._endpoint is not None
-        match message:
-            case messages.Fail(transfer, failure):
-                self._table.refused(self.id, transfer, failure)
-            case messages.Unsent(transfer):
-                self._table.unsent(self.id, transfer)
-            case messages.Payload():
-                self._table.add_payload(self.id, message)
-            case messages.Offer(transfer, offer, rank_desc):
-                self._table.offered(self.id, transfer, offer, unpack_rank_desc(bytes(rank_desc)))
-            case _:
-                self._endpoint.hear(message)
 
     def _on_lost(self, failure: Failure) -> None:
         self._dial.abandon()

@@ -6,14 +6,20 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Protocol
 
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
 from kvxferd._core.protocol import peer as messages
-from kvxferd._core.protocol.framing import Message, ProtocolError, unpack_rank_desc
-from kvxferd._core.protocol.replay_log import ReplayLog
+from kvxferd._core.protocol.framing import (
+    Handlers,
+    Message,
+    ProtocolError,
+    unexpected,
+    unpack_rank_desc,
+)
 from kvxferd._core.transfer.rendezvous import PullRecord
 from kvxferd._core.transfer.send_table import SendTable
 from kvxferd._daemon.peers.auth.peer_socket import method_of, tls_of
@@ -62,6 +68,7 @@ class SendingLink(PeerLink):
         self._table = sends.table
         self._forget = forget
         self._family, self._method = sock.family, method_of(sock)
+        self._in_use = False  # or else the receiver has only greeted us
         self._data_connections = 0
         self._unjoined_ticks = 0  # not by the clock, which goes on while this daemon is stopped
         self._presence: Channel | None = None
@@ -107,7 +114,7 @@ class SendingLink(PeerLink):
         if self._presence is not None or method_of(channel.wire.socket) != self._method:
             raise ProtocolError("this link takes no such presence connection")
         self._presence = channel
-        channel.on_message = lambda _: self._drop_presence()
+        channel.handle({}, lambda _: self._drop_presence())
         channel.on_broken = self._presence_ended
 
     def add_data_connection(self, sock: socket.socket) -> None:
@@ -169,40 +176,58 @@ class SendingLink(PeerLink):
         self._control.send(messages.sealed(self._welcome, offers))
         self._control.wire.add_checksums()
 
-    def _on_message(self, message: Message) -> None:
-        now = time.monotonic()
-        match message:
-            case messages.Ack():
-                self._table.acknowledge(self.id, message.transfer, now)
-            case messages.Pull() if message.have <= message.tokens:
-                pull = PullRecord(
-                    link=self.id,
-                    transfer=message.transfer,
-                    request=message.request,
-                    rank_desc=unpack_rank_desc(bytes(message.rank_desc)),
-                    have=message.have,
-                    tokens=message.tokens,
-                    tag=message.tag,
-                    inputs=message.inputs,
-                    sender_timeout=message.sender_timeout,
-                    layout_version=message.layout_version,
-                    wants_payload=message.wants_payload,
-                )
-                self._sends.pulled(pull)
-            case messages.Accept(transfer, offer, number):
-                self._sends.accepted(offer, self.id, transfer, number)
-            case messages.Fail(transfer, failure):
-                self._table.give_up(self.id, transfer, failure, now)
-            case messages.Missing():
-                self._sends.rewind(self.id, message)
-            case messages.Compress(mode) if self._welcome.takes_compress:
-                self._receivers_mode = mode
-                self.reconfigure()
-            case messages.Detached(packed, failure):
-                rank_desc = unpack_rank_desc(bytes(packed))
-                self._table.receiver_detached(self.id, rank_desc, failure, now)
-            case _:
-                self.endpoint.hear(message)
+    def _handlers(self) -> Handlers:
+        return {
+            **super()._handlers(),
+            messages.Pull: self._on_pull,
+            messages.Accept: self._on_accept,
+            messages.Ack: self._on_ack,
+            messages.Fail: self._on_fail,
+            messages.Missing: partial(self._sends.rewind, self.id),
+            messages.Compress: self._on_compress,
+            messages.Detached: self._on_detached,
+        }
+
+    def _hear_something(self) -> None:
+        super()._hear_something()
+        self._in_use = True
+
+    def _on_pull(self, message: messages.Pull) -> None:
+        if message.have > message.tokens:
+            raise unexpected(message)
+        pull = PullRecord(
+            link=self.id,
+            transfer=message.transfer,
+            request=message.request,
+            rank_desc=unpack_rank_desc(bytes(message.rank_desc)),
+            have=message.have,
+            tokens=message.tokens,
+            tag=message.tag,
+            inputs=message.inputs,
+            sender_timeout=message.sender_timeout,
+            layout_version=message.layout_version,
+            wants_payload=message.wants_payload,
+        )
+        self._sends.pulled(pull)
+
+    def _on_accept(self, accept: messages.Accept) -> None:
+        self._sends.accepted(accept.offer, self.id, accept.transfer, accept.stream)
+
+    def _on_ack(self, ack: messages.Ack) -> None:
+        self._table.acknowledge(self.id, ack.transfer, time.monotonic())
+
+    def _on_fail(self, fail: messages.Fail) -> None:
+        self._table.give_up(self.id, fail.transfer, fail.failure, time.monotonic())
+
+    def _on_compress(self, compress: messages.Compress) -> None:
+        if not self._welcome.takes_compress:
+            raise unexpected(compress)
+        self._receivers_mode = compress.mode
+        self.reconfigure()
+
+    def _on_detached(self, detached: messages.Detached) -> None:
+        rank_desc = unpack_rank_desc(bytes(detached.rank_desc))
+        self._table.receiver_detached(self.id, rank_desc, detached.failure, time.monotonic())
 
     def _on_broken(self, failure: Failure) -> None:
         """Only the receiver can dial. The end of what we send tells it to."""
@@ -248,8 +273,8 @@ class SendingLink(PeerLink):
         self._table.give_up(self.id, transfer, failure, time.monotonic())
         self.tell(messages.Fail(transfer, failure))
 
-    def _resume(self, replay_log: ReplayLog, unheard: list[Message]) -> None:
-        for message in (replay_log.report(), *unheard):
+    def _resume(self, replay_log: _native.ReplayLog, unheard: list[Message]) -> None:
+        for message in (messages.Heard(replay_log.report()), *unheard):
             self._control.send(message)
 
     def _on_lost(self, failure: Failure) -> None:

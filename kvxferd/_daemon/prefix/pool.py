@@ -117,15 +117,9 @@ class PrefixPool:
             save.cancel(failure)
             return
         no_tables, written = [list[int]() for _ in spans], tokens if call.slot is None else 0
-        save.stream = _native.Outbound(
-            attached.native,
-            _native.Traffic.SAVE,
-            call.control_entry,
-            call.handle,
-            no_tables,
-            written,
+        save.stream = attached.outbound.open(
+            _native.Traffic.SAVE, call.handle, call.control_entry, no_tables, written, held=True
         )
-        save.stream.hold()
         self.host.turns.start(self._begin_save(save, save.stream, call, spans))
 
     def open_load(
@@ -171,6 +165,7 @@ class PrefixPool:
             return
         if isinstance(transfer, Save):
             self._fence(transfer)
+            transfer.attached.outbound.close(transfer.handle, delivered=False)
             reservations = [group.reservation for group in transfer.groups]
         else:
             if transfer.stream is not None and transfer.stream.close():

@@ -11,7 +11,7 @@ from kvxferd._core import limits
 from kvxferd._core.errors import Failure
 from kvxferd._core.layout.rank_descriptor import RankDescriptor, title_of
 from kvxferd._core.protocol.client import Ended, Fallback
-from kvxferd._core.protocol.framing import Message
+from kvxferd._core.protocol.framing import Message, ProtocolError
 from kvxferd._core.transfer.lifecycle import Record, TransferRecord, in_turns
 from kvxferd._daemon.ranks.direct import DirectEnd
 from kvxferd._daemon.runtime import logs
@@ -68,6 +68,7 @@ class AttachedRank:
         self.native = _native.AttachedRank(
             data_plane, id, memory.cache, memory.device_progress, gate_rules, memory.ring
         )
+        self.outbound = _native.OutboundTable(self.native)
         self.thread = _native.RankThread(self.native)
         self.deferred: list[tuple[int, int, Callable[[], None]]] = []  # a heap; see `after`
         self._arrivals = itertools.count()
@@ -87,19 +88,20 @@ class AttachedRank:
                 logs.warning("a rank goes without a feature", rank=rank, **fields)
         self.fallbacks = fallbacks
 
-    def reader(self, handle: int) -> _native.Outbound | None:
-        """The stream of an open send or save."""
-        stream = transfer.stream if (transfer := self.transfers.get(handle)) else None
-        return stream if isinstance(stream, _native.Outbound) else None
-
     def has_passed(self, sequence: int) -> bool:
         """Whether the device progress has. Calls on a mapped cache all name 0."""
         return not sequence or self.device_progress.has_passed(sequence)
 
     def after(self, sequence: int, action: Callable[[], None]) -> None:
-        """Acts once the device progress has passed that sequence number, which may be now."""
+        """Acts once the device progress has passed that sequence number, which may be now.
+
+        Raises ProtocolError if too much waits already."""
         if self.has_passed(sequence):
             action()
+        elif len(self.deferred) >= limits.DEFERRED_CALLS_MAX:
+            raise ProtocolError(
+                f"at most {limits.DEFERRED_CALLS_MAX} calls may wait for the device"
+            )
         else:
             heapq.heappush(self.deferred, (sequence, next(self._arrivals), action))
             self.thread.watch(self.deferred[0][0])

@@ -8,8 +8,8 @@ from pathlib import Path
 import sysv_ipc
 
 from kvxferd import _native
-from kvxferd._core.layout.rank_descriptor import RankDescriptor
 from kvxferd._core.protocol.client import StepBegin
+from kvxferd._daemon.ranks.attached_rank import AttachedRank
 from kvxferd._daemon.ranks.own_queues import OwnQueues
 from kvxferd._daemon.ranks.queue_keys import shown
 from kvxferd._daemon.runtime import logs
@@ -20,8 +20,6 @@ _REMOVED = (
     "set RemoveIPC=no in logind.conf, or use a system user"
 )
 
-_Reaches = list[tuple[_native.Outbound, int]]  # a step's streams, and how many tokens each gets to
-
 
 class SignalSource:
     """Pairs the signals with the steps that the rank declares."""
@@ -31,8 +29,9 @@ class SignalSource:
     def __init__(self, steps: _native.Steps) -> None:
         self._steps = steps
 
-    def begin(self, step: StepBegin, desc: RankDescriptor, reaches: _Reaches) -> None:
-        self._steps.declare(step.step, desc.layer_count, reaches, step.run or 0, step.chunks)
+    def begin(self, attached: AttachedRank, step: StepBegin) -> None:
+        layers, streams = attached.rank_desc.layer_count, attached.outbound
+        self._steps.declare(step.step, layers, streams, step.reaches, step.run or 0, step.chunks)
 
     def end(self, step: int) -> None:
         self._steps.end(step)
@@ -181,10 +180,10 @@ class Counters(SignalSource):
         super().__init__(steps)
         self._reader = _native.CounterReader(steps, step_fd, layer_fd)
 
-    def begin(self, step: StepBegin, desc: RankDescriptor, reaches: _Reaches) -> None:
-        super().begin(step, desc, reaches)
+    def begin(self, attached: AttachedRank, step: StepBegin) -> None:
+        super().begin(attached, step)
         if step.counter is not None:
-            self._reader.follow(step.step, step.counter, desc.first_layer)
+            self._reader.follow(step.step, step.counter, attached.rank_desc.first_layer)
 
     def end(self, step: int) -> None:
         super().end(step)

@@ -3,19 +3,26 @@
 import asyncio
 import contextlib
 import socket
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from kvxferd import _native
 from kvxferd._core import limits
 from kvxferd._core.errors import Failure, Reason
-from kvxferd._core.protocol.framing import DamagedError, Grammar, Message, ProtocolError
+from kvxferd._core.protocol.framing import (
+    DamagedError,
+    Grammar,
+    Handler,
+    Handlers,
+    Message,
+    ProtocolError,
+)
 from kvxferd._wire import Wire, explain
-
-_MESSAGES_PER_WAKEUP = 32  # about a millisecond's work, for which a data thread may lie idle
 
 
 class Channel:
-    """Calls `on_message` for each message, and `on_broken` once if the other end fails.
+    """Calls a handler for each message, and `on_broken` once if the other end fails.
 
     `on_broken` must close the channel. A handler's ProtocolError or ValueError breaks it too, so
     that one caller's nonsense costs only that caller.
@@ -29,7 +36,10 @@ class Channel:
         on_broken: Callable[[Failure], None],
     ) -> None:
         self.wire = Wire(sock, grammar)
-        self.on_message = on_message
+        # It never calls back. What one turn of the loop sends goes out in one write.
+        self.send: Callable[[Message], None] = self.wire.writer.write
+        self.replay_log: _native.ReplayLog | None = None  # counts what is heard
+        self.on_heard: Callable[[], None] = lambda: None  # before each run of messages is handled
         self.on_broken = on_broken
         self.on_drained: Callable[[], None] = lambda: None  # the socket has taken all that was sent
         self.closed = False
@@ -38,18 +48,21 @@ class Channel:
         self.hung_up = False  # the other end closed it, as the kernel does for a dead process
         self._loop = asyncio.get_running_loop()
         self._fd = sock.fileno()
-        self._flush_is_due = False
+        self._kinds = grammar.kinds
+        self._handlers: dict[type[Message], Handler] = dict.fromkeys(self._kinds, on_message)
         self._watching_writes = False
         self._loop.add_reader(self._fd, self._read)
+        self._flush_after_next_send()
 
-    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
-        """Never calls back. What one turn of the loop sends goes out in one write."""
-        if self.closed or self.finished:
-            return
-        self.wire.queue(message, fds)
-        if not self._flush_is_due:
-            self._flush_is_due = True
-            self._loop.call_soon(self._flush)
+    def handle(self, handlers: Handlers, otherwise: Handler) -> None:
+        """From the next message on."""
+        self._handlers.clear()  # which ends a run of messages that is being handled
+        self._handlers = {**dict.fromkeys(self._kinds, otherwise), **handlers}
+
+    def send_with(self, message: Message, fds: Sequence[int]) -> None:
+        """Takes copies of `fds`. If it cannot, it raises OSError and sends nothing."""
+        if not (self.closed or self.finished):
+            self.wire.queue(message, fds)
 
     def catch_up(self) -> None:
         """Handles what has arrived, without waiting for the loop to notice it."""
@@ -60,6 +73,7 @@ class Channel:
     def finish(self) -> None:
         """Sends nothing more. The other end closes in turn, once it has read everything."""
         self.finished = True
+        self.wire.writer.stop()
         with contextlib.suppress(OSError):
             self.wire.flush()
             self.wire.socket.shutdown(socket.SHUT_WR)
@@ -74,9 +88,11 @@ class Channel:
         if self.closed:
             return
         self.closed = True
+        self.wire.writer.stop()
         # The handlers' owner holds this channel in turn, and may hold mappings that should go now.
-        self.on_message, self.on_broken = lambda _: None, lambda _: None
-        self.on_drained = lambda: None
+        self._handlers.clear()
+        self.on_broken = lambda _: None
+        self.on_heard = self.on_drained = lambda: None
         self._loop.remove_reader(self._fd)
         self._loop.remove_writer(self._fd)
         with contextlib.suppress(OSError):
@@ -103,26 +119,28 @@ class Channel:
         return not self.closed
 
     def _handle_messages(self) -> None:
-        _native.hold_wakeups()
-        try:
-            for count, message in enumerate(self.wire.messages(), 1):
-                self.on_message(message)
-                if self.closed:
-                    return
-                if count % _MESSAGES_PER_WAKEUP == 0:
-                    _native.release_wakeups()
-                    _native.hold_wakeups()
-        finally:
-            _native.release_wakeups()
+        messages = self.wire.messages()
+        for first in messages:
+            self.on_heard()
+            _native.dispatch(first, messages, self._handlers, self.replay_log)
+            if self.closed:
+                return
 
     def _break(self, failure: Failure) -> None:
         self.broken = True
         self.on_broken(failure)
 
+    def _flush_after_next_send(self) -> None:
+        """The loop keeps an open channel alive, and a closed one's writer has stopped."""
+        self.wire.writer.on_next_write(partial(Channel._flush_soon, weakref.proxy(self)))
+
+    def _flush_soon(self) -> None:
+        self._loop.call_soon(self._flush)
+
     def _flush(self) -> None:
-        self._flush_is_due = False
         if self.closed:
             return
+        self._flush_after_next_send()
         try:
             backed_up = not self.wire.flush()
         except OSError:

@@ -40,9 +40,14 @@ class Receives:
         self.table = ReceiveTable(self, timeouts)
         self.transfers: dict[int, Incoming] = {}  # by id
         self.links: dict[int, ReceivingLink] = {}
-        self.allowed_sources: Sequence[SourceRule] = ()
+        self._rules: Sequence[SourceRule] = ()
         self._ids, self._outcomes, self._dial = ids, outcomes, dial
         self._by_source: dict[str, ReceivingLink] = {}
+        self._admitted: dict[str, ReceivingLink] = {}  # those of them that the rules have let in
+
+    def allow(self, rules: Sequence[SourceRule]) -> None:
+        self._rules = rules
+        self._admitted.clear()
 
     def open(self, attached: AttachedRank, call: client.Receive) -> None:
         if call.have > call.tokens:
@@ -52,9 +57,7 @@ class Receives:
         whole = whole_plan(whole_template(desc), call.have, call.tokens)
         if whole is not None:
             stream = _native.Inbound(attached.native, id, entry, call.handle, tables, whole)
-        sources = dict.fromkeys(call.sources).keys()
-        refusal = self._refusal_of(sources)
-        links = [] if refusal else [self._link_to(source) for source in sources]
+        links, refusal = self._links_to(call.sources)
         receive = Receive(
             id=id,
             rank_desc=desc,
@@ -89,9 +92,18 @@ class Receives:
             if attached.rank_desc.shard_count > 1:
                 link.tell(peer.Detached(pack_rank_desc(attached.rank_desc), failure))
 
+    def _links_to(self, sources: list[str]) -> tuple[list[ReceivingLink], Failure | None]:
+        """No links, if it refuses one of the sources."""
+        if len(sources) == 1 and (link := self._admitted.get(sources[0])):
+            return [link], None
+        different = dict.fromkeys(sources).keys()
+        if refusal := self._refusal_of(different):
+            return [], refusal
+        return [self._link_to(source) for source in different], None
+
     def _refusal_of(self, sources: Set[str]) -> Failure | None:
-        for source in sources:  # linked ones too, since a reload may have changed the rules
-            if not is_allowed(source, self.allowed_sources):
+        for source in sources:
+            if source not in self._admitted and not is_allowed(source, self._rules):
                 return Failure(Reason.UNREACHABLE, f"allowed_sources does not list {source}")
         unlinked = [source for source in sources if source not in self._by_source]
         if len(self.links) + len(unlinked) > limits.PEERS_MAX:
@@ -103,10 +115,12 @@ class Receives:
             address, forget = Address.parse_dialable(source), partial(self._forget, source)
             link = self._dial(self.table, address, forget)
             self._by_source[source] = self.links[link.id] = link
-        return self._by_source[source]
+        link = self._admitted[source] = self._by_source[source]
+        return link
 
     def _forget(self, source: str, link: ReceivingLink) -> None:
         del self.links[link.id], self._by_source[source]
+        self._admitted.pop(source, None)
 
     # The table's effects.
 

@@ -41,7 +41,6 @@ class Outgoing(Transfer):
 
     record: SendRecord
     stream: _native.Outbound  # of the current attempt
-    control_entry: int
     branches: dict[tuple[int, int], _Branch] = field(default_factory=dict)  # by link and transfer
 
 
@@ -63,9 +62,7 @@ class Sends:
     def open(self, attached: AttachedRank, call: client.Send, held: bool) -> None:
         """Nothing of a `held` stream is read until the caller releases it."""
         now, tables, entry = time.monotonic(), [call.blocks, *call.more_blocks], call.control_entry
-        stream = _native.Outbound(attached.native, _SEND, entry, call.handle, tables, call.written)
-        if held:
-            stream.hold()
+        stream = attached.outbound.open(_SEND, call.handle, entry, tables, call.written, held)
         send = SendRecord(
             id=next(self._ids),
             rank_desc=attached.rank_desc,
@@ -77,7 +74,7 @@ class Sends:
             inputs=call.inputs,
         )
         cancel, blocks = partial(self._cancel, send.id), sum(map(len, tables))
-        out = Outgoing(send, attached, call.handle, blocks, cancel, stream, entry)
+        out = Outgoing(send, attached, call.handle, blocks, cancel, stream)
         attached.transfers[call.handle] = self.transfers[send.id] = out
         self.table.open(send, now)
 
@@ -88,10 +85,7 @@ class Sends:
         out.stream.extend(tables)
 
     def restart(self, out: Outgoing, generation: int) -> None:
-        out.stream.close()
-        native, entry = out.attached.native, out.control_entry
-        tables: list[list[int]] = [[] for _ in out.record.rank_desc.layout.groups]
-        out.stream, out.blocks = _native.Outbound(native, _SEND, entry, generation, tables, 0), 0
+        out.stream, out.blocks = out.attached.outbound.restart(out.handle, generation), 0
         for branch in out.branches.values():
             branch.stream = None
         self.table.restart(out.record)
@@ -160,17 +154,14 @@ class Sends:
 
     def end(self, send: SendRecord, failure: Failure | None) -> None:
         out = self.transfers.pop(send.id)
-        if failure is None:
-            out.stream.close_delivered()
-        else:
-            out.stream.close()
+        out.attached.outbound.close(out.handle, failure is None)
         out.release(failure)
         self._outcomes.count(out, failure)
 
     def refuse(self, pull: PullRecord, failure: Failure, met_a_send: bool = False) -> None:
         self.links[pull.link].tell(peer.Fail(pull.transfer, failure))
         if not met_a_send:  # or else that send's end is counted
-            self._outcomes.remember("fetch", pull.rank_desc.model, failure)
+            self._outcomes.add("fetch", pull.rank_desc.model, failure)
 
     def report_unsent(self, pull: PullRecord) -> None:
         self.links[pull.link].tell(peer.Unsent(pull.transfer))

@@ -98,7 +98,7 @@ class _Sending(Endpoint):
     def _share(self, rank: LocalRank) -> None:
         self._shares[rank.id] = WaitingStreams()
         try:
-            self._control.tell(messages.Share(rank.id), rank.read_only_fds)
+            self._control.tell_with(messages.Share(rank.id), rank.read_only_fds)
         except OSError as error:  # later, since the table that asked must not be called back
             failure = Failure(Reason.PEER_LOST, explain(error))
             asyncio.get_running_loop().call_soon(self._control.break_off, failure)
