@@ -90,10 +90,17 @@ class Wire:
         self._parser.expect_checksums()
 
     def queue(self, message: Message, fds: Sequence[int] = ()) -> None:
-        """Takes copies of `fds`. If it cannot, nothing is queued."""
-        if fds:
-            self._unsent_fds.append((self._sent_bytes + len(self._unsent), _copies_of(fds)))
-        self.writer.write(message)
+        """Takes copies of `fds`. If it raises, nothing is queued."""
+        if not fds:
+            self.writer.write(message)
+            return
+        at, copies = self._sent_bytes + len(self._unsent), _copies_of(fds)
+        try:
+            self.writer.write(message)
+        except BaseException:
+            _close_all(copies)
+            raise
+        self._unsent_fds.append((at, copies))
 
     def flush(self) -> bool:
         """Sends what the socket takes now, and returns whether that was everything."""
@@ -114,7 +121,7 @@ class Wire:
         fds: list[int] = []
         for at, waiting in self._unsent_fds:
             if at > self._sent_bytes:
-                return self._unsent[: at - self._sent_bytes], fds
+                return self._unsent[: min(at - self._sent_bytes, _READ_BYTES)], fds
             fds = waiting
         return self._unsent, fds
 
@@ -155,7 +162,9 @@ class Wire:
 
     def close_fds(self) -> None:
         """Drops what is unsent or unclaimed, and leaves the socket open."""
-        self._unsent.clear()
+        self.writer.stop()
+        # A new one: in a forked child, the old may be held for good by a send of the parent's.
+        self._unsent = bytearray()
         while self._unsent_fds:
             _close_all(self._unsent_fds.pop()[1])
         _close_all(self._fds)

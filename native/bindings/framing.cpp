@@ -71,15 +71,15 @@ class Splitter {
 }  // namespace framing
 
 void MessageWriter::write(const py::object& message) {
-  if (stopped_) return;
   const py::bytes body = call_with(encode_, message);
+  if (!out_) return;
   const std::string_view text = body;
   if (text.size() > UINT32_MAX) throw std::length_error("a message is too long");
   framing::Prefix prefix{static_cast<uint32_t>(text.size()), 0, 0};
   if (checked) prefix = {prefix.length, framing::crc32(prefix.length), framing::crc32(body)};
-  const size_t at = out_.size(), start = framing::prefix_bytes(checked);
-  if (PyByteArray_Resize(out_.ptr(), at + start + text.size()) != 0) throw py::error_already_set();
-  char* const end = PyByteArray_AS_STRING(out_.ptr()) + at;
+  const size_t at = out_->size(), start = framing::prefix_bytes(checked);
+  if (PyByteArray_Resize(out_->ptr(), at + start + text.size()) != 0) throw py::error_already_set();
+  char* const end = PyByteArray_AS_STRING(out_->ptr()) + at;
   std::memcpy(end, &prefix, start);
   std::memcpy(end + start, text.data(), text.size());
   if (notify_) std::exchange(notify_, {})();

@@ -24,16 +24,15 @@ class MessageWriter {
   void write(const py::object& message);
   // The next write() calls it, once. It must not own this writer: the collector sees no such cycle.
   void on_next_write(py::typing::Callable<void()> notify) { notify_ = std::move(notify); }
-  // Further messages are dropped.
-  void stop() { stopped_ = true; }
+  // Lets go of `out`. Further messages are dropped.
+  void stop() { out_.reset(); }
 
   bool checked = false;
 
  private:
-  const py::bytearray out_;
+  std::optional<py::bytearray> out_;
   const ToBytes encode_;
   py::object notify_;
-  bool stopped_ = false;
 };
 
 }  // namespace kvxferd

@@ -132,6 +132,9 @@ def test_failures_weigh_less_once_transfers_succeed_and_are_forgotten_in_time(mo
     assert verdicts_after(0, None) == ["warn"]
     assert verdicts_after(300, Reason.TIMEOUT) == ["warn"]
     assert [(f.count, f.successes) for f in outcomes.failures()] == [(1, 1)]
+    assert verdicts_after(overview.RECENT_SECONDS) == ["ok"]
+    now[0] += 2 * overview.RECENT_SECONDS  # the daemon is stopped
+    assert verdicts_after(1, Reason.PEER_LOST) == ["FAIL"]
 
 
 def test_a_mismatch_of_prompts_is_not_blamed_on_a_setting(cluster):

@@ -12,7 +12,7 @@ from support.waiting import LIMIT
 
 from kvxferd import _native
 from kvxferd._core.errors import Reason
-from kvxferd._core.protocol.framing import Ping, reject
+from kvxferd._core.protocol.framing import Ping, ProtocolError, Refused, reject
 from kvxferd._core.protocol.peer import FROM_RECEIVER, Ack, Shared
 from kvxferd._daemon.runtime.channel import Channel
 from kvxferd._wire import Wire, encode
@@ -179,3 +179,30 @@ def test_descriptors_come_with_their_messages_however_the_writes_are_cut(counts,
             os.close(fd)
     sender.close()
     receiver.close()
+
+
+def test_a_message_that_cannot_be_encoded_leaves_no_descriptor_for_the_next():
+    sender, receiver = (Wire(sock, FROM_RECEIVER) for sock in socket.socketpair())
+    with pytest.raises(UnicodeEncodeError):
+        sender.queue(Refused("\ud800"), [sender.socket.fileno()])
+    sender.queue(Ping())
+    assert sender.flush()
+    assert receiver.read()
+    assert list(receiver.messages()) == [Ping()]
+    with pytest.raises(ProtocolError, match="without its descriptor"):
+        receiver.take_fd()
+    sender.close()
+    receiver.close()
+
+
+def test_a_wire_closes_while_a_send_holds_its_bytes_as_in_a_forked_child():
+    class Forking(socket.socket):
+        def sendmsg(self, buffers, *others):
+            with memoryview(buffers[0]):
+                wire.close()
+            raise BlockingIOError
+
+    wire = Wire(Forking(socket.AF_UNIX), FROM_RECEIVER)
+    wire.queue(Ping())
+    wire.flush()
+    assert (wire.socket.fileno(), wire.unsent_bytes) == (-1, 0)

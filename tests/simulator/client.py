@@ -124,7 +124,7 @@ class Attachment:
             messages.CLIENT_VERSIONS[-1], self.number, "", self.queue_id, stall_seconds, 0, 0
         )
         self.closed = False  # by the daemon
-        self._calls = None
+        self._calls = self._handlers = None
         self._up, self._down = Pipe(world.clock, world.lag), Pipe(world.clock, world.lag)
         self._inbox = deque()
         self._ended = False

@@ -88,7 +88,6 @@ class Channel:
         if self.closed:
             return
         self.closed = True
-        self.wire.writer.stop()
         # The handlers' owner holds this channel in turn, and may hold mappings that should go now.
         self._handlers.clear()
         self.on_broken = lambda _: None

@@ -67,7 +67,9 @@ class Outcomes:
     def tick(self, now: float) -> None:
         if now >= self._samples[-1][0] + _SAMPLE_SECONDS:
             self._samples.append((now, dict(self._counts)))
-        while self._samples[0][0] <= now - overview.RECENT_SECONDS:
+        # By the next one's age, or the first sample after a pause would hide what came with it.
+        oldest = now - overview.RECENT_SECONDS + _SAMPLE_SECONDS
+        while len(self._samples) > 1 and self._samples[1][0] <= oldest:
             self._samples.popleft()
 
     def failures(self) -> list[overview.RecentFailure]:
