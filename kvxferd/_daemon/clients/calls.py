@@ -96,19 +96,19 @@ class Calls:
 
     def _extend(self, call: client.Extend) -> None:
         self._loads.hold_back(call.handle, call.loads)
-        if send := self._open_send(call.handle):
+        if send := self._send_of(call.handle):
             self._sends.extend(send, [call.blocks, *call.more_blocks])
 
     def _restart(self, call: client.Restart) -> None:
-        if send := self._open_send(call.handle):
+        if send := self._send_of(call.handle):
             self._sends.restart(send, call.generation)
 
     def _withdraw(self, call: client.Withdraw) -> None:
-        if send := self._open_send(call.handle):
+        if send := self._send_of(call.handle):
             self._sends.withdraw(send)
 
     def _set_payload(self, call: client.SetPayload) -> None:
-        if send := self._open_send(call.handle):
+        if send := self._send_of(call.handle):
             self._sends.set_payload(send, call.data)
 
     def _source_tried(self, call: client.SourceTried) -> None:
@@ -116,7 +116,7 @@ class Calls:
             raise unexpected(call)
         self.attached.direct.hear(call)
 
-    def _open_send(self, handle: int) -> Outgoing | None:
+    def _send_of(self, handle: int) -> Outgoing | None:
         transfer = self.attached.transfers.get(handle)
         return transfer if isinstance(transfer, Outgoing) else None
 

@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 from collections.abc import Callable, Hashable
+from functools import partial
 
 from kvxferd import _native
 from kvxferd._core import limits
@@ -154,7 +155,7 @@ class ClientConnection:
         del port.unattached[self]
         port.attached[self] = hello
         key = self.signals.key if self.signals else None
-        self._channel.handle({}, self._serve_without_cache)
+        self._channel.handle(self._handlers_without_cache(hello), otherwise=framing.reject)
         self._channel.send(
             client.Attached(
                 version,
@@ -198,17 +199,17 @@ class ClientConnection:
             self._claim(source.key, "that queue key is the private one of {holder}")
         return source
 
-    def _serve_without_cache(self, message: Message) -> None:
-        hello = self._port.attached[self]
-        if isinstance(message, framing.Ping):
-            self._channel.send(framing.Pong())
-        elif isinstance(message, client.Lookup | client.Watch):
-            pool = self._port.pool
-            pool.serve(pool.placements.named(hello.model, hello.name), message, self._channel.send)
-        elif isinstance(message, client.Map):
-            self._map(hello, message)
-        else:
-            raise framing.unexpected(message)
+    def _handlers_without_cache(self, hello: client.Attach) -> Handlers:
+        return {
+            framing.Ping: lambda _: self._channel.send(framing.Pong()),
+            client.Lookup: partial(self._ask_pool, hello),
+            client.Watch: partial(self._ask_pool, hello),
+            client.Map: partial(self._map, hello),
+        }
+
+    def _ask_pool(self, hello: client.Attach, call: client.Lookup | client.Watch) -> None:
+        pool = self._port.pool
+        pool.serve(pool.placements.named(hello.model, hello.name), call, self._channel.send)
 
     def _use_direct_ring(self, message: client.DirectRing) -> None:
         assert self.calls is not None

@@ -165,6 +165,7 @@ class PrefixPool:
             return
         if isinstance(transfer, Save):
             self._fence(transfer)
+            # Only now does its handle go. A save that commits is fenced earlier, and is still open.
             transfer.attached.outbound.close(transfer.handle, delivered=False)
             reservations = [group.reservation for group in transfer.groups]
         else:
